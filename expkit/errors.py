@@ -1,0 +1,33 @@
+"""The ways a run ends early. The command line prints each as a message and exits with its code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ExpkitError(Exception):
+    """An error whose message is all that a user needs."""
+
+    exit_code = 1
+
+
+class UsageError(ExpkitError):
+    """Wrong flags, config or data. The message names the file and line, the flag or the key."""
+
+    exit_code = 2
+
+
+class RunError(ExpkitError):
+    """The run failed although the request was valid."""
+
+
+class Preempted(ExpkitError):
+    """A signal stopped the run after its state was saved."""
+
+    exit_code = 75
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """Returns " Did you mean 'x'?" for the valid name nearest to `name`, or "" if none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in valid if candidate != name}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""

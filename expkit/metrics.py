@@ -1,0 +1,26 @@
+"""Turns per-example results into the numbers of an evaluation set."""
+
+import abc
+from collections.abc import Mapping
+
+import numpy as np
+
+
+class Metric(abc.ABC):
+    """A figure over a whole evaluation set that is not a mean of per-example numbers, such as F1 or AUC.
+
+    It runs on the host and sees each example once, in order, with padding removed and all replicas gathered.
+
+    Attributes:
+        inputs: The names, among the results of `Task.evaluate`, that it reads. These are not averaged.
+    """
+
+    inputs: tuple[str, ...]
+
+    @abc.abstractmethod
+    def update(self, results: Mapping[str, np.ndarray]) -> None:
+        """Takes the results of one batch, each [examples, ...]."""
+
+    @abc.abstractmethod
+    def result(self) -> dict[str, float]:
+        """Returns figures by name, without the name of the evaluation set."""

@@ -1,0 +1,84 @@
+"""Stateless random numbers for whole batches, with a stream of its own for each example.
+
+An example's numbers depend on the run's seed and on where the example stands in the run. They do not depend on the
+batch that carries it, the number of replicas, the device or XLA, which TensorFlow's stateless ops cannot offer for a
+batch in one call. The generator is SplitMix64 (Steele, Lea and Flood, 2014), used as a hash of a counter.
+"""
+
+import enum
+import math
+
+import tensorflow as tf
+
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+
+
+class Purpose(enum.IntEnum):
+    """Keeps apart the streams that one seed feeds. Changing a value changes the course of stored runs."""
+
+    ORDER = 1
+    TRAINING = 2
+    TRAINING_INPUT = 3
+    EVALUATION = 4
+    EVALUATION_INPUT = 5
+    LAYERS = 6
+
+
+def fold(key: tf.Tensor | int, *values: tf.Tensor | int) -> tf.Tensor:
+    """Hashes non-negative integers into a uint64 key. Arguments broadcast against each other."""
+    for value in values:
+        key = _uint64(key) + (_uint64(value) + _uint64(1)) * _uint64(_GOLDEN_GAMMA)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            key = _xorshift(key, shift) * _uint64(factor)
+        key = _xorshift(key, 31)
+    return key
+
+
+def _xorshift(value: tf.Tensor, bits: int) -> tf.Tensor:
+    return tf.bitwise.bitwise_xor(value, tf.bitwise.right_shift(value, _uint64(bits)))
+
+
+def _uint64(value: tf.Tensor | int) -> tf.Tensor:
+    return tf.constant(int(value), tf.uint64) if isinstance(value, int) else tf.cast(value, tf.uint64)
+
+
+class Random:
+    """Draws float32 numbers for a batch: every result has one row per example.
+
+    Each call in the Python code gives fresh numbers. The body of a `tf.while_loop` is a single call, so there use
+    `random.fork(iteration)`.
+    """
+
+    def __init__(self, key: tf.Tensor | int, positions: tf.Tensor) -> None:
+        """Makes one stream for each of the integer `positions` [batch] under a scalar `key`."""
+        self._key = key
+        self._positions = tf.convert_to_tensor(positions)
+        self._calls = 0
+
+    def fork(self, index: tf.Tensor | int = 0) -> "Random":
+        """Returns independent streams for the same examples."""
+        return Random(fold(self._next_key(), index), self._positions)
+
+    def shared(self) -> "Random":
+        """Returns a single stream, the same on every replica, for draws that a whole batch shares: rows number 1."""
+        return Random(self._next_key(), tf.zeros([1], tf.int64))
+
+    def uniform(self, *shape: int, low: tf.Tensor | float = 0.0, high: tf.Tensor | float = 1.0) -> tf.Tensor:
+        """Returns [batch, *shape] numbers from [low, high)."""
+        bits = fold(self._next_key(), self._positions[:, None], tf.range(math.prod(shape))[None])
+        mantissa = tf.cast(tf.bitwise.right_shift(bits, _uint64(40)), tf.int32)
+        unit = tf.reshape(tf.cast(mantissa, tf.float32) * 2.0**-24, [-1, *shape])
+        return low + (high - low) * unit
+
+    def normal(self, *shape: int) -> tf.Tensor:
+        """Returns [batch, *shape] standard normal numbers."""
+        radius = tf.sqrt(-2.0 * tf.math.log1p(-self.uniform(*shape)))
+        return radius * tf.cos(self.uniform(*shape, high=2 * math.pi))
+
+    def bernoulli(self, probability: float, *shape: int) -> tf.Tensor:
+        """Returns [batch, *shape] booleans that are true with the given probability."""
+        return self.uniform(*shape) < probability
+
+    def _next_key(self) -> tf.Tensor:
+        self._calls += 1
+        return fold(self._key, self._calls)

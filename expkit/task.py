@@ -1,0 +1,85 @@
+"""The interface of a method: what one replica computes. The loop does the rest."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+from expkit.data.source import DataInfo, Features
+from expkit.metrics import Metric
+from expkit.randomness import Random
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What a loss may know about the step that it belongs to.
+
+    Attributes:
+        number: Scalar int64, the count of steps before this one.
+        total: The count of steps in the run.
+        random: Streams for this replica's examples, fixed by the seed, the step and the place in the global batch.
+    """
+
+    number: tf.Tensor
+    total: int
+    random: Random
+
+
+class Task(abc.ABC):
+    """A method. Write `build` and `loss`; the other hooks are optional.
+
+    Gradients, replicas, loss scaling, the update, checkpoints and summaries belong to the loop. Hooks that take
+    tensors are traced into graphs, and draw random numbers only from the `Random` that they are given or from Keras
+    layers in the model: anything else would not repeat after a resume.
+    """
+
+    @abc.abstractmethod
+    def build(self, data: DataInfo) -> keras.Model:
+        """Returns a built model that holds every variable. Runs first, in the strategy's scope."""
+
+    @abc.abstractmethod
+    def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
+        """Returns the scalar loss and scalar logs, each a mean over this replica's share of the batch.
+
+        Runs in replica context, under the loop's tape. The loop adds `model.losses`, and writes logs as
+        `train/<name>`.
+        """
+
+    def evaluate(self, model: keras.Model, batch: Features, random: Random) -> Features:
+        """Returns results for each example, [batch, ...]. Runs in replica context.
+
+        Results that no metric reads must be one number per example, and are averaged into `<set>/<name>`. The last
+        batch is padded and the loop drops those rows, so an example's results must not depend on its neighbours.
+        """
+        raise NotImplementedError
+
+    def metrics(self) -> Sequence[Metric]:
+        """Returns fresh metrics for one pass over one evaluation set."""
+        return ()
+
+    def prepare(self, example: Features, random: Random, training: bool) -> Features:
+        """Brings one example to a fixed shape, in the input pipeline; `random` has one row.
+
+        Called for data whose examples differ in size, which could not be batched otherwise. All other augmentation
+        is faster in `loss`, on whole batches.
+        """
+        return example
+
+    def preview(self, batch: Features, step: Step) -> Features:
+        """Returns images for TensorBoard by name, each [batch, height, width, 1 or 3] in [0, 1]."""
+        return {}
+
+    def serving_inputs(self, data: DataInfo) -> dict[str, tf.TensorSpec]:
+        """Returns the export's inputs by name, batch axis included. The default is every feature but `label`."""
+        return {
+            name: tf.TensorSpec([None, *spec.shape], spec.dtype)
+            for name, spec in data.features.items()
+            if name != "label"
+        }
+
+    def serve(self, model: keras.Model, inputs: Features) -> Features:
+        """Returns the export's outputs by name, from raw inputs: preprocessing belongs here."""
+        outputs = model(next(iter(inputs.values())) if len(inputs) == 1 else inputs, training=False)
+        return dict(outputs) if isinstance(outputs, dict) else {"output": outputs}

@@ -1,0 +1,1 @@
+"""The shipped gin files, found by name from any working directory."""
