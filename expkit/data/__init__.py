@@ -1,1 +1,24 @@
-"""Data sets, and the pipeline that turns them into batches."""
+"""Data sets, and the pipeline that turns them into batches. Importing this package registers the built-in ones."""
+
+from expkit.data.arrays import ArraySource
+from expkit.data.digits import digits
+from expkit.data.faults import reading, require
+from expkit.data.indexed import IndexedSource
+from expkit.data.pipeline import evaluation_batches, training_batches
+from expkit.data.records import RecordSource, Shard
+from expkit.data.source import DataInfo, Features, Source
+
+__all__ = [
+    "ArraySource",
+    "DataInfo",
+    "Features",
+    "IndexedSource",
+    "RecordSource",
+    "Shard",
+    "Source",
+    "digits",
+    "evaluation_batches",
+    "reading",
+    "require",
+    "training_batches",
+]

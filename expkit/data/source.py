@@ -27,6 +27,34 @@ class DataInfo:
 
 
 class Source(abc.ABC):
-    """One split of a data set."""
+    """One split of a data set. Start from `ArraySource`, `IndexedSource` or `RecordSource`, which settle the order.
+
+    A source puts references in order and loads them in a separate step. A reference is a scalar that is cheap to
+    pass over, such as an index or an undecoded record, so a worker loads only the examples that it trains on.
+    """
 
     info: DataInfo
+
+    @abc.abstractmethod
+    def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
+        """Returns endless references [batch_size], from position `start` of one epoch after another.
+
+        Each epoch holds every example once, in an order fixed by the uint64 `key` and the epoch's number alone.
+        """
+
+    @abc.abstractmethod
+    def ordered(self, examples: int, batch_size: int) -> tf.data.Dataset:
+        """Returns references to the first `examples` examples in a fixed order, in batches; the last may be short."""
+
+    @abc.abstractmethod
+    def load(self, reference: tf.Tensor) -> Features:
+        """Returns one example. Traced into a graph, and must draw no random numbers."""
+
+    def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        """Turns full batches of references into batches of examples. Called only if no size varies."""
+        examples = references.unbatch().map(self.load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        return examples.batch(batch_size, drop_remainder=True)
+
+    def find_damage(self) -> str | None:
+        """Returns a message naming a file that cannot be read, if there is one. Called once reading has failed."""
+        return None

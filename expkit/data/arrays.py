@@ -1,0 +1,80 @@
+"""Data held in memory."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from expkit.data.indexed import IndexedSource
+from expkit.data.source import DataInfo, Features
+from expkit.errors import UsageError
+
+
+class ArraySource(IndexedSource):
+    """Examples along the first axis of named arrays. Whole batches are gathered at once.
+
+    float64 becomes float32. With `class_names`, `label` must hold indices into them, and becomes int32.
+    """
+
+    def __init__(self, features: Mapping[str, npt.ArrayLike], class_names: Sequence[str] = ()) -> None:
+        names = tuple(str(name) for name in class_names)
+        arrays = {name: _storable(name, values) for name, values in features.items()}
+        lengths = {name: len(array) for name, array in arrays.items()}
+        if len(set(lengths.values())) != 1 or not all(lengths.values()):
+            raise UsageError(
+                f"The arrays of a data set must be equally long and not empty, but have lengths {lengths}."
+            )
+        if names and "label" in arrays:
+            arrays["label"] = _class_indices(arrays["label"], len(names))
+        self._arrays = arrays
+        self.info = DataInfo(
+            examples=max(lengths.values()),
+            features={name: tf.TensorSpec(array.shape[1:], tf.as_dtype(array.dtype)) for name, array in arrays.items()},
+            class_names=names,
+            fingerprint=_fingerprint(arrays, names),
+        )
+
+    def load(self, reference: tf.Tensor) -> Features:
+        return {name: tf.gather(values, reference) for name, values in self._tensors.items()}
+
+    def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        return references.map(self.load)
+
+    @functools.cached_property
+    def _tensors(self) -> Features:
+        # Eager, so that graphs refer to the data instead of embedding it, which fails at 2 GB.
+        with tf.init_scope(), tf.device("CPU:0"):
+            return {name: tf.constant(self._arrays.pop(name)) for name in list(self._arrays)}
+
+
+def _storable(name: str, values: npt.ArrayLike) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise UsageError(f"The examples of {name!r} differ in shape. Read them with an IndexedSource.") from None
+    if array.ndim == 0 or array.dtype.kind not in "biufcSU":
+        raise UsageError(f"{name!r} must be an array of numbers or text with one row per example.")
+    if array.dtype.kind == "U":
+        return np.char.encode(array, "utf-8")
+    narrow = array.dtype.kind == "f" and array.dtype.itemsize > 4
+    return np.ascontiguousarray(array, np.float32 if narrow else array.dtype.newbyteorder("="))
+
+
+def _class_indices(labels: np.ndarray, classes: int) -> np.ndarray:
+    wrong = labels[~np.isin(labels, np.arange(classes))] if labels.dtype.kind in "biuf" else labels.ravel()
+    if wrong.size:
+        raise UsageError(
+            f"'label' holds {wrong[0]}, but with {classes} class names it must be from 0 to {classes - 1}."
+        )
+    return labels.astype(np.int32)
+
+
+def _fingerprint(arrays: Mapping[str, np.ndarray], class_names: tuple[str, ...]) -> str:
+    digest = hashlib.sha256(repr(class_names).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(repr((name, array.dtype.str, array.shape)).encode())
+        digest.update(array.data)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,104 @@
+"""Turns a source into the batches of one input pipeline, for `strategy.distribute_datasets_from_function`.
+
+Both entry points yield a batch for each of the pipeline's replicas in turn. With `b` examples a replica, replica `r`
+gets rows `[r * b, (r + 1) * b)` of the global batch. Draw the batches inside `faults.reading(source)`.
+"""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from expkit.data.source import Features, Source
+from expkit.errors import UsageError
+from expkit.randomness import Purpose, Random, fold
+
+Prepare = Callable[[Features, Random, bool], Features]
+
+
+def training_batches(
+    source: Source,
+    *,
+    seed: int,
+    batch_size: int,
+    first_step: int,
+    context: tf.distribute.InputContext,
+    prepare: Prepare,
+) -> tf.data.Dataset:
+    """Returns endless batches from `first_step` on. The global batch at a step depends on the seed and the step alone.
+
+    Batches run across the ends of epochs, and each epoch holds every example once.
+    """
+    _require_examples(source)
+    start = first_step * batch_size
+    key = fold(seed, Purpose.TRAINING_INPUT)
+
+    def prepare_at(example: Features, row: tf.Tensor) -> Features:
+        return prepare(example, Random(key, (start + row)[None]), True)
+
+    references = source.shuffled(fold(seed, Purpose.ORDER), start, batch_size)
+    return _load(source, references, batch_size, context, prepare_at)
+
+
+def evaluation_batches(
+    source: Source, *, seed: int, batch_size: int, context: tf.distribute.InputContext, prepare: Prepare, examples: int
+) -> tf.data.Dataset:
+    """Returns the first `examples` examples in a fixed order. Copies of the last one fill the last global batch."""
+    _require_examples(source)
+    if not 0 < examples <= source.info.examples:
+        raise UsageError(f"Cannot evaluate {examples} examples of a data set that has {source.info.examples}.")
+    key = fold(seed, Purpose.EVALUATION_INPUT)
+
+    def prepare_at(example: Features, row: tf.Tensor) -> Features:
+        return prepare(example, Random(key, tf.minimum(row, examples - 1)[None]), False)
+
+    def pad(references: tf.Tensor) -> tf.Tensor:
+        return tf.gather(references, tf.minimum(tf.range(batch_size), tf.size(references) - 1))
+
+    return _load(source, source.ordered(examples, batch_size).map(pad), batch_size, context, prepare_at)
+
+
+def _require_examples(source: Source) -> None:
+    if source.info.examples < 1:
+        raise UsageError(f"The data set {type(source).__name__} has no examples.")
+
+
+def _load(
+    source: Source,
+    references: tf.data.Dataset,
+    batch_size: int,
+    context: tf.distribute.InputContext,
+    prepare_at: Callable[[Features, tf.Tensor], Features],
+) -> tf.data.Dataset:
+    """Loads this pipeline's rows of global batches. `prepare_at` is told an example's place among all the rows."""
+    replicas = context.num_replicas_in_sync
+    if batch_size % replicas:
+        raise UsageError(f"A batch of {batch_size} cannot be divided among {replicas} replicas.")
+    per_replica = batch_size // replicas
+    own_rows = batch_size // context.num_input_pipelines
+    first_row = own_rows * context.input_pipeline_id
+    if replicas > 1:
+        references = references.map(
+            lambda batch: tf.reshape(batch[first_row : first_row + own_rows], [own_rows // per_replica, per_replica])
+        ).unbatch()
+
+    def load_and_prepare(count: tf.Tensor, reference: tf.Tensor) -> Features:
+        return prepare_at(source.load(reference), count // own_rows * batch_size + first_row + count % own_rows)
+
+    if all(spec.shape.is_fully_defined() for spec in source.info.features.values()):
+        batches = source.load_batches(references, per_replica)
+    else:
+        numbered = references.unbatch().enumerate()
+        examples = numbered.map(load_and_prepare, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        batches = examples.batch(per_replica, drop_remainder=True)
+    _require_fixed_shapes(batches.element_spec)
+    return batches.prefetch(tf.data.AUTOTUNE)
+
+
+def _require_fixed_shapes(specs: dict[str, tf.TensorSpec]) -> None:
+    for name, spec in specs.items():
+        if not spec.shape.is_fully_defined():
+            raise UsageError(
+                f"The feature {name!r} has shape {spec.shape[1:]}, so examples may differ in size and cannot be "
+                "batched. Set the task's image size if it has one. In a task of your own, crop, pad or resize in "
+                "`prepare`, and state the resulting shape with `tf.ensure_shape` if TensorFlow cannot infer it."
+            )
