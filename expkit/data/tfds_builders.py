@@ -1,0 +1,115 @@
+"""Finds a prepared TensorFlow Datasets builder. This is the only module that imports the library."""
+
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core.utils import gcs_utils
+
+from expkit.errors import UsageError, suggest
+
+
+def prepared_builder(name: str, data_dir: Path | None, download: bool) -> Any:
+    """Returns the builder of a data set whose TFRecord files are on disk, after making them if `download` allows."""
+    # No public switch keeps TFDS away from its bucket and its community index, which look for cloud credentials.
+    gcs_utils._is_gcs_disabled = True
+    with tfds.core.visibility.set_availables_tmp([tfds.core.visibility.DatasetType.TFDS_PUBLIC]):
+        builder = _builder(name, data_dir)
+        if not builder.is_prepared():
+            if not download:
+                raise UsageError(_not_prepared(name, builder))
+            builder = _prepare(name, builder, data_dir)
+    if builder.info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
+        raise UsageError(
+            f"{builder.data_dir} holds {builder.info.file_format.value} files. "
+            "Prepare it with file_format='tfrecord' in another data_dir."
+        )
+    return builder
+
+
+def flat_features(features: Any, prefix: str = "") -> dict[str, Any]:
+    """Returns the features by their keys in a record, as in 'objects/label'."""
+    if not isinstance(features, tfds.features.FeaturesDict):
+        return {prefix.removesuffix("/"): features}
+    return {
+        key: leaf
+        for name in sorted(features)
+        for key, leaf in flat_features(features[name], f"{prefix}{name}/").items()
+    }
+
+
+def is_image(feature: Any) -> bool:
+    return isinstance(feature, tfds.features.Image)
+
+
+def is_label(feature: Any) -> bool:
+    return isinstance(feature, tfds.features.ClassLabel) and bool(feature.num_classes)
+
+
+def decoder(features: dict[str, Any]) -> Any:
+    """Returns a function that decodes these features of a record, and spends no time on the others."""
+    return tfds.features.FeaturesDict(features).deserialize_example
+
+
+def _builder(name: str, data_dir: Path | None) -> Any:
+    try:
+        parsed, options = tfds.core.naming.parse_builder_name_kwargs(name)
+    except ValueError:
+        raise UsageError(f"{name!r} is no TFDS name. Write it like 'cifar10' or 'imagenette/160px:1.0.0'.") from None
+    if parsed.namespace:
+        raise UsageError(f"{name!r} is a community data set. Prepare it with TFDS, then give its name and data_dir.")
+    try:
+        return tfds.builder(name, data_dir=data_dir, **({} if options else _current_version(parsed.name)))
+    except tfds.core.registered.DatasetNotFoundError:
+        root = Path(data_dir or tfds.core.constants.DATA_DIR).expanduser()
+        on_disk = [folder.name for folder in root.glob("*/") if folder.name != "downloads"]
+        if parsed.name in on_disk:
+            raise UsageError(f"{root} has no {name!r}. It has {_prepared_names(root, parsed.name)}.") from None
+        known = [*tfds.list_builders(with_community_datasets=False), *on_disk]
+        raise UsageError(
+            f"TFDS knows no data set {name!r}, and {root} holds none.{suggest(parsed.name, known)} "
+            "A builder of your own needs an `import` line in the gin file."
+        ) from None
+    except Exception as error:  # Builders raise anything from AssertionError to ImportError.
+        raise UsageError(f"TFDS cannot open {name!r}: {error}") from None
+
+
+def _current_version(name: str) -> dict[str, str]:
+    """Given a version, TFDS describes the data from its files, and not from code that may have changed since."""
+    try:
+        builder_class = tfds.builder_cls(name)
+    except tfds.core.registered.DatasetNotFoundError:
+        return {}
+    return (
+        {"version": str(builder_class.VERSION)} if builder_class.VERSION and not builder_class.BUILDER_CONFIGS else {}
+    )
+
+
+def _prepare(name: str, builder: Any, data_dir: Path | None) -> Any:
+    root = Path(builder.data_dir_root)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        # A trainer, its watcher and the trials of a sweep may all start at once.
+        with filelock.FileLock(root / f".{builder.name}.lock"):
+            if not builder.is_prepared():
+                builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    except Exception as error:
+        raise UsageError(
+            f"TFDS could not prepare {name!r} in {root}: {type(error).__name__}: {error}\n"
+            "Without a network, prepare it on another machine and set data_dir to a copy."
+        ) from None
+    return _builder(name, data_dir)
+
+
+def _not_prepared(name: str, builder: Any) -> str:
+    others = _prepared_names(Path(builder.data_dir_root), builder.name)
+    return (
+        f"{name!r} is not prepared in {builder.data_dir}, and download is False. Set data_dir to where it is, or "
+        f"download to True.{f' That data_dir has {others}.' if others else ''}"
+    )
+
+
+def _prepared_names(root: Path, name: str) -> str:
+    versions = sorted(file.parent.relative_to(root) for file in (root / name).rglob("dataset_info.json"))
+    return ", ".join(f"'{version.parent}:{version.name}'" for version in versions)
