@@ -1,0 +1,42 @@
+"""Decides which variables an optimizer leaves out of weight decay."""
+
+import re
+from collections.abc import Sequence
+
+import keras
+
+from expkit.errors import UsageError
+
+
+class Exclusions:
+    """Selects variables by rank and by Keras path, such as `classifier/kernel`."""
+
+    def __init__(self, selector: str, vectors: bool, patterns: Sequence[str]) -> None:
+        """
+        Args:
+            selector: The optimizer's name in gin files, for messages.
+            vectors: Exclude every variable of rank 0 or 1: biases, and the scales and offsets of normalisation.
+            patterns: Regular expressions, searched for anywhere in the path.
+        """
+        self._key = f"{selector}.exclude"
+        self._vectors = vectors
+        if isinstance(patterns, str):
+            raise UsageError(f"{self._key} must be a list of patterns, such as [{patterns!r}].")
+        try:
+            self._patterns = [re.compile(pattern) for pattern in patterns]
+        except re.error as error:
+            raise UsageError(f"{self._key}: {error.pattern!r} is not a regular expression: {error}.") from None
+
+    def select(self, variables: Sequence[keras.Variable]) -> tuple[bool, ...]:
+        """Returns whether each variable is excluded. A pattern that matches none of them is a UsageError."""
+        paths = [variable.path for variable in variables]
+        for pattern in self._patterns:
+            if not any(map(pattern.search, paths)):
+                shown = paths if len(paths) <= 8 else [*paths[:4], "...", *paths[-4:]]
+                raise UsageError(
+                    f"{self._key}: {pattern.pattern!r} matches no trainable variable. The paths are {', '.join(shown)}."
+                )
+        return tuple(
+            (self._vectors and len(variable.shape) <= 1) or any(pattern.search(path) for pattern in self._patterns)
+            for variable, path in zip(variables, paths, strict=True)
+        )

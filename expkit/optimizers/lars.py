@@ -1,0 +1,66 @@
+"""Layer-wise adaptive rate scaling (You, Gitman and Ginsburg, 2017), in the form that SimCLR uses."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import keras
+import tensorflow as tf
+
+from expkit.optimizers.exclusions import Exclusions
+from expkit.parameters import NonNegativeFloat, PositiveFloat, Range
+from expkit.registry import register
+
+
+@register("optimizer")
+def lars(
+    learning_rate: float,
+    /,
+    momentum: Annotated[float, Range(at_least=0, below=1)] = 0.9,
+    trust_coefficient: PositiveFloat = 0.001,
+    weight_decay: NonNegativeFloat = 0.0,
+    exclude_vectors: bool = True,
+    exclude: Sequence[str] = (),
+) -> keras.optimizers.Optimizer:
+    """Momentum with each variable's step scaled to its norm, for large batches; L2 decay joins the gradient.
+
+    For each variable w with gradient g:
+
+        g += weight_decay * w
+        ratio = trust_coefficient * |w| / |g|, or 1 if either norm is zero
+        v = momentum * v + rate * ratio * g
+        w -= v
+
+    Args:
+        exclude_vectors: Biases and normalisation parameters get no decay and a ratio of 1.
+        exclude: So do variables whose path matches one of these regular expressions.
+    """
+    exclusions = Exclusions("optimizer.lars", exclude_vectors, exclude)
+    return _Lars(float(learning_rate), momentum, trust_coefficient, weight_decay, exclusions)
+
+
+class _Lars(keras.optimizers.Optimizer):
+    def __init__(self, rate: float, momentum: float, trust: float, l2: float, exclusions: Exclusions) -> None:
+        super().__init__(learning_rate=rate, name="lars")
+        self._momentum = momentum
+        self._trust = trust
+        self._l2 = l2  # Under the name `weight_decay`, Keras would apply it a second time.
+        self._exclusions = exclusions
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if self.built:
+            return
+        self._excluded = self._exclusions.select(variables)
+        super().build(variables)
+        self._velocities = self.add_optimizer_variables(variables, "velocity")
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        index = self._get_variable_index(variable)
+        gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype)
+        rate = tf.cast(learning_rate, variable.dtype)
+        if not self._excluded[index]:
+            gradient += self._l2 * variable
+            weight_norm, gradient_norm = tf.norm(variable), tf.norm(gradient)
+            rate *= tf.where((weight_norm > 0) & (gradient_norm > 0), self._trust * weight_norm / gradient_norm, 1.0)
+        velocity = self._momentum * self._velocities[index].value + rate * gradient
+        self.assign(self._velocities[index], velocity)
+        self.assign_sub(variable, velocity)
