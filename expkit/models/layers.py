@@ -1,0 +1,36 @@
+"""The layers that encoders and heads share, with the settings of google-research/simclr."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from expkit.errors import UsageError
+
+
+def image_input(input_shape: Sequence[int | None], selector: str) -> keras.KerasTensor:
+    """Returns the input for images of `input_shape`; any other shape is a UsageError that names `selector`."""
+    if len(input_shape) != 3 or input_shape[-1] is None:
+        raise UsageError(f"{selector} needs images [height, width, channels], and the data has {list(input_shape)}.")
+    return keras.Input(tuple(input_shape), name="image")
+
+
+def batch_norm(name: str, **settings: Any) -> keras.layers.BatchNormalization:
+    """Returns batch normalisation with momentum 0.9. The training loop synchronises it across replicas."""
+    return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name, **settings)
+
+
+def convolve(x: keras.KerasTensor, width: int, size: int, stride: int, name: str) -> keras.KerasTensor:
+    """Applies a bias-free convolution of odd `size`, padded equally on all sides."""
+    # With a stride, Keras's "same" pads unevenly, by an amount that depends on the size of the input.
+    if stride > 1 and size > 1:
+        x = keras.layers.ZeroPadding2D(size // 2, name=f"{name}_pad")(x)
+    return keras.layers.Conv2D(
+        width,
+        size,
+        stride,
+        padding="valid" if stride > 1 else "same",
+        use_bias=False,
+        kernel_initializer=keras.initializers.VarianceScaling(),
+        name=name,
+    )(x)

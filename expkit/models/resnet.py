@@ -1,0 +1,79 @@
+"""The post-activation ResNet (He et al., 2016), in the variant that SimCLR uses."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import keras
+
+from expkit.models.layers import batch_norm, convolve, image_input
+from expkit.parameters import Range
+from expkit.registry import register
+
+_BLOCKS_PER_GROUP = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+    200: (3, 24, 36, 3),
+}
+
+
+@register("model")
+def resnet(
+    input_shape: Sequence[int | None],
+    /,
+    depth: Literal[18, 34, 50, 101, 152, 200] = 50,
+    width_multiplier: Annotated[float, Range(at_least=1 / 64)] = 1.0,
+    stem: Literal["auto", "small", "large"] = "auto",
+) -> keras.Model:
+    """ResNet-18 to ResNet-200, ending in global average pooling.
+
+    Layers with weights are named `stem_...` and `group1_...` to `group4_...`. The endpoints `initial_conv`,
+    `initial_max_pool`, `block_group1` to `block_group4` and `final_avg_pool` are layers without weights.
+
+    Args:
+        width_multiplier: Scales the groups' widths of 64, 128, 256 and 512.
+        stem: "large" is a 7×7 convolution and max pooling, each of stride 2. "small" is a 3×3 convolution that keeps
+            the resolution; "auto" takes it when neither side is over 32 pixels.
+    """
+    image = image_input(input_shape, "model.resnet")
+    if stem == "auto":
+        stem = "small" if all(side is not None and side <= 32 for side in input_shape[:-1]) else "large"
+    x = _stem(image, round(64 * width_multiplier), small=stem == "small")
+    for group, blocks in enumerate(_BLOCKS_PER_GROUP[depth], start=1):
+        width = round(32 * 2**group * width_multiplier)
+        for block in range(1, blocks + 1):
+            stride = 2 if block == 1 and group > 1 else 1
+            x = _block(x, width, stride, bottleneck=depth >= 50, project=block == 1, name=f"group{group}_block{block}")
+        x = keras.layers.Identity(name=f"block_group{group}")(x)
+    features = keras.layers.GlobalAveragePooling2D(dtype="float32", name="final_avg_pool")(x)
+    return keras.Model(image, features, name="resnet")
+
+
+def _stem(x: keras.KerasTensor, width: int, *, small: bool) -> keras.KerasTensor:
+    size, stride = (3, 1) if small else (7, 2)
+    x = keras.layers.Identity(name="initial_conv")(convolve(x, width, size, stride, "stem_conv"))
+    x = keras.layers.ReLU(name="stem_relu")(batch_norm("stem_bn")(x))
+    if not small:
+        x = keras.layers.MaxPooling2D(3, 2, padding="same", name="stem_pool")(x)
+    return keras.layers.Identity(name="initial_max_pool")(x)
+
+
+def _block(
+    x: keras.KerasTensor, width: int, stride: int, *, bottleneck: bool, project: bool, name: str
+) -> keras.KerasTensor:
+    # Width, kernel size and stride of each convolution.
+    plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)] if bottleneck else [(width, 3, stride), (width, 3, 1)]
+    shortcut = x
+    if project:
+        shortcut = batch_norm(f"{name}_shortcut_bn")(convolve(x, plan[-1][0], 1, stride, f"{name}_shortcut_conv"))
+    for index, convolution in enumerate(plan, start=1):
+        last = index == len(plan)
+        x = convolve(x, *convolution, f"{name}_conv{index}")
+        # A last scale of zero starts the block as its shortcut alone (Goyal et al., 2017).
+        x = batch_norm(f"{name}_bn{index}", gamma_initializer="zeros" if last else "ones")(x)
+        if last:
+            x = keras.layers.Add(name=f"{name}_add")([x, shortcut])
+        x = keras.layers.ReLU(name=f"{name}_relu{index}")(x)
+    return x
