@@ -1,0 +1,8 @@
+"""Stateless augmentation of whole batches. Importing this package registers the augmentations.
+
+The operations in `geometry`, `colour` and `blur` work on the layout that `planes` describes.
+"""
+
+from expkit.augment import blur, colour, geometry, planes, views
+
+__all__ = ["blur", "colour", "geometry", "planes", "views"]

@@ -1,0 +1,107 @@
+"""Crops, resizes and flips. The size of the input may be unknown until the graph runs."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from expkit.augment.planes import choose, clip, from_pixels, resample, to_images, to_pixels, to_unit
+from expkit.randomness import Random
+
+Size = tuple[int, int]  # Height and width.
+
+_ATTEMPTS = 20
+
+
+class Boxes(NamedTuple):
+    """Rectangles of whole pixels. Each field is float32 [batch], or [1] for one box that a batch shares."""
+
+    top: tf.Tensor
+    left: tf.Tensor
+    height: tf.Tensor
+    width: tf.Tensor
+
+
+def random_boxes(image_size: tf.Tensor, random: Random, min_area: float, aspects: tuple[float, float]) -> Boxes:
+    """Draws an aspect ratio, then a height, then a place, each uniformly.
+
+    Sizes follow `tf.image.sample_distorted_bounding_box`, which favours small boxes more than torchvision's crop
+    does. Places do not: that op never lets a smaller box touch the bottom or the right edge.
+
+    Args:
+        image_size: Height and width.
+        min_area: As a fraction of the image. An example for which no attempt gives such a box gets the whole image.
+        aspects: The range of width / height.
+    """
+    full_height, full_width = tf.unstack(tf.cast(image_size, tf.float32), num=2)
+    least = min_area * full_height * full_width
+    aspect = random.uniform(_ATTEMPTS, low=aspects[0], high=aspects[1])
+    lowest = tf.floor(tf.sqrt(least / aspect))
+    highest = tf.minimum(full_height, tf.floor((full_width + 0.5) / aspect))
+    heights = lowest + tf.floor(random.uniform(_ATTEMPTS) * (highest - lowest + 1))
+    widths = tf.round(heights * aspect)
+    fits = (heights * widths >= tf.maximum(least, 1.0)) & (heights <= full_height) & (widths <= full_width)
+
+    # An attempt that does not fit is numbered past the end, where one_hot gives a row of zeros.
+    first = tf.reduce_min(tf.where(fits, tf.range(_ATTEMPTS), _ATTEMPTS), axis=1)
+    chosen = tf.one_hot(first, _ATTEMPTS)
+    height = tf.where(first < _ATTEMPTS, tf.reduce_sum(chosen * heights, axis=1), full_height)
+    width = tf.where(first < _ATTEMPTS, tf.reduce_sum(chosen * widths, axis=1), full_width)
+    down, across = tf.unstack(random.uniform(2), axis=1)
+    return Boxes(
+        tf.floor(down * (full_height - height + 1)), tf.floor(across * (full_width - width + 1)), height, width
+    )
+
+
+def central_box(image_size: tf.Tensor, aspect: float, fraction: float) -> Boxes:
+    """Returns the largest central box whose width / height is `aspect`, with its sides scaled by `fraction`."""
+    full_height, full_width = tf.unstack(tf.cast(image_size, tf.float32)[:, None], num=2)
+    height = tf.maximum(tf.round(fraction * tf.minimum(full_height, full_width / aspect)), 1.0)
+    width = tf.maximum(tf.round(fraction * tf.minimum(full_width, full_height * aspect)), 1.0)
+    return Boxes((full_height - height + 1) // 2, (full_width - width + 1) // 2, height, width)
+
+
+def crop_and_resize(planes: tf.Tensor, boxes: Boxes, size: Size) -> tf.Tensor:
+    """Resizes each example's box to `size` as `tf.image.resize` does bicubically without antialiasing, and clips."""
+    rows = _bicubic_weights(boxes.top, boxes.height, tf.shape(planes)[2], size[0])
+    columns = _bicubic_weights(boxes.left, boxes.width, tf.shape(planes)[3], size[1])
+    return clip(resample(planes, rows, columns))
+
+
+def crop_and_resize_example(image: tf.Tensor, box: Boxes, size: Size) -> tf.Tensor:
+    """`crop_and_resize` for one uint8 image [height, width, channels], giving uint8.
+
+    It is for `tf.data`: it reads only the box, which matters for large images, but XLA cannot compile it.
+    """
+    top, left, height, width = (tf.cast(field[0], tf.int32) for field in box)
+    crop = to_unit(image[top : top + height, left : left + width])
+    return to_pixels(tf.image.resize(crop, size, method="bicubic"))
+
+
+def evaluation_crop(images: tf.Tensor, size: Size) -> tf.Tensor:
+    """Resizes the central 87.5% of uint8 images [batch, height, width, channels] to `size`, giving uint8.
+
+    If neither side of `size` is over 32, no border is left out, and images of that size come back unchanged.
+    """
+    small = max(size) <= 32
+    if small and tuple(images.shape[1:3]) == tuple(size):
+        return images
+    box = central_box(tf.shape(images)[1:3], size[1] / size[0], 1.0 if small else 0.875)
+    crops = to_pixels(to_images(crop_and_resize(from_pixels(images), box, size)))
+    return tf.ensure_shape(crops, [images.shape[0], *size, images.shape[-1]])
+
+
+def flip_left_right(planes: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
+    """Mirrors the examples for which `flipped` [batch] holds."""
+    return choose(flipped, tf.reverse(planes, [3]), planes)
+
+
+def _bicubic_weights(start: tf.Tensor, length: tf.Tensor, inputs: tf.Tensor, outputs: int) -> tf.Tensor:
+    """Returns [batch, outputs, inputs]: Keys's kernel with a = -0.5, renormalised over the pixels inside the box."""
+    start, length = start[:, None, None], length[:, None, None]
+    pixels = tf.cast(tf.range(inputs), tf.float32) - start
+    centres = (tf.range(outputs, dtype=tf.float32)[:, None] + 0.5) * (length / outputs) - 0.5
+    distance = tf.minimum(tf.abs(pixels - centres), 2.0)
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+    weights = tf.where(distance < 1, near, far) * tf.cast((pixels >= 0) & (pixels < length), tf.float32)
+    return weights / tf.reduce_sum(weights, axis=2, keepdims=True)

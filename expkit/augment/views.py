@@ -1,0 +1,101 @@
+"""Random views of images: a crop, then distortions."""
+
+import abc
+from typing import Annotated
+
+import tensorflow as tf
+
+from expkit.augment import blur, colour, geometry
+from expkit.augment.geometry import Boxes, Size
+from expkit.augment.planes import choose, clip, from_pixels, to_images
+from expkit.errors import UsageError
+from expkit.parameters import Fraction, NonNegativeFloat, Range
+from expkit.randomness import Random
+from expkit.registry import register
+
+
+class Views(abc.ABC):
+    """Draws one view of each image per call. Write `boxes` and `distort`.
+
+    Images of one size go through `view`, inside the step. Images of varying size cannot be batched until they are
+    cropped, so they go through `crop_example` in the input pipeline and `view_of_crops` in the step.
+    """
+
+    @abc.abstractmethod
+    def boxes(self, image_size: tf.Tensor, size: Size, random: Random) -> Boxes:
+        """Returns the part of each image that will be resized to `size`."""
+
+    @abc.abstractmethod
+    def distort(self, planes: tf.Tensor, random: Random) -> tf.Tensor:
+        """Returns distorted planes of the same shape, in [0, 1]."""
+
+    def view(self, images: tf.Tensor, size: Size, random: Random) -> tf.Tensor:
+        """From uint8 [batch, height, width, channels] to float32 [batch, *size, channels] in [0, 1]."""
+        boxes = self.boxes(tf.shape(images)[1:3], size, random)
+        return to_images(self.distort(geometry.crop_and_resize(from_pixels(images), boxes, size), random))
+
+    def crop_example(self, image: tf.Tensor, size: Size, random: Random) -> tf.Tensor:
+        """From uint8 [height, width, channels] to uint8 [*size, channels]; `random` has one row."""
+        return geometry.crop_and_resize_example(image, self.boxes(tf.shape(image)[:2], size, random), size)
+
+    def view_of_crops(self, crops: tf.Tensor, random: Random) -> tf.Tensor:
+        """Finishes a batch of results of `crop_example`, giving what `view` gives."""
+        return to_images(self.distort(from_pixels(crops), random))
+
+
+@register("augment", "simclr_views")
+class SimclrViews(Views):
+    """SimCLR's random crop, flip, colour jitter, greyscale and blur, in that order.
+
+    Args:
+        min_area: The smallest crop, as a fraction of the image. The reference implementation asks for 0.08 and then
+            rejects whatever is under 0.1.
+        max_stretch: A crop's aspect ratio is within this factor of the view's.
+        jitter_strength: See `colour.jitter`. Grey images change in brightness and contrast only.
+        blur_probability: The radius is a twentieth of the height, rounded down, so views under 20 pixels high stay
+            sharp. σ is uniform in [0.1, 2] pixels and shared by the batch.
+    """
+
+    def __init__(
+        self,
+        min_area: Annotated[float, Range(above=0, at_most=1)] = 0.1,
+        max_stretch: Annotated[float, Range(at_least=1)] = 4 / 3,
+        flip_probability: Fraction = 0.5,
+        jitter_probability: Fraction = 0.8,
+        jitter_strength: NonNegativeFloat = 1.0,
+        greyscale_probability: Fraction = 0.2,
+        blur_probability: Fraction = 0.5,
+    ) -> None:
+        self._min_area = min_area
+        self._max_stretch = max_stretch
+        self._flip_probability = flip_probability
+        self._jitter_probability = jitter_probability if jitter_strength else 0.0
+        self._jitter_strength = jitter_strength
+        self._greyscale_probability = greyscale_probability
+        self._blur_probability = blur_probability
+
+    def boxes(self, image_size: tf.Tensor, size: Size, random: Random) -> Boxes:
+        aspect = size[1] / size[0]
+        aspects = (aspect / self._max_stretch, aspect * self._max_stretch)
+        return geometry.random_boxes(image_size, random, self._min_area, aspects)
+
+    def distort(self, planes: tf.Tensor, random: Random) -> tf.Tensor:
+        _, channels, height, _ = planes.shape
+        if channels not in (1, 3) and (self._jitter_probability or self._greyscale_probability):
+            raise UsageError(
+                f"augment.simclr_views can change the colours of grey and RGB images, and these have {channels} "
+                "channels. Set its jitter_probability and greyscale_probability to 0."
+            )
+        # Every stage takes its stream whether it runs or not, so that an ablation leaves the others' draws alone.
+        flips, jitters, greys, blurs = (random.fork() for _ in range(4))
+        if self._flip_probability:
+            planes = geometry.flip_left_right(planes, flips.bernoulli(self._flip_probability))
+        if self._jitter_probability:
+            jittered = colour.jitter(planes, jitters, self._jitter_strength)
+            planes = choose(jitters.bernoulli(self._jitter_probability), jittered, planes)
+        if self._greyscale_probability and channels == 3:
+            planes = choose(greys.bernoulli(self._greyscale_probability), colour.greyscale(planes), planes)
+        if self._blur_probability and height >= 20:
+            blurred = blur.gaussian_blur(planes, blurs.shared().uniform(low=0.1, high=2.0), height // 20)
+            planes = choose(blurs.bernoulli(self._blur_probability), clip(blurred), planes)
+        return planes

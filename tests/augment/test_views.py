@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from expkit.augment.views import SimclrViews
+from expkit.errors import UsageError
+from expkit.randomness import Random
+
+STAGES = ["flip_probability", "jitter_probability", "greyscale_probability", "blur_probability"]
+NOTHING = {"min_area": 1.0} | dict.fromkeys(STAGES, 0.0)
+
+
+def pixels(*shape):
+    return np.random.default_rng(0).integers(256, size=shape, dtype="uint8")
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_view_is_the_same_in_any_batch_and_under_xla(channels):
+    def view(images, positions):
+        return SimclrViews().view(images, (20, 14), Random(3, positions))
+
+    images = pixels(8, 25, 18, channels)
+    whole = view(images, tf.range(8)).numpy()
+    assert whole.shape == (8, 20, 14, channels) and whole.min() >= 0 and whole.max() <= 1
+    compiled = tf.function(view, jit_compile=True, autograph=False)
+    np.testing.assert_allclose(compiled(images[5:], tf.range(5, 8)), whole[5:], atol=1e-4)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_each_stage_changes_its_share_of_the_images(stage):
+    images = pixels(1000, 20, 4, 3)
+    views = SimclrViews(**NOTHING | {stage: 0.3}).view(images, (20, 4), Random(0, tf.range(1000))).numpy()
+    changed = np.abs(views - images / 255).max(axis=(1, 2, 3)) > 1e-5
+    assert changed.mean() == pytest.approx(0.3, abs=0.045)
+    if stage == "flip_probability":
+        np.testing.assert_allclose(views[changed], images[changed, :, ::-1] / 255, atol=1e-6)
+
+
+def test_cropping_in_the_input_pipeline_gives_the_same_view():
+    views, images = SimclrViews(), pixels(1, 30, 41, 3)
+    random = Random(0, [0])
+    in_two_parts = views.view_of_crops(views.crop_example(images[0], (20, 20), random)[None], random)
+    np.testing.assert_allclose(in_two_parts, views.view(images, (20, 20), Random(0, [0])), atol=0.02)
+
+
+def test_other_channel_counts_need_colour_changes_off():
+    images = pixels(2, 20, 20, 4)
+    with pytest.raises(UsageError, match="4 channels"):
+        SimclrViews().view(images, (20, 20), Random(0, [0, 1]))
+    views = SimclrViews(jitter_probability=0, greyscale_probability=0)
+    assert views.view(images, (20, 20), Random(0, [0, 1])).shape == images.shape
