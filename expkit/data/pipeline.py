@@ -36,6 +36,8 @@ def training_batches(
         return prepare(example, Random(key, (start + row)[None]), True)
 
     references = source.shuffled(fold(seed, Purpose.ORDER), start, batch_size)
+    # Told that there is no end, workers do not ask each other at every step whether data is left.
+    references = references.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
     return _load(source, references, batch_size, context, prepare_at)
 
 

@@ -18,6 +18,8 @@ _BUFFER_BYTES = 512 * 2**20
 _MIN_BUFFER_RECORDS = 64
 _OPEN_FILES = 16
 
+READ_BYTES = 2**18  # TensorFlow's default, which it announces on the console unless it is given.
+
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
@@ -47,7 +49,7 @@ class RecordSource(Source):
 
     def records(self, path: tf.Tensor) -> tf.data.Dataset:
         """Returns one file's records as scalar strings, always in the same order."""
-        return tf.data.TFRecordDataset(path)
+        return tf.data.TFRecordDataset(path, buffer_size=READ_BYTES)
 
     def record_bytes(self) -> float:
         """Returns the mean size of a record in memory, which sizes the buffer. Override it for compressed files."""

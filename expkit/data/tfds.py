@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from expkit.data.cache import CachedSource
 from expkit.data.faults import cause, require
-from expkit.data.records import RecordSource, Shard
+from expkit.data.records import READ_BYTES, RecordSource, Shard
 from expkit.data.source import DataInfo, Features, Source
 from expkit.errors import UsageError, suggest
 from expkit.parameters import Operating
@@ -160,7 +160,8 @@ def _sample(shards: list[Shard]) -> list[tf.train.Example]:
     sample = []
     for index in sorted({place * (len(shards) - 1) // (_SAMPLED_SHARDS - 1) for place in range(_SAMPLED_SHARDS)}):
         shard = shards[index]
-        records = tf.data.TFRecordDataset(shard.path).skip(shard.start).take(min(shard.examples, _SAMPLED_RECORDS))
+        records = tf.data.TFRecordDataset(shard.path, buffer_size=READ_BYTES)
+        records = records.skip(shard.start).take(min(shard.examples, _SAMPLED_RECORDS))
         try:
             found = [tf.train.Example.FromString(record) for record in records.as_numpy_iterator()]
         except tf.errors.OpError as error:

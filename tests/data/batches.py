@@ -15,7 +15,9 @@ def train(source, steps, *, seed=0, batch_size=8, first_step=0, workers=1, repli
 
     def pipeline(context):
         options = {"seed": seed, "batch_size": batch_size, "first_step": first_step, "prepare": prepare}
-        return training_batches(source, context=context, **options).take(steps * replicas // workers)
+        batches = training_batches(source, context=context, **options)
+        assert batches.cardinality() == tf.data.INFINITE_CARDINALITY
+        return batches.take(steps * replicas // workers)
 
     return _rows(source, pipeline, batch_size, workers, replicas)
 
