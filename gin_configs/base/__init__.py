@@ -1,0 +1,1 @@
+"""Parts that shipped configs include."""
