@@ -1,0 +1,1 @@
+"""Reads gin files and checks that every setting takes effect. Nothing here loads TensorFlow."""

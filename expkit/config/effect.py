@@ -1,0 +1,72 @@
+"""Finds bindings that would have no effect.
+
+The rule: a binding must supply a value to the experiment, unless it did until a later statement in another source
+displaced it. So a file may swap the optimizer that its include configured, but may not configure one that it does not
+use. Each file is one source, and so are all `--gin_bindings` together.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+
+from expkit.config.graph import Graph
+from expkit.config.statements import Binding, Key
+from expkit.errors import suggest
+
+log = logging.getLogger(__name__)
+
+
+def problems(bindings: Sequence[Binding], follow: Callable[[Sequence[Binding]], Graph]) -> list[str]:
+    """Returns a message for each of `bindings` that breaks the rule. `follow` builds the graph of some of them."""
+    graph_of_first = functools.cache(lambda count: follow(bindings[:count]))
+    graph = graph_of_first(len(bindings))
+
+    def was_displaced(index: int) -> bool:
+        binding = bindings[index]
+        return any(
+            bindings[later].origin.file != binding.origin.file
+            and binding in graph_of_first(later).used
+            and binding not in graph_of_first(later + 1).used
+            for later in range(index + 1, len(bindings))
+        )
+
+    found = []
+    for index, binding in enumerate(bindings):
+        latest = graph.latest[binding.key]
+        if latest is not binding:
+            if binding.origin.file and binding.origin.file == latest.origin.file and binding.origin != latest.origin:
+                log.warning(
+                    "%s: %s is set again on line %d, which wins.", binding.origin, latest.key, latest.origin.line
+                )
+        elif binding in graph.used or was_displaced(index):
+            continue
+        elif not (winner := graph.outranked.get(binding)):
+            found.append(f"{binding.origin}: {binding.key} has no effect: {_explain(binding.key, graph)}")
+        elif winner.origin.file == binding.origin.file or bindings.index(winner) > index:
+            log.warning("%s: %s is ignored, since %s wins over it.", binding.origin, binding.key, winner.key)
+        elif binding.value is not None:
+            found.append(
+                f"{binding.origin}: {binding.key} has no effect, since {winner.key} ({winner.origin}) wins over it. "
+                f"Also set {winner.key} = None."
+            )
+    return found
+
+
+def _explain(key: Key, graph: Graph) -> str:
+    factories = graph.factories()
+    if not key.selector:
+        macros = [binding.key.name for binding in graph.used if not binding.key.selector]
+        keys = [str(factory.key(name)) for factory in factories for name in factory.arguments]
+        same_name = [full for full in keys if full.endswith(f".{key.name.lower()}")]
+        hint = suggest(key.name, macros) or (f" Did you mean '{same_name[0]}'?" if same_name else "")
+        return f"nothing that this experiment uses reads the macro %{key.name}.{hint}"
+    users = [factory for factory in factories if factory.component.selector == key.selector]
+    if not users:
+        kind = key.selector.partition(".")[0]
+        others = sorted({f"@{factory.component.selector}" for factory in factories if factory.component.kind == kind})
+        return f"this experiment never uses @{key.selector}." + (f" It uses {', '.join(others)}." if others else "")
+    inside = [user for user in users if not key.scope or f"{user.scope}/".startswith(f"{key.scope}/")]
+    if inside:
+        return f"a scoped binding wins wherever it is used. Set {' or '.join(str(u.key(key.name)) for u in inside)}."
+    hint = suggest(key.scope, [user.scope for user in users])
+    return f"nothing uses the scope '{key.scope}' here.{hint} In use: {', '.join(map(repr, users))}."

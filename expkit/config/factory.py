@@ -1,0 +1,92 @@
+"""A reference from a gin file, ready to be called."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gin
+
+from expkit.config.statements import Binding, Key, Reference, leaves, map_leaves, scoped
+from expkit.errors import UsageError
+from expkit.registry import Component
+
+
+@dataclasses.dataclass
+class Argument:
+    """One parameter's value, macros expanded and references made factories. Without a `binding` it is the default."""
+
+    value: Any
+    binding: Binding | None
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Factory:
+    """Calls a component with the values bound to it.
+
+    Unlike a gin reference, it keeps the scope that it was written in, however late it is called, and it refuses a
+    caller's argument that would silently replace a bound value.
+    """
+
+    component: Component
+    scope: str
+    evaluate: bool
+    arguments: dict[str, Argument] = dataclasses.field(default_factory=dict)
+    supplied: set[str] = dataclasses.field(default_factory=set)
+    called: bool = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        signature = self.component.signature
+        try:
+            supplied = {*signature.bind_partial(*args).arguments, *kwargs}
+        except TypeError:
+            raise UsageError(f"{self!r} must take {len(args)} positional argument(s) from its caller.") from None
+        values = {}
+        for name, argument in self.arguments.items():
+            if name not in supplied:
+                if argument.binding or any(isinstance(leaf, Factory) for leaf in leaves(argument.value)):
+                    values[name] = map_leaves(_evaluated, argument.value)
+            elif argument.binding:
+                raise UsageError(
+                    f"{argument.binding.origin}: {argument.binding.key} would be overridden: the Python code that "
+                    f"calls {self!r} passes its own '{name}'."
+                )
+        for name, parameter in self.component.parameters.items():
+            if is_required(parameter) and name not in {*values, *supplied}:
+                raise UsageError(f"{self.key(name)} is required, and no gin file or --gin_bindings sets it.")
+        self.called = True
+        self.supplied |= supplied
+        with gin.config_scope(self.scope.split("/") if self.scope else []):
+            return self.component.target(*args, **values, **kwargs)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        # Gin evaluates the references among a configurable's arguments by copying them.
+        return _evaluated(self)
+
+    def __repr__(self) -> str:
+        return repr(Reference(self.scope, self.component.selector, self.evaluate))
+
+    @property
+    def name(self) -> str:
+        return scoped(self.scope, self.component.selector)
+
+    def key(self, name: str) -> Key:
+        return Key(self.scope, self.component.selector, name)
+
+    def walk(self, seen: set["Factory"] | None = None) -> Iterator["Factory"]:
+        """Yields this factory and, once each, all that its arguments lead to."""
+        seen = set() if seen is None else seen
+        if self not in seen:
+            seen.add(self)
+            yield self
+            for leaf in leaves([argument.value for argument in self.arguments.values()]):
+                if isinstance(leaf, Factory):
+                    yield from leaf.walk(seen)
+
+
+def is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is inspect.Parameter.empty or parameter.default is gin.REQUIRED
+
+
+def _evaluated(value: Any) -> Any:
+    return value() if isinstance(value, Factory) and value.evaluate else value

@@ -1,0 +1,120 @@
+"""Follows references from the root to find what a list of bindings builds, and which bindings take part."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gin
+
+from expkit.config import gin_state
+from expkit.config.factory import Argument, Factory, is_required
+from expkit.config.statements import Binding, Key, Macro, Origin, Reference, map_leaves
+from expkit.config.types import marker
+from expkit.errors import suggest
+from expkit.parameters import OverriddenBy
+from expkit.registry import Component
+
+
+class Graph:
+    """The factories that a config builds.
+
+    Attributes:
+        root: The factory of the root component.
+        ambient: Factories for plain gin configurables that are bound but never referred to: Python code calls them.
+        used: The bindings that supply some value.
+        outranked: For a binding that a sibling parameter overrides, that sibling's binding.
+        problems: What makes the config invalid. They are not raised, since unfinished configs are followed too.
+    """
+
+    def __init__(self, root: Component, bindings: Sequence[Binding], components: Mapping[str, Component]) -> None:
+        self.latest = {binding.key: binding for binding in bindings}
+        self.used: set[Binding] = set()
+        self.outranked: dict[Binding, Binding] = {}
+        self.problems: list[str] = []
+        self._components = components
+        self._named = {id(component.target): component for component in components.values() if component.kind}
+        self._factories: dict[Reference, Factory] = {}
+        self._open: list[Reference | Macro] = []
+
+        self.root = self._factory(Reference("", root.selector), None)
+        self.ambient = [
+            self._factory(Reference(key.scope, key.selector), binding.origin)
+            for key, binding in self.latest.items()
+            if key.selector not in ("", root.selector) and not components[key.selector].kind
+            if binding not in self.used
+        ]
+
+    def factories(self) -> list[Factory]:
+        seen: set[Factory] = set()
+        return [factory for start in (self.root, *self.ambient) for factory in start.walk(seen)]
+
+    def _factory(self, reference: Reference, origin: Origin | None) -> Factory:
+        if reference in self._factories:
+            return self._factories[reference]
+        factory = Factory(self._components[reference.selector], reference.scope, reference.evaluate)
+        if not self._enter(reference, origin):
+            return factory
+        for name, parameter in factory.component.parameters.items():
+            binding = self._lookup(factory.key(name))
+            rule = marker(parameter, OverriddenBy)
+            winner = self._lookup(factory.key(rule.name)) if rule else None
+            if winner and self._expand(winner.value, winner, factory.scope) is not None:
+                if binding:
+                    self.outranked[binding] = winner
+            elif binding:
+                self.used.add(binding)
+                factory.arguments[name] = Argument(self._expand(binding.value, binding, factory.scope), binding)
+            elif not is_required(parameter):
+                default = map_leaves(lambda leaf: self._default(leaf, factory.scope), parameter.default)
+                factory.arguments[name] = Argument(default, None)
+        self._open.pop()
+        self._factories[reference] = factory
+        return factory
+
+    def _lookup(self, key: Key) -> Binding | None:
+        """Returns the binding in the longest scope that encloses the key's, as gin does."""
+        parts = key.scope.split("/") if key.scope else []
+        keys = (key._replace(scope="/".join(parts[:length])) for length in range(len(parts), -1, -1))
+        return next((self.latest[candidate] for candidate in keys if candidate in self.latest), None)
+
+    def _default(self, leaf: Any, scope: str) -> Any:
+        """A registered component as a default stands for a reference to it, so that its bindings apply."""
+        component = self._named.get(id(leaf))
+        return self._factory(Reference(scope, component.selector), None) if component else leaf
+
+    def _expand(self, value: Any, binding: Binding, scope: str) -> Any:
+        def expand_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, Reference):
+                return self._factory(Reference(leaf.scope or scope, leaf.selector, leaf.evaluate), binding.origin)
+            return self._macro(leaf, binding, scope) if isinstance(leaf, Macro) else leaf
+
+        return map_leaves(expand_leaf, value)
+
+    def _macro(self, macro: Macro, user: Binding, scope: str) -> Any:
+        definition = self.latest.get(Key.macro(macro.name))
+        if definition:
+            self.used.add(definition)
+            if not self._enter(macro, user.origin):
+                return None
+            value = self._expand(definition.value, definition, scope)
+            self._open.pop()
+            return value
+        constants = gin_state.constants(macro.name)
+        if len(constants) != 1:
+            defined = (key.name for key in self.latest if not key.selector)
+            self.problems.append(f"{user.origin}: the macro {macro!r} is not defined.{suggest(macro.name, defined)}")
+            return None
+        if constants[0] is gin.REQUIRED:
+            example = "\"{}='...'\"" if str(user.key).endswith(("_DIR", "PRETRAINED")) else "{}=..."
+            self.problems.append(
+                f"{user.origin}: {user.key} is required. Set it in a gin file or with "
+                f"--gin_bindings={example.format(user.key)}"
+            )
+        return constants[0]
+
+    def _enter(self, name: Reference | Macro, origin: Origin | None) -> bool:
+        if name in self._open:
+            cycle = " -> ".join(map(repr, [*self._open[self._open.index(name) :], name]))
+            self.problems.append(f"{origin}: {name!r} refers to itself: {cycle}")
+            return False
+        self._open.append(name)
+        return True

@@ -1,0 +1,56 @@
+"""Completes the selectors in a config, and rejects names that nothing has."""
+
+from collections.abc import Mapping
+
+from expkit.config.statements import Binding, Origin, Reference, map_leaves
+from expkit.errors import UsageError, suggest
+from expkit.registry import Component
+
+
+def complete(binding: Binding, components: Mapping[str, Component]) -> Binding:
+    """Returns `binding` with full selectors, as in `model.resnet.depth` for `resnet.depth`."""
+
+    def complete_leaf(leaf: object) -> object:
+        if not isinstance(leaf, Reference):
+            return leaf
+        return Reference(leaf.scope, _find(leaf.selector, binding.origin, components).selector, leaf.evaluate)
+
+    key = binding.key
+    if key.selector:
+        component = _find(key.selector, binding.origin, components)
+        key = key._replace(selector=component.selector)
+        if key.name not in component.parameters:
+            raise UsageError(f"{binding.origin}: {_explain_parameter(component, key.name)}")
+    return Binding(key, map_leaves(complete_leaf, binding.value), binding.origin)
+
+
+def _find(selector: str, origin: Origin, components: Mapping[str, Component]) -> Component:
+    if selector in components:
+        return components[selector]
+    matches = [full for full in components if full.endswith(f".{selector}")]
+    if len(matches) > 1:
+        raise UsageError(f"{origin}: '{selector}' is ambiguous. Write one of: {', '.join(sorted(matches))}.")
+    if matches:
+        return components[matches[0]]
+    short = (full.rpartition(".")[2] for full in components)
+    hint = suggest(selector, components if "." in selector else short)
+    raise UsageError(
+        f"{origin}: nothing is registered as '{selector}'.{hint} --mode=list shows every name; your own components "
+        "need an `import` line in the gin file."
+    )
+
+
+def _explain_parameter(component: Component, name: str) -> str:
+    fixed = component.signature.parameters.get(name)
+    if fixed and fixed.kind is fixed.POSITIONAL_ONLY:
+        return (
+            f"{component.selector}.{name} would be overridden: the code that calls it passes this value.{_where(name)}"
+        )
+    return (
+        f"{component.selector} has no parameter '{name}'.{suggest(name, component.parameters)} "
+        f"It has: {', '.join(component.parameters) or 'none'}."
+    )
+
+
+def _where(name: str) -> str:
+    return " Set the macro LEARNING_RATE or Experiment.learning_rate." if name == "learning_rate" else ""

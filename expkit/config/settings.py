@@ -1,0 +1,118 @@
+"""A config as a flat table of values, for naming runs and for comparing them."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+from expkit.config.factory import Factory
+from expkit.config.statements import leaves, map_leaves, render
+from expkit.config.types import marker
+from expkit.parameters import Role
+
+
+class Setting(TypedDict):
+    """One entry, as run.json stores it: canonical gin text, the name of a `Role`, and whether it is the default."""
+
+    value: str
+    role: str
+    default: bool
+
+
+Settings = dict[str, Setting]
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """A setting that differs. None stands for one that is absent."""
+
+    key: str
+    old: str | None
+    new: str | None
+    role: Role
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.old or '(not set)'} -> {self.new or '(not set)'}"
+
+
+def flatten(roots: Sequence[Factory]) -> Settings:
+    """Lists every value that `roots` lead to. A component used in several roles has the weightiest."""
+    settings: Settings = {}
+
+    def put(key: str, value: str, role: Role, default: bool) -> None:
+        if key not in settings or role > role_of(settings[key]):
+            settings[key] = Setting(value=value, role=role.name.lower(), default=default)
+
+    def visit(factory: Factory, inherited: Role) -> None:
+        for name, argument in factory.arguments.items():
+            parameter, key, value = factory.component.parameters[name], str(factory.key(name)), argument.value
+            if not is_literal(value) and not argument.binding:
+                continue
+            own = marker(parameter, Role)
+            role = min(inherited, factory.component.role, Role.TRAINING if own is None else own)
+            for child in leaves(value):
+                if isinstance(child, Factory):
+                    visit(child, role)
+            if isinstance(value, list | tuple):
+                # Adding an operating component to a list, such as an action, leaves the list's own entry unchanged.
+                lighter = [item for item in value if isinstance(item, Factory) and item.component.role < role]
+                value = [item for item in value if item not in lighter]
+                for item in lighter:
+                    put(f"{key}[{item!r}]", "True", item.component.role, False)
+            is_default = not argument.binding or _as_python(value) == _as_python(parameter.default)
+            put(key, render(value, canonical=True), role, is_default)
+
+    for root in roots:
+        visit(root, Role.TRAINING)
+    return dict(sorted(settings.items()))
+
+
+def role_of(setting: Setting) -> Role:
+    return Role[setting["role"].upper()]
+
+
+def is_literal(value: Any) -> bool:
+    """Whether gin text can express `value`."""
+    kinds = (type(None), bool, int, float, str, bytes, Factory)
+    return all((type(leaf) in kinds or isinstance(leaf, Path)) and leaf == leaf for leaf in leaves(value))
+
+
+def digest(settings: Settings, at_least: Role = Role.TRAINING) -> str:
+    """Returns eight hex digits that name the settings of this role and above.
+
+    Defaults are left out, so that a parameter added by a later release does not rename a run. Paths below the working
+    directory count as relative, so that moving a project does not either.
+    """
+    here = f"{Path.cwd()}{os.sep}"
+    named = {
+        key: setting["value"].replace(f"'{here}", "'")
+        for key, setting in settings.items()
+        if role_of(setting) >= at_least and not setting["default"]
+    }
+    return hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def changes(old: Mapping[str, Setting], new: Mapping[str, Setting], at_least: Role = Role.OPERATING) -> list[Change]:
+    """Lists the settings of this role and above that differ. One side's absence equals the other's default."""
+    found = []
+    for key in sorted({*old, *new}):
+        present = [side[key] for side in (old, new) if key in side]
+        before, after = (side[key]["value"] if key in side else None for side in (old, new))
+        role = max(map(role_of, present))
+        if before != after and role >= at_least and not (len(present) == 1 and present[0]["default"]):
+            found.append(Change(key, before, after, role))
+    return found
+
+
+def _as_python(value: Any) -> Any:
+    """Makes a bound value comparable with a default as the signature has it."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Factory) and not leaf.scope and not leaf.evaluate:
+            return leaf.component.target
+        return float(leaf) if type(leaf) is int and abs(leaf) < 2**53 else leaf
+
+    return render(map_leaves(convert, value), canonical=True)

@@ -1,0 +1,163 @@
+"""A checked config: what it builds, and its stored forms."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from expkit import registry
+from expkit.config import effect, gin_state, modules, names, settings, types
+from expkit.config.factory import Factory
+from expkit.config.graph import Graph
+from expkit.config.statements import Binding, Key, Macro, Reference, Source, leaves, map_leaves, render
+from expkit.config.syntax import FOUND_IN
+from expkit.errors import UsageError
+
+
+class Spec:
+    """A config in which every name exists, every value fits and every binding is reachable.
+
+    Attributes:
+        origin: The first gin file.
+        modules: What its `import` lines loaded.
+        root: Builds the root component.
+        settings: Every value, defaults included.
+    """
+
+    def __init__(self, source: Source, root: registry.Component, imported: list[modules.Module]) -> None:
+        components = {**gin_state.plain_configurables(), **registry.components(), root.selector: root}
+        bindings = [names.complete(binding, components) for binding in source.bindings]
+        follow = functools.partial(Graph, root, components=components)
+        self._graph = follow(bindings)
+        self._used = [binding for binding in bindings if binding in self._graph.used]
+        _raise(self._graph.problems or [*self._convert_values(), *effect.problems(bindings, follow)])
+        self.origin = source.first_file
+        self.modules = imported
+        self.root = self._graph.root
+        self.settings = settings.flatten([self.root, *self._graph.ambient])
+
+    def _convert_values(self) -> Iterator[str]:
+        for factory in self._graph.factories():
+            for name, argument in factory.arguments.items():
+                if binding := argument.binding:
+                    try:
+                        argument.value = types.convert_argument(argument.value, factory.component.parameters[name])
+                    except types.Mismatch as error:
+                        macro = self._definition(binding)
+                        via = "" if macro is binding else f", set by {macro.key},"
+                        yield f"{macro.origin}: {binding.key}{via} {error}"
+
+    def _definition(self, binding: Binding) -> Binding:
+        """Returns the statement that spells out the value: the last in a chain of macros."""
+        while isinstance(binding.value, Macro) and Key.macro(binding.value.name) in self._graph.latest:
+            binding = self._graph.latest[Key.macro(binding.value.name)]
+        return binding
+
+    def ambient_values(self) -> dict[Key, Any]:
+        """Returns what gin itself must inject, into configurables that Python code calls directly."""
+        return {
+            factory.key(name): argument.value
+            for factory in self._graph.factories()
+            if factory is not self.root and not factory.component.kind
+            for name, argument in factory.arguments.items()
+            if argument.binding
+        }
+
+    def unconsumed(self) -> list[str]:
+        """Returns a message for each binding that is reachable, but that no call so far has received."""
+        consumed, waiting = set(), {}
+        for factory in self._graph.factories():
+            for name, argument in factory.arguments.items():
+                if not argument.binding or self.settings[str(factory.key(name))]["default"]:
+                    continue
+                waiting[argument.binding] = factory
+                if factory.called or gin_state.was_injected(argument.binding.key):
+                    consumed.add(argument.binding)
+        return [
+            f"{binding.origin}: {binding.key} has no effect: this experiment never calls {factory.name}"
+            + (", or its Python code overrides the value." if factory in self._graph.ambient else ".")
+            for binding, factory in waiting.items()
+            if binding not in consumed
+        ]
+
+    def locate(self, message: str) -> str:
+        """Puts before a component's complaint the place where the setting that it names first was bound."""
+        named = [b for b in self._used if b.key.selector and f"{b.key.selector}.{b.key.name}" in message]
+        if not named or any(str(binding.origin) in message for binding in self._used):
+            return message
+        first = min(named, key=lambda binding: message.index(f"{binding.key.selector}.{binding.key.name}"))
+        rivals = [binding for binding in named if binding.key[1:] == first.key[1:]]
+        return f"{', '.join(dict.fromkeys(str(self._definition(b).origin) for b in rivals))}: {message}"
+
+    def text(self, defaults: bool) -> str:
+        """Returns one gin file that means the same from any directory, with or without the defaults spelt out."""
+        values = {binding.key: binding.value for binding in self._used}
+        factories = self._graph.factories()
+        supplied = {(factory.component.selector, name) for factory in factories for name in factory.supplied}
+        for factory in factories:
+            for name, argument in factory.arguments.items():
+                if argument.binding:
+                    if any(isinstance(leaf, Path) for leaf in leaves(argument.value)):
+                        self._pin_paths(argument.binding, argument.value, values)
+                elif defaults and self._was_used(factory, name) and (factory.component.selector, name) not in supplied:
+                    # Without a scope, so that an override without a scope still applies to the stored config.
+                    values[factory.key(name)._replace(scope="")] = as_written(
+                        factory.component.parameters[name].default
+                    )
+
+        order = ["", *dict.fromkeys(factory.component.selector for factory in factories)]
+        imports = [
+            f"import {module.name}" + (f"  {FOUND_IN}{str(module.folder)!r}" if module.folder else "")
+            for module in self.modules
+        ]
+        groups = [imports] + [
+            [f"{key} = {render(values[key])}" for key in sorted(values) if key.selector == selector]
+            for selector in order
+        ]
+        return "\n\n".join("\n".join(group) for group in groups if group) + "\n"
+
+    def _was_used(self, factory: Factory, name: str) -> bool:
+        if factory in self._graph.ambient and not gin_state.was_injected(factory.key(name)):
+            return False
+        return settings.is_literal(factory.arguments[name].value)
+
+    def _pin_paths(self, binding: Binding, converted: Any, values: dict[Key, Any]) -> None:
+        """Writes absolute paths where relative ones were bound, keeping macros so that they can be overridden."""
+
+        def pin(written: Any, value: Any) -> Any:
+            if isinstance(written, Macro) and (definition := self._graph.latest.get(Key.macro(written.name))):
+                self._pin_paths(definition, value, values)
+            elif isinstance(written, dict):
+                return {key: pin(item, v) for (key, item), v in zip(written.items(), value.values(), strict=True)}
+            elif isinstance(written, list | tuple):
+                return [pin(item, v) for item, v in zip(written, value, strict=True)]
+            elif isinstance(value, Path):
+                return value
+            return written
+
+        values[binding.key] = pin(binding.value, converted)
+
+
+@contextlib.contextmanager
+def load(source: Source, root: registry.Component) -> Iterator[Spec]:
+    """Imports the config's modules and checks it. Within the block, plain gin configurables see their bindings."""
+    with modules.imported(source.imports) as imported:
+        spec = Spec(source, root, imported)
+        with gin_state.bound(spec.ambient_values()):
+            try:
+                yield spec
+            except UsageError as error:
+                error.args = (spec.locate(str(error)),)
+                raise
+
+
+def as_written(default: Any) -> Any:
+    """Returns a default with each registered component in it as a reference."""
+    named = {id(component.target): Reference("", selector) for selector, component in registry.components().items()}
+    return map_leaves(lambda leaf: named.get(id(leaf), leaf), default)
+
+
+def _raise(problems: list[str]) -> None:
+    if problems:
+        raise UsageError("\n".join(dict.fromkeys(problems)))

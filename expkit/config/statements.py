@@ -1,0 +1,115 @@
+"""What gin text says, as plain data, and the way back to text."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where a statement stands. All `--gin_bindings` together count as one source, whose `file` is None."""
+
+    file: Path | None
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else f'--gin_bindings="{self.text}"'
+
+
+class Key(NamedTuple):
+    """The left side of a binding. A macro has only a `name`."""
+
+    scope: str
+    selector: str
+    name: str
+
+    @classmethod
+    def macro(cls, name: str) -> "Key":
+        return cls("", "", name)
+
+    def __str__(self) -> str:
+        return f"{scoped(self.scope, self.selector)}.{self.name}" if self.selector else self.name
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """`@scope/selector`, with `()` after it if `evaluate`."""
+
+    scope: str
+    selector: str
+    evaluate: bool = False
+
+    def __repr__(self) -> str:
+        return f"@{scoped(self.scope, self.selector)}{'()' if self.evaluate else ''}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Macro:
+    """`%name`."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Binding:
+    """`key = value`. Two bindings are the same only if they are one statement."""
+
+    key: Key
+    value: Any
+    origin: Origin
+
+
+@dataclasses.dataclass(frozen=True)
+class Import:
+    """`import module`. A stored config also says in which `folder` the module was found."""
+
+    module: str
+    origin: Origin
+    folder: Path | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A whole request with its includes expanded, in the order in which later bindings win."""
+
+    first_file: Path | None
+    imports: list[Import]
+    bindings: list[Binding]
+
+
+def scoped(scope: str, selector: str) -> str:
+    return f"{scope}/{selector}" if scope else selector
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to everything in `value` that is not a list, tuple or dict."""
+    if type(value) is dict:
+        return {map_leaves(function, key): map_leaves(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(function, item) for item in value)
+    return function(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return found
+
+
+def render(value: Any, canonical: bool = False) -> str:
+    """Returns gin text for `value`. Canonical text ignores the order of dicts and writes tuples as lists."""
+    if isinstance(value, dict):
+        items = [f"{render(key, canonical)}: {render(item, canonical)}" for key, item in value.items()]
+        return "{" + ", ".join(sorted(items) if canonical else items) + "}"
+    if isinstance(value, list | tuple):
+        text = ", ".join(render(item, canonical) for item in value)
+        return f"[{text}]" if canonical or isinstance(value, list) else f"({text}{',' if len(value) == 1 else ''})"
+    if isinstance(value, float) and math.isinf(value):
+        return "1e999" if value > 0 else "-1e999"
+    return repr(str(value) if isinstance(value, Path) else value)

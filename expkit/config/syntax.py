@@ -1,0 +1,171 @@
+"""Turns gin files and `--gin_bindings` into statements, with gin's own parser."""
+
+import ast
+import re
+import textwrap
+import tokenize
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from expkit.config.statements import Binding, Import, Key, Macro, Origin, Reference, Source, leaves, render
+from expkit.errors import UsageError, suggest
+
+SHIPPED = (Path(__file__).parent.parent / "gin_configs").resolve()
+FOUND_IN = "# found in "
+MOST_BYTES = 1_000_000
+MOST_STATEMENTS = 10_000
+
+
+def read(files: Sequence[str | Path], bindings: Sequence[str] = ()) -> Source:
+    """Reads `files` in order, then `bindings`."""
+    reader = _Reader()
+    paths = [find(str(name), None) for name in files]
+    for path in paths:
+        reader.read_file(path, ())
+    for text in bindings:
+        reader.read_text(textwrap.dedent(text).strip(), None, ())
+    return Source(paths[0] if paths else None, reader.imports, reader.bindings)
+
+
+def find(name: str, asked_at: Origin | None) -> Path:
+    """Looks for a gin file beside the file that includes it, in the working directory, then among the shipped."""
+    including = asked_at.file if asked_at else None
+    folders = [*([including.parent] if including else []), Path.cwd(), SHIPPED]
+    candidates = list(dict.fromkeys(folder / Path(name).expanduser() for folder in folders))
+    found = [path.resolve() for path in candidates if path.is_file()]
+    if found:
+        # A user's own simclr.gin may build on the shipped file of that name.
+        return next((path for path in found if path != including), found[0])
+    siblings = {str(Path(name).parent / path.name) for tried in candidates for path in tried.parent.glob("*.gin")}
+    raise UsageError(
+        f"{asked_at or '--gin_file'}: there is no gin file '{name}'.{suggest(name, siblings)} Searched:\n"
+        + "\n".join(f"  {path}" for path in candidates)
+    )
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.imports: list[Import] = []
+        self.bindings: list[Binding] = []
+        self._statements = 0
+
+    def read_file(self, path: Path, parents: tuple[Path, ...]) -> None:
+        try:
+            if path.stat().st_size > MOST_BYTES:
+                raise UsageError(f"{path}: a gin file may have {MOST_BYTES:,} bytes at most.")
+            # Bytes that are not UTF-8 do no harm in a comment; in a value they are refused below.
+            text = path.read_text("utf-8-sig", errors="surrogateescape")
+        except OSError as error:
+            raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
+        if "\0" in text:
+            raise UsageError(f"{path}:1: this is UTF-16 or binary data. Save the file as UTF-8.")
+        self.read_text(text, path, (*parents, path))
+
+    def read_text(self, text: str, file: Path | None, parents: tuple[Path, ...]) -> None:
+        for statement in _parse(text, file):
+            origin = Origin(file, statement.location.line_num, statement.location.line_content.strip())
+            self._statements += 1
+            if self._statements > MOST_STATEMENTS:
+                raise UsageError(f"{origin}: a config may have {MOST_STATEMENTS:,} statements at most.")
+            if isinstance(statement, config_parser.IncludeStatement):
+                path = find(statement.filename, origin)
+                if path in parents:
+                    cycle = " -> ".join(str(member) for member in (*parents[parents.index(path) :], path))
+                    raise UsageError(f"{origin}: include cycle: {cycle}")
+                self.read_file(path, parents)
+            elif isinstance(statement, config_parser.ImportStatement):
+                self.imports.append(_import(statement.module, origin))
+            elif isinstance(statement, config_parser.BindingStatement):
+                self.bindings.append(_binding(statement, origin))
+
+
+def _import(module: str, origin: Origin) -> Import:
+    if module.startswith("__gin__"):
+        raise UsageError(f"{origin}: dynamic registration is not supported. Name components with @expkit.register.")
+    folder = re.search(rf"""{FOUND_IN}('.*'|".*")$""", origin.text)
+    return Import(module, origin, Path(ast.literal_eval(folder[1])) if folder else None)
+
+
+def _binding(statement: config_parser.BindingStatement, origin: Origin) -> Binding:
+    scope, selector, name, value, _ = statement
+    if any(isinstance(leaf, str) and re.search("[\udc80-\udcff]", leaf) for leaf in leaves(value)):
+        raise UsageError(f"{origin}: this value is not UTF-8. Save the file as UTF-8.")
+    key = Key(scope, selector, name) if name else Key.macro(f"{scope}/{selector}" if scope else selector)
+    return Binding(key, value, origin)
+
+
+class _Delegate(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
+        scope, _, selector = scoped_configurable_name.rpartition("/")
+        return Reference(scope, selector, evaluate)
+
+    def macro(self, macro_name: str) -> Macro:
+        return Macro(macro_name)
+
+
+class _Parser(config_parser.ConfigParser):
+    """Refuses two things that gin drops in silence: the sign of `-%MACRO`, and a repeated dict key."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text, _Delegate())
+        self._keys: list[list[Any]] = []
+
+    def parse_value(self) -> Any:
+        negated = self.current_token.string == "-"
+        self._keys.append([])
+        value = super().parse_value()
+        self._keys.pop()
+        if negated and isinstance(value, Macro | Reference):
+            self._raise_syntax_error(f"Gin has no arithmetic, so {value!r} cannot be negated.")
+        return value
+
+    def _parse_dict_item(self) -> tuple[Any, Any]:
+        location = self._current_location()
+        key, value = super()._parse_dict_item()
+        if isinstance(key, list | dict):
+            self._raise_syntax_error(f"{render(key)} cannot be a dict key.", location)
+        if key in self._keys[-1]:
+            self._raise_syntax_error(f"The key {render(key)} appears twice in this dict.", location)
+        self._keys[-1].append(key)
+        return key, value
+
+
+def _parse(text: str, file: Path | None) -> list[Any]:
+    statements: list[Any] = []
+    lines = text.split("\n")
+    try:
+        statements.extend(_Parser(text))
+    except (SyntaxError, tokenize.TokenError, RecursionError) as error:
+        if isinstance(error, SyntaxError) and error.lineno and lines[error.lineno - 1 :] not in ([], [""]):
+            number, problem = error.lineno, error.msg.strip().rpartition("\n")[2].strip()
+        else:  # The text ended inside a statement, which is the first one after those that were read.
+            read_up_to = statements[-1].location.line_num if statements else 0
+            starts = (n for n, line in enumerate(lines, 1) if n > read_up_to and re.match(r"\s*[\w./]+\s*=", line))
+            number, problem = next(starts, len(lines)), "A value is missing, or a bracket or quote is never closed."
+        line = lines[number - 1].strip()
+        shown = f"\n    {line.encode(errors='replace').decode()}" if file else ""
+        raise UsageError(f"{Origin(file, number, line)}: {problem}{shown}{_advice(line, file is None)}") from None
+    return statements
+
+
+def _advice(line: str, is_flag: bool) -> str:
+    """Guesses what was meant by a line that gin cannot parse."""
+    code = line.partition("#")[0].strip()
+    if odd := re.search("[\u2018\u2019\u201c\u201d\u00a0\u2212\u2013\u200b\ufeff]", code):
+        return f"\nThe line has the typographic character U+{ord(odd[0]):04X}. Retype it with plain quotes and signs."
+    if unquoted := re.fullmatch(r"""include\s+([^'"]+)""", code):
+        return f"\nA file name needs quotes: include {unquoted[1]!r}"
+    key, _, value = (part.strip() for part in code.partition("="))
+    if not value or re.search(r"""^[@%]|['"]""", value):
+        return ""
+    if literal := {"true": "True", "false": "False", "none": "None", "null": "None"}.get(value.lower()):
+        return f"\nWrite it as in Python: {key} = {literal}"
+    if re.fullmatch(r"[\d.,e\s*/+-]*\d[\d.,e\s*/+-]*", value) and value[0] not in "/.":
+        return "\nWrite one number, such as 0.001 or 1e5, without commas or arithmetic. Text needs quotes."
+    if value[0] in "[({":
+        return "\nText inside brackets needs quotes too, as in ['a', 'b']."
+    quoted = f'--gin_bindings="{key}={value!r}"' if is_flag else f"{key} = {value!r}"
+    return f"\nText needs quotes{' of its own, inside those of the shell' * is_flag}: {quoted}"

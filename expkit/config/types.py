@@ -1,0 +1,143 @@
+"""Checks a bound value against its parameter's annotation, and converts what is only spelt differently."""
+
+import collections.abc
+import inspect
+import os
+import types
+import typing
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from expkit.config.factory import Factory
+from expkit.config.statements import render
+from expkit.errors import suggest
+from expkit.parameters import Kind, Range
+
+M = TypeVar("M")
+
+_NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: "text", Path: "a path", None: "None"}
+_SEQUENCES = (list, tuple, collections.abc.Sequence, collections.abc.Iterable, collections.abc.Collection)
+_MAPPINGS = (dict, collections.abc.Mapping)
+_UNIONS = (typing.Union, types.UnionType)
+
+
+class Mismatch(Exception):
+    """Completes the sentence "<parameter> ..."."""
+
+
+def marker(parameter: inspect.Parameter, kind: type[M]) -> M | None:
+    """Returns the `Annotated` metadata of this type, also from inside a union such as `Operating[int] | None`."""
+    annotation = parameter.annotation
+    options = typing.get_args(annotation) if typing.get_origin(annotation) in _UNIONS else [annotation]
+    return next((m for option in options for m in getattr(option, "__metadata__", ()) if isinstance(m, kind)), None)
+
+
+def convert_argument(value: Any, parameter: inspect.Parameter) -> Any:
+    """Returns `value` as the parameter takes it, or raises Mismatch. Without an annotation nothing is refused."""
+    if parameter.annotation is Any and type(parameter.default) in (int, float):
+        try:
+            return _convert(value, type(parameter.default))
+        except Mismatch:
+            return value
+    return _convert(value, parameter.annotation)
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    base, metadata = _unwrap(annotation)
+    origin, args = typing.get_origin(base) or base, typing.get_args(base)
+    kind = next((item.name for item in metadata if isinstance(item, Kind)), None)
+    wrong = Mismatch(f"must be {describe(annotation)}, not {render(value)}.")
+
+    if kind and isinstance(value, Factory):
+        if value.evaluate:
+            raise Mismatch(f"takes @{value.name} without parentheses: it is called later, in the strategy's scope.")
+        if value.component.kind not in (kind, None):
+            raise wrong
+    if origin in _UNIONS:
+        value = _convert_union(value, args, wrong)
+    elif isinstance(value, Factory) and value.evaluate:
+        return value  # Only the call can tell.
+    elif origin is Literal:
+        if not any(type(value) is type(choice) and value == choice for choice in args):
+            raise Mismatch(f"{wrong}{suggest(str(value), map(str, args))}")
+    elif origin in _SEQUENCES:
+        if not isinstance(value, list | tuple):
+            raise wrong
+        is_record = origin is tuple and args and args[-1] is not Ellipsis
+        items = args if is_record else [args[0] if args else Any] * len(value)
+        if len(items) != len(value):
+            raise wrong
+        value = (list if origin is list else tuple)(map(_convert_item, value, items))
+    elif origin in _MAPPINGS:
+        if not isinstance(value, dict):
+            raise wrong
+        keys, items = args or (Any, Any)
+        value = {_convert_item(key, keys): _convert_item(item, items) for key, item in value.items()}
+    elif origin is collections.abc.Callable:
+        if not callable(value):
+            raise wrong
+    elif origin in _NAMES:
+        value = _convert_scalar(value, origin, wrong)
+
+    for bounds in metadata:
+        if isinstance(bounds, Range) and isinstance(value, int | float) and value not in bounds:
+            raise wrong
+    return value
+
+
+def _convert_item(value: Any, annotation: Any) -> Any:
+    try:
+        return _convert(value, annotation)
+    except Mismatch as error:
+        raise Mismatch(f"has an item that {error}") from None
+
+
+def _convert_union(value: Any, options: tuple[Any, ...], wrong: Mismatch) -> Any:
+    errors = []
+    # `int | float` must leave 1.0 alone: it may mean "all of it" where 1 means "one".
+    for option in sorted(options, key=lambda option: not (type(value) is _unwrap(option)[0] is not str)):
+        try:
+            return _convert(value, option)
+        except Mismatch as error:
+            errors.append(error)
+    # An error about an item, a spelling or parentheses says more than the list of options does.
+    raise next((error for error in errors if not str(error).endswith(f", not {render(value)}.")), wrong)
+
+
+def _convert_scalar(value: Any, scalar: Any, wrong: Mismatch) -> Any:
+    if scalar is Path and isinstance(value, str) and value and "\0" not in value:
+        if "://" in value:
+            raise Mismatch(f"must be a local path, not the URL {value!r}.")
+        # Not `resolve`: a link is often a stable name for data that moves.
+        return Path(os.path.normpath(Path(value).expanduser().absolute()))
+    if scalar is int and type(value) is float and value.is_integer():
+        return int(value)
+    if scalar is float and type(value) is int:
+        return float(value)
+    if value is None if scalar is None else type(value) is scalar:
+        return value
+    raise wrong
+
+
+def describe(annotation: Any) -> str:
+    """Says in words what values an annotation admits."""
+    base, metadata = _unwrap(annotation)
+    origin, args = typing.get_origin(base) or base, typing.get_args(base)
+    if origin in _UNIONS:
+        text = " or ".join(map(describe, args))
+    elif origin is Literal:
+        text = "one of " + ", ".join(map(repr, args))
+    elif origin in _SEQUENCES:
+        text = f"a list of {len(args)} values" if origin is tuple and args and args[-1] is not Ellipsis else "a list"
+    elif origin in _MAPPINGS:
+        text = "a dict"
+    elif origin is collections.abc.Callable:
+        text = next((f"a reference, @{item.name}.<name>" for item in metadata if isinstance(item, Kind)), "a reference")
+    else:
+        text = _NAMES.get(origin, "any value")
+    return "".join([text, *(f" ({item})" for item in metadata if isinstance(item, Range))])
+
+
+def _unwrap(annotation: Any) -> tuple[Any, list[Any]]:
+    base, *metadata = typing.get_args(annotation) if typing.get_origin(annotation) is Annotated else [annotation]
+    return None if base is types.NoneType else base, metadata
