@@ -1,0 +1,68 @@
+"""Which checkpoints a run has, and which it keeps."""
+
+import re
+from pathlib import Path
+
+from expkit.errors import UsageError
+from expkit.runs import atomic
+from expkit.runs.directory import RunDirectory
+from expkit.runs.results import Results
+
+MANIFEST = "manifest.json"
+
+
+def path(run: RunDirectory, step: int) -> Path:
+    return run.checkpoints / f"ckpt-{step}"
+
+
+def steps(run: RunDirectory) -> list[int]:
+    """Returns the steps of the complete checkpoints, oldest first."""
+    names = (re.fullmatch(r"ckpt-(\d+)", folder.name) for folder in run.checkpoints.glob("ckpt-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def find(run: RunDirectory, choice: str) -> Path:
+    """Returns the folder of the checkpoint `latest`, `best` or `<step>`."""
+    have = steps(run)
+    best = best_step(run)
+    if choice == "best":
+        if best is None:
+            raise UsageError(f"{run} has no best checkpoint. One is kept by @action.keep_best in Experiment.actions.")
+        return run.best / "checkpoint"
+    if not have:
+        raise UsageError(f"{run} has no checkpoint yet.")
+    step = have[-1] if choice == "latest" else int(choice)
+    if step not in have and step != best:
+        raise UsageError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, have))}.")
+    return path(run, step) if step in have else find(run, "best")
+
+
+def best_step(run: RunDirectory) -> int | None:
+    record = run.best / "best.json"
+    return atomic.read_json(record)["step"] if record.exists() else None
+
+
+def prune(run: RunDirectory, keep: int | None, keep_for_watchers: int) -> None:
+    """Deletes all but the newest `keep` checkpoints, sparing the newest `keep_for_watchers` that a watcher awaits."""
+    old = steps(run)[:-keep] if keep else []
+    watchers = [Results(run, name) for name in run.watched()]
+    awaited = [step for step in old if any(not results.path(step).exists() for results in watchers)]
+    for step in sorted(set(old) - set(awaited[::-1][:keep_for_watchers])):
+        # Noted first, so that a watcher can account for every checkpoint that there ever was.
+        with _ledger(run).open("a") as ledger:
+            ledger.write(f"{step}\n")
+        atomic.remove(path(run, step))
+
+
+def deleted(run: RunDirectory) -> set[int]:
+    """Returns the steps of the checkpoints that `prune` has deleted."""
+    lines = _ledger(run).read_text().split("\n")[:-1] if _ledger(run).exists() else []
+    return {int(line) for line in lines} - set(steps(run))
+
+
+def forget_deleted_after(run: RunDirectory, step: int) -> None:
+    atomic.write_text(_ledger(run), "".join(f"{gone}\n" for gone in sorted(deleted(run)) if gone <= step))
+
+
+def _ledger(run: RunDirectory) -> Path:
+    return run.internal / "deleted_checkpoints.txt"

@@ -1,0 +1,119 @@
+"""Where everything in a run directory is, and who may write there."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from expkit.errors import UsageError
+from expkit.runs import atomic
+
+# Names of evaluations: the run's own, and that of a watcher which came before the trainer and cannot tell yet.
+MAIN = "main"
+EARLY = "early"
+_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".ipynb_checkpoints"}
+# A watcher holds the trainer's lock for an instant to see whether it is free.
+_LOCK_PATIENCE_SECONDS = 2
+
+
+class RunDirectory:
+    """The paths of one run. Making this object touches nothing."""
+
+    def __init__(self, path: str | Path) -> None:
+        if "://" in str(path):
+            raise UsageError(
+                f"--run_dir={path} is a URL, but a run needs a local or mounted folder for its locks and atomic "
+                f"renames. To keep a copy there, use mirroring: --gin_bindings=\"Experiment.mirror='{path}'\""
+            )
+        self.path = Path(os.path.normpath(Path(path).expanduser().absolute()))
+        self.config = self.path / "config.gin"
+        self.operative_config = self.path / "operative_config.gin"
+        self.record = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.logs = self.path / "logs"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+        self.best = self.path / "best"
+        self.evals = self.path / "evals"
+        self.export = self.path / "export"
+        self.saved_model = self.export / "saved_model"
+        self.set_aside = self.path / "set_aside"
+        self.internal = self.path / ".expkit"
+        self.watchers = self.internal / "watchers"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def exists(self) -> bool:
+        """Whether a trainer has begun here."""
+        return self.record.is_file()
+
+    def adopt(self) -> None:
+        """Makes the directory, unless it holds something that is not a run."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"--run_dir: {self} is a file, not a run directory.")
+        names = {entry.name for entry in self.path.glob("*")} - _CLUTTER
+        if names and not names & {self.internal.name, self.record.name}:
+            raise UsageError(
+                f"--run_dir: {self} is not empty (it has {min(names)}) and is not a run directory.{self._hint()}"
+            )
+        self.internal.mkdir(parents=True, exist_ok=True)
+
+    def require(self, advice: str = "") -> None:
+        """Raises unless there is a run here."""
+        if not self.exists():
+            raise UsageError(f"There is no run at {self}.{self._hint() or advice}")
+
+    def _hint(self) -> str:
+        owner = next((folder for folder in self.path.parents if (folder / self.record.name).is_file()), None)
+        if owner and (step := re.search(r"ckpt-(\d+)", str(self.path.relative_to(owner)))):
+            return f" Use --run_dir={owner} --checkpoint={step[1]}"
+        return f" It is inside the run {owner}." if owner else ""
+
+    def discard_if_unused(self) -> None:
+        """Removes a directory that holds nothing but the locks of this process."""
+        with contextlib.suppress(OSError):
+            if [entry.name for entry in self.path.iterdir()] == [self.internal.name] and not self.watched():
+                atomic.remove(self.internal)
+                self.path.rmdir()
+
+    def lock(self, name: str) -> filelock.BaseFileLock:
+        """Returns a lock between processes, which the operating system frees when its holder dies."""
+        return filelock.FileLock(self.internal / f"{name}.lock")
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Holds the directory as its one trainer."""
+        self.adopt()
+        try:
+            held = self.lock("trainer").acquire(timeout=_LOCK_PATIENCE_SECONDS)
+        except filelock.Timeout:
+            raise UsageError(
+                f"Another trainer is running in {self}. Stop it, or choose another --run_dir or Experiment.seed."
+            ) from None
+        with held:
+            try:
+                yield
+            finally:
+                self.discard_if_unused()
+
+    def has_trainer(self) -> bool:
+        try:
+            with self.lock("trainer").acquire(blocking=False):
+                return False
+        except filelock.Timeout:
+            return True
+
+    def watch(self, name: str) -> None:
+        """Asks the trainer to keep checkpoints until the evaluation `name` has them. This outlives a kill."""
+        self.watchers.mkdir(parents=True, exist_ok=True)
+        (self.watchers / name).touch()
+
+    def unwatch(self, name: str) -> None:
+        (self.watchers / name).unlink(missing_ok=True)
+
+    def watched(self) -> list[str]:
+        return [marker.name for marker in self.watchers.glob("*")]

@@ -1,0 +1,80 @@
+"""metrics.jsonl, and what happens to a run's past when training goes back."""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from expkit.runs import atomic, checkpoints
+from expkit.runs.directory import RunDirectory
+from expkit.runs.results import Results
+
+
+def append(run: RunDirectory, step: int, numbers: dict[str, float]) -> None:
+    with run.metrics.open("a") as file:
+        file.write(json.dumps({"step": step, **atomic.json_numbers(numbers)}) + "\n")
+
+
+def flush(run: RunDirectory) -> None:
+    """Puts the lines on disk. A checkpoint waits for this, since a resume never writes earlier lines again."""
+    with run.metrics.open("a") as file:
+        os.fsync(file.fileno())
+
+
+def read(run: RunDirectory) -> list[dict[str, Any]]:
+    """Returns the whole lines. A kill or a full disk can leave a torn one."""
+    rows = []
+    for line in run.metrics.read_bytes().splitlines() if run.metrics.exists() else []:
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue
+    return rows
+
+
+def drop_from(run: RunDirectory, step: int) -> None:
+    """Removes the lines of `step` and later, which a resume is about to write again."""
+    atomic.write_text(run.metrics, "".join(json.dumps(row) + "\n" for row in read(run) if row["step"] < step))
+
+
+def set_aside_after(run: RunDirectory, step: int) -> Path | None:
+    """Moves whatever stems from later steps into a new folder under set_aside/, and returns it if there was any."""
+    with contextlib.ExitStack() as stack:
+        evaluations = Results.all(run)
+        for results in evaluations:
+            stack.enter_context(results.lock())
+        newer = [checkpoints.path(run, saved) for saved in checkpoints.steps(run)[::-1] if saved > step]
+        later = [results.path(done) for results in evaluations for done in results.steps() if done > step]
+        later += [run.best] if (checkpoints.best_step(run) or 0) > step else []
+        later += [run.export] if newer and run.export.exists() else []
+        if not (newer or later):
+            return None
+
+        folder = new_aside_folder(run, f"after-step-{step}")
+        for record in (run.metrics, run.config, run.operative_config):
+            if record.exists():
+                shutil.copy(record, folder)
+        # Checkpoints go last, so that after a kill in here no result is left without its checkpoint.
+        for path in later:
+            move_aside(run, path, folder)
+        for results in evaluations:
+            results.refresh_latest()
+        for path in newer:
+            move_aside(run, path, folder)
+        checkpoints.forget_deleted_after(run, step)
+        return folder
+
+
+def new_aside_folder(run: RunDirectory, reason: str) -> Path:
+    numbers = [int(head) for path in run.set_aside.glob("*") if (head := path.name.partition("-")[0]).isdigit()]
+    folder = run.set_aside / f"{max(numbers, default=0) + 1}-{reason}"
+    folder.mkdir(parents=True)
+    return folder
+
+
+def move_aside(run: RunDirectory, path: Path, folder: Path) -> None:
+    target = folder / path.relative_to(run.path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(target)

@@ -1,0 +1,50 @@
+"""Describes the process that works on a run, so that a published number can be traced."""
+
+import importlib.metadata
+import os
+import platform
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from expkit.config.modules import Module
+
+_PACKAGES = ("expkit", "tensorflow", "keras", "numpy", "gin-config", "tensorflow-datasets", "tensorboard", "pillow")
+_MOST_DIFF_CHARACTERS = 200_000
+
+
+def describe(modules: Sequence[Module]) -> dict[str, Any]:
+    """Returns the command, host, package versions, user modules and git state."""
+    folders = [Path.cwd(), *(module.folder for module in modules if module.folder)]
+    return {
+        "command": sys.argv,
+        "directory": str(Path.cwd()),
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+        "modules": {module.name: module.sha256 for module in modules if module.folder},
+        "git": next(filter(None, map(_git_state, folders)), None),
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:  # A checkout runs without being installed.
+        return None
+
+
+def _git_state(folder: Path) -> dict[str, str] | None:
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, check=True, timeout=20).stdout.decode(errors="replace")
+
+    try:
+        commit, diff = git("rev-parse", "HEAD").strip(), git("diff", "--no-ext-diff", "--no-color", "HEAD")
+    except (OSError, subprocess.SubprocessError):
+        return None
+    cut = "\n(cut short)\n" if len(diff) > _MOST_DIFF_CHARACTERS else ""
+    return {"commit": commit, "diff": diff[:_MOST_DIFF_CHARACTERS] + cut}

@@ -1,0 +1,68 @@
+"""run.json: a run's status, its settings, and each attempt at it."""
+
+import dataclasses
+import datetime
+import uuid
+from typing import Any, Literal
+
+from expkit.config.settings import Settings
+from expkit.errors import UsageError
+from expkit.runs import atomic
+from expkit.runs.directory import RunDirectory
+
+FORMAT_VERSION = 1
+
+Status = Literal["running", "completed", "preempted", "failed"]
+
+
+@dataclasses.dataclass
+class Record:
+    """The contents of run.json. Only the trainer writes it.
+
+    Attributes:
+        step: Of the newest checkpoint.
+        message: Why the run failed or stopped early.
+        id: Tells this run from another of the same name.
+    """
+
+    format_version: int = FORMAT_VERSION
+    status: Status = "running"
+    step: int = 0
+    total_steps: int = 0
+    message: str | None = None
+    id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    attempts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    settings: Settings = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, run: RunDirectory) -> "Record":
+        return cls.parse(atomic.read_json(run.record), str(run.record))
+
+    @classmethod
+    def parse(cls, stored: Any, where: str) -> "Record":
+        if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
+            raise UsageError(f"{where} was not written by expkit, so this is not a run directory.")
+        check_format(stored["format_version"], where)
+        return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored})
+
+    def write(self, run: RunDirectory) -> None:
+        atomic.write_json(run.record, dataclasses.asdict(self))
+
+    def begin_attempt(self, step: int, details: dict[str, Any]) -> None:
+        if self.attempts and self.attempts[-1]["status"] == "running":
+            self.attempts[-1]["status"] = "killed"
+        self.attempts.append({"status": "running", "started": _now(), "first_step": step, **details})
+        self.status, self.step, self.message = "running", step, None
+
+    def end_attempt(self, status: Status, message: str | None = None) -> None:
+        self.attempts[-1].update(status=status, ended=_now(), last_step=self.step, message=message)
+        self.status, self.message = status, message
+
+
+def check_format(version: int, where: str) -> None:
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{where} has format {version}, and this expkit reads up to {FORMAT_VERSION}. Upgrade it.")
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

@@ -1,0 +1,66 @@
+"""The result files of one evaluation: the run's own, or one with overrides."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import filelock
+
+from expkit.runs import atomic
+from expkit.runs.directory import MAIN, RunDirectory
+
+Result = dict[str, float]
+
+
+class Results:
+    """`result_<step>.json` marks a checkpoint as evaluated; `result.json` repeats the one of the highest step."""
+
+    def __init__(self, run: RunDirectory, name: str = MAIN) -> None:
+        self.run = run
+        self.name = name
+        self.folder = run.path if name == MAIN else run.evals / name
+        self.latest = self.folder / "result.json"
+        self.missed = self.folder / "missed.json"
+
+    @classmethod
+    def all(cls, run: RunDirectory) -> list["Results"]:
+        return [cls(run), *(cls(run, folder.name) for folder in sorted(run.evals.glob("*/")))]
+
+    def lock(self) -> filelock.BaseFileLock:
+        """Held from choosing a checkpoint until its result is written, so that no two processes evaluate one."""
+        return self.run.lock(f"evaluation-{self.name}")
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"result_{step}.json"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"result_(\d+)\.json", path.name) for path in self.folder.glob("result_*.json"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def read(self, step: int) -> Result:
+        return {key: math.nan if value is None else value for key, value in atomic.read_json(self.path(step)).items()}
+
+    def write(self, step: int, scores: Mapping[str, float]) -> Result:
+        result = {"global_step": step, **scores}
+        # The marker goes last: a kill in between repeats the evaluation instead of leaving result.json behind.
+        if step >= max(self.steps(), default=0):
+            atomic.write_json(self.latest, atomic.json_numbers(result))
+        atomic.write_json(self.path(step), atomic.json_numbers(result))
+        return result
+
+    def refresh_latest(self) -> None:
+        """Makes result.json agree with the results that are left."""
+        if steps := self.steps():
+            atomic.write_text(self.latest, self.path(steps[-1]).read_text())
+        else:
+            self.latest.unlink(missing_ok=True)
+
+    def record_missed(self, reasons: Mapping[int, str]) -> dict[int, str]:
+        """Records why checkpoints have no result, and returns those that were not on record before."""
+        known = atomic.read_json(self.missed) if self.missed.exists() else {}
+        evaluated = set(self.steps())
+        missed = {str(step): reason for step, reason in sorted(reasons.items()) if step not in evaluated}
+        if missed != known:
+            atomic.write_json(self.missed, missed)
+        return {int(step): reason for step, reason in missed.items() if step not in known}
