@@ -1,13 +1,52 @@
 import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
 
 # Before TensorFlow loads: no test may look for cloud credentials.
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+# For the fork server, which does not inherit sys.path.
+os.environ["PYTHONPATH"] = str(ROOT)
 
-import tensorflow as tf
+from expkit import startup  # noqa: E402
+
+startup.load()
+
+import tensorflow as tf  # noqa: E402
+
+from tests.processes import Process  # noqa: E402
 
 # Two logical CPUs, so that any test can mirror. This cannot be changed once TensorFlow has run an op.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def start(workdir):
+    """Starts a command line in `workdir`, in a process of its own that ends with the test."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Process(*arguments, **{"cwd": workdir, **options}))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture
+def cli(start):
+    """Runs a command line to its end and checks its exit code."""
+    return lambda *arguments, code=0, **options: start(*arguments, **options).wait(code)

@@ -1,0 +1,69 @@
+"""The root of every config."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+from expkit import registry, strategies
+from expkit.optimizers.schedules import constant
+from expkit.optimizers.standard import adam
+from expkit.parameters import (
+    ActionFactory,
+    DatasetFactory,
+    Evaluation,
+    NonNegativeFloat,
+    NonNegativeInt,
+    Operating,
+    OptimizerFactory,
+    OverriddenBy,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+    ScheduleFactory,
+    StrategyFactory,
+    TaskFactory,
+)
+
+MAIN_SET = "eval"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """What to train, on what, for how long, and what to record. docs/configs.md describes each setting."""
+
+    task: TaskFactory
+    train_data: DatasetFactory
+    optimizer: OptimizerFactory = adam
+    learning_rate: NonNegativeFloat = 1e-3
+    schedule: ScheduleFactory = constant
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
+    seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
+    batch_size: PositiveInt = 128
+    train_steps: NonNegativeInt | None = None
+    train_epochs: Annotated[NonNegativeFloat, OverriddenBy("train_steps")] = 1.0
+    steps_per_epoch: PositiveInt | None = None
+    actions: tuple[ActionFactory, ...] = ()
+
+    eval_data: Evaluation[Mapping[str, DatasetFactory] | None] = None
+    eval_batch_size: Evaluation[PositiveInt] = 256
+    eval_steps: Evaluation[PositiveInt | None] = None
+
+    strategy: Operating[StrategyFactory] = strategies.auto
+    deterministic_ops: Operating[bool] = True
+    log_every: Operating[PositiveInt | None] = None
+    log_every_epochs: Operating[Annotated[PositiveFloat | None, OverriddenBy("log_every")]] = None
+    eval_every: Operating[PositiveInt | None] = None
+    eval_every_epochs: Operating[Annotated[PositiveFloat | None, OverriddenBy("eval_every")]] = None
+    checkpoint_every: Operating[PositiveInt | None] = None
+    checkpoint_every_epochs: Operating[Annotated[PositiveFloat | None, OverriddenBy("checkpoint_every")]] = None
+    checkpoint_every_minutes: Operating[PositiveFloat | None] = 30.0
+    keep_checkpoints: Operating[PositiveInt | None] = 5
+    keep_for_watchers: Operating[NonNegativeInt] = 20
+    mirror: Operating[Path | str | None] = None
+    histograms: Operating[bool] = False
+    profile_steps: Operating[tuple[PositiveInt, PositiveInt] | None] = None
+
+
+COMPONENT = registry.Component("Experiment", Experiment)
+registry.add(COMPONENT)

@@ -1,0 +1,142 @@
+"""From a request to a checked config, its run directory and its mode."""
+
+import contextlib
+import logging
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from expkit import console, listing, signals, startup
+from expkit.config import modules, spec, syntax
+from expkit.errors import RunError
+from expkit.request import DEFAULT_EVAL_TIMEOUT, Request
+from expkit.runs import naming
+from expkit.runs.directory import EARLY, RunDirectory
+from expkit.runs.patience import Patience
+from expkit.runs.results import Result
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    gin_files: str | Path | Sequence[str | Path] | None = (),
+    bindings: str | Sequence[str] | None = (),
+    mode: str = "train_then_eval",
+    run_dir: str | Path | None = None,
+    *,
+    checkpoint: int | str | None = None,
+    allow_changes: bool = False,
+    eval_timeout: float = DEFAULT_EVAL_TIMEOUT,
+) -> Result:
+    """Does what the command line does with the flags of the same names. It can be called repeatedly.
+
+    Returns:
+        `global_step` and, if the mode evaluates, `<set>/<metric>` and `<set>/examples`.
+
+    Raises:
+        UsageError: The arguments, config or data are wrong.
+        RunError: The run failed. Errors in a component's own code are raised as they are.
+        Preempted: A signal or Ctrl-C stopped the run, and its state is saved.
+    """
+    request = Request(
+        gin_files=[gin_files] if isinstance(gin_files, str | Path) else list(gin_files or ()),
+        bindings=[bindings] if isinstance(bindings, str) else list(bindings or ()),
+        mode=mode,
+        run=RunDirectory(run_dir) if run_dir else None,
+        checkpoint=None if checkpoint is None else str(checkpoint),
+        allow_changes=allow_changes,
+        eval_timeout=eval_timeout,
+    )
+    with console.logging_to_console(), signals.deferred():
+        try:
+            return _watch(request) if request.watches else _dispatch(request)
+        except OSError as error:
+            raise RunError(f"A file could not be read or written: {error}") from error
+
+
+def _dispatch(request: Request) -> Result:
+    if request.mode == "list":
+        source = request.source()
+        startup.import_components()
+        with modules.imported(source.imports):
+            print(listing.text())
+        return {}
+    with _load(request) as checked:
+        from expkit import modes
+        from expkit.training import preflight
+
+        if request.mode == "check":
+            return preflight.check(checked)
+        directory = _directory(request, checked)
+        trains = request.mode in ("train", "train_then_eval")
+        if (request.checkpoint or not trains) and not directory.exists():
+            directory.require(naming.near_matches(checked, directory))
+        mode = modes.train if trains else modes.export if request.mode == "export" else modes.evaluate
+        return _present(mode(request, checked, directory), directory)
+
+
+def _watch(request: Request) -> Result:
+    if request.run and not request.gin_files:
+        syntax.read([], request.bindings)
+        _await_trainer(request, request.run)
+    while True:
+        with _load(request) as checked:
+            from expkit import modes
+            from expkit.training import watcher
+
+            directory = _directory(request, checked)
+            _await_trainer(request, directory, checked)
+            with contextlib.suppress(watcher.Reconfigured):
+                return _present(modes.evaluate(request, checked, directory), directory)
+            log.info("The trainer has changed its settings, so the watcher reads them again.")
+
+
+def _await_trainer(request: Request, directory: RunDirectory, checked: spec.Spec | None = None) -> None:
+    if directory.exists():
+        return
+    near = naming.near_matches(checked, directory) if checked else ""
+    log.info("There is no run at %s yet.%s", directory, near)
+    directory.adopt()
+    patience = Patience(directory, request.eval_timeout)
+    directory.watch(EARLY)
+    try:
+        while not directory.exists():
+            patience.wait("the trainer to begin", f"There is no run to evaluate.{near}")
+    except BaseException:
+        directory.unwatch(EARLY)
+        directory.discard_if_unused()
+        raise
+
+
+@contextlib.contextmanager
+def _load(request: Request) -> Iterator[spec.Spec]:
+    source = request.source()  # Before TensorFlow, so that a syntax error shows at once.
+    startup.load()
+    signals.check()
+    from expkit import experiment
+
+    with spec.load(source, experiment.COMPONENT) as checked:
+        yield checked
+
+
+def _directory(request: Request, checked: spec.Spec) -> RunDirectory:
+    directory = request.run or naming.default_directory(checked)
+    log.info("Run directory: %s", directory)
+    return directory
+
+
+def _present(result: Result, directory: RunDirectory) -> Result:
+    places = {
+        "run": directory.path,
+        "config": directory.operative_config,
+        "checkpoints": directory.checkpoints,
+        "best": directory.best,
+        "export": directory.saved_model,
+        "curves": directory.tensorboard,
+    }
+    rows = {name: str(path) for name, path in places.items() if path.exists()}
+    if "curves" in rows:
+        rows["curves"] = shlex.join(["tensorboard", "--logdir", rows["curves"]])
+    figures = console.columns({name: console.number(value) for name, value in result.items()})
+    print(f"\nResult\n{figures}\n\nFiles\n{console.columns(rows)}", flush=True)
+    return result

@@ -1,0 +1,66 @@
+"""Turns SIGTERM, SIGUSR1 and Ctrl-C into a request to stop, which is honoured between blocks of steps."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from expkit.errors import Preempted
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+ABORTED = 128 + signal.SIGINT
+
+_received: list[signal.Signals] = []
+
+
+def received() -> str | None:
+    """Returns the name of the signal that asked this process to stop, if one did."""
+    return _received[0].name if _received else None
+
+
+def check() -> None:
+    """Raises Preempted if a signal has come. Call it only where stopping loses nothing."""
+    if name := received():
+        raise Preempted(f"Stopped by {name}. Run the same command to carry on.")
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Notes the stop signals instead of dying of them. A second Ctrl-C raises KeyboardInterrupt."""
+    if threading.current_thread() is not threading.main_thread():  # Python lets no other thread handle signals.
+        yield
+        return
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and signal.SIGINT in _received:
+            raise KeyboardInterrupt
+        _received.append(signal.Signals(number))
+
+    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _received.clear()
+
+
+def leave_on_second_interrupt() -> None:
+    """Ends the process at a second Ctrl-C, even while TensorFlow keeps Python's handlers from running."""
+    listener, announcer = socket.socketpair()
+    announcer.setblocking(False)
+    signal.set_wakeup_fd(announcer.detach())
+
+    def listen() -> None:
+        while listener.recv(1)[0] != signal.SIGINT:
+            pass
+        os.write(2, b"\nStopping once the state is saved. Press Ctrl-C again to leave at once.\n")
+        while listener.recv(1)[0] != signal.SIGINT:
+            pass
+        os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # The progress bar has hidden the cursor.
+        os._exit(ABORTED)
+
+    threading.Thread(target=listen, daemon=True).start()

@@ -1,0 +1,76 @@
+"""Loads TensorFlow and the built-in components, late and quietly."""
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import pkgutil
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+_COMPONENTS = ("tracing", "augment", "data", "models", "optimizers", "experiment", "training.actions")
+_NOISE = r"WARNING: All log messages before absl::InitializeLog|I\d{4} |.*Unable to register cu\w+ factory"
+_NOISE_WITHOUT_GPU = r".*(cuInit|cuda drivers|computation placer already registered|Cannot dlopen some GPU libraries)"
+
+
+def configure_environment() -> None:
+    """Sets the defaults that TensorFlow reads when it is imported. What the user has set stands."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+def import_components() -> None:
+    """Imports TensorFlow and registers everything that ships. It runs no op, so the process can still be forked."""
+    configure_environment()
+    with _filtered_stderr():
+        importlib.import_module("tensorflow")
+    methods = importlib.import_module("expkit.experiments")
+    packages = [f"experiments.{module.name}" for module in pkgutil.iter_modules(methods.__path__)]
+    for name in (*_COMPONENTS, *packages):
+        importlib.import_module(f"expkit.{name}")
+
+
+@functools.cache
+def load() -> None:
+    """Makes the process ready to run an experiment."""
+    import_components()
+    with _filtered_stderr():
+        importlib.import_module("tensorflow").config.list_physical_devices()
+
+
+@contextlib.contextmanager
+def _filtered_stderr() -> Iterator[None]:
+    """Holds back what C++ code prints before its logging is set up, then passes on the messages that matter."""
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0":
+        yield
+        return
+    sys.stderr.flush()
+    with tempfile.TemporaryFile("w+", errors="replace") as captured:
+        original = os.dup(2)
+        os.dup2(captured.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+            captured.seek(0)
+            for message in real_warnings(captured.read(), has_gpu=Path("/proc/driver/nvidia").exists()):
+                log.warning("%s", message)
+
+
+def real_warnings(text: str, has_gpu: bool) -> list[str]:
+    """Splits TensorFlow's start-up output into messages, and drops those that every start prints."""
+    noise = _NOISE if has_gpu else f"{_NOISE}|{_NOISE_WITHOUT_GPU}"
+    messages = re.split(r"^(?=[IWEF]\d{4} |WARNING|\S+:\d+: \w*Warning)", text, flags=re.MULTILINE)
+    return [message.strip() for message in messages if message.strip() and not re.match(noise, message)]

@@ -1,0 +1,1 @@
+"""Training, evaluation and export of one run. Nothing here knows which method it runs."""

@@ -1,0 +1,45 @@
+"""Writes the model as a SavedModel that TensorFlow alone can load."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from expkit.data import DataInfo
+from expkit.errors import RunError
+from expkit.runs import atomic
+from expkit.task import Task
+from expkit.tracing import user_code
+
+
+class Exporter:
+    """Exports the weights that `trained` has at the time.
+
+    They are copied into `model`, a second one of the same task in float32 and outside any strategy, so that the
+    export is the same file however it was trained.
+    """
+
+    def __init__(self, task: Task, model: keras.Model, trained: keras.Model, data: DataInfo, config: str) -> None:
+        self._model, self._trained, self._data, self._config = model, trained, data, config
+        inputs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in task.serving_inputs(data).items()}
+
+        def serve(**tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+            return user_code(task.serve)(model, tensors)
+
+        self._module: Any = tf.Module()
+        self._module.weights = [variable.value for variable in model.variables]
+        self._module.serve = tf.function(serve)
+        self._signature = self._module.serve.get_concrete_function(**inputs)
+
+    def write(self, folder: Path, step: int) -> None:
+        """Replaces `folder` in one move. The config and the step are stored inside it."""
+        for copy, variable in zip(self._model.variables, self._trained.variables, strict=True):
+            copy.assign(variable.numpy())
+        with atomic.staged(folder) as draft:
+            try:
+                tf.saved_model.save(self._module, str(draft), signatures={"serving_default": self._signature})
+            except tf.errors.OpError as error:
+                raise RunError(f"{folder} could not be written: {error.message}") from None
+            (draft / "operative_config.gin").write_text(self._config, "utf-8")
+            atomic.write_json(draft / "export.json", {"step": step, "class_names": self._data.class_names})

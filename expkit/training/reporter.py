@@ -1,0 +1,94 @@
+"""What a trainer tells: metrics.jsonl, TensorBoard and the console."""
+
+import contextlib
+import datetime
+import io
+import logging
+import shutil
+import time
+from collections.abc import Iterator
+
+import keras
+import tensorflow as tf
+
+from expkit import console
+from expkit.runs import atomic, history
+from expkit.runs.directory import RunDirectory
+from expkit.training.events import Events
+from expkit.training.session import Session
+from expkit.training.stepper import LOSS, Stepper
+
+log = logging.getLogger(__name__)
+
+# Beyond this Graphviz takes minutes, for a picture that nobody can read.
+_MOST_LAYERS_IN_DIAGRAM = 500
+
+
+class Reporter(contextlib.ExitStack):
+    """Reports on one attempt, which starts at `step`. Use it as a context manager."""
+
+    def __init__(self, run: RunDirectory, session: Session, stepper: Stepper, step: int) -> None:
+        super().__init__()
+        self._run, self._session, self._stepper = run, session, stepper
+        self._steps, self._seconds = 0, 0.0
+        self._profiler: contextlib.ExitStack | None = None
+        history.drop_from(run, step)
+        self.events = Events(run.tensorboard / "train")
+        self.callback(self.events.close)
+        self.events.restart(step)
+        self.events.text(step, "config", run.operative_config.read_text("utf-8"))
+        if step == 0:
+            self._describe_model()
+        self._show = self.enter_context(console.progress("Training", step, session.budget.total_steps))
+
+    def _describe_model(self) -> None:
+        model = self._session.model
+        self.events.graph(self._stepper.graph)
+        for name, images in self._stepper.preview().items():
+            self.events.images(0, name, images)
+        summary = io.StringIO()
+        model.summary(line_length=120, expand_nested=True, print_fn=lambda text, **_: summary.write(text))
+        atomic.write_text(self._run.path / "model.txt", summary.getvalue())
+        if shutil.which("dot") and len(model._flatten_layers()) <= _MOST_LAYERS_IN_DIAGRAM:
+            try:
+                diagram = keras.utils.model_to_dot(model, show_shapes=True, expand_nested=True, dpi=60)
+                atomic.write_text(self._run.path / "model.svg", diagram.create_svg().decode())
+            except Exception as error:  # A picture is not worth a run.
+                log.warning("The model's diagram could not be drawn: %s", error)
+
+    @contextlib.contextmanager
+    def block(self, step: int, count: int) -> Iterator[None]:
+        """Wraps the `count` steps after `step`, to time and perhaps profile them."""
+        first, last = self._session.experiment.profile_steps or (0, 0)
+        if first <= step + 1 <= last and not self._profiler:
+            self._profiler = self.enter_context(contextlib.ExitStack())
+            self._profiler.enter_context(tf.profiler.experimental.Profile(str(self._run.tensorboard / "train")))
+        started = time.perf_counter()
+        with tf.profiler.experimental.Trace("train", step_num=step + 1, _r=1):
+            yield
+        self._steps += count
+        self._seconds += time.perf_counter() - started
+        self._show(completed=step + count)
+        if self._profiler and step + count >= last:
+            self._profiler.close()
+
+    def step(self, step: int, logs: dict[str, float], scores: dict[str, float]) -> None:
+        """Records a step's logs, and the scores of its evaluation if it had one."""
+        budget = self._session.budget
+        history.append(self._run, step, logs | scores)
+        self.events.scalars(step, logs | scores)
+        line = f"step {step}/{budget.total_steps}  {console.inline(logs)}"
+        if self._steps:
+            # Not in metrics.jsonl, which is the same file whenever and wherever the run was made.
+            speed = self._steps / self._seconds
+            self.events.scalars(step, {"examples_per_second": speed * budget.batch_size})
+            left = datetime.timedelta(seconds=round((budget.total_steps - step) / speed))
+            line += f"  {speed * budget.batch_size:,.0f} examples/s  ETA {left}"
+            self._steps, self._seconds = 0, 0.0
+        self._show(note=f"loss {console.number(logs[LOSS])}")
+        log.info("%s", line, extra={"file_only": console.errors.is_terminal})
+        if scores:
+            log.info("step %d  %s", step, console.inline(scores))
+        for variable, gradient in zip(self._session.model.trainable_variables, self._stepper.gradients, strict=False):
+            self.events.histogram(step, f"weights/{variable.path}", variable.numpy())
+            self.events.histogram(step, f"gradients/{variable.path}", gradient.numpy())

@@ -1,0 +1,84 @@
+"""Decides where a trainer picks up, and whether it may."""
+
+import logging
+from pathlib import Path
+
+from expkit.config import settings
+from expkit.config.settings import Change
+from expkit.config.spec import Spec
+from expkit.data import DataInfo
+from expkit.errors import RunError, UsageError
+from expkit.parameters import Role
+from expkit.runs import checkpoints, history
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.training.checkpoint import Checkpoint, Damaged
+
+log = logging.getLogger(__name__)
+
+_REVIEW_CADENCE = ("Experiment.eval_every", "Experiment.log_every")
+
+
+def read_checkpoint(run: RunDirectory, record: Record, choice: str | None) -> tuple[Checkpoint | None, list[Path]]:
+    """Returns the chosen checkpoint or else the newest sound one, and the damaged folders that were passed over."""
+    if choice not in (None, "latest"):
+        checkpoint = Checkpoint.read(checkpoints.find(run, str(choice)))
+        if checkpoint.step not in checkpoints.steps(run):
+            raise UsageError(
+                f"Training cannot go back to step {checkpoint.step}: only its weights were kept, not its optimizer."
+            )
+        return Checkpoint.read(checkpoints.path(run, checkpoint.step)), []
+    damaged: list[Path] = []
+    for step in reversed(checkpoints.steps(run)):
+        try:
+            return Checkpoint.read(checkpoints.path(run, step)), damaged
+        except Damaged as error:
+            log.warning("%s\nFalling back to the checkpoint before it.", error)
+            damaged.append(checkpoints.path(run, step))
+    if damaged or record.step:
+        raise RunError(
+            f"{run} had reached step {record.step}, but has no sound checkpoint. Nothing was changed. Restore "
+            f"{run.checkpoints} from a copy, or start again in another --run_dir."
+        )
+    return None, []
+
+
+def weighty_changes(record: Record, spec: Spec) -> list[Change]:
+    """Returns the changes that would alter the weights."""
+    # Once an action steers training by scores, how and when they are measured decides the weights too.
+    steered = any(action.component.role is Role.TRAINING for action in spec.root.arguments["actions"].value)
+    return [
+        change
+        for change in settings.changes(record.settings, spec.settings)
+        if change.role is Role.TRAINING
+        or (steered and (change.role is Role.EVALUATION or change.key.startswith(_REVIEW_CADENCE)))
+    ]
+
+
+def data_changes(old: DataInfo, new: DataInfo) -> list[Change]:
+    if old.class_names != new.class_names and set(old.class_names) == set(new.class_names):
+        raise UsageError("The classes of the training data are in another order than in the checkpoint.")
+    before, after = (f"{data.examples:,} examples, fingerprint {data.fingerprint or 'none'}" for data in (old, new))
+    return [] if before == after else [Change("training data", before, after, Role.TRAINING)]
+
+
+def require_consent(run: RunDirectory, changes: list[Change], allowed: bool) -> None:
+    if changes and not allowed:
+        raise UsageError(
+            f"{run} was trained with other settings:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + "Add --allow_changes to resume with the new ones, or choose another --run_dir."
+        )
+
+
+def clear_the_way(run: RunDirectory, step: int, damaged: list[Path], diverges: bool) -> None:
+    """Sets aside what training on from `step` would contradict or overwrite."""
+    if damaged:
+        folder = history.new_aside_folder(run, "damaged")
+        for path in damaged:
+            history.move_aside(run, path, folder)
+        log.warning("Resuming from step %d. What was damaged is now in %s.", step, folder)
+    had_best = run.best.exists()
+    if diverges and (aside := history.set_aside_after(run, step)):
+        lost_best = " The best checkpoint was among it, and is chosen anew." * (had_best and not run.best.exists())
+        log.warning("Going back to step %d. What came later is now in %s.%s", step, aside, lost_best)

@@ -1,0 +1,166 @@
+"""An experiment's parts, built from its config."""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+from tensorflow.python.framework import config as tf_config
+
+from expkit.budget import Budget
+from expkit.config.spec import Spec
+from expkit.data import DataInfo, Source
+from expkit.errors import UsageError
+from expkit.experiment import Experiment
+from expkit.task import Task
+from expkit.training.export import Exporter
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Session:
+    """Builds each part when it is first needed.
+
+    Given the `data` that a checkpoint was trained on, it builds the model without opening the training set.
+    """
+
+    def __init__(self, spec: Spec, data: DataInfo | None = None) -> None:
+        self.spec = spec
+        self.experiment: Experiment = spec.root()
+        # First, since devices can be arranged only until TensorFlow runs an op.
+        self.strategy = expect(self.experiment.strategy, tf.distribute.Strategy)
+        self.replicas: int = self.strategy.num_replicas_in_sync
+        if self.experiment.deterministic_ops:
+            tf.config.experimental.enable_op_determinism()
+        else:
+            tf_config.disable_op_determinism()
+        self._data = data
+
+    @functools.cached_property
+    def train_source(self) -> Source:
+        return self._open(self.experiment.train_data)
+
+    @property
+    def data(self) -> DataInfo:
+        return self._data or self.train_source.info
+
+    @functools.cached_property
+    def eval_sources(self) -> dict[str, Source]:
+        sources = {}
+        for name, factory in sorted((self.experiment.eval_data or {}).items()):
+            if name == "train" or not re.fullmatch(r"\w[\w.+-]*", name):
+                raise UsageError(
+                    f"Experiment.eval_data cannot have a set named {name!r}. Use letters, digits and _.+-, and "
+                    "not 'train', under which the training logs stand."
+                )
+            sources[name] = source = self._open(factory)
+            if source.info.class_names and self.data.class_names not in ((), source.info.class_names):
+                raise UsageError(
+                    f"Experiment.eval_data: the classes of '{name}' ({_abridge(source.info.class_names)}) are not "
+                    f"those of the training data ({_abridge(self.data.class_names)})."
+                )
+            if source.info.fingerprint and source.info.fingerprint == self.data.fingerprint:
+                log.warning("The evaluation set '%s' is the training data itself.", name)
+        return sources
+
+    @functools.cached_property
+    def budget(self) -> Budget:
+        e = self.experiment
+        return Budget.plan(self.data.examples, e.batch_size, e.train_steps, e.train_epochs, e.steps_per_epoch)
+
+    @property
+    def task(self) -> Task:
+        return self._built[0]
+
+    @property
+    def model(self) -> keras.Model:
+        return self._built[1]
+
+    @functools.cached_property
+    def _built(self) -> tuple[Task, keras.Model]:
+        task, model = self._build(self.experiment.precision, self.strategy.scope)
+        if self.replicas > 1:
+            for layer in model._flatten_layers():
+                if isinstance(layer, keras.layers.BatchNormalization):
+                    layer.synchronized = True
+        return task, model
+
+    @functools.cached_property
+    def exporter(self) -> Exporter:
+        trained = self.model
+        return Exporter(
+            *self._build("float32", contextlib.nullcontext), trained, self.data, self.spec.text(defaults=True)
+        )
+
+    def _build(
+        self, precision: str, scope: Callable[[], contextlib.AbstractContextManager[Any]]
+    ) -> tuple[Task, keras.Model]:
+        """Returns a new task and its model, with the same names and initial values each time."""
+        data = self.data
+        keras.backend.clear_session(free_memory=False)
+        keras.utils.set_random_seed(self.experiment.seed)
+        with _policy(precision), scope():
+            task = expect(self.experiment.task, Task)
+            model = task.build(data)
+        if not isinstance(model, keras.Model) or not model.built:
+            raise UsageError(
+                f"{type(task).__name__}.build must return a keras.Model that is built: make it from keras.Input, "
+                "or call it once on an example."
+            )
+        return task, model
+
+    def distribute(self, batches: Callable[[tf.distribute.InputContext], tf.data.Dataset]) -> Iterable[Any]:
+        """Returns what `strategy.run` takes, from a function that gives one input pipeline's per-replica batches."""
+        on_cpu = all("CPU" in device for device in self.strategy.extended.worker_devices)
+        if on_cpu and self.replicas == 1:  # The strategy's own iterator would halve a small model's speed.
+            return batches(tf.distribute.InputContext())
+        options = tf.distribute.InputOptions(experimental_fetch_to_device=not on_cpu)
+        return self.strategy.distribute_datasets_from_function(batches, options)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what, besides the config, decides the last bits of a result."""
+        pool = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return {
+            "strategy": type(self.strategy).__name__,
+            "replicas": self.replicas,
+            "devices": list(self.strategy.extended.worker_devices),
+            "threads": pool or cores,
+            "onednn": os.getenv("TF_ENABLE_ONEDNN_OPTS"),
+        }
+
+    def _open(self, factory: Any) -> Source:
+        keras.utils.set_random_seed(self.experiment.seed)
+        source = expect(factory, Source)
+        if not source.info.examples:
+            raise UsageError(f"{factory!r} has no examples.")
+        return source
+
+
+def expect(factory: Any, kind: type[T], *arguments: Any) -> T:
+    """Calls a factory from the config, and checks what it returns."""
+    made = factory(*arguments)
+    if not isinstance(made, kind):
+        raise UsageError(f"{factory!r} must return a {kind.__name__}, but it returned a {type(made).__name__}.")
+    return made
+
+
+@contextlib.contextmanager
+def _policy(name: str) -> Iterator[None]:
+    previous = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(name)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(previous)
+
+
+def _abridge(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:12]) + (f", and {len(names) - 12} more" if len(names) > 12 else "")

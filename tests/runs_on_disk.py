@@ -1,0 +1,50 @@
+"""Shorthand for making runs of the toy task and reading them, without expkit's own readers."""
+
+import json
+from pathlib import Path
+
+import tensorflow as tf
+
+TOY = Path(__file__).with_name("toy.gin")
+
+
+def toy(*bindings, mode="train", run_dir="run"):
+    """Returns the command line for the toy task."""
+    where = [f"--run_dir={run_dir}"] if run_dir else []
+    return [f"--gin_file={TOY}", f"--mode={mode}", *where, *(f"--gin_bindings={binding}" for binding in bindings)]
+
+
+def load(path):
+    return json.loads(Path(path).read_text())
+
+
+def steps(run):
+    return sorted(int(path.name[5:]) for path in Path(run, "checkpoints").glob("ckpt-*"))
+
+
+def evaluated(folder):
+    return sorted(int(path.stem[7:]) for path in Path(folder).glob("result_*.json"))
+
+
+def rows(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def tensors(run, step=None):
+    """Returns a checkpoint's arrays by variable name; by default the newest."""
+    folder = Path(run, "checkpoints", f"ckpt-{steps(run)[-1] if step is None else step}")
+    reader = tf.train.load_checkpoint(str(folder))
+    return {
+        f"{group}:{entry['name']}": reader.get_tensor(f"{group}/{index}")
+        for group, entries in load(folder / "manifest.json")["variables"].items()
+        for index, entry in enumerate(entries)
+    }
+
+
+def bits(run, step=None):
+    return {name: array.tobytes() for name, array in tensors(run, step).items()}
+
+
+def assert_same_run(run, reference):
+    assert bits(run) == bits(reference)
+    assert Path(run, "metrics.jsonl").read_text() == Path(reference, "metrics.jsonl").read_text()
