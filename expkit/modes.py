@@ -24,7 +24,8 @@ def train(request: Request, spec: Spec, run: RunDirectory) -> Result:
         trainer = Trainer(spec, run, request.allow_changes, request.checkpoint)
         if trainer.is_finished():
             log.info("This run is complete at step %d, so there is nothing to train.", trainer.step)
-            atomic.recover(run.export)
+            with run.lock("export"):
+                atomic.recover(run.export)
             if not run.saved_model.exists():
                 export(request, spec, run)
         else:
@@ -39,7 +40,7 @@ def train(request: Request, spec: Spec, run: RunDirectory) -> Result:
 
 
 def _evaluate_last_step(trainer: Trainer, spec: Spec, run: RunDirectory) -> Result:
-    with Scorer(spec, run, trainer.loop and trainer.session) as scorer, scorer.results.lock():
+    with Scorer(spec, run, trainer.session if trainer.loop else None) as scorer, scorer.results.lock():
         if trainer.step in scorer.results.steps():
             return scorer.results.read(trainer.step)
         if trainer.loop:
@@ -63,5 +64,6 @@ def export(request: Request, spec: Spec, run: RunDirectory) -> Result:
     checkpoint = Checkpoint.read(checkpoints.find(run, request.checkpoint or "latest"), ["model"])
     session = Session(spec, checkpoint.data)
     checkpoint.restore({"model": session.model.variables})
-    session.exporter.write(run.saved_model, checkpoint.step)
+    with run.lock("export"):
+        session.exporter.write(run.saved_model, checkpoint.step)
     return {"global_step": checkpoint.step}

@@ -1,6 +1,8 @@
 """Shorthand for making runs of the toy task and reading them, without expkit's own readers."""
 
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 import tensorflow as tf
@@ -33,12 +35,13 @@ def rows(run):
 def tensors(run, step=None):
     """Returns a checkpoint's arrays by variable name; by default the newest."""
     folder = Path(run, "checkpoints", f"ckpt-{steps(run)[-1] if step is None else step}")
-    reader = tf.train.load_checkpoint(str(folder))
-    return {
-        f"{group}:{entry['name']}": reader.get_tensor(f"{group}/{index}")
-        for group, entries in load(folder / "manifest.json")["variables"].items()
-        for index, entry in enumerate(entries)
-    }
+    with tempfile.TemporaryDirectory() as plain:  # TensorFlow's reader takes brackets in a path for a pattern.
+        reader = tf.train.load_checkpoint(shutil.copytree(folder, f"{plain}/copy"))
+        return {
+            f"{group}:{entry['name']}": reader.get_tensor(f"{group}/{index}")
+            for group, entries in load(folder / "manifest.json")["variables"].items()
+            for index, entry in enumerate(entries)
+        }
 
 
 def bits(run, step=None):

@@ -1,6 +1,7 @@
 """A small task that has every kind of state: nested layers, batch norm, dropout and augmentation."""
 
 import time
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -72,3 +73,12 @@ class Pause(expkit.Action):
 
     def __call__(self, results, control):
         time.sleep(self.seconds)
+
+
+@expkit.register("action", "gate", operating=True)
+class Gate(expkit.Action):
+    """Holds a run back until the file `gate` names a later step."""
+
+    def __call__(self, results, control):
+        while int(Path("gate").read_text()) <= control.step:
+            time.sleep(0.005)

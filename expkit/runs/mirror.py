@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # Object stores cannot rename a folder. So this file lists what is complete, and nothing that it lists is overwritten
 # by a file of another checkpoint or export.
 _INDEX = "mirror.json"
+_RETRIES = 3
 _LEDGER = ".expkit/deleted_checkpoints.txt"
 
 
@@ -85,21 +86,27 @@ class Mirror:
     def push(self) -> None:
         """Sends what has changed. A kill at any point leaves a copy that can be resumed."""
         with self._reporting("written"):
-            record = atomic.read_json(self._run.record)
-            current = dict(self._list())
-            changed = [name for name, stamp in current.items() if self._sent.get(name) != stamp]
-            if replaced := {_unit(name) for name in changed if name in self._index} - {None}:
-                self._publish(record, {n: stamp for n, stamp in self._index.items() if _unit(n) not in replaced})
-            for name in changed:
-                self._send(name, self._run.path / name)
-            gone = set(self._sent) - set(current)
-            self._sent = current
-            self._publish(record, current)
-            for name in gone:
-                with contextlib.suppress(FileNotFoundError):
-                    self._files.rm_file(self._remote(name))
-                with contextlib.suppress(OSError):
-                    self._files.rmdir(posixpath.dirname(self._remote(name)))
+            for _ in range(_RETRIES):
+                with contextlib.suppress(FileNotFoundError):  # A watcher has just replaced a file.
+                    return self._push()
+            return self._push()
+
+    def _push(self) -> None:
+        record = atomic.read_json(self._run.record)
+        current = dict(self._list())
+        changed = [name for name, stamp in current.items() if self._sent.get(name) != stamp]
+        if replaced := {_unit(name) for name in changed if name in self._index} - {None}:
+            self._publish(record, {n: stamp for n, stamp in self._index.items() if _unit(n) not in replaced})
+        for name in changed:
+            self._send(name, self._run.path / name)
+        gone = set(self._sent) - set(current)
+        self._sent = current
+        self._publish(record, current)
+        for name in gone:
+            with contextlib.suppress(FileNotFoundError):
+                self._files.rm_file(self._remote(name))
+            with contextlib.suppress(OSError):
+                self._files.rmdir(posixpath.dirname(self._remote(name)))
 
     def _list(self) -> Iterator[tuple[str, list[int]]]:
         for path in sorted(self._run.path.rglob("*")):

@@ -43,6 +43,7 @@ class Results:
 
     def write(self, step: int, scores: Mapping[str, float]) -> Result:
         result = {"global_step": step, **scores}
+        atomic.recover(self.folder, "result*.json")
         # The marker goes last: a kill in between repeats the evaluation instead of leaving result.json behind.
         if step >= max(self.steps(), default=0):
             atomic.write_json(self.latest, atomic.json_numbers(result))

@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import hashlib
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -124,10 +125,11 @@ class Checkpoint:
 def _read_group(folder: Path, group: str, entries: list[dict[str, Any]]) -> list[tuple[str, tf.Tensor]]:
     if not entries:
         return []
-    with tf.device("CPU"):
+    # Through a link, since TensorFlow reads the prefix as a pattern and would not find a folder such as "lr[0.1]".
+    with tempfile.TemporaryDirectory() as scratch, tf.device("CPU"):
+        (link := Path(scratch, folder.name)).symlink_to(folder.absolute())
         values = tf.raw_ops.RestoreV2(
-            # TensorFlow reads the prefix as a pattern, and takes one that matches nothing literally.
-            prefix=str(folder / _PREFIX),
+            prefix=str(link / _PREFIX),
             tensor_names=[f"{group}/{index}" for index in range(len(entries))],
             shape_and_slices=[""] * len(entries),
             dtypes=[tf.as_dtype(entry["dtype"]) for entry in entries],

@@ -34,7 +34,7 @@ class Evaluator:
         """Returns `<set>/<metric>` and `<set>/examples` for every set."""
         experiment = self._session.experiment
         limits = [most_examples, experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size]
-        scores = {}
+        scores: dict[str, float] = {}
         for name, source in self._session.eval_sources.items():
             examples = min(limit for limit in (source.info.examples, *limits) if limit)
             with data.reading(source):

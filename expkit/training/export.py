@@ -33,9 +33,10 @@ class Exporter:
         self._signature = self._module.serve.get_concrete_function(**inputs)
 
     def write(self, folder: Path, step: int) -> None:
-        """Replaces `folder` in one move. The config and the step are stored inside it."""
+        """Replaces `folder` in one move; the caller is its only writer. The config and the step are stored inside it."""
         for copy, variable in zip(self._model.variables, self._trained.variables, strict=True):
             copy.assign(variable.numpy())
+        atomic.recover(folder.parent, folder.name)
         with atomic.staged(folder) as draft:
             try:
                 tf.saved_model.save(self._module, str(draft), signatures={"serving_default": self._signature})

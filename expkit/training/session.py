@@ -144,9 +144,10 @@ class Session:
         return source
 
 
-def expect(factory: Any, kind: type[T], *arguments: Any) -> T:
+def expect(factory: Any, kind: Callable[..., T], *arguments: Any) -> T:
     """Calls a factory from the config, and checks what it returns."""
     made = factory(*arguments)
+    assert isinstance(kind, type)
     if not isinstance(made, kind):
         raise UsageError(f"{factory!r} must return a {kind.__name__}, but it returned a {type(made).__name__}.")
     return made

@@ -93,7 +93,8 @@ class Trainer:
                 return self._end("preempted")
             if control.stop_reason:
                 log.info("Stopped early at step %d: %s.", loop.step, control.stop_reason)
-            session.exporter.write(run.saved_model, loop.step)
+            with run.lock("export"):
+                session.exporter.write(run.saved_model, loop.step)
             self._write_configs()  # Again: by now every component has been called.
             self._end("completed", control.stop_reason and f"Stopped early: {control.stop_reason}")
         return self.push()
@@ -123,8 +124,7 @@ class Trainer:
         run, session, record = self.run, self.session, self.record
         if not self._rehearsal:
             console.log_to_file(run.logs / "train.log")
-        for folder in (run.checkpoints, run.export):
-            atomic.recover(folder)
+        atomic.recover(run.checkpoints)
         for file in (run.record, run.metrics, run.config, run.operative_config):
             atomic.recover(run.path, file.name)
         changes = settings.changes(record.settings, session.spec.settings) if record.attempts else []
