@@ -1,11 +1,12 @@
 """Gives components the names that gin files select them by."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import gin
@@ -15,17 +16,28 @@ from expkit.parameters import Role
 
 KINDS = ("task", "model", "dataset", "augment", "optimizer", "schedule", "strategy", "loss", "metric", "action")
 
+# How many leading arguments the loop passes: the rate to an optimizer, the rate and the budget to a schedule.
+_PASSED_BY_LOOP = {"optimizer": 1, "schedule": 2}
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
 class Component:
-    """A function or class that gin files can configure. `kind` is None unless `register` named it."""
+    """A function or class that gin files can configure.
+
+    Attributes:
+        kind: None unless `register` named it.
+        module: The module whose import registers it.
+        fixed: Parameters that cannot be bound, besides the positional-only ones.
+    """
 
     selector: str
     target: Callable[..., Any]
     kind: str | None = None
     role: Role = Role.TRAINING
+    module: str = "expkit"
+    fixed: frozenset[str] = frozenset()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -37,7 +49,7 @@ class Component:
         return {
             name: parameter.replace(annotation=self._evaluate(parameter.annotation))
             for name, parameter in self.signature.parameters.items()
-            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and name not in self.fixed
         }
 
     @property
@@ -50,11 +62,12 @@ class Component:
         if not isinstance(annotation, str):
             return annotation
         holder = type("Holder", (), {"__annotations__": {"value": annotation}})
-        try:
-            names = vars(sys.modules[self.target.__module__])
-            return typing.get_type_hints(holder, names, include_extras=True)["value"]
-        except NameError:  # Imported for type checkers alone.
-            return Any
+        # A class may inherit its parameters from one in another module.
+        for owner in getattr(self.target, "__mro__", [self.target]):
+            with contextlib.suppress(NameError, AttributeError, KeyError, TypeError):
+                names = vars(sys.modules[owner.__module__])
+                return typing.get_type_hints(holder, names, include_extras=True)["value"]
+        return Any  # It names something that is imported for type checkers alone.
 
 
 _components: dict[str, Component] = {}
@@ -70,12 +83,22 @@ def register(kind: str, name: str | None = None, *, operating: bool = False) -> 
         name: Defaults to the target's own name.
         operating: The component cannot change weights or scores, so adding it to a run does not make a new run.
     """
+    if callable(kind):
+        raise UsageError('@expkit.register needs a kind, as in @expkit.register("task").')
     if kind not in KINDS:
         raise UsageError(f"Cannot register a {kind!r}: the kinds are {', '.join(KINDS)}.{suggest(str(kind), KINDS)}")
 
+    module = sys._getframe(1).f_globals.get("__name__", "__main__")
+
     def decorate(target: F) -> F:
+        own_name = name or getattr(target, "__name__", "")
+        if not (own_name.isidentifier() and own_name.isascii()):
+            raise UsageError(f"A {kind} needs a name of letters, digits and underscores, not {own_name!r}.")
         role = Role.OPERATING if operating else Role.TRAINING
-        add(Component(f"{kind}.{name or target.__name__}", target, kind, role))
+        parameters = inspect.signature(target).parameters.values()
+        leading = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        fixed = frozenset(leading[: _PASSED_BY_LOOP.get(kind, 0)])
+        add(Component(f"{kind}.{own_name}", target, kind, role, module, fixed))
         return target
 
     return decorate
@@ -87,9 +110,22 @@ def add(component: Component) -> None:
     if known and _origin(known) != _origin(component):
         raise UsageError(f"{_origin(component)} cannot be named {component.selector}: {_origin(known)} has that name.")
     module, _, name = component.selector.rpartition(".")
-    with gin.config.interactive_mode():
+    with redefining():
         gin.register(name, module=module or "expkit")(component.target)
     _components[component.selector] = component
+
+
+def forget(modules: Collection[str]) -> None:
+    """Drops what these modules registered, before they are imported again."""
+    for component in components().values():
+        if component.module in modules:
+            del _components[component.selector]
+            gin.config._REGISTRY.pop(component.selector)
+
+
+def redefining() -> contextlib.AbstractContextManager[None]:
+    """Lets gin accept a name that it already knows. Unlike gin's own context, it can be nested."""
+    return contextlib.nullcontext() if gin.config._INTERACTIVE_MODE else gin.config.interactive_mode()
 
 
 def components() -> dict[str, Component]:
@@ -98,4 +134,5 @@ def components() -> dict[str, Component]:
 
 
 def _origin(component: Component) -> str:
-    return f"{component.target.__module__}.{component.target.__qualname__}"
+    target = getattr(component.target, "func", component.target)  # A functools.partial has no name.
+    return f"{target.__module__}.{target.__qualname__}"

@@ -27,6 +27,8 @@ class Request:
     eval_timeout: float
 
     def __post_init__(self) -> None:
+        if odd := [binding for binding in self.bindings if not isinstance(binding, str)]:
+            raise UsageError(f"A binding is gin text, such as 'Experiment.seed = 1', not {odd[0]!r}.")
         if self.mode not in MODES:
             raise UsageError(f"--mode={self.mode} is not one of {', '.join(MODES)}.{suggest(self.mode, MODES)}")
         if self.checkpoint is not None and not re.fullmatch(r"latest|best|[0-9]+", self.checkpoint):

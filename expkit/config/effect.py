@@ -2,7 +2,8 @@
 
 The rule: a binding must supply a value to the experiment, unless it did until a later statement in another source
 displaced it. So a file may swap the optimizer that its include configured, but may not configure one that it does not
-use. Each file is one source, and so are all `--gin_bindings` together.
+use. Each file is one source, and so are all `--gin_bindings` together. A file that it includes cannot
+displace a file's own statement: that is a setting written above the `include` that undoes it.
 """
 
 import functools
@@ -10,7 +11,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from expkit.config.graph import Graph
-from expkit.config.statements import Binding, Key
+from expkit.config.statements import Binding, Key, render
 from expkit.errors import suggest
 
 log = logging.getLogger(__name__)
@@ -21,10 +22,16 @@ def problems(bindings: Sequence[Binding], follow: Callable[[Sequence[Binding]], 
     graph_of_first = functools.cache(lambda count: follow(bindings[:count]))
     graph = graph_of_first(len(bindings))
 
+    includes = {(parent, binding.origin.file) for binding in bindings for parent in binding.origin.included_by}
+
+    def is_included(later: Binding, binding: Binding) -> bool:
+        return (binding.origin.file, later.origin.file) in includes
+
     def was_displaced(index: int) -> bool:
         binding = bindings[index]
         return any(
             bindings[later].origin.file != binding.origin.file
+            and not is_included(bindings[later], binding)
             and binding in graph_of_first(later).used
             and binding not in graph_of_first(later + 1).used
             for later in range(index + 1, len(bindings))
@@ -34,7 +41,14 @@ def problems(bindings: Sequence[Binding], follow: Callable[[Sequence[Binding]], 
     for index, binding in enumerate(bindings):
         latest = graph.latest[binding.key]
         if latest is not binding:
-            if binding.origin.file and binding.origin.file == latest.origin.file and binding.origin != latest.origin:
+            if render(binding.value) == render(latest.value):
+                continue
+            if is_included(latest, binding) and latest in graph.used:
+                found.append(
+                    f"{binding.origin}: {binding.key} has no effect, since the included {latest.origin} is read after "
+                    "it and sets it again. Put the binding below the last `include` that leads there."
+                )
+            elif binding.origin.file and binding.origin.file == latest.origin.file:
                 log.warning(
                     "%s: %s is set again on line %d, which wins.", binding.origin, latest.key, latest.origin.line
                 )

@@ -7,17 +7,21 @@ from typing import Any
 
 import gin
 
-from expkit.config.statements import Binding, Key, Reference, leaves, map_leaves, scoped
+from expkit.config.statements import Binding, Key, Origin, Reference, leaves, map_leaves, scoped
 from expkit.errors import UsageError
 from expkit.registry import Component
 
 
 @dataclasses.dataclass
 class Argument:
-    """One parameter's value, macros expanded and references made factories. Without a `binding` it is the default."""
+    """One parameter's value, macros expanded and references made factories.
+
+    Without a `binding` it is the default. A bound value `is_default` if it only spells that out.
+    """
 
     value: Any
     binding: Binding | None
+    is_default: bool = False
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -31,6 +35,7 @@ class Factory:
     component: Component
     scope: str
     evaluate: bool
+    origin: Origin | None
     arguments: dict[str, Argument] = dataclasses.field(default_factory=dict)
     supplied: set[str] = dataclasses.field(default_factory=set)
     called: bool = False
@@ -53,7 +58,8 @@ class Factory:
                 )
         for name, parameter in self.component.parameters.items():
             if is_required(parameter) and name not in {*values, *supplied}:
-                raise UsageError(f"{self.key(name)} is required, and no gin file or --gin_bindings sets it.")
+                place = f"{self.origin}: " if self.origin else ""
+                raise UsageError(f"{place}{self.key(name)} is required, and no gin file or --gin_bindings sets it.")
         self.called = True
         self.supplied |= supplied
         with gin.config_scope(self.scope.split("/") if self.scope else []):

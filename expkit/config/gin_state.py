@@ -1,23 +1,35 @@
-"""The only module that touches gin's global state, for code that uses `@gin.configurable` directly."""
+"""Gin's global bindings and constants, for code that uses `@gin.configurable` directly."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gin
 
 from expkit import registry
-from expkit.config.statements import Key
+from expkit.config.statements import Key, scoped
+from expkit.errors import UsageError
+
+_constants_by_module: dict[str, set[str]] = {}
 
 
 def plain_configurables() -> dict[str, registry.Component]:
     """Returns what was registered with gin and not with `expkit.register`."""
     ours = {name for selector in registry.components() for name in (selector, f"expkit.{selector}")}
     return {
-        selector: registry.Component(selector, configurable.wrapped)
+        selector: _as_component(selector, configurable)
         for selector, configurable in gin.config._REGISTRY.items()
         if selector not in ours and selector not in ("gin.macro", "gin.constant")
     }
+
+
+def _as_component(selector: str, configurable: Any) -> registry.Component:
+    component = registry.Component(selector, configurable.wrapped, module=configurable.wrapped.__module__ or "")
+    hidden = set(configurable.denylist or ())
+    if configurable.allowlist:
+        hidden = set(component.signature.parameters) - set(configurable.allowlist)
+    return dataclasses.replace(component, fixed=frozenset(hidden))
 
 
 def constants(name: str) -> list[Any]:
@@ -25,10 +37,44 @@ def constants(name: str) -> list[Any]:
     return gin.config._CONSTANTS.get_all_matches(name)
 
 
+def constant_name(value: Any) -> str | None:
+    return next((name for name, constant in gin.config._CONSTANTS.items() if constant is value), None)
+
+
+@contextlib.contextmanager
+def importing(module: str) -> Iterator[None]:
+    """Lets `module` define again what an earlier import of it, even one that failed halfway, has left with gin."""
+    table = gin.config._CONSTANTS
+    earlier = {name: table.pop(name) for name in _constants_by_module.pop(module, ()) if name in table}
+    others = {name for name, _ in table.items()}
+    try:
+        with registry.redefining():
+            yield
+    finally:
+        for name, value in earlier.items():
+            if name not in table:
+                table[name] = value
+        _constants_by_module[module] = {name for name, _ in table.items()} - others
+
+
+def foreign_bindings(own: Mapping[Key, Any]) -> list[str]:
+    """Returns a message for each binding that Python code has given to gin, which no stored config would show."""
+    return [
+        f"{scoped(scope, selector)}.{name} was bound from Python, through gin itself, so the run could not record it. "
+        "Put it in a gin file or among the bindings of expkit.run."
+        for (scope, selector), values in gin.config._CONFIG.items()
+        for name, value in values.items()
+        if own.get(Key(scope, selector, name), gin.REQUIRED) is not value
+    ]
+
+
 @contextlib.contextmanager
 def bound(values: Mapping[Key, Any]) -> Iterator[None]:
     """Makes `values` gin's whole config for the length of the block."""
+    foreign = foreign_bindings({})
     _clear()
+    if foreign:
+        raise UsageError("\n".join(foreign))
     try:
         for key, value in values.items():
             gin.bind_parameter(tuple(key), value)
@@ -46,6 +92,21 @@ def was_injected(key: Key) -> bool:
 
 
 def _clear() -> None:
-    # `clear_config` registers the constants again, which trips over their own short names outside this mode.
-    with gin.config.interactive_mode():
-        gin.clear_config()
+    # `clear_config` would register the constants again, and trip over one whose name ends like another's.
+    kept = dict(gin.config._CONSTANTS.items())
+    gin.clear_config(clear_constants=True)
+    for name, value in kept.items():
+        gin.config._CONSTANTS[name] = value
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Puts gin's config aside for the length of the block, so that one run can build the model of another."""
+    tables = (gin.config._CONFIG, gin.config._OPERATIVE_CONFIG, gin.config._SINGLETONS)
+    saved = [dict(table) for table in tables]
+    _clear()
+    try:
+        yield
+    finally:
+        for table, content in zip(tables, saved, strict=True):
+            table.update(content)

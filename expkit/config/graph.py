@@ -1,6 +1,7 @@
 """Follows references from the root to find what a list of bindings builds, and which bindings take part."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import gin
@@ -8,7 +9,7 @@ import gin
 from expkit.config import gin_state
 from expkit.config.factory import Argument, Factory, is_required
 from expkit.config.statements import Binding, Key, Macro, Origin, Reference, map_leaves
-from expkit.config.types import marker
+from expkit.config.types import absolute, marker
 from expkit.errors import suggest
 from expkit.parameters import OverriddenBy
 from expkit.registry import Component
@@ -39,7 +40,7 @@ class Graph:
         self.ambient = [
             self._factory(Reference(key.scope, key.selector), binding.origin)
             for key, binding in self.latest.items()
-            if key.selector not in ("", root.selector) and not components[key.selector].kind
+            if key.selector not in ("", root.selector, "gin.singleton") and not components[key.selector].kind
             if binding not in self.used
         ]
 
@@ -50,7 +51,7 @@ class Graph:
     def _factory(self, reference: Reference, origin: Origin | None) -> Factory:
         if reference in self._factories:
             return self._factories[reference]
-        factory = Factory(self._components[reference.selector], reference.scope, reference.evaluate)
+        factory = Factory(self._components[reference.selector], reference.scope, reference.evaluate, origin)
         if not self._enter(reference, origin):
             return factory
         for name, parameter in factory.component.parameters.items():
@@ -65,7 +66,7 @@ class Graph:
                 factory.arguments[name] = Argument(self._expand(binding.value, binding, factory.scope), binding)
             elif not is_required(parameter):
                 default = map_leaves(lambda leaf: self._default(leaf, factory.scope), parameter.default)
-                factory.arguments[name] = Argument(default, None)
+                factory.arguments[name] = Argument(default, None, is_default=True)
         self._open.pop()
         self._factories[reference] = factory
         return factory
@@ -78,6 +79,8 @@ class Graph:
 
     def _default(self, leaf: Any, scope: str) -> Any:
         """A registered component as a default stands for a reference to it, so that its bindings apply."""
+        if isinstance(leaf, Path):
+            return absolute(leaf)
         component = self._named.get(id(leaf))
         return self._factory(Reference(scope, component.selector), None) if component else leaf
 

@@ -4,13 +4,20 @@ import contextlib
 import dataclasses
 import hashlib
 import importlib
+import importlib.util
+import logging
 import sys
+import sysconfig
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from expkit import registry
+from expkit.config import gin_state
 from expkit.config.statements import Import
 from expkit.errors import ExpkitError, UsageError, suggest
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +46,39 @@ def imported(imports: Sequence[Import]) -> Iterator[list[Module]]:
         sys.path[:] = original
 
 
+def completed(imported: Sequence[Module], used: Iterable[registry.Component]) -> list[Module]:
+    """Adds the modules that define `used` although no `import` line names them, as when a notebook imported them."""
+    found = {module.name: module for module in imported}
+    for component in used:
+        name = component.module
+        if name in found or name.partition(".")[0] in ("expkit", "gin"):
+            continue
+        if module := _locate(name):
+            found[name] = module
+        else:
+            log.warning(
+                "%s is defined in a script or notebook, so this run's stored config will not work in another "
+                "process. For that, move it to a file that the gin file imports.",
+                component.selector,
+            )
+    return list(found.values())
+
+
+def _locate(name: str) -> Module | None:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if not file or name == "__main__":
+        return None
+    source = Path(file).absolute()
+    if any(source.is_relative_to(sysconfig.get_path(place)) for place in ("purelib", "platlib", "stdlib")):
+        return Module(name, None, "")
+    folder = next((parent for parent in source.parents if _source(parent, name) == source), None)
+    return Module(name, folder, _sha256(source)) if folder else None
+
+
+def _sha256(source: Path) -> str:
+    return hashlib.sha256(source.read_bytes()).hexdigest()
+
+
 def _import(statement: Import) -> Module:
     package = statement.module.partition(".")[0]
     beside = statement.origin.file.parent if statement.origin.file else None
@@ -47,15 +87,18 @@ def _import(statement: Import) -> Module:
     folder = None if package == "expkit" else next((f for f in folders if _source(f, statement.module)), None)
     module = Module(statement.module, None, "")
     if folder and (source := _source(folder, statement.module)):
-        module = Module(statement.module, folder, hashlib.sha256(source.read_bytes()).hexdigest())
+        module = Module(statement.module, folder, _sha256(source))
         sys.path.insert(0, str(folder))
         # One process may run several configs: a namesake from another folder, or an older edit, must not answer.
         if (earlier := _loaded.get(module.name, module)) != module:
             stale = module.name if earlier.folder == folder else package
-            for name in [name for name in sys.modules if f"{name}.".startswith(f"{stale}.")]:
-                del sys.modules[name]
+            _unload([name for name in sys.modules if f"{name}.".startswith(f"{stale}.")])
+            # Python trusts its bytecode if an edit keeps the size and falls within the same second.
+            with contextlib.suppress(OSError):
+                Path(importlib.util.cache_from_source(str(source))).unlink()
     try:
-        file = getattr(importlib.import_module(module.name), "__file__", None)
+        with gin_state.importing(module.name):
+            file = getattr(importlib.import_module(module.name), "__file__", None)
     except Exception as error:
         raise UsageError(f"{statement.origin}: {_explain(error, module.name, folders)}") from error
     if folder and not (file and Path(file).resolve().is_relative_to(folder.resolve())):
@@ -66,6 +109,12 @@ def _import(statement: Import) -> Module:
     if folder:
         _loaded[module.name] = module
     return module
+
+
+def _unload(names: Sequence[str]) -> None:
+    registry.forget(names)
+    for name in names:
+        del sys.modules[name]
 
 
 def _source(folder: Path, module: str) -> Path | None:

@@ -34,6 +34,8 @@ def _find(selector: str, origin: Origin, components: Mapping[str, Component]) ->
         return components[matches[0]]
     short = (full.rpartition(".")[2] for full in components)
     hint = suggest(selector, components if "." in selector else short)
+    if siblings := sorted(full for full, other in components.items() if other.kind == selector.partition(".")[0]):
+        hint += f" There are: {', '.join(siblings)}."
     raise UsageError(
         f"{origin}: nothing is registered as '{selector}'.{hint} --mode=list shows every name; your own components "
         "need an `import` line in the gin file."
@@ -42,7 +44,7 @@ def _find(selector: str, origin: Origin, components: Mapping[str, Component]) ->
 
 def _explain_parameter(component: Component, name: str) -> str:
     fixed = component.signature.parameters.get(name)
-    if fixed and fixed.kind is fixed.POSITIONAL_ONLY:
+    if fixed and fixed.kind not in (fixed.VAR_POSITIONAL, fixed.VAR_KEYWORD):
         return (
             f"{component.selector}.{name} would be overridden: the code that calls it passes this value.{_where(name)}"
         )

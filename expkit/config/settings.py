@@ -4,12 +4,14 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
+from expkit.config import gin_state
 from expkit.config.factory import Factory
-from expkit.config.statements import leaves, map_leaves, render
+from expkit.config.statements import Macro, leaves, map_leaves, render
 from expkit.config.types import marker
 from expkit.parameters import Role
 
@@ -56,14 +58,15 @@ def flatten(roots: Sequence[Factory]) -> Settings:
             for child in leaves(value):
                 if isinstance(child, Factory):
                     visit(child, role)
+            lighter: list[Factory] = []
             if isinstance(value, list | tuple):
                 # Adding an operating component to a list, such as an action, leaves the list's own entry unchanged.
                 lighter = [item for item in value if isinstance(item, Factory) and item.component.role < role]
                 value = [item for item in value if item not in lighter]
                 for item in lighter:
                     put(f"{key}[{item!r}]", "True", item.component.role, False)
-            is_default = not argument.binding or _as_python(value) == _as_python(parameter.default)
-            put(key, render(value, canonical=True), role, is_default)
+            is_default = argument.is_default or (bool(lighter) and not value and parameter.default in ((), []))
+            put(key, render(map_leaves(_named, value), canonical=True), role, is_default)
 
     for root in roots:
         visit(root, Role.TRAINING)
@@ -80,17 +83,17 @@ def is_literal(value: Any) -> bool:
     return all((type(leaf) in kinds or isinstance(leaf, Path)) and leaf == leaf for leaf in leaves(value))
 
 
-def digest(settings: Settings, at_least: Role = Role.TRAINING) -> str:
-    """Returns eight hex digits that name the settings of this role and above.
+def digest(settings: Settings) -> str:
+    """Returns eight hex digits that name the training settings.
 
     Defaults are left out, so that a parameter added by a later release does not rename a run. Paths below the working
-    directory count as relative, so that moving a project does not either.
+    directory, where the runs are too, count as relative, so that moving a project does not either.
     """
     here = f"{Path.cwd()}{os.sep}"
     named = {
         key: setting["value"].replace(f"'{here}", "'")
         for key, setting in settings.items()
-        if role_of(setting) >= at_least and not setting["default"]
+        if role_of(setting) is Role.TRAINING and not setting["default"]
     }
     return hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:8]
 
@@ -107,12 +110,8 @@ def changes(old: Mapping[str, Setting], new: Mapping[str, Setting], at_least: Ro
     return found
 
 
-def _as_python(value: Any) -> Any:
-    """Makes a bound value comparable with a default as the signature has it."""
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, Factory) and not leaf.scope and not leaf.evaluate:
-            return leaf.component.target
-        return float(leaf) if type(leaf) is int and abs(leaf) < 2**53 else leaf
-
-    return render(map_leaves(convert, value), canonical=True)
+def _named(leaf: Any) -> Any:
+    """Stands in for an object from a `gin.constant`, whose own `repr` may hold an address that never repeats."""
+    if is_literal(leaf):
+        return leaf
+    return Macro(gin_state.constant_name(leaf) or re.sub(r" at 0x\w+", "", repr(leaf)))

@@ -20,7 +20,7 @@ class Spec:
 
     Attributes:
         origin: The first gin file.
-        modules: What its `import` lines loaded.
+        modules: What its `import` lines loaded, and the modules of any other components that it uses.
         root: Builds the root component.
         settings: Every value, defaults included.
     """
@@ -33,7 +33,8 @@ class Spec:
         self._used = [binding for binding in bindings if binding in self._graph.used]
         _raise(self._graph.problems or [*self._convert_values(), *effect.problems(bindings, follow)])
         self.origin = source.first_file
-        self.modules = imported
+        used = {factory.component.selector: factory.component for factory in self._graph.factories()}
+        self.modules = modules.completed(imported, used.values())
         self.root = self._graph.root
         self.settings = settings.flatten([self.root, *self._graph.ambient])
 
@@ -42,7 +43,8 @@ class Spec:
             for name, argument in factory.arguments.items():
                 if binding := argument.binding:
                     try:
-                        argument.value = types.convert_argument(argument.value, factory.component.parameters[name])
+                        parameter = factory.component.parameters[name]
+                        argument.value, argument.is_default = types.convert_argument(argument.value, parameter)
                     except types.Mismatch as error:
                         macro = self._definition(binding)
                         via = "" if macro is binding else f", set by {macro.key},"
@@ -56,13 +58,14 @@ class Spec:
 
     def ambient_values(self) -> dict[Key, Any]:
         """Returns what gin itself must inject, into configurables that Python code calls directly."""
-        return {
-            factory.key(name): argument.value
-            for factory in self._graph.factories()
-            if factory is not self.root and not factory.component.kind
-            for name, argument in factory.arguments.items()
-            if argument.binding
-        }
+        values = {}
+        for factory in self._graph.factories():
+            for name, argument in factory.arguments.items():
+                if argument.binding and factory is not self.root and not factory.component.kind:
+                    values[factory.key(name)] = argument.value
+                    # Python may also call it outside the scopes that the config mentions.
+                    values.setdefault(argument.binding.key, argument.value)
+        return values
 
     def unconsumed(self) -> list[str]:
         """Returns a message for each binding that is reachable, but that no call so far has received."""
@@ -74,7 +77,7 @@ class Spec:
                 waiting[argument.binding] = factory
                 if factory.called or gin_state.was_injected(argument.binding.key):
                     consumed.add(argument.binding)
-        return [
+        return gin_state.foreign_bindings(self.ambient_values()) + [
             f"{binding.origin}: {binding.key} has no effect: this experiment never calls {factory.name}"
             + (", or its Python code overrides the value." if factory in self._graph.ambient else ".")
             for binding, factory in waiting.items()
@@ -102,9 +105,7 @@ class Spec:
                         self._pin_paths(argument.binding, argument.value, values)
                 elif defaults and self._was_used(factory, name) and (factory.component.selector, name) not in supplied:
                     # Without a scope, so that an override without a scope still applies to the stored config.
-                    values[factory.key(name)._replace(scope="")] = as_written(
-                        factory.component.parameters[name].default
-                    )
+                    values[factory.key(name)._replace(scope="")] = map_leaves(_unscoped, argument.value)
 
         order = ["", *dict.fromkeys(factory.component.selector for factory in factories)]
         imports = [
@@ -156,6 +157,10 @@ def as_written(default: Any) -> Any:
     """Returns a default with each registered component in it as a reference."""
     named = {id(component.target): Reference("", selector) for selector, component in registry.components().items()}
     return map_leaves(lambda leaf: named.get(id(leaf), leaf), default)
+
+
+def _unscoped(leaf: Any) -> Any:
+    return Reference("", leaf.component.selector) if isinstance(leaf, Factory) else leaf
 
 
 def _raise(problems: list[str]) -> None:

@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """Where a statement stands. All `--gin_bindings` together count as one source, whose `file` is None."""
+    """Where a statement stands. All `--gin_bindings` together count as one source, whose `file` is None.
+
+    `included_by` lists the sources whose `include` lines led to `file`.
+    """
 
     file: Path | None
     line: int
     text: str
+    included_by: tuple[Path | None, ...] = dataclasses.field(default=(), compare=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.file else f'--gin_bindings="{self.text}"'

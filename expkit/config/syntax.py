@@ -1,6 +1,7 @@
 """Turns gin files and `--gin_bindings` into statements, with gin's own parser."""
 
 import ast
+import os
 import re
 import textwrap
 import tokenize
@@ -10,7 +11,7 @@ from typing import Any
 
 from gin import config_parser
 
-from expkit.config.statements import Binding, Import, Key, Macro, Origin, Reference, Source, leaves, render
+from expkit.config.statements import Binding, Import, Key, Macro, Origin, Reference, Source, render
 from expkit.errors import UsageError, suggest
 
 SHIPPED = (Path(__file__).parent.parent / "gin_configs").resolve()
@@ -26,7 +27,7 @@ def read(files: Sequence[str | Path], bindings: Sequence[str] = ()) -> Source:
     for path in paths:
         reader.read_file(path, ())
     for text in bindings:
-        reader.read_text(textwrap.dedent(text).strip(), None, ())
+        reader.read_text(textwrap.dedent(text).strip(), None, (None,))
     return Source(paths[0] if paths else None, reader.imports, reader.bindings)
 
 
@@ -34,7 +35,7 @@ def find(name: str, asked_at: Origin | None) -> Path:
     """Looks for a gin file beside the file that includes it, in the working directory, then among the shipped."""
     including = asked_at.file if asked_at else None
     folders = [*([including.parent] if including else []), Path.cwd(), SHIPPED]
-    candidates = list(dict.fromkeys(folder / Path(name).expanduser() for folder in folders))
+    candidates = list(dict.fromkeys(folder / os.path.expanduser(name) for folder in folders))  # noqa: PTH111
     found = [path.resolve() for path in candidates if path.is_file()]
     if found:
         # A user's own simclr.gin may build on the shipped file of that name.
@@ -52,11 +53,11 @@ class _Reader:
         self.bindings: list[Binding] = []
         self._statements = 0
 
-    def read_file(self, path: Path, parents: tuple[Path, ...]) -> None:
+    def read_file(self, path: Path, parents: tuple[Path | None, ...]) -> None:
         try:
             if path.stat().st_size > MOST_BYTES:
                 raise UsageError(f"{path}: a gin file may have {MOST_BYTES:,} bytes at most.")
-            # Bytes that are not UTF-8 do no harm in a comment; in a value they are refused below.
+            # Bytes that are not UTF-8 do no harm in a comment; in a value the parser refuses them.
             text = path.read_text("utf-8-sig", errors="surrogateescape")
         except OSError as error:
             raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
@@ -64,9 +65,9 @@ class _Reader:
             raise UsageError(f"{path}:1: this is UTF-16 or binary data. Save the file as UTF-8.")
         self.read_text(text, path, (*parents, path))
 
-    def read_text(self, text: str, file: Path | None, parents: tuple[Path, ...]) -> None:
+    def read_text(self, text: str, file: Path | None, parents: tuple[Path | None, ...]) -> None:
         for statement in _parse(text, file):
-            origin = Origin(file, statement.location.line_num, statement.location.line_content.strip())
+            origin = Origin(file, statement.location.line_num, statement.location.line_content.strip(), parents[:-1])
             self._statements += 1
             if self._statements > MOST_STATEMENTS:
                 raise UsageError(f"{origin}: a config may have {MOST_STATEMENTS:,} statements at most.")
@@ -91,8 +92,6 @@ def _import(module: str, origin: Origin) -> Import:
 
 def _binding(statement: config_parser.BindingStatement, origin: Origin) -> Binding:
     scope, selector, name, value, _ = statement
-    if any(isinstance(leaf, str) and re.search("[\udc80-\udcff]", leaf) for leaf in leaves(value)):
-        raise UsageError(f"{origin}: this value is not UTF-8. Save the file as UTF-8.")
     key = Key(scope, selector, name) if name else Key.macro(f"{scope}/{selector}" if scope else selector)
     return Binding(key, value, origin)
 
@@ -146,6 +145,8 @@ def _parse(text: str, file: Path | None) -> list[Any]:
             starts = (n for n, line in enumerate(lines, 1) if n > read_up_to and re.match(r"\s*[\w./]+\s*=", line))
             number, problem = next(starts, len(lines)), "A value is missing, or a bracket or quote is never closed."
         line = lines[number - 1].strip()
+        if re.search("[\udc80-\udcff]", line.partition("#")[0]):
+            problem, line = "This is not UTF-8. Save the file as UTF-8.", line.encode(errors="replace").decode()
         shown = f"\n    {line.encode(errors='replace').decode()}" if file else ""
         raise UsageError(f"{Origin(file, number, line)}: {problem}{shown}{_advice(line, file is None)}") from None
     return statements

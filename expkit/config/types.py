@@ -1,6 +1,7 @@
 """Checks a bound value against its parameter's annotation, and converts what is only spelt differently."""
 
 import collections.abc
+import contextlib
 import inspect
 import os
 import types
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from expkit.config.factory import Factory
-from expkit.config.statements import render
+from expkit.config.statements import leaves, map_leaves, render
 from expkit.errors import suggest
 from expkit.parameters import Kind, Range
 
@@ -32,11 +33,42 @@ def marker(parameter: inspect.Parameter, kind: type[M]) -> M | None:
     return next((m for option in options for m in getattr(option, "__metadata__", ()) if isinstance(m, kind)), None)
 
 
-def convert_argument(value: Any, parameter: inspect.Parameter) -> Any:
-    """Returns `value` as the parameter takes it, or raises Mismatch. Without an annotation nothing is refused."""
-    if parameter.annotation is Any and type(parameter.default) in (int, float):
+def convert_argument(value: Any, parameter: inspect.Parameter) -> tuple[Any, bool]:
+    """Returns `value` as the parameter takes it and whether that is its default, or raises Mismatch.
+
+    A default that is spelt out arrives exactly as the signature has it, even if the annotation does not admit it, as
+    in `name: str = None`. So a stored config makes the same calls as the one that it came from.
+    """
+    default = map_leaves(lambda leaf: absolute(leaf) if isinstance(leaf, Path) else leaf, parameter.default)
+    if not _is_same(value, default):
+        value = _convert_for(value, parameter)
+        converted = default
+        with contextlib.suppress(Mismatch):
+            converted = _convert_for(default, parameter)
+        if not _is_same(value, converted):
+            return value, False
+    return (value if any(isinstance(leaf, Factory) for leaf in leaves(value)) else default), True
+
+
+def absolute(path: str | Path) -> Path:
+    # Not `resolve`: a link is often a stable name for data that moves.
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def _is_same(value: Any, default: Any) -> bool:
+    def as_python(leaf: Any) -> Any:
+        is_plain = isinstance(leaf, Factory) and not leaf.scope and not leaf.evaluate
+        return leaf.component.target if is_plain else leaf
+
+    return render(map_leaves(as_python, value), canonical=True) == render(default, canonical=True)
+
+
+def _convert_for(value: Any, parameter: inspect.Parameter) -> Any:
+    """Without an annotation, the default's type guides the conversion and nothing is refused."""
+    guide = Path if isinstance(parameter.default, Path) else type(parameter.default)
+    if parameter.annotation is Any and guide in (int, float, Path):
         try:
-            return _convert(value, type(parameter.default))
+            return _convert(value, guide)
         except Mismatch:
             return value
     return _convert(value, parameter.annotation)
@@ -105,11 +137,10 @@ def _convert_union(value: Any, options: tuple[Any, ...], wrong: Mismatch) -> Any
 
 
 def _convert_scalar(value: Any, scalar: Any, wrong: Mismatch) -> Any:
-    if scalar is Path and isinstance(value, str) and value and "\0" not in value:
-        if "://" in value:
+    if scalar is Path and isinstance(value, str | Path) and value and "\0" not in str(value):
+        if "://" in str(value):
             raise Mismatch(f"must be a local path, not the URL {value!r}.")
-        # Not `resolve`: a link is often a stable name for data that moves.
-        return Path(os.path.normpath(Path(value).expanduser().absolute()))
+        return absolute(value)
     if scalar is int and type(value) is float and value.is_integer():
         return int(value)
     if scalar is float and type(value) is int:
