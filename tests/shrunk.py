@@ -1,0 +1,70 @@
+"""How to run each shipped config in seconds. A new config needs a row in `SHRUNK`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import expkit
+from expkit.config import syntax
+from tests.data.tfds_fixture import write_tfds
+
+BRIEF = [
+    "Experiment.train_steps=2",
+    "Experiment.batch_size=4",
+    "Experiment.eval_batch_size=4",
+    "Experiment.eval_steps=2",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shrunk:
+    """`model` makes the model small. `data` writes data under a folder and returns the bindings that read it."""
+
+    model: Sequence[str]
+    data: Callable[[Path], list[str]] = lambda folder: []
+
+    def bindings(self, folder):
+        return [*BRIEF, *self.model, *self.data(folder)]
+
+    def flags(self, folder):
+        return [f"--gin_bindings={binding}" for binding in self.bindings(folder)]
+
+
+def tfds(name, evaluation_split, image_shape):
+    def write(folder):
+        if not (folder / name).exists():
+            write_tfds(folder, name, {"train": 12, evaluation_split: 6}, image_shape, classes=10)
+        return [f"DATA_DIR={str(folder)!r}", "dataset.tfds.download=False"]
+
+    return write
+
+
+CONVNET = ["model.convnet.widths=[4, 4]", "model.convnet.strides=[2, 2]"]
+RESNET = ["model.resnet.depth=18", "model.resnet.width_multiplier=0.0625"]
+
+SHRUNK = {
+    "simclr.gin": Shrunk(CONVNET),
+    "simclr_cifar10.gin": Shrunk(RESNET, tfds("cifar10", "test", (32, 32, 3))),
+    "simclr_fashion_mnist.gin": Shrunk(CONVNET, tfds("fashion_mnist", "test", (28, 28, 1))),
+    "simclr_imagenet.gin": Shrunk([*RESNET, "task.simclr.image_size=32"], tfds("imagenet2012", "validation", None)),
+}
+
+
+def bindings_for(files):
+    """Returns the bindings that shrink whichever shipped config `files` are or include."""
+    read = {binding.origin.file for binding in syntax.read(files).bindings}
+    rows = [row for name, row in SHRUNK.items() if syntax.SHIPPED / name in read]
+    return rows[-1].bindings(Path.cwd() / "shrunk-data") if rows else []
+
+
+def apply_to_run():
+    """Makes `expkit.run` shrink shipped configs, for the rest of this process."""
+    run = expkit.run
+
+    def listed(value):
+        return [value] if isinstance(value, str | Path) else list(value or ())
+
+    def shrunk_run(gin_files=(), bindings=(), *arguments, **options):
+        return run(gin_files, [*bindings_for(listed(gin_files)), *listed(bindings)], *arguments, **options)
+
+    expkit.run = shrunk_run
