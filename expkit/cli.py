@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import sys
 import traceback
 from collections.abc import Sequence
@@ -100,5 +101,7 @@ def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does: a job's locale may be ASCII.
     signals.leave_on_second_interrupt()
     sys.exit(execute(sys.argv[1:]))

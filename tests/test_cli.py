@@ -121,6 +121,10 @@ def test_list_shows_every_name_with_the_users_own(workdir, capsys):
     assert set(workdir.rglob("*")) <= {workdir / "runs"}
 
 
+def test_list_works_in_an_ascii_locale(cli):
+    assert "3\\xd73" in cli("--mode=list", setup="import sys; sys.stdout.reconfigure(encoding='ascii')").stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "code"), [(["--help"], 0), (toy("DATA_DIR=/data"), 2), (["--gin_file=absent.gin"], 2)]
 )

@@ -61,6 +61,8 @@ class _Reader:
             text = path.read_text("utf-8-sig", errors="surrogateescape")
         except OSError as error:
             raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
+        if not text.strip():
+            raise UsageError(f"{path}: this file is empty. Has it been saved?")
         if "\0" in text:
             raise UsageError(f"{path}:1: this is UTF-16 or binary data. Save the file as UTF-8.")
         self.read_text(text, path, (*parents, path))
@@ -160,6 +162,8 @@ def _advice(line: str, is_flag: bool) -> str:
     if unquoted := re.fullmatch(r"""include\s+([^'"]+)""", code):
         return f"\nA file name needs quotes: include {unquoted[1]!r}"
     key, _, value = (part.strip() for part in code.partition("="))
+    if code.endswith("="):
+        return "\nThe value is missing. If it comes from a shell variable, is that set?"
     if not value or re.search(r"""^[@%]|['"]""", value):
         return ""
     if literal := {"true": "True", "false": "False", "none": "None", "null": "None"}.get(value.lower()):

@@ -33,6 +33,10 @@ def test_another_encoding_is_refused_where_it_matters(content):
     assert "Save the file as UTF-8" in refusal(files=["simclr.gin", "saved.gin"])
 
 
+def test_an_empty_file_is_refused():
+    assert "overrides.gin: this file is empty" in refusal(files=["simclr.gin", write("overrides.gin", "")])
+
+
 def test_home_and_spaces_in_paths(workdir, monkeypatch):
     monkeypatch.setenv("HOME", str(workdir / "my home"))
     write("my home/my base.gin", "include 'simclr.gin'\nExperiment.mirror = '~/my copy'")

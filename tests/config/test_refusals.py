@@ -46,7 +46,7 @@ WRONG = {
     "Experiment.batch_size = 2 * 64": "Write one number",
     "Experiment.precision = \u2018float32\u2019": "U+2018",
     "model.convnet.widths = [8, 8": "never closed",
-    "Experiment.seed =": "",
+    "Experiment.seed =": "The value is missing",
     "Experiment.seed 1": "",
     "include 'simclr_cifar.gin'": "Did you mean 'simclr_cifar10.gin'?",
     "include simclr.gin": "needs quotes",
