@@ -1,0 +1,139 @@
+"""Runs the examples in README.md and docs/, and checks their links.
+
+Each page starts in an empty directory, and its fenced blocks are taken in order:
+
+- A block whose first line is a comment with only a file name, such as `# spirals.py`, is written to that file.
+- In a `bash` block, each `expkit ...` or `python run.py ...` command is run and must exit with 0. One that ends in `&`
+  runs beside those after it, to the end of the block. Commands that install, or that start other programs (`SKIPPED`),
+  are left out. Any other, such as `cp` or `rm`, runs in bash.
+- A `python` block is executed in a process of its own, after the page's earlier `python` blocks.
+- Other blocks, such as gin fragments and sample output, are not run.
+
+A config that is or includes a shipped one is made small by its row in tests/shrunk.py, in commands and in `expkit.run`.
+The row's bindings come first, so the example's own win.
+
+An HTML comment on the line before a block changes this:
+
+    <!-- fails: TEXT -->        Its commands must exit with 2, and print TEXT.
+    <!-- not run: REASON -->    It is left out.
+"""
+
+import dataclasses
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from expkit import experiment
+from expkit.cli import _define_flags
+from expkit.config.factory import is_required
+from expkit.config.spec import as_written
+from expkit.config.statements import render
+from expkit.config.types import marker
+from expkit.parameters import Role
+from expkit.request import MODES
+from tests import shrunk
+
+ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
+SKIPPED = re.compile(r"(\S*/)?(make|pip|git|tensorboard|source|\.|python3? -m (venv|pip))\s|\.ci/run")
+EXPKIT = re.compile(r"(\S*/)?(expkit|python3? run\.py)\s")
+BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n+)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+PYTHON = """
+from tests import shrunk
+shrunk.apply_to_run()
+exec(compile({code!r}, {page!r}, "exec"), {{"__name__": "__main__"}})
+import os, sys
+sys.stdout.flush()
+os._exit(0)
+"""
+
+
+@dataclasses.dataclass
+class Block:
+    language: str
+    text: str
+    failure: str | None
+
+    @property
+    def file(self):
+        named = re.match(r"# ([\w./-]+\.\w+)\n", self.text)
+        return named and Path(named[1])
+
+    @property
+    def commands(self):
+        lines = (line.strip() for line in self.text.replace("\\\n", " ").splitlines())
+        return [line for line in lines if line and not line.startswith("#") and not SKIPPED.match(line)]
+
+
+def blocks(page):
+    for comment, language, text in BLOCK.findall((ROOT / page).read_text("utf-8")):
+        note, _, detail = comment.partition(": ")
+        assert not comment or (note in ("fails", "not run") and detail), f"{page}: unknown comment {comment!r}"
+        if note != "not run":
+            assert language in ("bash", "python") or not EXPKIT.match(text), f"{page}: mark as bash:\n{text}"
+            yield Block(language, text, detail or None)
+
+
+def run_commands(block, start):
+    beside = []
+    for command in block.commands:
+        program = EXPKIT.match(command)
+        if not program:
+            subprocess.run(["bash", "-ec", command], check=True, timeout=240)
+            continue
+        arguments = shlex.split(command[program.end() :], comments=True)
+        in_background = arguments[-1] == "&"
+        files = [argument.partition("=")[2] for argument in arguments if argument.startswith("--gin_file=")]
+        small = [f"--gin_bindings={binding}" for binding in shrunk.bindings_for(files)]
+        process = start(*small, *arguments[: -1 if in_background else None])
+        if in_background:
+            beside.append(process)
+        elif block.failure:
+            assert block.failure in process.wait(2).stderr
+        else:
+            process.wait(0)
+    for process in beside:
+        process.wait(0)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_work(page, start):
+    code = ""
+    for block in blocks(page):
+        if block.file:
+            block.file.parent.mkdir(parents=True, exist_ok=True)
+            block.file.write_text(block.text, "utf-8")
+        elif block.language == "bash":
+            run_commands(block, start)
+        elif block.language == "python":
+            code += block.text
+            start(setup=PYTHON.format(code=code, page=page)).wait(0)
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", path.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_relative_links_lead_somewhere(page):
+    path = ROOT / page
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", BLOCK.sub("", path.read_text("utf-8"))):
+        name, _, anchor = link.partition("#")
+        target = path.parent / name if name else path
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_reference_has_every_flag_mode_and_setting():
+    text = (ROOT / "docs/configs.md").read_text("utf-8")
+    for name in (*MODES, *(f"--{flag}" for flag in _define_flags() if len(flag) > 1)):
+        assert f"`{name}`" in text
+    for name, parameter in experiment.COMPONENT.parameters.items():
+        default = "required" if is_required(parameter) else f"`{render(as_written(parameter.default))}`"
+        role = marker(parameter, Role)
+        assert f"| `{name}` | {default} | {'training' if role is None else role.name.lower()} |" in text
