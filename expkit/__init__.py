@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from expkit.errors import ExpkitError, Preempted, RunError, UsageError
+from expkit.memory import remembered
 from expkit.registry import register
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from expkit.randomness import Random
     from expkit.runner import run
     from expkit.task import Step, Task
+    from expkit.trained import Trained, load, rebuild
     from expkit.training.actions import Action
 
 __all__ = [
@@ -29,8 +31,12 @@ __all__ = [
     "Source",
     "Step",
     "Task",
+    "Trained",
     "UsageError",
+    "load",
+    "rebuild",
     "register",
+    "remembered",
     "run",
 ]
 
@@ -44,6 +50,9 @@ _HOMES = {
     "Source": "data.source",
     "Step": "task",
     "Task": "task",
+    "Trained": "trained",
+    "load": "trained",
+    "rebuild": "trained",
     "run": "runner",
 }
 

@@ -95,6 +95,11 @@ def inline(numbers: Mapping[str, float]) -> str:
     return "  ".join(f"{name.removeprefix('train/')} {number(value)}" for name, value in numbers.items())
 
 
+def headline(scores: Mapping[str, float]) -> dict[str, float]:
+    """Leaves out breakdowns, which are named `<set>/<metric>/<part>`: a thousand classes do not fit on a console."""
+    return {name: value for name, value in scores.items() if name.count("/") < 2}
+
+
 def columns(rows: Mapping[str, object]) -> str:
     width = max(map(len, rows), default=0)
     return "\n".join(f"  {name:<{width}}  {value}" for name, value in rows.items())

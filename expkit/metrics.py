@@ -23,4 +23,8 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def result(self) -> dict[str, float]:
-        """Returns figures by name, without the name of the evaluation set."""
+        """Returns figures by name, without the name of the set. A breakdown is named as in `recall/<class>`."""
+
+    def files(self) -> dict[str, bytes]:
+        """Returns pictures and tables by file name. They are stored with the result, and PNGs go to TensorBoard."""
+        return {}

@@ -44,7 +44,7 @@ def _evaluate_last_step(trainer: Trainer, spec: Spec, run: RunDirectory) -> Resu
         if trainer.step in scorer.results.steps():
             return scorer.results.read(trainer.step)
         if trainer.loop:
-            return scorer.record(trainer.step, trainer.loop.scores or trainer.loop.evaluator.run())
+            return scorer.record(trainer.step, trainer.loop.evaluation or trainer.loop.evaluator.run())
         return scorer.score(checkpoints.path(run, trainer.step))
 
 
@@ -62,8 +62,7 @@ def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
 def export(request: Request, spec: Spec, run: RunDirectory) -> Result:
     """Exports a checkpoint to export/saved_model."""
     checkpoint = Checkpoint.read(checkpoints.find(run, request.checkpoint or "latest"), ["model"])
-    session = Session(spec, checkpoint.data)
-    checkpoint.restore({"model": session.model.variables})
+    session = Session.restored(spec, checkpoint)
     with run.lock("export"):
         session.exporter.write(run.saved_model, checkpoint.step)
     return {"global_step": checkpoint.step}

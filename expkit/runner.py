@@ -13,7 +13,7 @@ from expkit.request import DEFAULT_EVAL_TIMEOUT, Request
 from expkit.runs import naming
 from expkit.runs.directory import EARLY, RunDirectory
 from expkit.runs.patience import Patience
-from expkit.runs.results import Result
+from expkit.runs.results import Result, Results
 
 log = logging.getLogger(__name__)
 
@@ -129,6 +129,7 @@ def _present(result: Result, directory: RunDirectory) -> Result:
     places = {
         "run": directory.path,
         "config": directory.operative_config,
+        "details": Results(directory).details(int(result["global_step"])),
         "checkpoints": directory.checkpoints,
         "best": directory.best,
         "export": directory.saved_model,
@@ -137,6 +138,6 @@ def _present(result: Result, directory: RunDirectory) -> Result:
     rows = {name: str(path) for name, path in places.items() if path.exists()}
     if "curves" in rows:
         rows["curves"] = shlex.join(["tensorboard", "--logdir", rows["curves"]])
-    figures = console.columns({name: console.number(value) for name, value in result.items()})
+    figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
     print(f"\nResult\n{figures}\n\nFiles\n{console.columns(rows)}", flush=True)
     return result

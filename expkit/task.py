@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -47,7 +48,18 @@ class Task(abc.ABC):
         `train/<name>`.
         """
 
-    def evaluate(self, model: keras.Model, batch: Features, random: Random) -> Features:
+    def initialize(self, model: keras.Model) -> dict[str, Any] | None:
+        """Sets a fresh run's weights, and returns a JSON description of where they came from. A resume skips it."""
+        return None
+
+    def after_update(self, model: keras.Model, step: Step) -> None:
+        """Changes variables that gradients do not, such as a moving-average network. Runs in replica context.
+
+        Every replica must assign the same values.
+        """
+        return
+
+    def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
         """Returns results for each example, [batch, ...]. Runs in replica context.
 
         Results that no metric reads must be one number per example, and are averaged into `<set>/<name>`. The last
@@ -59,8 +71,12 @@ class Task(abc.ABC):
         """Returns fresh metrics for one pass over one evaluation set."""
         return ()
 
-    def prepare(self, example: Features, random: Random, training: bool) -> Features:
-        """Brings one example to a fixed shape, in the input pipeline; `random` has one row.
+    def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
+        """Returns further scores and files from those of all sets, such as a mean over several sets."""
+        return {}, {}
+
+    def prepare(self, example: Features, rng: Random, training: bool) -> Features:
+        """Brings one example to a fixed shape, in the input pipeline; `rng` has one row.
 
         Called for data whose examples differ in size, which could not be batched otherwise. All other augmentation
         is faster in `loss`, on whole batches.
@@ -83,3 +99,7 @@ class Task(abc.ABC):
         """Returns the export's outputs by name, from raw inputs: preprocessing belongs here."""
         outputs = model(next(iter(inputs.values())) if len(inputs) == 1 else inputs, training=False)
         return dict(outputs) if isinstance(outputs, dict) else {"output": outputs}
+
+    def extend_export(self, module: tf.Module, model: keras.Model) -> None:
+        """Adds attributes to the object that `tf.saved_model.load` returns, such as a `__call__`."""
+        return

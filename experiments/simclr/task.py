@@ -99,10 +99,10 @@ class SimCLR(Task):
             )
         return keras.Model(image, outputs, name="simclr")
 
-    def prepare(self, example: Features, random: Random, training: bool) -> Features:
+    def prepare(self, example: Features, rng: Random, training: bool) -> Features:
         image = example["image"]
         if training:
-            crops = {_TRAINING_CROPS: tf.stack([self._views.crop_example(image, self._size, random) for _ in "ab"])}
+            crops = {_TRAINING_CROPS: tf.stack([self._views.crop_example(image, self._size, rng) for _ in "ab"])}
         else:
             crops = {_EVALUATION_CROP: evaluation_crop(image[None], self._size)[0]}
         return crops | ({"label": example["label"]} if "label" in example else {})
@@ -129,7 +129,7 @@ class SimCLR(Task):
             loss += logs["supervised_loss"]
         return loss, logs
 
-    def evaluate(self, model: keras.Model, batch: Features, random: Random) -> Features:
+    def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
         crops = batch[_EVALUATION_CROP] if _EVALUATION_CROP in batch else evaluation_crop(batch["image"], self._size)
         outputs = model(to_unit(crops), training=False)
         results = {"regularization_loss": tf.fill(tf.shape(crops)[:1], self._decay(model))}
@@ -168,10 +168,10 @@ class SimCLR(Task):
             raise UsageError("task.simclr.image_size must be set, because the images differ in size.")
         return (height, width), spec.shape[2]
 
-    def _two_views(self, batch: Features, random: Random) -> list[tf.Tensor]:
+    def _two_views(self, batch: Features, rng: Random) -> list[tf.Tensor]:
         if _TRAINING_CROPS in batch:
-            return [self._views.view_of_crops(crops, random) for crops in tf.unstack(batch[_TRAINING_CROPS], axis=1)]
-        return [self._views.view(batch["image"], self._size, random) for _ in "ab"]
+            return [self._views.view_of_crops(crops, rng) for crops in tf.unstack(batch[_TRAINING_CROPS], axis=1)]
+        return [self._views.view(batch["image"], self._size, rng) for _ in "ab"]
 
     def _decay(self, model: keras.Model) -> tf.Tensor:
         if not self._weight_decay:

@@ -23,6 +23,8 @@ def steps(run: RunDirectory) -> list[int]:
 
 def find(run: RunDirectory, choice: str) -> Path:
     """Returns the folder of the checkpoint `latest`, `best` or `<step>`."""
+    if not re.fullmatch(r"latest|best|[0-9]+", choice):
+        raise UsageError(f"A checkpoint is 'latest', 'best' or the number of a step, not {choice!r}.")
     have = steps(run)
     best = best_step(run)
     if choice == "best":

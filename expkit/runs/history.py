@@ -47,6 +47,7 @@ def set_aside_after(run: RunDirectory, step: int) -> Path | None:
             stack.enter_context(results.lock())
         newer = [checkpoints.path(run, saved) for saved in checkpoints.steps(run)[::-1] if saved > step]
         later = [results.path(done) for results in evaluations for done in results.steps() if done > step]
+        later += [path for results in evaluations for path in _details_after(results, step)]
         later += [run.best] if (checkpoints.best_step(run) or 0) > step else []
         later += [run.export] if newer and run.export.exists() else []
         if not (newer or later):
@@ -65,6 +66,10 @@ def set_aside_after(run: RunDirectory, step: int) -> Path | None:
             move_aside(run, path, folder)
         checkpoints.forget_deleted_after(run, step)
         return folder
+
+
+def _details_after(results: Results, step: int) -> list[Path]:
+    return [results.details(done) for done in results.steps() if done > step and results.details(done).exists()]
 
 
 def new_aside_folder(run: RunDirectory, reason: str) -> Path:

@@ -34,6 +34,10 @@ class Results:
     def path(self, step: int) -> Path:
         return self.folder / f"result_{step}.json"
 
+    def details(self, step: int) -> Path:
+        """Returns the folder for the pictures and tables of a result."""
+        return self.folder / "details" / f"step-{step}"
+
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"result_(\d+)\.json", path.name) for path in self.folder.glob("result_*.json"))
         return sorted(int(name[1]) for name in names if name)
@@ -41,7 +45,12 @@ class Results:
     def read(self, step: int) -> Result:
         return {key: math.nan if value is None else value for key, value in atomic.read_json(self.path(step)).items()}
 
-    def write(self, step: int, scores: Mapping[str, float]) -> Result:
+    def write(self, step: int, scores: Mapping[str, float], files: Mapping[str, bytes]) -> Result:
+        for name, content in files.items():
+            path = self.details(step) / name
+            atomic.recover(path.parent, path.name)
+            with atomic.staged(path) as draft:
+                draft.write_bytes(content)
         result = {"global_step": step, **scores}
         atomic.recover(self.folder, "result*.json")
         # The marker goes last: a kill in between repeats the evaluation instead of leaving result.json behind.

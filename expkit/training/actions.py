@@ -16,9 +16,9 @@ from expkit.parameters import Fraction, NonNegativeFloat, NonNegativeInt, Positi
 from expkit.registry import register
 from expkit.runs import atomic, history
 from expkit.runs.directory import RunDirectory
-from expkit.training.checkpoint import Checkpoint
+from expkit.training.building import expect
 from expkit.training.events import Events
-from expkit.training.session import Session, expect
+from expkit.training.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -147,13 +147,26 @@ class KeepBest(_Watching):
             if not self.improves(score, best and best["value"]):
                 return
             with atomic.staged(run.best) as draft:
-                weights = Checkpoint.capture(control.step, session.data, {}, {"model": session.model.variables})
+                weights = session.capture(control.step, {}, {"model": session.model.variables})
                 weights.write(draft / "checkpoint")
                 if self.export:
                     session.exporter.write(draft / "saved_model", control.step)
                 record = {"step": control.step, "metric": self.metric, "direction": self.direction, "value": score}
                 atomic.write_json(draft / "best.json", record)
         log.info("Step %d is the best so far: %s %.6g.", control.step, self.metric, score)
+
+
+@register("action", "export_each", operating=True)
+class ExportEach(Action):
+    """Exports every step that is evaluated, by the trainer or a watcher, to export/step-<step>/."""
+
+    follows_watcher = True
+
+    def __call__(self, results: Mapping[str, float], control: Control) -> None:
+        folder = control.run.export / f"step-{control.step}"
+        if any(name.endswith("/examples") and not name.startswith("train/") for name in results):
+            with control.run.lock("export"):
+                control.session.exporter.write(folder / "saved_model", control.step)
 
 
 @register("action", "early_stopping")

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
+from expkit.memory import Memory
 from expkit.runs import atomic, record
 from expkit.runs.checkpoints import MANIFEST
 
@@ -38,18 +39,22 @@ class Checkpoint:
         data: The training set that it has seen.
         state: What the loop and its actions remember, as JSON values.
         tensors: For each group of variables, such as `model`, their paths and values in order.
+        memory: What the task has asked to be `remembered`.
     """
 
     step: int
     data: DataInfo
     state: dict[str, Any]
     tensors: dict[str, list[tuple[str, Any]]]
+    memory: Memory
 
     @classmethod
-    def capture(cls, step: int, data: DataInfo, state: dict[str, Any], variables: Variables) -> "Checkpoint":
+    def capture(
+        cls, step: int, data: DataInfo, state: dict[str, Any], variables: Variables, memory: Memory | None = None
+    ) -> "Checkpoint":
         """Takes the values as they are now. This copies nothing: TensorFlow copies a buffer before changing it."""
         tensors = {name: [(v.path, v.value.read_value()) for v in group] for name, group in variables.items()}
-        return cls(step, data, state, tensors)
+        return cls(step, data, state, tensors, memory or {})
 
     def write(self, folder: Path) -> None:
         """Writes a TensorFlow checkpoint, which gets the name `folder` only once it is complete."""
@@ -66,8 +71,9 @@ class Checkpoint:
         manifest = {
             "format_version": record.FORMAT_VERSION,
             "step": self.step,
-            "data": _data_to_json(self.data),
+            "data": data_to_json(self.data),
             "state": self.state,
+            "memory": self.memory,
             "variables": entries,
         }
         with atomic.staged(folder) as draft, tf.device("CPU"):
@@ -99,7 +105,7 @@ class Checkpoint:
             raise RunError(f"{folder} could not be read: {_reason(error)}") from None
         except (FileNotFoundError, ValueError, KeyError, TypeError, tf.errors.OpError) as error:
             raise Damaged(f"The checkpoint {folder} is damaged: {_reason(error)}") from None
-        return cls(manifest["step"], _data_from_json(manifest["data"]), manifest["state"], tensors)
+        return cls(manifest["step"], data_from_json(manifest["data"]), manifest["state"], tensors, manifest["memory"])
 
     def restore(self, variables: Variables) -> None:
         """Assigns every one of `variables`, or none if they differ from those saved in name, shape or dtype."""
@@ -159,11 +165,11 @@ def _reason(error: Exception) -> str:
     return error.message.rpartition("}} ")[2] if isinstance(error, tf.errors.OpError) else str(error)
 
 
-def _data_to_json(data: DataInfo) -> dict[str, Any]:
+def data_to_json(data: DataInfo) -> dict[str, Any]:
     features = {name: {"shape": spec.shape.as_list(), "dtype": spec.dtype.name} for name, spec in data.features.items()}
     return {**vars(data), "features": features}
 
 
-def _data_from_json(stored: dict[str, Any]) -> DataInfo:
+def data_from_json(stored: dict[str, Any]) -> DataInfo:
     features = {name: tf.TensorSpec(spec["shape"], spec["dtype"]) for name, spec in stored["features"].items()}
     return DataInfo(**{**stored, "features": features, "class_names": tuple(stored["class_names"])})

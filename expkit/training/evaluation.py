@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +16,13 @@ from expkit.task import Task
 from expkit.tracing import user_code
 from expkit.training import replica
 from expkit.training.session import Session
+
+
+class Evaluation(NamedTuple):
+    """`<set>/<metric>` and `<set>/examples` for every set, and the metrics' files as `<set>/<file name>`."""
+
+    scores: dict[str, float]
+    files: dict[str, bytes]
 
 
 class Evaluator:
@@ -30,21 +38,25 @@ class Evaluator:
         self._step = tf.function(self._global_step)
         self._dataset = functools.cache(self._distribute)
 
-    def run(self, most_examples: int | None = None) -> dict[str, float]:
-        """Returns `<set>/<metric>` and `<set>/examples` for every set."""
+    def run(self, most_examples: int | None = None) -> Evaluation:
         experiment = self._session.experiment
         limits = [most_examples, experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size]
         scores: dict[str, float] = {}
+        files: dict[str, bytes] = {}
         for name, source in self._session.eval_sources.items():
             examples = min(limit for limit in (source.info.examples, *limits) if limit)
+            metrics = self._session.task.metrics()
             with data.reading(source):
-                figures = _aggregate(self._results(name, examples), self._session.task.metrics())
+                figures = _aggregate(self._results(name, examples), metrics)
             scores |= {f"{name}/{metric}": value for metric, value in {**figures, "examples": examples}.items()}
-        return scores
+            if most_examples is None:  # Drawing takes time, and a sample's files would be thrown away.
+                files |= {f"{name}/{file}": content for metric in metrics for file, content in metric.files().items()}
+        summary, more_files = self._session.task.summarize(scores)
+        return Evaluation(scores | summary, files | more_files)
 
     def sample(self) -> dict[str, float]:
         """Evaluates one batch of each set, which shows the names of the scores and any error."""
-        return self.run(self._batch_size)
+        return self.run(self._batch_size).scores
 
     def _results(self, name: str, examples: int) -> Iterator[dict[str, np.ndarray]]:
         with console.progress(f"Evaluating {name}", 0, examples) as show:

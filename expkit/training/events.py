@@ -54,10 +54,16 @@ class Events:
         pixels = np.rint(255 * np.nan_to_num(strip).clip(0, 1)).astype(np.uint8)
         png = io.BytesIO()
         Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]).save(png, "PNG")
-        image = summary_pb2.Summary.Image(
-            height=pixels.shape[0], width=pixels.shape[1], encoded_image_string=png.getvalue()
-        )
-        self._write(step, summary=summary_pb2.Summary(value=[summary_pb2.Summary.Value(tag=tag, image=image)]))
+        self.pictures(step, {f"{tag}.png": png.getvalue()})
+
+    def pictures(self, step: int, files: Mapping[str, bytes]) -> None:
+        """Shows those of `files` that are PNG images."""
+        for name, content in files.items():
+            if name.endswith(".png"):
+                width, height = Image.open(io.BytesIO(content)).size
+                image = summary_pb2.Summary.Image(height=height, width=width, encoded_image_string=content)
+                value = summary_pb2.Summary.Value(tag=name.removesuffix(".png"), image=image)
+                self._write(step, summary=summary_pb2.Summary(value=[value]))
 
     def graph(self, graph: Any) -> None:
         self._write(0, graph_def=graph.as_graph_def().SerializeToString())

@@ -1,5 +1,8 @@
 """Writes the model as a SavedModel that TensorFlow alone can load."""
 
+import logging
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,8 @@ from expkit.errors import RunError
 from expkit.runs import atomic
 from expkit.task import Task
 from expkit.tracing import user_code
+
+log = logging.getLogger(__name__)
 
 
 class Exporter:
@@ -29,11 +34,13 @@ class Exporter:
 
         self._module: Any = tf.Module()
         self._module.weights = [variable.value for variable in model.variables]
+        self._module.class_names = tf.Variable(list(data.class_names), dtype=tf.string, trainable=False)
+        task.extend_export(self._module, model)
         self._module.serve = tf.function(serve)
         self._signature = self._module.serve.get_concrete_function(**inputs)
 
     def write(self, folder: Path, step: int) -> None:
-        """Replaces `folder` in one move; the caller is its only writer. The config and the step are stored inside it."""
+        """Replaces `folder` in one move, and model.keras beside it. The caller is their only writer."""
         for copy, variable in zip(self._model.variables, self._trained.variables, strict=True):
             copy.assign(variable.numpy())
         atomic.recover(folder.parent, folder.name)
@@ -44,3 +51,15 @@ class Exporter:
                 raise RunError(f"{folder} could not be written: {error.message}") from None
             (draft / "operative_config.gin").write_text(self._config, "utf-8")
             atomic.write_json(draft / "export.json", {"step": step, "class_names": self._data.class_names})
+        self._write_keras(folder.with_name("model.keras"))
+
+    def _write_keras(self, path: Path) -> None:
+        atomic.recover(path.parent, path.name)
+        with tempfile.TemporaryDirectory() as scratch:  # Keras insists on the suffix, which a draft does not have.
+            try:
+                self._model.save(saved := Path(scratch, path.name))
+            except (NotImplementedError, TypeError) as error:
+                log.warning("%s was not written, since Keras cannot serialise the model: %s", path.name, error)
+                return
+            with atomic.staged(path) as draft:
+                shutil.copyfile(saved, draft)

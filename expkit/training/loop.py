@@ -10,7 +10,7 @@ from expkit.errors import Preempted, UsageError
 from expkit.training import actions, audit
 from expkit.training.cadence import Cadence
 from expkit.training.checkpoint import Checkpoint, Variables
-from expkit.training.evaluation import Evaluator
+from expkit.training.evaluation import Evaluation, Evaluator
 from expkit.training.reporter import Reporter
 from expkit.training.saver import Saver
 from expkit.training.session import Session
@@ -27,7 +27,8 @@ class Loop:
     review. So training can be interrupted anywhere, in a long evaluation too, and nothing is skipped.
 
     Attributes:
-        scores: Of the evaluation at the current step, if there was one.
+        evaluation: Of the current step, if it had one.
+        parent: Where a fresh run's weights came from, as its task says.
     """
 
     def __init__(self, session: Session, checkpoint: Checkpoint | None) -> None:
@@ -35,7 +36,8 @@ class Loop:
         self.cadence = Cadence(session.experiment, session.budget)
         self.evaluator = Evaluator(session)
         self.actions = actions.build(session)
-        self.scores: dict[str, float] = {}
+        self.evaluation: Evaluation | None = None
+        self.parent = None if checkpoint else session.task.initialize(session.model)
         update = Update(session)
         self.variables: Variables = {"model": session.model.variables, "optimizer": update.variables}
         self.step = checkpoint.step if checkpoint else 0
@@ -73,20 +75,21 @@ class Loop:
             logs = self.stepper.run(self.step, count, control.rate_scale)
         self.cadence.note_speed(count, time.perf_counter() - started)
         self.step += count
-        self.scores = {}
+        self.evaluation = None
         states = {name: _copy(action.state, name) for name, action in self.actions.items()}
         self.state = {"logs": logs, "rate_scale": control.rate_scale, "actions": states}
 
     def _review(self, reporter: Reporter, control: actions.Control) -> None:
         if self.cadence.evaluates(self.step):
-            self.scores = self.evaluator.run()
-        reporter.step(self.step, self.state["logs"], self.scores)
+            self.evaluation = self.evaluator.run()
+        scores, files = self.evaluation or Evaluation({}, {})
+        reporter.step(self.step, self.state["logs"], scores, files)
         control.step = self.step
-        actions.call(self.actions, self.state["logs"] | self.scores, control)
+        actions.call(self.actions, self.state["logs"] | scores, control)
 
     def _save(self, saver: Saver) -> None:
         if self._saved_step != self.step:
-            saver.save(Checkpoint.capture(self.step, self.session.data, self.state, self.variables))
+            saver.save(self.session.capture(self.step, self.state, self.variables))
             self._saved_step = self.step
             self.cadence.note_save()
 

@@ -72,11 +72,12 @@ class Reporter(contextlib.ExitStack):
         if self._profiler and step + count >= last:
             self._profiler.close()
 
-    def step(self, step: int, logs: dict[str, float], scores: dict[str, float]) -> None:
-        """Records a step's logs, and the scores of its evaluation if it had one."""
+    def step(self, step: int, logs: dict[str, float], scores: dict[str, float], files: dict[str, bytes]) -> None:
+        """Records a step's logs, and the scores and pictures of its evaluation if it had one."""
         budget = self._session.budget
         history.append(self._run, step, logs | scores)
         self.events.scalars(step, logs | scores)
+        self.events.pictures(step, files)
         line = f"step {step}/{budget.total_steps}  {console.inline(logs)}"
         if self._steps:
             # Not in metrics.jsonl, which is the same file whenever and wherever the run was made.
@@ -88,7 +89,7 @@ class Reporter(contextlib.ExitStack):
         self._show(note=f"loss {console.number(logs[LOSS])}")
         log.info("%s", line, extra={"file_only": console.errors.is_terminal})
         if scores:
-            log.info("step %d  %s", step, console.inline(scores))
+            log.info("step %d  %s", step, console.inline(console.headline(scores)))
         for variable, gradient in zip(self._session.model.trainable_variables, self._stepper.gradients, strict=False):
             self.events.histogram(step, f"weights/{variable.path}", variable.numpy())
             self.events.histogram(step, f"gradients/{variable.path}", gradient.numpy())

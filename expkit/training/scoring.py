@@ -18,7 +18,7 @@ from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.training import actions
 from expkit.training.checkpoint import Checkpoint
-from expkit.training.evaluation import Evaluator
+from expkit.training.evaluation import Evaluation, Evaluator
 from expkit.training.events import Events
 from expkit.training.session import Session
 
@@ -45,13 +45,16 @@ class Scorer(contextlib.ExitStack):
     def score(self, folder: Path) -> Result:
         """Evaluates the checkpoint in `folder`. The caller holds the lock of `results`."""
         checkpoint = Checkpoint.read(folder, ["model"])
-        self._session = self._session or Session(self._spec, checkpoint.data)
-        checkpoint.restore({"model": self._session.model.variables})
+        if self._session:
+            self._session.restore(checkpoint)
+        else:
+            self._session = Session.restored(self._spec, checkpoint)
         return self.record(checkpoint.step, self._evaluator.run())
 
-    def record(self, step: int, scores: dict[str, float]) -> Result:
+    def record(self, step: int, evaluation: Evaluation) -> Result:
         """Records the scores of the weights that the model has now."""
         assert self._session
+        scores, files = evaluation
         if self._overrides:
             heading = f"# Differs from the training config in:\n#   {self._listed(chr(10) + '#   ')}\n\n"
             for name, defaults in ((self._run.config.name, False), (self._run.operative_config.name, True)):
@@ -61,8 +64,9 @@ class Scorer(contextlib.ExitStack):
             actions.check_metrics(watching, scores)
             actions.call(watching, scores, actions.Control(self._run, self._session, self._events, step))
         self._events.scalars(step, scores)
-        result = self.results.write(step, scores)
-        log.info("Evaluated step %d  %s", step, console.inline(scores))
+        self._events.pictures(step, files)
+        result = self.results.write(step, scores, files)
+        log.info("Evaluated step %d  %s", step, console.inline(console.headline(scores)))
         return result
 
     @functools.cached_property

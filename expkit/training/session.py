@@ -5,8 +5,8 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -17,21 +17,20 @@ from expkit.config.spec import Spec
 from expkit.data import DataInfo, Source
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
+from expkit.memory import Memory
 from expkit.task import Task
+from expkit.training import building
+from expkit.training.building import expect
+from expkit.training.checkpoint import Checkpoint, Variables
 from expkit.training.export import Exporter
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 
 class Session:
-    """Builds each part when it is first needed.
+    """Builds each part when it is first needed. `memory` and `data` come from a checkpoint."""
 
-    Given the `data` that a checkpoint was trained on, it builds the model without opening the training set.
-    """
-
-    def __init__(self, spec: Spec, data: DataInfo | None = None) -> None:
+    def __init__(self, spec: Spec, memory: Memory | None = None, data: DataInfo | None = None) -> None:
         self.spec = spec
         self.experiment: Experiment = spec.root()
         # First, since devices can be arranged only until TensorFlow runs an op.
@@ -41,6 +40,7 @@ class Session:
             tf.config.experimental.enable_op_determinism()
         else:
             tf_config.disable_op_determinism()
+        self.memory = memory or {}
         self._data = data
 
     @functools.cached_property
@@ -102,19 +102,23 @@ class Session:
     def _build(
         self, precision: str, scope: Callable[[], contextlib.AbstractContextManager[Any]]
     ) -> tuple[Task, keras.Model]:
-        """Returns a new task and its model, with the same names and initial values each time."""
         data = self.data
-        keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(self.experiment.seed)
-        with _policy(precision), scope():
-            task = expect(self.experiment.task, Task)
-            model = task.build(data)
-        if not isinstance(model, keras.Model) or not model.built:
-            raise UsageError(
-                f"{type(task).__name__}.build must return a keras.Model that is built: make it from keras.Input, "
-                "or call it once on an example."
-            )
-        return task, model
+        with building.policy(precision), scope():
+            return building.build(self.experiment, data, self.memory)
+
+    def capture(self, step: int, state: dict[str, Any], variables: Variables) -> Checkpoint:
+        return Checkpoint.capture(step, self.data, state, variables, self.memory)
+
+    @classmethod
+    def restored(cls, spec: Spec, checkpoint: Checkpoint) -> "Session":
+        """Returns a session whose model has the checkpoint's weights. It never opens the training set."""
+        session = cls(spec, checkpoint.memory, checkpoint.data)
+        session.restore(checkpoint)
+        return session
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.restore({"model": self.model.variables})
 
     def distribute(self, batches: Callable[[tf.distribute.InputContext], tf.data.Dataset]) -> Iterable[Any]:
         """Returns what `strategy.run` takes, from a function that gives one input pipeline's per-replica batches."""
@@ -142,25 +146,6 @@ class Session:
         if not source.info.examples:
             raise UsageError(f"{factory!r} has no examples.")
         return source
-
-
-def expect(factory: Any, kind: Callable[..., T], *arguments: Any) -> T:
-    """Calls a factory from the config, and checks what it returns."""
-    made = factory(*arguments)
-    assert isinstance(kind, type)
-    if not isinstance(made, kind):
-        raise UsageError(f"{factory!r} must return a {kind.__name__}, but it returned a {type(made).__name__}.")
-    return made
-
-
-@contextlib.contextmanager
-def _policy(name: str) -> Iterator[None]:
-    previous = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(name)
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(previous)
 
 
 def _abridge(names: tuple[str, ...]) -> str:

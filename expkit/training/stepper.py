@@ -106,10 +106,9 @@ class Stepper:
     def _replica_step(self, batch: data.Features, step: tf.Tensor, rate: tf.Tensor) -> Any:
         task, model = self._session.task, self._session.model
         replica.reseed_layers(model, self._session.experiment.seed, Purpose.TRAINING, step)
+        context = self._context(step, self._share)
         with tf.GradientTape() as tape:
-            loss, logs = _checked(
-                user_code(task.loss)(model, batch, self._context(step, self._share)), type(task).__name__
-            )
+            loss, logs = _checked(user_code(task.loss)(model, batch, context), type(task).__name__)
             loss = sum((tf.cast(penalty, loss.dtype) for penalty in model.losses), loss)
             objective = self._update.objective(loss)
         gradients = tape.gradient(objective, model.trainable_variables)
@@ -120,6 +119,7 @@ class Stepper:
             for variable, gradient in zip(self._watched(), gradients, strict=False)
         ]
         self._update.apply(gradients, rate)
+        user_code(task.after_update)(model, context)
         self.names = [LOSS, *(f"train/{name}" for name in logs), RATE]
         return tf.stack([tf.cast(value, tf.float32) for value in (loss, *logs.values())]), watched
 

@@ -55,6 +55,7 @@ class Trainer:
         self._goes_back = choice is not None and bool(self._checkpoint) and self.step < self.record.step
         self._changes = resume.weighty_changes(self.record, spec) if self.record.attempts else []
         if self._checkpoint:
+            self.session.memory = self._checkpoint.memory
             resume.require_consent(run, self._changes, allow_changes)
 
     @property
@@ -132,7 +133,8 @@ class Trainer:
         details = {**provenance.describe(session.spec.modules), **session.describe()}
         self._announce(changes, details)
         record.begin_attempt(
-            self.step, {**details, "changes": [_as_json(change) for change in changes], "parent": None}
+            self.step,
+            {**details, "changes": [_as_json(change) for change in changes], "parent": self.loop and self.loop.parent},
         )
         record.total_steps = session.budget.total_steps
         resume.clear_the_way(run, self.step, self._damaged, diverges=self._goes_back or bool(self._changes))

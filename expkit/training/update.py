@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from expkit.errors import UsageError
 from expkit.tracing import user_code
-from expkit.training.session import Session, expect
+from expkit.training.building import expect, fresh_names
+from expkit.training.session import Session
 
 # Keras applies these to each replica's share of the gradient, or keeps their result where no export would see it.
 _UNSOUND = ("use_ema", "gradient_accumulation_steps")
@@ -23,7 +24,7 @@ class Update:
         self._weights = session.model.trainable_variables
         self._schedule = experiment.schedule(experiment.learning_rate, session.budget)
         self._scaled = experiment.precision == "mixed_float16"
-        with session.strategy.scope():
+        with session.strategy.scope(), fresh_names():
             optimizer = expect(experiment.optimizer, keras.optimizers.Optimizer, experiment.learning_rate)
             for option in (*_UNSOUND, *_UNSOUND_ON_REPLICAS * (self._replicas > 1)):
                 if getattr(optimizer, option):
