@@ -3,9 +3,9 @@
 Each page starts in an empty directory, and its fenced blocks are taken in order:
 
 - A block whose first line is a comment with only a file name, such as `# spirals.py`, is written to that file.
-- In a `bash` block, each `expkit ...` or `python run.py ...` command is run and must exit with 0. One that ends in `&`
-  runs beside those after it, to the end of the block. Commands that install, or that start other programs (`SKIPPED`),
-  are left out. Any other, such as `cp` or `rm`, runs in bash.
+- In a `bash` block, or any that opens with one, each `expkit ...` or `python run.py ...` command is run and must exit
+  with 0. One that ends in `&` runs beside those after it, to the end of the block. Commands that install, or that start
+  other programs (`SKIPPED`), are left out. Any other, such as `cp` or `rm`, runs in bash.
 - A `python` block is executed in a process of its own, after the page's earlier `python` blocks.
 - Other blocks, such as gin fragments and sample output, are not run.
 
@@ -74,8 +74,7 @@ def blocks(page):
         note, _, detail = comment.partition(": ")
         assert not comment or (note in ("fails", "not run") and detail), f"{page}: unknown comment {comment!r}"
         if note != "not run":
-            assert language in ("bash", "python") or not EXPKIT.match(text), f"{page}: mark as bash:\n{text}"
-            yield Block(language, text, detail or None)
+            yield Block("bash" if EXPKIT.match(text) and language != "python" else language, text, detail or None)
 
 
 def run_commands(block, start):
