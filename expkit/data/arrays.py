@@ -43,6 +43,9 @@ class ArraySource(IndexedSource):
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
         return references.map(self.load)
 
+    def labels(self) -> np.ndarray:
+        return self._tensors["label"].numpy()
+
     @functools.cached_property
     def _tensors(self) -> Features:
         # Eager, so that graphs refer to the data instead of embedding it, which fails at 2 GB.

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 
+import numpy as np
 import tensorflow as tf
 
 Features = dict[str, tf.Tensor]
@@ -18,12 +19,18 @@ class DataInfo:
             uint8 [height, width, channels] and `label` is an int32 index into `class_names`.
         class_names: Empty for data without labels.
         fingerprint: Changes when the data does, and not when it moves. Empty if unknown.
+        division: For a split that was drawn from a pool of examples, 'pool/training part', each as a hash.
     """
 
     examples: int
     features: dict[str, tf.TensorSpec]
     class_names: tuple[str, ...] = ()
     fingerprint: str = ""
+    division: str = ""
+
+    def may_overlap(self, other: "DataInfo") -> bool:
+        """Tells whether the two come from one pool that was divided in two ways, as by different split seeds."""
+        return self.division != other.division and self.division.split("/")[0] == other.division.split("/")[0]
 
 
 class Source(abc.ABC):
@@ -54,6 +61,14 @@ class Source(abc.ABC):
         """Turns full batches of references into batches of examples. Called only if no size varies."""
         examples = references.unbatch().map(self.load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
         return examples.batch(batch_size, drop_remainder=True)
+
+    def labels(self) -> np.ndarray:
+        """Returns every example's `label`, in the order of `ordered`. Override it if loading them all is slow."""
+        references = self.ordered(self.info.examples, 256).unbatch()
+        labels = references.map(
+            lambda reference: self.load(reference)["label"], num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
+        )
+        return np.concatenate(list(labels.batch(4096).as_numpy_iterator()))
 
     def find_damage(self) -> str | None:
         """Returns a message naming a file that cannot be read, if there is one. Called once reading has failed."""

@@ -1,0 +1,90 @@
+"""A fraction of a labelled data set, for experiments with few labels."""
+
+import dataclasses
+import hashlib
+import logging
+from typing import Annotated
+
+import numpy as np
+import tensorflow as tf
+
+from expkit.data.catalog import share
+from expkit.data.faults import reading
+from expkit.data.indexed import IndexedSource
+from expkit.data.order import permutations
+from expkit.data.source import Features, Source
+from expkit.errors import UsageError
+from expkit.parameters import DatasetFactory, Range
+from expkit.randomness import fold
+from expkit.registry import register
+
+_log = logging.getLogger(__name__)
+
+# Keeps the choice apart from every stream that a run draws from an equal Experiment.seed.
+_STREAM = 0x5AB5E7
+_SCANNED_AT_ONCE = 256
+
+
+@register("dataset")
+def subset(
+    source: DatasetFactory,
+    fraction: Annotated[float, Range(above=0, at_most=1)] = 1.0,
+    seed: Annotated[int, Range(at_least=0, below=2**32)] = 0,
+    equal_classes: bool = False,
+) -> Source:
+    """A fraction of each class of another data set. With one seed, a smaller fraction lies within a larger one.
+
+    Args:
+        source: One labelled split.
+        fraction: Rounded for each class, to at least one example.
+        seed: Chooses the examples. `Experiment.seed` does not.
+        equal_classes: Take equally many of each class, or all that it has, instead of keeping their proportions.
+    """
+    whole = source()
+    if not isinstance(whole, Source):
+        raise UsageError(f"dataset.subset.source must give one split, and {source!r} does not.")
+    if fraction == 1 and not equal_classes:
+        return whole
+    label = whole.info.features.get("label")
+    if label is None or not whole.info.class_names or label.shape.rank != 0:
+        raise UsageError(f"dataset.subset takes a fraction of each class, but {source!r} has no class labels.")
+    with reading(whole):
+        labels = whole.labels()
+        chosen = _Subset(whole, _choose(labels, fraction, seed, equal_classes))
+    _log.info("Using %s of the %s labelled examples.", f"{chosen.info.examples:,}", f"{len(labels):,}")
+    return chosen
+
+
+def _choose(labels: np.ndarray, fraction: float, seed: int, equal_classes: bool) -> np.ndarray:
+    """Returns a mask of the first examples of each class in one seeded order, which makes fractions nest."""
+    order = permutations(fold(seed, _STREAM), len(labels)).numpy()
+    by_class = order[np.argsort(labels[order], kind="stable")]
+    counts = np.unique(labels, return_counts=True)[1]
+    mask = np.zeros(len(labels), bool)
+    for members in np.split(by_class, np.cumsum(counts)[:-1]):
+        mask[members[: share(fraction, counts.mean() if equal_classes else len(members))]] = True
+    return mask
+
+
+class _Subset(IndexedSource):
+    """Holds the references of the chosen examples: indices, or a stream's undecoded records."""
+
+    def __init__(self, whole: Source, mask: np.ndarray) -> None:
+        self._whole = whole
+        kept, start = [], 0
+        with tf.device("CPU:0"):
+            for references in whole.ordered(len(mask), _SCANNED_AT_ONCE):
+                kept.append(tf.gather(references, np.flatnonzero(mask[start : start + len(references)])))
+                start += len(references)
+            self._references = tf.concat(kept, axis=0)
+        fingerprint = hashlib.sha256(whole.info.fingerprint.encode() + mask.tobytes()).hexdigest()[:16]
+        self.info = dataclasses.replace(whole.info, examples=int(mask.sum()), fingerprint=fingerprint)
+
+    def load(self, reference: tf.Tensor) -> Features:
+        return self._whole.load(tf.gather(self._references, reference))
+
+    def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        return self._whole.load_batches(references.map(lambda rows: tf.gather(self._references, rows)), batch_size)
+
+    def find_damage(self) -> str | None:
+        return self._whole.find_damage()
