@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 _HeldOut = Annotated[float, Range(at_least=0, below=1)]
 _DEFAULT_VALIDATION = 0.2
-_LABEL_TABLES = ("labels.csv", "labels.tsv")
+LABEL_TABLES = ("labels.csv", "labels.tsv")
 
 
 @register("dataset")
@@ -93,9 +93,9 @@ def image_folder(
 def _read(path: Path, columns: tables.Columns, image_root: Path | None, labels: bool, skip: bool) -> Catalog:
     if not path.exists():
         raise UsageError(f"dataset.image_folder.path: {path} does not exist.")
-    found = [path / name for name in _LABEL_TABLES if (path / name).exists()] if path.is_dir() else [path]
+    found = [path / name for name in LABEL_TABLES if (path / name).exists()] if path.is_dir() else [path]
     if len(found) > 1:
-        raise UsageError(f"{path} has both {' and '.join(_LABEL_TABLES)}. Give one of them as the path.")
+        raise UsageError(f"{path} has both {' and '.join(LABEL_TABLES)}. Give one of them as the path.")
     if not found:
         if columns != tables.Columns() or image_root:
             raise UsageError(f"Columns and image_root apply to a table, but {path} is a folder without labels.csv.")

@@ -45,6 +45,7 @@ class Table:
 
     Attributes:
         root: The folder that relative paths start from.
+        written: Each row's path, as the table spells it.
         paths: Each row's file, spelt as on disk.
     """
 
@@ -64,8 +65,8 @@ class Table:
                 raise UsageError(f"{file}, line {line} has more cells than the header. Quote cells that hold commas.")
         self._names = functools.cache(self._list)
         self._folder = functools.cache(self._on_disk)
-        written = self.column("path", path_column) or []
-        self.paths = [self._on_disk(posixpath.normpath(path.replace("\\", "/"))) for path in written]
+        self.written = self.column("path", path_column) or []
+        self.paths = [self._on_disk(posixpath.normpath(path.replace("\\", "/"))) for path in self.written]
 
     def where(self, row: int) -> str:
         return f"{self.file}, line {self._rows[row][0]}"
