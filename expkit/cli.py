@@ -2,14 +2,13 @@
 
 import io
 import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from absl import flags
 
 from expkit import console, runner, signals
-from expkit.errors import ExpkitError, Preempted, UsageError, suggest
+from expkit.errors import UsageError, suggest
 from expkit.request import DEFAULT_EVAL_TIMEOUT
 
 _USAGE = """Runs an experiment that gin files describe. The same command carries on where it stopped.
@@ -23,8 +22,8 @@ Exit codes: 0 done; 1 the run failed; 2 wrong flags, config or data; 75 stopped 
 
 _MODES = (
     "train: to the last step, then export. train_then_eval: that, then evaluate. eval (or continuous_eval): watch the "
-    "run and evaluate each checkpoint once. export: a SavedModel from a checkpoint. check: a short trial in a "
-    "temporary directory. list: every component and shipped config."
+    "run and evaluate each checkpoint once. export: a SavedModel from a checkpoint. predict: from --input to --output. "
+    "check: a short trial in a temporary directory. list: every component and shipped config."
 )
 
 
@@ -45,42 +44,39 @@ def _define_flags() -> flags.FlagValues:
     flags.DEFINE_string(
         "checkpoint",
         None,
-        "latest, best or a step: the one to evaluate or export, or to go back to in training.",
+        "latest, best or a step: the one to evaluate, export or predict with, or to go back to in training.",
         **own,
     )
     flags.DEFINE_bool("allow_changes", False, "Resume although training settings or data differ.", **own)
     flags.DEFINE_float("eval_timeout", DEFAULT_EVAL_TIMEOUT, "Seconds that a watcher waits without a trainer.", **own)
+    flags.DEFINE_string("input", None, "What to predict: an image, a folder, a table of paths, or arrays.", **own)
+    flags.DEFINE_string("output", None, "Where predictions go: a .csv or .npz file.", **own)
     flags.DEFINE_bool("help", False, "Show this text.", short_name="h", **own)
     return values
 
 
 def execute(arguments: Sequence[str]) -> int:
     """Runs one command line, given without the program's name, and returns its exit code."""
+    return console.exit_code(lambda: _run(arguments))
+
+
+def _run(arguments: Sequence[str]) -> None:
     values = _define_flags()
-    try:
-        _parse(values, arguments)
-        if values.help:
-            print(_USAGE + values.module_help("flags"))
-            return 0
-        runner.run(
-            values.gin_file,
-            values.gin_bindings,
-            values.mode,
-            values.run_dir,
-            checkpoint=values.checkpoint,
-            allow_changes=values.allow_changes,
-            eval_timeout=values.eval_timeout,
-        )
-    except ExpkitError as error:
-        stopped = isinstance(error, Preempted)
-        console.errors.print(str(error) if stopped else f"Error: {error}", style=None if stopped else "red")
-        return error.exit_code
-    except KeyboardInterrupt:
-        return signals.ABORTED
-    except Exception:
-        traceback.print_exc()
-        return 1
-    return 0
+    _parse(values, arguments)
+    if values.help:
+        print(_USAGE + values.module_help("flags"))
+        return
+    runner.run(
+        values.gin_file,
+        values.gin_bindings,
+        values.mode,
+        values.run_dir,
+        checkpoint=values.checkpoint,
+        allow_changes=values.allow_changes,
+        eval_timeout=values.eval_timeout,
+        input=values.input,
+        output=values.output,
+    )
 
 
 def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:

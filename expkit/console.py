@@ -1,19 +1,49 @@
 """What a run shows: log lines, tables and progress, on a terminal or in a job's log."""
 
 import contextlib
+import functools
 import logging
 import logging.handlers
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import rich.console
 import rich.progress
 
+from expkit import signals
+from expkit.errors import ExpkitError, Preempted
+
 log = logging.getLogger("expkit")
 
 # Without markup, since paths and names come from users; without wrapping, so that they can be copied.
-errors = rich.console.Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+_new_console = functools.partial(
+    rich.console.Console, stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
+)
+errors = _new_console()
+
+
+def reset() -> None:
+    """Gives a forked process a console of its own, without its parent's live display."""
+    global errors
+    errors = _new_console()
+
+
+def exit_code(command: Callable[[], object]) -> int:
+    """Calls `command`, prints how it failed if it did, and returns the exit code for that."""
+    try:
+        command()
+    except ExpkitError as error:
+        stopped = isinstance(error, Preempted)
+        errors.print(str(error) if stopped else f"Error: {error}", style=None if stopped else "red")
+        return error.exit_code
+    except KeyboardInterrupt:
+        return signals.ABORTED
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
 
 
 class _ConsoleHandler(logging.Handler):

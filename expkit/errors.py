@@ -25,9 +25,14 @@ class Preempted(ExpkitError):
 
     exit_code = 75
 
+    def __init__(self, signal: str) -> None:
+        super().__init__(f"Stopped by {signal}. Run the same command to carry on.")
+        self.signal = signal
+
 
 def suggest(name: str, valid: Iterable[str]) -> str:
     """Returns " Did you mean 'x'?" for the valid name nearest to `name`, or "" if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in valid if candidate != name}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    near = difflib.get_close_matches(name.lower(), by_lower_case)
+    nearest = [candidate for candidate in near if candidate.endswith(name.lower())] or near
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""

@@ -37,9 +37,15 @@ class Experiment:
     optimizer: OptimizerFactory = adam
     learning_rate: NonNegativeFloat = 1e-3
     schedule: ScheduleFactory = constant
-    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "auto"] = "float32"
     seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
-    batch_size: PositiveInt = 128
+    batch_size: Annotated[PositiveInt, OverriddenBy("batch_size_per_replica")] = 128
+    batch_size_per_replica: PositiveInt | None = None
+    scale_rate_with_replicas: bool = False
+    accumulation_steps: PositiveInt = 1
+    clip_norm: PositiveFloat | None = None
+    global_clip_norm: PositiveFloat | None = None
+    ema_decay: Annotated[float | None, Range(above=0, below=1)] = None
     train_steps: NonNegativeInt | None = None
     train_epochs: Annotated[NonNegativeFloat, OverriddenBy("train_steps")] = 1.0
     steps_per_epoch: PositiveInt | None = None
@@ -50,6 +56,7 @@ class Experiment:
     eval_steps: Evaluation[PositiveInt | None] = None
 
     strategy: Operating[StrategyFactory] = strategies.auto
+    xla: Operating[bool | Literal["auto"]] = "auto"
     deterministic_ops: Operating[bool] = True
     log_every: Operating[PositiveInt | None] = None
     log_every_epochs: Operating[Annotated[PositiveFloat | None, OverriddenBy("log_every")]] = None

@@ -2,15 +2,20 @@
 
 import logging
 
-from expkit import console
+from expkit import console, trained
+from expkit.config import settings
 from expkit.config.spec import Spec
+from expkit.errors import UsageError
+from expkit.launch.job import Job
+from expkit.parameters import Role
 from expkit.request import Request
 from expkit.runs import atomic, checkpoints
 from expkit.runs.directory import RunDirectory
-from expkit.runs.results import Result
-from expkit.training import watcher
-from expkit.training.checkpoint import Checkpoint
-from expkit.training.scoring import Scorer
+from expkit.runs.record import Record
+from expkit.runs.results import Result, Results
+from expkit.training import follower, preflight, resume, watcher
+from expkit.training.checkpoint import WEIGHTS, Checkpoint
+from expkit.training.scoring import NothingToEvaluate, Scorer
 from expkit.training.session import Session
 from expkit.training.trainer import Trainer
 
@@ -18,34 +23,77 @@ log = logging.getLogger(__name__)
 
 
 def train(request: Request, spec: Spec, run: RunDirectory) -> Result:
-    """Trains to the last step and exports; `train_then_eval` then evaluates that step."""
+    """Trains to the last step and exports; `train_then_eval` then evaluates that step. Only the chief has a result."""
     evaluates = request.mode == "train_then_eval"
-    with run.training():
-        trainer = Trainer(spec, run, request.allow_changes, request.checkpoint)
-        if trainer.is_finished():
-            log.info("This run is complete at step %d, so there is nothing to train.", trainer.step)
-            with run.lock("export"):
-                atomic.recover(run.export)
-            if not run.saved_model.exists():
-                export(request, spec, run)
-        else:
-            trainer.train(trainer.prepare(evaluates))
-        result: Result = {"global_step": trainer.step}
-        if evaluates and not trainer.session.experiment.eval_data:
-            log.info("Evaluation is skipped: this experiment has no Experiment.eval_data.")
-        elif evaluates:
-            result = _evaluate_last_step(trainer, spec, run)
-        trainer.push()
+    session = Session(spec, trains=True)
+    with session.workers.together():
+        if not session.workers.same(int(settings.digest(spec.settings), 16)):
+            raise UsageError("The workers were started with different training settings.")
+        if not session.workers.is_chief:
+            with console.muted():
+                follower.follow(session, run, evaluates)
+            return {}
+        with run.training():
+            return _lead(request, Trainer(session, run, request.allow_changes, request.checkpoint), evaluates)
+
+
+def _lead(request: Request, trainer: Trainer, evaluates: bool) -> Result:
+    run, session = trainer.run, trainer.session
+    session.workers.from_chief(follower.FINISHED if trainer.is_finished() else trainer.step or follower.FRESH)
+    if trainer.is_finished():
+        log.info("This run is complete at step %d, so there is nothing to train.", trainer.step)
+        with run.lock("export"):
+            atomic.recover(run.export)
+        if not run.saved_model.exists():
+            export(request, session.spec, run)
+    else:
+        trainer.train(trainer.prepare(evaluates))
+    result: Result = {"global_step": trainer.step}
+    if evaluates:
+        result = _evaluate_last_step(trainer, session.spec, run)
+    trainer.push()
     return result
 
 
+def launch(request: Request, spec: Spec, run: RunDirectory) -> Result:
+    """Hands training to the config's launcher, once it is clear that the job will not be refused."""
+    if len(spec.launchers) > 1:
+        raise UsageError(f"Choose one of {' and '.join(factory.name for factory in spec.launchers)}.")
+    launcher = spec.launchers[0]()
+    with run.training():
+        if checkpoints.steps(run):
+            record = Record.read(run)
+            resume.require_consent(run, resume.weighty_changes(record, spec), request.allow_changes)
+            unchanged = not request.checkpoint and not settings.changes(record.settings, spec.settings, Role.EVALUATION)
+            if unchanged and record.status == "completed" and record.step in Results(run).steps():
+                log.info("This run is complete at step %d, so there is nothing to launch.", record.step)
+                return Results(run).read(record.step)
+        job = Job.freeze(request, spec, run)
+    if not launcher.launch(job):
+        return {}
+    step, results = Record.read(run).step, Results(run)
+    return results.read(step) if step in results.steps() else {"global_step": step}
+
+
+def check(spec: Spec) -> Result:
+    return preflight.check(spec)
+
+
 def _evaluate_last_step(trainer: Trainer, spec: Spec, run: RunDirectory) -> Result:
-    with Scorer(spec, run, trainer.session if trainer.loop else None) as scorer, scorer.results.lock():
-        if trainer.step in scorer.results.steps():
-            return scorer.results.read(trainer.step)
-        if trainer.loop:
-            return scorer.record(trainer.step, trainer.loop.evaluation or trainer.loop.evaluator.run())
-        return scorer.score(checkpoints.path(run, trainer.step))
+    loop = trainer.loop
+    try:
+        with Scorer(spec, run, loop.session if loop else None) as scorer, scorer.results.lock():
+            done = trainer.step in scorer.results.steps()
+            if loop:
+                loop.session.workers.from_chief(not done and not loop.evaluation)
+            if done:
+                return scorer.results.read(trainer.step)
+            if loop:
+                return scorer.record(trainer.step, loop.evaluation or loop.evaluator.run())
+            return scorer.score(checkpoints.path(run, trainer.step))
+    except NothingToEvaluate:
+        log.info("Evaluation is skipped: this experiment has no data to evaluate on.")
+        return {"global_step": trainer.step}
 
 
 def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
@@ -61,8 +109,19 @@ def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
 
 def export(request: Request, spec: Spec, run: RunDirectory) -> Result:
     """Exports a checkpoint to export/saved_model."""
-    checkpoint = Checkpoint.read(checkpoints.find(run, request.checkpoint or "latest"), ["model"])
-    session = Session.restored(spec, checkpoint)
+    checkpoint = Checkpoint.read(checkpoints.find(run, request.checkpoint or "latest"), WEIGHTS)
+    session = Session.restored(spec, checkpoint, on_cpu=True)
     with run.lock("export"):
         session.exporter.write(run.saved_model, checkpoint.step)
     return {"global_step": checkpoint.step}
+
+
+def predict(request: Request, spec: Spec, run: RunDirectory) -> Result:
+    """Writes a checkpoint's predictions for --input to --output."""
+    from expkit import prediction
+
+    assert request.input and request.output
+    model = trained.restore(run, request.checkpoint or "latest", spec.text(defaults=True))
+    examples = prediction.predict(model, request.input, request.output, spec.root().eval_batch_size)
+    log.info("Wrote %s.", request.output.absolute())
+    return {"global_step": model.step, "examples": examples}

@@ -15,6 +15,7 @@ T = TypeVar("T")
 class Role(enum.IntEnum):
     """What a setting decides. A component inherits the role of the parameter that refers to it."""
 
+    LAUNCH = -1  # How runs are started. It is no part of any run's config.
     OPERATING = 0  # Neither weights nor scores.
     EVALUATION = 1  # Scores alone.
     TRAINING = 2  # The weights. This is the default.

@@ -10,7 +10,7 @@ from expkit.config.statements import Source
 from expkit.errors import UsageError, suggest
 from expkit.runs.directory import RunDirectory
 
-MODES = ("train", "train_then_eval", "eval", "continuous_eval", "export", "check", "list")
+MODES = ("train", "train_then_eval", "eval", "continuous_eval", "export", "predict", "check", "list")
 DEFAULT_EVAL_TIMEOUT = 600.0
 
 
@@ -25,6 +25,8 @@ class Request:
     checkpoint: str | None
     allow_changes: bool
     eval_timeout: float
+    input: Path | None = None
+    output: Path | None = None
 
     def __post_init__(self) -> None:
         if odd := [binding for binding in self.bindings if not isinstance(binding, str)]:
@@ -35,10 +37,16 @@ class Request:
             raise UsageError(f"--checkpoint={self.checkpoint} must be latest, best or the number of a step.")
         if self.checkpoint is not None and self.mode in ("check", "list"):
             raise UsageError(f"--checkpoint has no effect with --mode={self.mode}.")
+        if [bool(self.input), bool(self.output)] != [self.mode == "predict"] * 2:
+            raise UsageError("--mode=predict needs --input and --output, and no other mode takes them.")
         if not self.eval_timeout >= 0:
             raise UsageError("--eval_timeout must be a number of seconds, at least 0.")
         if not (self.gin_files or self.run or self.mode == "list"):
             raise UsageError("Name an experiment, as in --gin_file=simclr.gin, or a run with --run_dir. See --help.")
+
+    @property
+    def trains(self) -> bool:
+        return self.mode in ("train", "train_then_eval")
 
     @property
     def watches(self) -> bool:

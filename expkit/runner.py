@@ -27,11 +27,14 @@ def run(
     checkpoint: int | str | None = None,
     allow_changes: bool = False,
     eval_timeout: float = DEFAULT_EVAL_TIMEOUT,
+    input: str | Path | None = None,
+    output: str | Path | None = None,
 ) -> Result:
     """Does what the command line does with the flags of the same names. It can be called repeatedly.
 
     Returns:
-        `global_step` and, if the mode evaluates, `<set>/<metric>` and `<set>/examples`.
+        `global_step` and, if the mode evaluates, `<set>/<metric>` and `<set>/examples`. Empty if the work was only
+        submitted.
 
     Raises:
         UsageError: The arguments, config or data are wrong.
@@ -46,6 +49,8 @@ def run(
         checkpoint=None if checkpoint is None else str(checkpoint),
         allow_changes=allow_changes,
         eval_timeout=eval_timeout,
+        input=Path(input).expanduser() if input else None,
+        output=Path(output).expanduser() if output else None,
     )
     with console.logging_to_console(), signals.deferred():
         try:
@@ -63,15 +68,15 @@ def _dispatch(request: Request) -> Result:
         return {}
     with _load(request) as checked:
         from expkit import modes
-        from expkit.training import preflight
 
         if request.mode == "check":
-            return preflight.check(checked)
+            return modes.check(checked)
         directory = _directory(request, checked)
-        trains = request.mode in ("train", "train_then_eval")
-        if (request.checkpoint or not trains) and not directory.exists():
+        if (request.checkpoint or not request.trains) and not directory.exists():
             directory.require(naming.near_matches(checked, directory))
-        mode = modes.train if trains else modes.export if request.mode == "export" else modes.evaluate
+        mode = {"export": modes.export, "predict": modes.predict}.get(request.mode, modes.evaluate)
+        if request.trains:
+            mode = modes.launch if checked.launchers else modes.train
         return _present(mode(request, checked, directory), directory)
 
 
@@ -111,7 +116,7 @@ def _await_trainer(request: Request, directory: RunDirectory, checked: spec.Spec
 @contextlib.contextmanager
 def _load(request: Request) -> Iterator[spec.Spec]:
     source = request.source()  # Before TensorFlow, so that a syntax error shows at once.
-    startup.load()
+    startup.import_components()
     signals.check()
     from expkit import experiment
 
@@ -126,6 +131,8 @@ def _directory(request: Request, checked: spec.Spec) -> RunDirectory:
 
 
 def _present(result: Result, directory: RunDirectory) -> Result:
+    if not result:
+        return result
     places = {
         "run": directory.path,
         "config": directory.operative_config,

@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGUSR1 and Ctrl-C into a request to stop, which is honoured between blocks of steps."""
+"""Turns SIGTERM, SIGUSR1, SIGUSR2 and Ctrl-C into a request to stop, which is honoured between blocks of steps."""
 
 import contextlib
 import os
@@ -10,21 +10,21 @@ from types import FrameType
 
 from expkit.errors import Preempted
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 ABORTED = 128 + signal.SIGINT
 
 _received: list[signal.Signals] = []
 
 
-def received() -> str | None:
-    """Returns the name of the signal that asked this process to stop, if one did."""
-    return _received[0].name if _received else None
+def received() -> signal.Signals | None:
+    """Returns the signal that asked this process to stop, if one did."""
+    return _received[0] if _received else None
 
 
 def check() -> None:
     """Raises Preempted if a signal has come. Call it only where stopping loses nothing."""
-    if name := received():
-        raise Preempted(f"Stopped by {name}. Run the same command to carry on.")
+    if stop := received():
+        raise Preempted(stop.name)
 
 
 @contextlib.contextmanager
@@ -45,7 +45,28 @@ def deferred() -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        _received.clear()
+        if not any(getattr(handler, "__name__", "") == note.__name__ for handler in previous.values()):
+            _received.clear()
+
+
+@contextlib.contextmanager
+def blocked() -> Iterator[None]:
+    """Holds the stop signals back, so that a child started here loses none before it reaches `inherited`."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+@contextlib.contextmanager
+def inherited() -> Iterator[None]:
+    """Is `deferred` for a child process, which must not share its parent's signals or their listener."""
+    signal.set_wakeup_fd(-1)
+    _received.clear()
+    with deferred():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        yield
 
 
 def leave_on_second_interrupt() -> None:

@@ -15,7 +15,17 @@ from pathlib import Path
 
 log = logging.getLogger(__name__)
 
-_COMPONENTS = ("tracing", "augment", "data", "models", "optimizers", "experiment", "training.actions")
+_COMPONENTS = (
+    "tracing",
+    "augment",
+    "data",
+    "models",
+    "optimizers",
+    "experiment",
+    "training.actions",
+    "launch.local",
+    "launch.slurm",
+)
 _NOISE = r"WARNING: All log messages before absl::InitializeLog|I\d{4} |.*Unable to register cu\w+ factory"
 _NOISE_WITHOUT_GPU = r".*(cuInit|cuda drivers|computation placer already registered|Cannot dlopen some GPU libraries)"
 
@@ -46,6 +56,13 @@ def load() -> None:
     import_components()
     with _filtered_stderr():
         importlib.import_module("tensorflow").config.list_physical_devices()
+
+
+def runtime_started() -> bool:
+    """Whether TensorFlow has looked for devices or run an op, after which the process cannot be forked safely."""
+    module = sys.modules.get("tensorflow.python.eager.context")
+    context = module and module.context_safe()
+    return bool(context and (context._initialized or context._physical_devices))
 
 
 @contextlib.contextmanager

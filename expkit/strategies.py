@@ -1,28 +1,51 @@
 """Where a run computes. The experiment means the same under each strategy."""
 
+import contextlib
+import contextvars
 import logging
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 
 import tensorflow as tf
 
+from expkit import topology
 from expkit.errors import UsageError
-from expkit.parameters import PositiveInt
+from expkit.parameters import PositiveFloat, PositiveInt
 from expkit.registry import register
 
 log = logging.getLogger(__name__)
 
 
+_TPU_FILES = Path("/dev")
+_alone = contextvars.ContextVar("alone", default=False)
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Has strategies use this process's own devices, and wait for no other worker."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
 @register("strategy")
 def auto() -> tf.distribute.Strategy:
-    """Uses all GPUs if there are several, else the one GPU, else the CPU."""
-    gpus = len(tf.config.list_physical_devices("GPU"))
-    log.info("Found %s.", f"{gpus} GPU(s)" if gpus else "no GPU, so running on the CPU")
+    """Uses several workers if TF_CONFIG or Slurm lists them, else several GPUs, else the one GPU, else the CPU."""
+    if not _alone.get() and topology.detect():
+        return multi_worker()
+    gpus = len(tf.config.get_visible_devices("GPU"))
+    log.info("Found %s.", {0: "no GPU, so running on the CPU", 1: "one GPU"}.get(gpus, f"{gpus} GPUs, so mirroring"))
     return mirrored() if gpus > 1 else one_device()
 
 
 @register("strategy")
 def one_device(device: str | None = None) -> tf.distribute.Strategy:
     """Uses one device, such as 'CPU' or 'GPU:1'; by default the first GPU, else the CPU."""
-    device = device or ("GPU" if tf.config.list_physical_devices("GPU") else "CPU")
+    device = device or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU")
     return tf.distribute.OneDeviceStrategy(_find(device, "strategy.one_device.device"))
 
 
@@ -45,6 +68,64 @@ def mirrored(devices: tuple[str, ...] = (), cpu_replicas: PositiveInt | None = N
     # The default, NCCL, works on GPUs alone.
     on_gpus = all("GPU" in name for name in names)
     return tf.distribute.MirroredStrategy(names, None if on_gpus else tf.distribute.ReductionToOneDevice())
+
+
+@register("strategy")
+def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strategy:
+    """Mirrors over the workers of TF_CONFIG or srun, and fails if one keeps the others waiting for too long."""
+    if _alone.get():
+        return auto()
+    workers = topology.detect()
+    if not workers:
+        raise UsageError(
+            "Experiment.strategy is @strategy.multi_worker, but neither TF_CONFIG nor srun lists several workers. To "
+            "start some on this machine, add --gin_file=local_workers.gin."
+        )
+    log.info("%s lists %d workers. Joining as worker %d.", workers.source, len(workers.addresses), workers.index)
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(
+        implementation=kinds.NCCL if tf.config.get_visible_devices("GPU") else kinds.RING,
+        timeout_seconds=timeout_seconds,
+    )
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": list(workers.addresses)}),
+        task_type="worker",
+        task_id=workers.index,
+        num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
+        rpc_layer="grpc",
+    )
+    # TensorFlow's own timeout covers collectives, not the wait for a worker that never starts.
+    watchdog = threading.Timer(timeout_seconds, _give_up, [workers, timeout_seconds])
+    watchdog.start()
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    except RuntimeError as error:
+        raise UsageError(
+            f"A process can join other workers only before TensorFlow has computed anything: {error}"
+        ) from None
+    finally:
+        watchdog.cancel()
+
+
+@register("strategy")
+def tpu(name: str | None = None, zone: str | None = None, project: str | None = None) -> tf.distribute.Strategy:
+    """Uses the cores of a TPU: the one called `name` or $TPU_NAME, or else this machine's own."""
+    name = name or os.environ.get("TPU_NAME") or "local"
+    # Checked first, since the resolver would wait for a cloud that is not there.
+    if name == "local" and not any(_TPU_FILES.glob("accel*")) and not any(_TPU_FILES.glob("vfio/[0-9]*")):
+        raise UsageError("Experiment.strategy is @strategy.tpu, but this machine has no TPU. Set strategy.tpu.name.")
+    try:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name, zone, project)
+        tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+    except (ValueError, RuntimeError, ImportError, tf.errors.OpError) as error:
+        raise UsageError(f"strategy.tpu.name: the TPU {name!r} cannot be used: {error}") from None
+    return tf.distribute.TPUStrategy(resolver)
+
+
+def _give_up(workers: topology.Topology, seconds: float) -> None:
+    os.write(2, f"Error: not all of {', '.join(workers.addresses)} joined within {seconds:g} s.\n".encode())
+    os._exit(1)
 
 
 def _split_cpu(replicas: int) -> tuple[str, ...]:

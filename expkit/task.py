@@ -34,7 +34,13 @@ class Task(abc.ABC):
     Gradients, replicas, loss scaling, the update, checkpoints and summaries belong to the loop. Hooks that take
     tensors are traced into graphs, and draw random numbers only from the `Random` that they are given or from Keras
     layers in the model: anything else would not repeat after a resume.
+
+    Attributes:
+        loss_spans_batch: Set it if an example's loss depends on the others, as a contrastive loss does. Gradient
+            accumulation is then refused.
     """
+
+    loss_spans_batch = False
 
     @abc.abstractmethod
     def build(self, data: DataInfo) -> keras.Model:

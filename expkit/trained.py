@@ -21,7 +21,7 @@ from expkit.runs.record import Record
 from expkit.task import Task
 from expkit.tracing import user_code
 from expkit.training import building
-from expkit.training.checkpoint import Checkpoint, data_from_json, data_to_json
+from expkit.training.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,23 +72,33 @@ def load(run_dir: str | Path, checkpoint: int | str = "latest") -> Trained:
     """
     run = RunDirectory(run_dir)
     run.require()
-    stored = Checkpoint.read(checkpoints.find(run, str(checkpoint)), ["model"])
-    config = run.operative_config.read_text("utf-8")
+    return restore(run, str(checkpoint), run.operative_config.read_text("utf-8"))
+
+
+def restore(run: RunDirectory, checkpoint: str, config: str) -> Trained:
+    """Is `load` with the text of another config."""
+    stored = Checkpoint.read(checkpoints.find(run, checkpoint), WEIGHTS)
     blueprint = {"config": config, "data": data_to_json(stored.data), "memory": stored.memory}
-    task, model = rebuild(blueprint)
-    stored.restore({"model": model.variables})
+    task, model, averages = _build(blueprint)
+    stored.restore_weights(model, averages)
     return Trained(task, model, stored.data, stored.step, run.path, Record.read(run).id, blueprint)
 
 
 def rebuild(blueprint: dict[str, Any]) -> tuple[Task, keras.Model]:
     """Returns the task and untrained model of a `Trained.blueprint`, under the current strategy and dtype policy."""
+    return _build(blueprint)[:2]
+
+
+def _build(blueprint: dict[str, Any]) -> tuple[Task, keras.Model, bool]:
     startup.import_components()
     with gin_state.suspended(), spec.load(syntax.read([], [blueprint["config"]]), experiment.COMPONENT) as checked:
         # Keras seeds its initialisers from Python's generator. A task that builds a parent's model within its own
         # must get the same initial values whether or not the parent's blueprint was already known.
         state = random.getstate()
         try:
-            return building.build(checked.root(), data_from_json(blueprint["data"]), dict(blueprint["memory"]))
+            root = checked.root()
+            task, model = building.build(root, data_from_json(blueprint["data"]), dict(blueprint["memory"]))
+            return task, model, root.ema_decay is not None
         finally:
             random.setstate(state)
 

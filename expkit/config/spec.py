@@ -13,6 +13,7 @@ from expkit.config.graph import Graph
 from expkit.config.statements import Binding, Key, Macro, Reference, Source, leaves, map_leaves, render
 from expkit.config.syntax import FOUND_IN
 from expkit.errors import UsageError
+from expkit.parameters import Role
 
 
 class Spec:
@@ -23,6 +24,7 @@ class Spec:
         modules: What its `import` lines loaded, and the modules of any other components that it uses.
         root: Builds the root component.
         settings: Every value, defaults included.
+        launchers: What says how to start the run. Their bindings are in neither `settings` nor `text`.
     """
 
     def __init__(self, source: Source, root: registry.Component, imported: list[modules.Module]) -> None:
@@ -30,8 +32,14 @@ class Spec:
         bindings = [names.complete(binding, components) for binding in source.bindings]
         follow = functools.partial(Graph, root, components=components)
         self._graph = follow(bindings)
-        self._used = [binding for binding in bindings if binding in self._graph.used]
         _raise(self._graph.problems or [*self._convert_values(), *effect.problems(bindings, follow)])
+        self.launchers = [factory for factory in self._graph.ambient if factory.component.role is Role.LAUNCH]
+        self._located = [binding for binding in bindings if binding in self._graph.used]
+        if self.launchers:
+            apart = {factory.component.selector for factory in self.launchers}
+            self._graph = follow([binding for binding in bindings if binding.key.selector not in apart])
+            _raise(list(self._convert_values()))
+        self._used = [binding for binding in bindings if binding in self._graph.used]
         self.origin = source.first_file
         used = {factory.component.selector: factory.component for factory in self._graph.factories()}
         self.modules = modules.completed(imported, used.values())
@@ -86,8 +94,8 @@ class Spec:
 
     def locate(self, message: str) -> str:
         """Puts before a component's complaint the place where the setting that it names first was bound."""
-        named = [b for b in self._used if b.key.selector and f"{b.key.selector}.{b.key.name}" in message]
-        if not named or any(str(binding.origin) in message for binding in self._used):
+        named = [b for b in self._located if b.key.selector and f"{b.key.selector}.{b.key.name}" in message]
+        if not named or any(str(binding.origin) in message for binding in self._located):
             return message
         first = min(named, key=lambda binding: message.index(f"{binding.key.selector}.{binding.key.name}"))
         rivals = [binding for binding in named if binding.key[1:] == first.key[1:]]

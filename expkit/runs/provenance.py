@@ -1,6 +1,7 @@
 """Describes the process that works on a run, so that a published number can be traced."""
 
 import importlib.metadata
+import json
 import os
 import platform
 import socket
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from expkit.config.modules import Module
+
+LAUNCHED_WITH = "EXPKIT_MODULES_AT_LAUNCH"
 
 _PACKAGES = ("expkit", "tensorflow", "keras", "numpy", "gin-config", "tensorflow-datasets", "tensorboard", "pillow")
 _MOST_DIFF_CHARACTERS = 200_000
@@ -25,9 +28,15 @@ def describe(modules: Sequence[Module]) -> dict[str, Any]:
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
-        "modules": {module.name: module.sha256 for module in modules if module.folder},
+        "modules": hashes(modules),
+        "modules_at_launch": json.loads(os.environ.get(LAUNCHED_WITH, "null")),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
         "git": next(filter(None, map(_git_state, folders)), None),
     }
+
+
+def hashes(modules: Sequence[Module]) -> dict[str, str]:
+    return {module.name: module.sha256 for module in modules if module.folder}
 
 
 def _version(package: str) -> str | None:

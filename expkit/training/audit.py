@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import keras
+import tensorflow as tf
 
 from expkit.errors import UsageError
 from expkit.training.session import Session
@@ -16,10 +16,10 @@ _PYTHON_CALLS = ("PyFunc", "EagerPyFunc")
 USE_RANDOM = "Draw from the `Random` that the task is given, or from a Keras layer in the model."
 
 
-def require_known_variables(function: Any, session: Session, others: Sequence[keras.Variable]) -> None:
+def require_known_variables(function: Any, session: Session, others: Sequence[tf.Variable]) -> None:
     """Refuses a step that uses variables which would be neither trained nor saved."""
     container = session.strategy.extended.value_container
-    known = {id(variable.value) for variable in (*session.model.variables, *others)}
+    known = {id(variable.value) for variable in session.model.variables} | set(map(id, others))
     strangers = sorted({v.name.removesuffix(":0") for v in function.variables if id(container(v)) not in known})
     task = type(session.task).__name__
     if any("seed_generator" in name for name in strangers):

@@ -14,17 +14,15 @@ _DEFAULT_LOG_STEPS = 100
 class Cadence:
     """Steps are counted from the start of the run, so a resume keeps to the same ones."""
 
-    def __init__(self, experiment: Experiment, budget: Budget) -> None:
+    def __init__(self, experiment: Experiment, budget: Budget, evaluates: bool) -> None:
         def interval(steps: int | None, epochs: float | None) -> int | None:
             return steps or (max(1, budget.steps(epochs)) if epochs else None)
 
         self.last_step = budget.total_steps
         self.log_every = interval(experiment.log_every, experiment.log_every_epochs) or _DEFAULT_LOG_STEPS
-        self.eval_every = (
-            interval(experiment.eval_every, experiment.eval_every_epochs) if experiment.eval_data else None
-        )
+        self.eval_every = interval(experiment.eval_every, experiment.eval_every_epochs) if evaluates else None
         self.save_every = interval(experiment.checkpoint_every, experiment.checkpoint_every_epochs)
-        self._stops = [self.last_step]
+        self._stops: list[int] = []
         if experiment.profile_steps:
             first, last = experiment.profile_steps
             if first > min(last, self.last_step):
@@ -50,10 +48,12 @@ class Cadence:
     def note_speed(self, steps: int, seconds: float) -> None:
         self._block_steps = max(1, int(steps * _BLOCK_SECONDS / seconds))
 
-    def block_length(self, step: int) -> int:
+    def block_length(self, step: int, last_step: int) -> int:
         """Returns how many steps to take after `step`, before anything else is due."""
         periodic = [every - step % every for every in (self.log_every, self.eval_every, self.save_every) if every]
-        return min(self._block_steps, *periodic, *(stop - step for stop in self._stops if stop > step))
+        return min(
+            self._block_steps, last_step - step, *periodic, *(stop - step for stop in self._stops if stop > step)
+        )
 
     def _due(self, step: int, every: int | None) -> bool:
         return bool(every and step and (step % every == 0 or step == self.last_step))

@@ -24,6 +24,8 @@ from expkit.runs.checkpoints import MANIFEST
 
 Variables = Mapping[str, Sequence[keras.Variable]]
 
+AVERAGE = "average"
+WEIGHTS = ("model", AVERAGE)
 _PREFIX = "variables"
 
 
@@ -106,6 +108,10 @@ class Checkpoint:
         except (FileNotFoundError, ValueError, KeyError, TypeError, tf.errors.OpError) as error:
             raise Damaged(f"The checkpoint {folder} is damaged: {_reason(error)}") from None
         return cls(manifest["step"], data_from_json(manifest["data"]), manifest["state"], tensors, manifest["memory"])
+
+    def restore_weights(self, model: keras.Model, averaged: bool) -> None:
+        """Restores the model alone: to its moving average, if that is wanted and the checkpoint has one."""
+        self.restore({AVERAGE if averaged and AVERAGE in self.tensors else "model": model.variables})
 
     def restore(self, variables: Variables) -> None:
         """Assigns every one of `variables`, or none if they differ from those saved in name, shape or dtype."""

@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from expkit import console, data, signals
+from expkit import console, data
 from expkit.errors import UsageError
 from expkit.metrics import Metric
 from expkit.randomness import Purpose, Random, fold
@@ -61,7 +61,7 @@ class Evaluator:
     def _results(self, name: str, examples: int) -> Iterator[dict[str, np.ndarray]]:
         with console.progress(f"Evaluating {name}", 0, examples) as show:
             for index, batch in enumerate(self._dataset(name, examples)):
-                signals.check()
+                self._session.workers.check_signals()
                 first = index * self._batch_size
                 results = self._step(batch, tf.constant(first, tf.int64))
                 yield {key: values.numpy()[: examples - first] for key, values in results.items()}
@@ -83,7 +83,7 @@ class Evaluator:
     def _global_step(self, batch: data.Features, first: tf.Tensor) -> data.Features:
         strategy = self._session.strategy
         results = strategy.run(self._replica_step, (batch, first))
-        return {name: strategy.gather(values, axis=0) for name, values in results.items()}
+        return {name: _gather(strategy, values) for name, values in results.items()}
 
     def _replica_step(self, batch: data.Features, first: tf.Tensor) -> data.Features:
         task, model, seed = self._session.task, self._session.model, self._session.experiment.seed
@@ -105,6 +105,15 @@ class Evaluator:
                 )
             results[name] = tf.identity(tf.ensure_shape(values, expected))
         return results
+
+
+def _gather(strategy: tf.distribute.Strategy, values: Any) -> tf.Tensor:
+    dtype = strategy.experimental_local_results(values)[0].dtype
+    if strategy.num_replicas_in_sync == 1 or dtype in (tf.float32, tf.float64, tf.int32, tf.int64):
+        return strategy.gather(values, axis=0)
+    # Workers can exchange few types.
+    wide = strategy.run(lambda part: tf.cast(part, tf.float32 if dtype.is_floating else tf.int64), (values,))
+    return tf.cast(strategy.gather(wide, axis=0), dtype)
 
 
 def _aggregate(batches: Iterator[dict[str, np.ndarray]], metrics: Sequence[Metric]) -> dict[str, float]:

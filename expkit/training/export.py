@@ -58,8 +58,8 @@ class Exporter:
         with tempfile.TemporaryDirectory() as scratch:  # Keras insists on the suffix, which a draft does not have.
             try:
                 self._model.save(saved := Path(scratch, path.name))
-            except (NotImplementedError, TypeError) as error:
-                log.warning("%s was not written, since Keras cannot serialise the model: %s", path.name, error)
+            except (NotImplementedError, TypeError):
+                log.info("%s is left out: the model or one of its layers needs a `get_config`.", path.name)
                 return
             with atomic.staged(path) as draft:
                 shutil.copyfile(saved, draft)

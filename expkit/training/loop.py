@@ -1,16 +1,18 @@
 """The training loop."""
 
+import contextlib
 import json
 import logging
 import time
 from typing import Any
 
-from expkit import signals
 from expkit.errors import Preempted, UsageError
+from expkit.runs.directory import RunDirectory
 from expkit.training import actions, audit
 from expkit.training.cadence import Cadence
 from expkit.training.checkpoint import Checkpoint, Variables
 from expkit.training.evaluation import Evaluation, Evaluator
+from expkit.training.events import Events
 from expkit.training.reporter import Reporter
 from expkit.training.saver import Saver
 from expkit.training.session import Session
@@ -33,59 +35,72 @@ class Loop:
 
     def __init__(self, session: Session, checkpoint: Checkpoint | None) -> None:
         self.session = session
-        self.cadence = Cadence(session.experiment, session.budget)
+        self.cadence = Cadence(session.experiment, session.budget, evaluates=bool(session.eval_sources))
         self.evaluator = Evaluator(session)
         self.actions = actions.build(session)
         self.evaluation: Evaluation | None = None
         self.parent = None if checkpoint else session.task.initialize(session.model)
-        update = Update(session)
-        self.variables: Variables = {"model": session.model.variables, "optimizer": update.variables}
+        self.update = Update(session)
+        self.variables: Variables = {"model": session.model.variables, **self.update.variables}
         self.step = checkpoint.step if checkpoint else 0
         self._saved_step = checkpoint.step if checkpoint else None
-        self.state: dict[str, Any] = checkpoint.state if checkpoint else {"logs": {}, "rate_scale": 1.0, "actions": {}}
+        self.state: dict[str, Any] = checkpoint.state if checkpoint else self._state({}, 1.0)
         if checkpoint:
             checkpoint.restore(self.variables)
         for name, action in self.actions.items():
             action.state.update(_copy(self.state["actions"].get(name, {}), name))
-        self.stepper = Stepper(session, update, self.step)
+        self.stepper = Stepper(session, self.update, self.step)
+
+    def control(self, run: RunDirectory, events: Events) -> actions.Control:
+        return actions.Control(run, self.session, events, self.step, self.state["rate_scale"])
 
     def train(self, reporter: Reporter, saver: Saver, control: actions.Control, last_step: int) -> None:
-        """Returns at `last_step` or when an action stops it, with that step saved. Raises Preempted, likewise saved."""
-        control.rate_scale = self.state["rate_scale"]
+        """Returns at `last_step` or when an action stops it, or raises Preempted; in each case with that step saved.
+
+        On return the model has the weights to export: their moving average, if there is one.
+        """
         try:
             while True:
                 if self.cadence.saves(self.step):
                     self._save(saver)
-                signals.check()
+                self.session.workers.check_signals()
                 if self.cadence.logs(self.step):
                     self._review(reporter, control)
-                if self.step >= last_step or control.stop_reason:
-                    return self._save(saver)
-                self._advance(reporter, control, last_step)
+                count = 0 if control.stop_reason else self.cadence.block_length(self.step, last_step)
+                count, control.rate_scale = self.session.workers.from_chief(count, control.rate_scale)
+                if not count:
+                    break
+                self._advance(int(count), reporter, control)
                 saver.poll()
         except Preempted:
             if self.step:
                 self._save(saver)
             raise
+        self._save(saver)
+        self.update.adopt_average()
 
-    def _advance(self, reporter: Reporter, control: actions.Control, last_step: int) -> None:
-        count = min(self.cadence.block_length(self.step), last_step - self.step)
+    def _advance(self, count: int, reporter: Reporter, control: actions.Control) -> None:
         started = time.perf_counter()
         with reporter.block(self.step, count):
             logs = self.stepper.run(self.step, count, control.rate_scale)
         self.cadence.note_speed(count, time.perf_counter() - started)
         self.step += count
         self.evaluation = None
-        states = {name: _copy(action.state, name) for name, action in self.actions.items()}
-        self.state = {"logs": logs, "rate_scale": control.rate_scale, "actions": states}
+        self.state = self._state(logs, control.rate_scale)
 
     def _review(self, reporter: Reporter, control: actions.Control) -> None:
-        if self.cadence.evaluates(self.step):
-            self.evaluation = self.evaluator.run()
-        scores, files = self.evaluation or Evaluation({}, {})
-        reporter.step(self.step, self.state["logs"], scores, files)
-        control.step = self.step
-        actions.call(self.actions, self.state["logs"] | scores, control)
+        evaluates = self.cadence.evaluates(self.step)
+        with self.update.averaged() if evaluates or self.actions else contextlib.nullcontext():
+            self.evaluation = self.evaluator.run() if evaluates else None
+            scores, files = self.evaluation or Evaluation({}, {})
+            reporter.step(self.step, self.state["logs"], scores, files)
+            if self.session.workers.is_chief:
+                control.step = self.step
+                actions.call(self.actions, self.state["logs"] | scores, control)
+
+    def _state(self, logs: dict[str, float], rate_scale: float) -> dict[str, Any]:
+        states = {name: _copy(action.state, name) for name, action in self.actions.items()}
+        return {"logs": logs, "rate_scale": rate_scale, "actions": states, "choices": self.session.hardware_choices}
 
     def _save(self, saver: Saver) -> None:
         if self._saved_step != self.step:
@@ -106,6 +121,9 @@ class Loop:
             _ = self.session.exporter
         if idle := spec.unconsumed():
             raise UsageError("\n".join(idle))
+        if idle := self.stepper.step.unreached():
+            log.warning("The loss does not depend on %d trainable variable(s): %s.", len(idle), ", ".join(idle[:5]))
+        self.session.workers.check_signals()
         if ops := audit.stateful_random_ops(self.stepper.traced):
             log.warning(
                 "The step uses %s, so a resume will not repeat it exactly. %s", ", ".join(ops), audit.USE_RANDOM

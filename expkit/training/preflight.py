@@ -63,7 +63,7 @@ def check(spec: Spec) -> Result:
 def _train(spec: Spec, folder: Path, last_step: int) -> Loop:
     run = RunDirectory(folder)
     with run.training(), console.muted():
-        trainer = Trainer(spec, run, rehearsal=True)
+        trainer = Trainer(Session(spec), run, rehearsal=True)
         loop = trainer.prepare(will_evaluate=True)
         trainer.train(loop, min(last_step, trainer.session.budget.total_steps))
     return loop
@@ -84,7 +84,7 @@ def _describe(session: Session) -> str:
     rows["parameters"] = f"{trainable:,} trainable, {fixed:,} not"
     epochs = budget.total_steps * budget.batch_size / session.data.examples
     rows["budget"] = f"{budget.total_steps:,} steps of {budget.batch_size} examples, {epochs:,.1f} passes over the data"
-    rows["devices"] = ", ".join(session.describe()["devices"])
+    rows["devices"] = ", ".join(session.devices)
     return console.columns(rows)
 
 

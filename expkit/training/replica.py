@@ -3,16 +3,12 @@
 import keras
 import tensorflow as tf
 
-from expkit.randomness import Purpose, Random, fold
+from expkit.randomness import Purpose, fold
 
 
 def positions(first: tf.Tensor | int, count: int) -> tf.Tensor:
     """Returns the places of this replica's `count` examples, in a global batch that begins at `first`."""
     return tf.cast(first, tf.int64) + _replica_id() * count + tf.range(count, dtype=tf.int64)
-
-
-def training_random(seed: int, step: tf.Tensor, count: int) -> Random:
-    return Random(fold(seed, Purpose.TRAINING, step), positions(0, count))
 
 
 def is_seed_state(variable: keras.Variable) -> bool:

@@ -16,7 +16,8 @@ from expkit.runs import atomic, history
 from expkit.runs.directory import RunDirectory
 from expkit.training.events import Events
 from expkit.training.session import Session
-from expkit.training.stepper import LOSS, Stepper
+from expkit.training.step import LOSS
+from expkit.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
 

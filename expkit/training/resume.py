@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from expkit.config import settings
 from expkit.config.settings import Change
@@ -60,6 +61,13 @@ def data_changes(old: DataInfo, new: DataInfo) -> list[Change]:
         raise UsageError("The classes of the training data are in another order than in the checkpoint.")
     before, after = (f"{data.examples:,} examples, fingerprint {data.fingerprint or 'none'}" for data in (old, new))
     return [] if before == after else [Change("training data", before, after, Role.TRAINING)]
+
+
+def hardware_changes(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
+    """Compares two `Session.hardware_choices`."""
+    return [
+        Change(f"{key} in effect", str(old[key]), str(new[key]), Role.TRAINING) for key in old if old[key] != new[key]
+    ]
 
 
 def require_consent(run: RunDirectory, changes: list[Change], allowed: bool) -> None:

@@ -17,12 +17,17 @@ from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.training import actions
-from expkit.training.checkpoint import Checkpoint
+from expkit.training.checkpoint import WEIGHTS, Checkpoint
 from expkit.training.evaluation import Evaluation, Evaluator
 from expkit.training.events import Events
 from expkit.training.session import Session
 
 log = logging.getLogger(__name__)
+
+
+class NothingToEvaluate(UsageError):
+    def __init__(self) -> None:
+        super().__init__("There is nothing to evaluate: Experiment.eval_data names no data.")
 
 
 class Scorer(contextlib.ExitStack):
@@ -34,8 +39,8 @@ class Scorer(contextlib.ExitStack):
 
     def __init__(self, spec: Spec, run: RunDirectory, session: Session | None = None) -> None:
         super().__init__()
-        if not spec.root.arguments["eval_data"].value:
-            raise UsageError("There is nothing to evaluate: Experiment.eval_data is not set.")
+        if not (session.eval_sources if session else spec.root.arguments["eval_data"].value):
+            raise NothingToEvaluate
         self._spec, self._run, self._session = spec, run, session
         self._overrides = settings.changes(Record.read(run).settings, spec.settings, Role.EVALUATION)
         self.results = Results(run, _name(self._overrides))
@@ -44,11 +49,13 @@ class Scorer(contextlib.ExitStack):
 
     def score(self, folder: Path) -> Result:
         """Evaluates the checkpoint in `folder`. The caller holds the lock of `results`."""
-        checkpoint = Checkpoint.read(folder, ["model"])
+        checkpoint = Checkpoint.read(folder, WEIGHTS)
         if self._session:
             self._session.restore(checkpoint)
         else:
             self._session = Session.restored(self._spec, checkpoint)
+        if not self._session.eval_sources:
+            raise NothingToEvaluate
         return self.record(checkpoint.step, self._evaluator.run())
 
     def record(self, step: int, evaluation: Evaluation) -> Result:

@@ -1,6 +1,7 @@
 """Runs training steps in compiled blocks."""
 
 import functools
+import logging
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,13 @@ import tensorflow as tf
 
 from expkit import data
 from expkit.errors import RunError, UsageError
-from expkit.randomness import Purpose
-from expkit.task import Step
 from expkit.tracing import user_code
-from expkit.training import audit, replica
+from expkit.training import audit
 from expkit.training.session import Session
+from expkit.training.step import LOSS, TrainStep
 from expkit.training.update import Update
 
-LOSS = "train/total_loss"
-RATE = "learning_rate"
+log = logging.getLogger(__name__)
 
 
 class Stepper:
@@ -29,29 +28,33 @@ class Stepper:
     """
 
     def __init__(self, session: Session, update: Update, first_step: int) -> None:
-        experiment = session.experiment
-        if experiment.batch_size % session.replicas:
-            raise UsageError(
-                f"Experiment.batch_size is {experiment.batch_size}, which {session.replicas} replicas cannot share."
-            )
-        self._session = session
-        self._update = update
-        self._share = experiment.batch_size // session.replicas
-        self.names: list[str] = []
+        self._session, self._update = session, update
         self.graph: Any = None
         self.gradients: list[tf.Tensor] = []
-        dataset = session.distribute(functools.partial(self.batches, first_step))
-        self._iterator = iter(dataset)
+        self.step = TrainStep(session, update, xla=session.prefers_xla)
+        self._iterator = iter(session.distribute(functools.partial(self.batches, first_step)))
+        if session.prefers_xla and session.experiment.xla == "auto" and (obstacle := self._xla_obstacle()):
+            log.info("XLA is off, since the step has an op that it lacks: %s", obstacle)
+            self.step = TrainStep(session, update, xla=False)
         self._block = tf.function(self._steps)
-        self.traced = self._block.get_concrete_function(self._iterator, *_arguments(first_step, 1, 1.0))
-        audit.require_known_variables(self.traced, session, update.variables)
+        try:
+            self.traced = self._block.get_concrete_function(self._iterator, *_arguments(first_step, 1, 1.0))
+        except RuntimeError as error:
+            if not (session.prefers_xla and "merge_call" in str(error)):
+                raise
+            raise UsageError(
+                "Experiment.xla cannot compile a loss that crosses replicas, as batch norm and shared negatives do."
+            ) from None
+        self.names = [*self.step.names, "learning_rate"]
+        saved = [variable.value for group in update.variables.values() for variable in group]
+        audit.require_known_variables(self.traced, session, [*saved, *self.step.buffers])
 
     def batches(self, first_step: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         session = self._session
         return data.training_batches(
             session.train_source,
             seed=session.experiment.seed,
-            batch_size=session.experiment.batch_size,
+            batch_size=session.budget.batch_size,
             first_step=first_step,
             context=context,
             prepare=user_code(session.task.prepare),
@@ -75,9 +78,8 @@ class Stepper:
 
         @tf.function
         def pictures(batch: data.Features) -> data.Features:
-            return user_code(session.task.preview)(
-                batch, self._context(tf.constant(0, tf.int64), session.experiment.batch_size)
-            )
+            context = self.step.context(tf.constant(0, tf.int64), tf.range(session.budget.batch_size, dtype=tf.int64))
+            return user_code(session.task.preview)(batch, context)
 
         batches = self.batches(0, tf.distribute.InputContext())
         if not pictures.get_concrete_function(batches.element_spec).structured_outputs:
@@ -85,63 +87,41 @@ class Stepper:
         with data.reading(session.train_source):
             return {name: images.numpy() for name, images in pictures(next(iter(batches))).items()}
 
+    def lowered(self, stage: str) -> str:
+        """Returns the whole step of one replica as a single XLA program, at a stage such as 'stablehlo'."""
+        specs = self.batches(0, tf.distribute.InputContext()).element_spec
+        batch = {name: tf.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
+        programs = []
+
+        def lower() -> None:
+            whole: Any = self.step.whole
+            programs.append(whole.experimental_get_compiler_ir(batch, tf.constant(0, tf.int64), tf.zeros([]))(stage))
+
+        self._session.strategy.run(lower)
+        return programs[0]
+
+    def _xla_obstacle(self) -> str | None:
+        try:
+            self.lowered("hlo")
+        except (ValueError, tf.errors.OpError) as error:
+            return str(error).strip().splitlines()[0][:200]
+        return None
+
     def _steps(self, iterator: Any, first: tf.Tensor, end: tf.Tensor, rate_scale: tf.Tensor) -> Any:
-        strategy = self._session.strategy
+        def unfinished(number: tf.Tensor, logs: tf.Tensor, _: Any) -> tf.Tensor:
+            return tf.logical_and(number < end, tf.math.is_finite(logs[0]))
 
-        def unfinished(step: tf.Tensor, values: tf.Tensor, _: Any) -> tf.Tensor:
-            return tf.logical_and(step < end, tf.math.is_finite(values[0]))
-
-        def take_step(step: tf.Tensor, *_: Any) -> Any:
+        def take_step(number: tf.Tensor, *_: Any) -> Any:
             self.graph = tf.compat.v1.get_default_graph()
-            rate = self._update.rate(step) * rate_scale
-            values, gradients = strategy.run(self._replica_step, (next(iterator), step, rate))
-            values = tf.concat([strategy.reduce("MEAN", values, axis=None), [rate]], 0)
-            return step + 1, values, [strategy.reduce("SUM", gradient, axis=None) for gradient in gradients]
+            rate = self._update.rate(number) * rate_scale
+            logs, gradients = self.step(next(iterator), number, rate)
+            return number + 1, tf.concat([logs, [rate]], 0), gradients
 
         # Logs travel as one vector of unknown length. Their names would take a second trace of the step to learn.
-        gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self._watched()]
+        gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self.step.watched]
         shapes = (tf.TensorShape([]), tf.TensorShape([None]), [gradient.shape for gradient in gradients])
         return tf.while_loop(unfinished, take_step, (first, tf.zeros([1]), gradients), shapes, parallel_iterations=1)
-
-    def _replica_step(self, batch: data.Features, step: tf.Tensor, rate: tf.Tensor) -> Any:
-        task, model = self._session.task, self._session.model
-        replica.reseed_layers(model, self._session.experiment.seed, Purpose.TRAINING, step)
-        context = self._context(step, self._share)
-        with tf.GradientTape() as tape:
-            loss, logs = _checked(user_code(task.loss)(model, batch, context), type(task).__name__)
-            loss = sum((tf.cast(penalty, loss.dtype) for penalty in model.losses), loss)
-            objective = self._update.objective(loss)
-        gradients = tape.gradient(objective, model.trainable_variables)
-        if all(gradient is None for gradient in gradients):
-            raise UsageError(f"The loss of {type(task).__name__} depends on no trainable variable of its model.")
-        watched = [
-            tf.zeros_like(variable) if gradient is None else self._update.unscaled(tf.convert_to_tensor(gradient))
-            for variable, gradient in zip(self._watched(), gradients, strict=False)
-        ]
-        self._update.apply(gradients, rate)
-        user_code(task.after_update)(model, context)
-        self.names = [LOSS, *(f"train/{name}" for name in logs), RATE]
-        return tf.stack([tf.cast(value, tf.float32) for value in (loss, *logs.values())]), watched
-
-    def _context(self, step: tf.Tensor, examples: int) -> Step:
-        random = replica.training_random(self._session.experiment.seed, step, examples)
-        return Step(step, self._session.budget.total_steps, random)
-
-    def _watched(self) -> list[Any]:
-        return self._session.model.trainable_variables if self._session.experiment.histograms else []
 
 
 def _arguments(step: int, count: int, rate_scale: float) -> tuple[tf.Tensor, ...]:
     return tf.constant(step, tf.int64), tf.constant(step + count, tf.int64), tf.constant(rate_scale, tf.float32)
-
-
-def _checked(returned: Any, task: str) -> tuple[tf.Tensor, data.Features]:
-    if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)):
-        raise UsageError(f"{task}.loss must return the loss and a dict of logs, as in `return loss, {{}}`.")
-    loss, logs = returned
-    if "total_loss" in logs:
-        raise UsageError(f"{task}.loss cannot log 'total_loss': the loop logs the loss under that name.")
-    for name, value in {"the loss": loss, **logs}.items():
-        if (shape := tf.convert_to_tensor(value).shape).rank:
-            raise UsageError(f"{task}.loss: {name} has shape {shape}. Return its mean over the batch.")
-    return tf.cast(loss, tf.float64 if loss.dtype == tf.float64 else tf.float32), logs

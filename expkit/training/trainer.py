@@ -3,20 +3,19 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from expkit import console, signals
+from expkit import console
 from expkit.config import settings
 from expkit.config.settings import Change
-from expkit.config.spec import Spec
 from expkit.errors import ExpkitError, Preempted, UsageError
 from expkit.runs import atomic, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.record import Record, Status
 from expkit.training import resume
-from expkit.training.actions import Control
 from expkit.training.loop import Loop
 from expkit.training.reporter import Reporter
 from expkit.training.saver import Saver
@@ -35,7 +34,7 @@ class Trainer:
 
     def __init__(
         self,
-        spec: Spec,
+        session: Session,
         run: RunDirectory,
         allow_changes: bool = False,
         choice: str | None = None,
@@ -43,7 +42,7 @@ class Trainer:
     ) -> None:
         self.run = run
         self._rehearsal = rehearsal
-        self.session = Session(spec)
+        self.session = session
         location = self.session.experiment.mirror
         self.mirror = Mirror(location, run) if location and not rehearsal else None
         if self.mirror:
@@ -53,7 +52,7 @@ class Trainer:
         self._allow_changes = allow_changes
         self._checkpoint, self._damaged = resume.read_checkpoint(run, self.record, choice)
         self._goes_back = choice is not None and bool(self._checkpoint) and self.step < self.record.step
-        self._changes = resume.weighty_changes(self.record, spec) if self.record.attempts else []
+        self._changes = resume.weighty_changes(self.record, session.spec) if self.record.attempts else []
         if self._checkpoint:
             self.session.memory = self._checkpoint.memory
             resume.require_consent(run, self._changes, allow_changes)
@@ -69,6 +68,7 @@ class Trainer:
         """Builds and checks everything, before anything is written."""
         if self._checkpoint:
             self._changes += resume.data_changes(self._checkpoint.data, self.session.data)
+            self._changes += resume.hardware_changes(self._checkpoint.state["choices"], self.session.hardware_choices)
             resume.require_consent(self.run, self._changes, self._allow_changes)
         if self.step > (total := self.session.budget.total_steps):
             raise UsageError(
@@ -76,7 +76,6 @@ class Trainer:
             )
         self.loop, self._checkpoint = Loop(self.session, self._checkpoint), None
         self.loop.rehearse(will_evaluate)
-        signals.check()
         return self.loop
 
     def train(self, loop: Loop, last_step: int | None = None) -> None:
@@ -88,7 +87,7 @@ class Trainer:
                 Saver(run, self.record, self.mirror, session.experiment) as saver,
                 Reporter(run, session, loop.stepper, loop.step) as reporter,
             ):
-                control = Control(run, session, reporter.events, loop.step)
+                control = loop.control(run, reporter.events)
                 loop.train(reporter, saver, control, end)
             if last_step is not None:
                 return self._end("preempted")
@@ -110,8 +109,8 @@ class Trainer:
         try:
             self.push()  # So that a mirror that cannot be written shows before the first step.
             yield
-        except Preempted:
-            self._end("preempted", f"Stopped by {signals.received()}")
+        except Preempted as stop:
+            self._end("preempted", f"Stopped by {stop.signal}")
             self.push()
             raise
         except BaseException as error:
@@ -149,7 +148,7 @@ class Trainer:
             atomic.write_text(run.config, spec.text(defaults=False))
         atomic.write_text(run.operative_config, spec.text(defaults=True))
 
-    def _announce(self, changes: list[Change], details: dict[str, object]) -> None:
+    def _announce(self, changes: list[Change], details: dict[str, Any]) -> None:
         session = self.session
         weights = sum(int(np.prod(variable.shape)) for variable in session.model.trainable_variables)
         log.info(
@@ -163,6 +162,8 @@ class Trainer:
         )
         for change in changes:
             log.info("Changed %s", change)
+        if details["modules_at_launch"] not in (None, details["modules"]):
+            log.warning("The code of %s has been edited since this run was launched.", ", ".join(details["modules"]))
         earlier = self.record.attempts[-1] if self.step else details
         for key in ("threads", "replicas", "onednn", "versions", "modules"):
             if earlier.get(key) != details[key]:

@@ -1,0 +1,1 @@
+"""Starts runs in other processes and on Slurm. Nothing here loads TensorFlow."""

@@ -1,0 +1,57 @@
+"""A request that is frozen, to be carried out later or elsewhere."""
+
+import contextlib
+import dataclasses
+import datetime
+import io
+import json
+import os
+import uuid
+from pathlib import Path
+
+import expkit
+from expkit.config.spec import Spec
+from expkit.request import Request
+from expkit.runs import atomic, provenance
+from expkit.runs.directory import RunDirectory
+from expkit.runs.results import Result
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Runs `config`, a resolved copy without launcher or sweep, so that editing the user's files changes nothing.
+
+    Attributes:
+        modules: The hash of each of the user's modules at launch. A run whose code differs says so and records it.
+    """
+
+    config: Path
+    run_dir: Path
+    mode: str
+    checkpoint: str | None
+    allow_changes: bool
+    eval_timeout: float
+    modules: dict[str, str]
+    prints_result: bool = True
+
+    @classmethod
+    def freeze(cls, request: Request, spec: Spec, run: RunDirectory) -> "Job":
+        run.adopt()
+        config = run.logs / "launches" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}.gin"
+        atomic.write_text(config, spec.text(defaults=False))
+        modules = provenance.hashes(spec.modules)
+        return cls(
+            config, run.path, request.mode, request.checkpoint, request.allow_changes, request.eval_timeout, modules
+        )
+
+    def __call__(self) -> Result:
+        os.environ[provenance.LAUNCHED_WITH] = json.dumps(self.modules)
+        with contextlib.nullcontext() if self.prints_result else contextlib.redirect_stdout(io.StringIO()):
+            return expkit.run(
+                self.config,
+                mode=self.mode,
+                run_dir=self.run_dir,
+                checkpoint=self.checkpoint,
+                allow_changes=self.allow_changes,
+                eval_timeout=self.eval_timeout,
+            )

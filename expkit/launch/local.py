@@ -1,0 +1,75 @@
+"""Trains with several worker processes on this machine."""
+
+import contextlib
+import dataclasses
+import logging
+import socket
+
+from expkit import registry, signals
+from expkit.errors import Preempted, RunError, UsageError
+from expkit.launch import processes
+from expkit.launch.job import Job
+from expkit.parameters import PositiveInt, Role
+from expkit.runs.directory import RunDirectory
+from expkit.topology import Topology
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalWorkers:
+    """Starts `count` workers on this machine, which share out its GPUs, and waits for them."""
+
+    count: PositiveInt = 2
+
+    def launch(self, job: Job) -> bool:
+        """Returns True, once the run has ended."""
+        addresses, logs = _free_addresses(self.count), RunDirectory(job.run_dir).logs
+        log.info("Starting %d workers. All but the first write to %s.", self.count, logs / "worker-<n>.log")
+        workers = [
+            processes.Child(
+                dataclasses.replace(job, prints_result=False),
+                {"TF_CONFIG": Topology(addresses, index, "").tf_config(), **gpus},
+                logs / f"worker-{index}.log" if index else None,
+            )
+            for index, gpus in enumerate(processes.share_gpus(self.count))
+        ]
+        try:
+            failed = _supervise(workers)
+        finally:
+            for worker in workers:
+                worker.kill()
+        if failed is not None:
+            where = f"See {logs}/worker-{failed}.log." if failed else "Its message is above."
+            error = UsageError if workers[failed].code == UsageError.exit_code else RunError
+            raise error(f"Worker {failed} ended with code {workers[failed].code}. {where}")
+        if any(worker.code for worker in workers):
+            raise Preempted(stop.name if (stop := signals.received()) else "a signal to a worker")
+        return True
+
+
+def _supervise(workers: list[processes.Child]) -> int | None:
+    """Waits for all, and returns the index of the first that failed."""
+    failed, patience, stopped = None, 50, False
+    while patience and any(worker.code is None for worker in workers):
+        processes.wait(workers, 0.1)
+        if signals.received() and not stopped:
+            stopped = True
+            for worker in workers:
+                worker.stop()
+        if failed is None:
+            failed = next(
+                (i for i, worker in enumerate(workers) if worker.code not in (None, 0, Preempted.exit_code)), None
+            )
+        # The others get a moment to record the failure. One that still waits to join them would wait for long.
+        patience -= any(worker.code for worker in workers)
+    return failed
+
+
+def _free_addresses(count: int) -> tuple[str, ...]:
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return tuple(f"127.0.0.1:{server.getsockname()[1]}" for server in servers)
+
+
+registry.add(registry.Component("local_workers", LocalWorkers, role=Role.LAUNCH))

@@ -1,0 +1,89 @@
+"""Runs jobs in child processes that start with TensorFlow already imported."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from expkit import console, signals, startup
+from expkit.config import gin_state
+
+
+class Child:
+    """Calls `job` in a new process, whose exit code is what the command line's would be.
+
+    The child is in a process group of its own, so Ctrl-C reaches it only through `stop`. If this process dies, the
+    child saves and stops.
+
+    Args:
+        environment: Added to the child's.
+        output: A file to which its console is appended. None shares this process's.
+    """
+
+    def __init__(self, job: Callable[[], object], environment: Mapping[str, str], output: Path | None = None) -> None:
+        # A fork is safe only until TensorFlow has started threads or a GPU, as it will have in a notebook.
+        context: Any = multiprocessing.get_context("forkserver" if startup.runtime_started() else "fork")
+        if context.get_start_method() == "forkserver":
+            context.set_forkserver_preload(["expkit.launch.preload"])
+        sys.stdout.flush()
+        self._process = context.Process(target=_main, args=(job, {**os.environ, **environment}, output, Path.cwd()))
+        with signals.blocked():
+            self._process.start()
+
+    @property
+    def code(self) -> int | None:
+        """None while it runs; minus the signal's number if it was killed."""
+        return self._process.exitcode
+
+    def stop(self) -> None:
+        """Asks it to save and exit."""
+        self._process.terminate()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def wait(children: Sequence[Child], seconds: float) -> None:
+    """Returns when one of the running `children` ends, or after `seconds`."""
+    multiprocessing.connection.wait([child._process.sentinel for child in children if child.code is None], seconds)
+
+
+def share_gpus(shares: int) -> list[dict[str, str]]:
+    """Returns an environment for each of `shares` processes, dealing out the GPUs. Too few are used in turn."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    present = [str(index) for index, _ in enumerate(Path("/proc/driver/nvidia/gpus").glob("*"))]
+    gpus = present if visible is None else [gpu for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
+    if not gpus:
+        return [{} for _ in range(shares)]
+    each = max(1, len(gpus) // shares)
+    starts = (share * each % len(gpus) for share in range(shares))
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + each])} for start in starts]
+
+
+def _main(job: Callable[[], object], environment: dict[str, str], output: Path | None, directory: Path) -> None:
+    os.setpgid(0, 0)
+    os.chdir(directory)
+    os.environ.update(environment)
+    if output:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
+        sys.stdout, sys.stderr = (os.fdopen(n, "w", 1, "utf-8", "backslashreplace", closefd=False) for n in (1, 2))
+    console.reset()
+    with signals.inherited(), gin_state.suspended():
+        threading.Thread(target=_stop_when_orphaned, daemon=True).start()
+        sys.exit(console.exit_code(job))
+
+
+def _stop_when_orphaned() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)

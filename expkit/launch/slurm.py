@@ -1,0 +1,161 @@
+"""Submits runs to Slurm, where they save before the time limit, requeue themselves and finish."""
+
+import dataclasses
+import logging
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from expkit import console, registry
+from expkit.errors import Preempted, UsageError
+from expkit.launch.job import Job
+from expkit.parameters import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Role
+from expkit.runs.directory import EARLY, RunDirectory
+
+log = logging.getLogger(__name__)
+
+_TIME_LIMIT_SIGNAL = "SIGUSR2"  # submitit's choice.
+
+
+@dataclasses.dataclass(frozen=True)
+class Slurm:
+    """Submits training as a Slurm job instead of running it here. docs/cluster.md describes each setting."""
+
+    partition: str | None = None
+    account: str | None = None
+    nodes: PositiveInt = 1
+    tasks_per_node: PositiveInt = 1
+    gpus_per_node: NonNegativeInt = 0
+    cpus_per_task: PositiveInt | None = None
+    memory_gb: PositiveFloat | None = None
+    time: PositiveInt | str = 240
+    signal_seconds: PositiveInt = 120
+    most_requeues: NonNegativeInt = 100
+    setup: tuple[str, ...] = ()
+    options: Mapping[str, str | int | bool] | None = None
+    watcher: bool = False
+    watcher_gpus: NonNegativeInt = 0
+    watcher_timeout: NonNegativeFloat = 3600.0
+
+    def __post_init__(self) -> None:
+        if self.signal_seconds >= _seconds(self.time):
+            raise UsageError("slurm.time must be longer than slurm.signal_seconds, or the job would never train.")
+        if self.gpus_per_node % self.tasks_per_node:
+            raise UsageError("slurm.gpus_per_node must be a multiple of slurm.tasks_per_node.")
+        if not shutil.which("sbatch"):
+            raise UsageError("The config has slurm settings, but this machine has no sbatch.")
+
+    def launch(self, job: Job) -> bool:
+        """Returns False: the run has not ended yet."""
+        run = RunDirectory(job.run_dir)
+        (trainer,) = self.submit([job], run.logs / "slurm", run.path.name)
+        log.info(
+            "Submitted job %s. Its output goes to %s. Stop it with: scancel %s", trainer, run.logs / "slurm", trainer
+        )
+        if self.watcher:
+            run.watch(EARLY)  # It may wait in the queue for longer than the first checkpoints would be kept.
+            alone = dataclasses.replace(
+                self,
+                nodes=1,
+                tasks_per_node=1,
+                gpus_per_node=self.watcher_gpus,
+                options={**(self.options or {}), "dependency": f"after:{trainer}"},
+            )
+            watch = dataclasses.replace(job, mode="eval", checkpoint=None, eval_timeout=self.watcher_timeout)
+            log.info(
+                "Submitted its watcher, job %s.", *alone.submit([watch], run.logs / "slurm", f"watch-{run.path.name}")
+            )
+        return False
+
+    def submit(self, jobs: Sequence[Job], folder: Path, name: str, at_once: int | None = None) -> list[str]:
+        """Submits one job, or several as an array of which `at_once` may run together, and returns their ids."""
+        import submitit
+
+        if "%" in str(folder):
+            raise UsageError(f"Slurm reads the % in {folder} as a pattern. Choose another --run_dir.")
+        executor = submitit.SlurmExecutor(folder)
+        executor.update_parameters(**self._parameters(name), array_parallelism=at_once or len(jobs))
+        try:
+            with executor.batch():
+                submitted = [executor.submit(_InSlurm(job, self.most_requeues)) for job in jobs]
+        except submitit.core.utils.FailedJobError as error:
+            raise UsageError(f"Slurm refused the job: {str(error).strip()}") from None
+        return [job.job_id for job in submitted]
+
+    def _parameters(self, name: str) -> dict[str, Any]:
+        # A checkout need not be installed.
+        importable = shlex.quote(str(Path(registry.__file__).parent.parent))
+        gpus = "gpus_per_node" if self.tasks_per_node == 1 else "gpus_per_task"
+        return {
+            "job_name": name,
+            "partition": self.partition,
+            "account": self.account,
+            "nodes": self.nodes,
+            "ntasks_per_node": self.tasks_per_node,
+            gpus: self.gpus_per_node // self.tasks_per_node or None,
+            "cpus_per_task": self.cpus_per_task,
+            "mem": self.memory_gb and f"{round(self.memory_gb * 1024)}M",
+            "signal_delay_s": self.signal_seconds,
+            "stderr_to_stdout": True,
+            "setup": [f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{importable}', *self.setup],
+            # Since Slurm 22.05, srun no longer takes this from the job.
+            "srun_args": [f"--cpus-per-task={self.cpus_per_task}"] if self.cpus_per_task else [],
+            "additional_parameters": {
+                "time": self.time,
+                "requeue": True,
+                **{option.lstrip("-"): value for option, value in (self.options or {}).items() if value is not False},
+            },
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class _InSlurm:
+    job: Job
+    most_requeues: int
+
+    def __call__(self) -> None:
+        if code := console.exit_code(self._run):
+            sys.exit(code)
+
+    def checkpoint(self) -> Any:
+        """Has submitit requeue a job whose time runs out before expkit has taken over the signal."""
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self)
+
+    def _run(self) -> None:
+        restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        try:
+            # A run goes back to a chosen step once, not after every requeue.
+            dataclasses.replace(self.job, checkpoint=None if restarts else self.job.checkpoint)()
+        except Preempted as stop:
+            # SIGTERM is scancel, or a preemption after which Slurm requeues the job itself.
+            if (
+                stop.signal == _TIME_LIMIT_SIGNAL
+                and os.environ["SLURM_PROCID"] == "0"
+                and restarts < self.most_requeues
+            ):
+                print("Saved before the time limit. Requeueing.", flush=True)
+                array = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+                job_id = "_".join(map(str, array)) if all(array) else os.environ["SLURM_JOB_ID"]
+                subprocess.run(["scontrol", "requeue", job_id], check=True)
+            raise
+
+
+def _seconds(time: int | str) -> int:
+    """Reads minutes, or Slurm's [days-]hours:minutes:seconds."""
+    if parts := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(time)):
+        return sum(int(part or 0) * unit for part, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True))
+    if not str(time).isdecimal():
+        # Slurm reads '12:00' as twelve minutes, which is rarely what was meant.
+        raise UsageError(f"slurm.time must be a number of minutes, or like '12:00:00' or '2-00:00:00', not {time!r}.")
+    return 60 * int(time)
+
+
+registry.add(registry.Component("slurm", Slurm, role=Role.LAUNCH))

@@ -1,0 +1,40 @@
+"""What a worker other than the chief does: the same steps and evaluations, and no writing."""
+
+import contextlib
+from typing import Any
+
+from expkit.errors import UsageError
+from expkit.runs import checkpoints
+from expkit.runs.directory import RunDirectory
+from expkit.training.checkpoint import Checkpoint
+from expkit.training.loop import Loop
+from expkit.training.session import Session
+
+FRESH, FINISHED = -1, -2
+
+
+class _Silent:
+    """Stands in for the chief's reporter and saver."""
+
+    def block(self, *_: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def __getattr__(self, _: str) -> Any:
+        return lambda *_: None
+
+
+def follow(session: Session, run: RunDirectory, will_evaluate: bool) -> None:
+    """Keeps step with `modes.train` on the chief."""
+    start = int(session.workers.from_chief(0)[0])
+    if start == FINISHED:
+        return
+    if start != FRESH and not checkpoints.path(run, start).exists():
+        raise UsageError(f"This worker cannot see {checkpoints.path(run, start)}. All must share the run directory.")
+    checkpoint = None if start == FRESH else Checkpoint.read(checkpoints.path(run, start))
+    session.memory = checkpoint.memory if checkpoint else {}
+    loop = Loop(session, checkpoint)
+    loop.rehearse(will_evaluate)
+    silent: Any = _Silent()
+    loop.train(silent, silent, loop.control(run, silent), session.budget.total_steps)
+    if will_evaluate and session.eval_sources and session.workers.from_chief(False)[0]:
+        loop.evaluator.run()

@@ -1,0 +1,158 @@
+"""One training step, over all replicas, as a graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from expkit.data import Features
+from expkit.errors import UsageError
+from expkit.randomness import Purpose, Random, fold
+from expkit.task import Step
+from expkit.tracing import user_code
+from expkit.training import replica
+from expkit.training.session import Session
+from expkit.training.update import Gradients, Update
+
+LOSS = "train/total_loss"
+
+
+class TrainStep:
+    """Builds the ops of a step. With `xla`, as much of it is compiled as the strategy allows.
+
+    Attributes:
+        names: The logs, once the step has been traced.
+        buffers: Variables that hold nothing between steps.
+    """
+
+    def __init__(self, session: Session, update: Update, xla: bool) -> None:
+        self._session, self._update = session, update
+        self._passes = session.experiment.accumulation_steps
+        self._share = session.budget.batch_size // session.replicas
+        self._check()
+        self.names: list[str] = []
+        self.watched = session.model.trainable_variables if session.experiment.histograms else []
+        self._reached: list[bool] = []
+        with session.strategy.scope():
+            self.buffers = [
+                tf.Variable(tf.zeros(weight.shape, weight.dtype), False, synchronization="ON_READ", aggregation="SUM")
+                for weight in session.model.trainable_variables
+                if self._passes > 1
+            ]
+
+        def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
+            return tf.function(function, jit_compile=True) if wanted else function
+
+        # XLA cannot compile what crosses replicas, as the optimizer does.
+        alone = session.replicas == 1 and self._passes == 1
+        self.whole = compiled(self._whole, xla and alone)
+        self._differentiate = compiled(self._gradients, xla and not alone)
+
+    def _check(self) -> None:
+        session = self._session
+        if session.budget.batch_size % (session.replicas * self._passes):
+            raise UsageError(
+                f"Experiment.batch_size is {session.budget.batch_size}, which cannot be divided among "
+                f"{session.replicas} replica(s) and {self._passes} accumulation step(s)."
+            )
+        if self._passes > 1 and session.task.loss_spans_batch:
+            raise UsageError(
+                f"Experiment.accumulation_steps would change the loss of {type(session.task).__name__}, in which the "
+                "examples of a batch depend on each other. Use more replicas or mixed precision to fit the batch."
+            )
+
+    def __call__(self, batch: Any, number: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Returns the logs as one vector, and the gradients of `watched`. Runs in cross-replica context."""
+        strategy = self._session.strategy
+        if self._passes == 1:
+            logs, gradients = strategy.run(self.whole, (batch, number, rate))
+            logs = strategy.reduce("MEAN", logs, axis=None)
+        else:
+            logs = self._accumulate(batch, number)
+            gradients = strategy.run(self._apply_accumulated, (number, rate))
+        return logs, [strategy.reduce("SUM", gradient, axis=None) for gradient in gradients]
+
+    def context(self, number: tf.Tensor, positions: tf.Tensor) -> Step:
+        random = Random(fold(self._session.experiment.seed, Purpose.TRAINING, number), positions)
+        return Step(number, self._session.budget.total_steps, random)
+
+    def _whole(self, batch: Features, number: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        logs, gradients = self._pass(batch, number, 0)
+        return logs, self._apply(gradients, number, rate)
+
+    def _pass(self, batch: Features, number: tf.Tensor, index: tf.Tensor | int) -> tuple[tf.Tensor, Gradients]:
+        """Returns the logs and gradients of one of the parts into which this replica's share is cut."""
+        session, rows = self._session, self._share // self._passes
+        positions = replica.positions(0, self._share)
+        if self._passes > 1:
+            part = index * rows + tf.range(rows)
+            batch, positions = tf.nest.map_structure(lambda values: tf.gather(values, part), (batch, positions))
+        replica.reseed_layers(session.model, session.experiment.seed, Purpose.TRAINING, fold(number, index))
+        return self._differentiate(batch, number, positions)
+
+    def _gradients(self, batch: Features, number: tf.Tensor, positions: tf.Tensor) -> tuple[tf.Tensor, Gradients]:
+        task, model = self._session.task, self._session.model
+        with tf.GradientTape() as tape:
+            returned = user_code(task.loss)(model, batch, self.context(number, positions))
+            loss, logs = _checked(returned, type(task).__name__)
+            loss = sum((tf.cast(penalty, loss.dtype) for penalty in model.losses), loss)
+            objective = self._update.objective(loss)
+        gradients = tape.gradient(objective, model.trainable_variables)
+        self._reached = [gradient is not None for gradient in gradients]
+        if not any(self._reached):
+            raise UsageError(f"The loss of {type(task).__name__} depends on no trainable variable of its model.")
+        self.names = [LOSS, *(f"train/{name}" for name in logs)]
+        return tf.stack([tf.cast(value, tf.float32) for value in (loss, *logs.values())]), gradients
+
+    def unreached(self) -> list[str]:
+        """Names the trainable variables on which the loss does not depend."""
+        weights = self._session.model.trainable_variables
+        return [weight.path for weight, reached in zip(weights, self._reached, strict=True) if not reached]
+
+    def _apply(self, gradients: Gradients, number: tf.Tensor, rate: tf.Tensor) -> list[tf.Tensor]:
+        watched = [
+            tf.zeros_like(variable) if gradient is None else self._update.unscaled(tf.convert_to_tensor(gradient))
+            for variable, gradient in zip(self.watched, gradients, strict=False)
+        ]
+        self._update.apply(gradients, rate)
+        context = self.context(number, replica.positions(0, self._share))
+        user_code(self._session.task.after_update)(self._session.model, context)
+        self._update.average(number)
+        return watched
+
+    def _accumulate(self, batch: Any, number: tf.Tensor) -> tf.Tensor:
+        strategy = self._session.strategy
+
+        def add(batch: Features, index: tf.Tensor) -> tf.Tensor:
+            logs, gradients = self._pass(batch, number, index)
+            for buffer, gradient in zip(self.buffers, gradients, strict=True):
+                if gradient is not None:
+                    buffer.assign_add(tf.convert_to_tensor(gradient))
+            return logs
+
+        def one_pass(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return index + 1, total + strategy.reduce("MEAN", strategy.run(add, (batch, index)), axis=None)
+
+        # Around `strategy.run`, since batch norm cannot be synchronised inside a replica's own loop.
+        shapes = (tf.TensorShape([]), tf.TensorShape([None]))
+        start = (tf.constant(0), tf.zeros([1]))
+        _, total = tf.while_loop(lambda index, _: index < self._passes, one_pass, start, shapes, parallel_iterations=1)
+        return total / self._passes
+
+    def _apply_accumulated(self, number: tf.Tensor, rate: tf.Tensor) -> list[tf.Tensor]:
+        sums = [tf.identity(buffer) if used else None for buffer, used in zip(self.buffers, self._reached, strict=True)]
+        for buffer in self.buffers:
+            buffer.assign(tf.zeros(buffer.shape, buffer.dtype))
+        return self._apply(sums, number, rate)
+
+
+def _checked(returned: Any, task: str) -> tuple[tf.Tensor, Features]:
+    if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)):
+        raise UsageError(f"{task}.loss must return the loss and a dict of logs, as in `return loss, {{}}`.")
+    loss, logs = returned
+    if "total_loss" in logs:
+        raise UsageError(f"{task}.loss cannot log 'total_loss': the loop logs the loss under that name.")
+    for name, value in {"the loss": loss, **logs}.items():
+        if (shape := tf.convert_to_tensor(value).shape).rank:
+            raise UsageError(f"{task}.loss: {name} has shape {shape}. Return its mean over the batch.")
+    return tf.cast(loss, tf.float64 if loss.dtype == tf.float64 else tf.float32), logs
