@@ -27,7 +27,8 @@ def decode(path: str | Path, channels: int, size: Size | None = None) -> np.ndar
     size and cropped about its centre.
     """
     try:
-        with Image.open(path) as stored:
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is to be rotated.
+        with Path(path).open("rb") as file, Image.open(file) as stored:
             if size:
                 # A large JPEG decodes much faster at a reduced scale. Twice the size keeps the final filter effective.
                 stored.draft(None, (2 * max(size), 2 * max(size)))

@@ -5,18 +5,21 @@ import csv
 import dataclasses
 import functools
 import io
+import logging
 import os
 import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 import clevercsv
 
 from expkit.data.catalog import SPLIT_NAMES, Catalog, Files
 from expkit.data.walk import composed
 from expkit.errors import UsageError, suggest
+
+_log = logging.getLogger(__name__)
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -26,6 +29,8 @@ _HEADINGS = {
     "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid", "slide", "slideid"),
     "split": ("split",),
 }
+# Among all code pages, a few accented labels are too little to tell the right one by.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _SAMPLED_CHARACTERS = 2**15
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 
@@ -45,6 +50,7 @@ class Table:
 
     Attributes:
         root: The folder that relative paths start from.
+        used: The heading of each column that has been read, by its role.
         written: Each row's path, as the table spells it.
         paths: Each row's file, spelt as on disk.
     """
@@ -63,6 +69,7 @@ class Table:
         for line, cells in self._rows:
             if any(cells[len(self._header) :]):
                 raise UsageError(f"{file}, line {line} has more cells than the header. Quote cells that hold commas.")
+        self.used: dict[str, str] = {}
         self._names = functools.cache(self._list)
         self._folder = functools.cache(self._on_disk)
         self.written = self.column("path", path_column) or []
@@ -85,6 +92,7 @@ class Table:
                 raise UsageError(f"{self.file} has no column {heading!r}.{suggest(heading, self._header)}")
             return None
         place = places[0]
+        self.used[role] = self._header[place]
         values = [composed(cells[place]) if place < len(cells) else "" for _, cells in self._rows]
         for row, value in enumerate(values):
             if not (value or blanks) or _SPREADSHEET_ERROR.fullmatch(value):
@@ -119,12 +127,14 @@ def read_table(file: Path, columns: Columns, root: Path | None, labels: bool, re
     if require_files:
         table.require_files()
     names = table.column("label", columns.label, blanks=True) if labels else None
-    if labels and names is None:
+    if labels and not any(names or ()):
         raise UsageError(
-            f"{file} has no column 'label'. Set dataset.image_folder.label_column, or labels = False if it has none."
+            f"{file} has no labels under 'label'. Set dataset.image_folder.label_column, or labels = False."
         )
     groups = table.column("group", columns.group)
     splits = _splits(table, table.column("split", columns.split))
+    # A group column under an unusual heading is not found, and this line is where a user sees that.
+    _log.info("Columns of %s: %s.", file, ", ".join(f"{role} = {table.used.get(role)!r}" for role in _HEADINGS))
     _refuse_repeats(table)
     if groups:
         _refuse_shared_groups(table, groups, splits)
@@ -138,15 +148,15 @@ def read_table(file: Path, columns: Columns, root: Path | None, labels: bool, re
 def _rows(file: Path) -> list[tuple[int, list[str]]]:
     """Returns the line number and trimmed cells of each row that is not blank."""
     try:
-        decoded = charset_normalizer.from_path(file).best()
+        data = file.read_bytes()
+        text = data.decode(
+            chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        )
+        dialect = clevercsv.Detector().detect(text[:_SAMPLED_CHARACTERS], delimiters=[",", ";", "\t", "|"])
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-    if decoded is None:
-        raise UsageError(f"{file} is not text. Save it as 'CSV UTF-8'.")
-    text = str(decoded)
-    dialect = (
-        clevercsv.Detector().detect(text[:_SAMPLED_CHARACTERS], delimiters=[",", ";", "\t", "|"]) if text else None
-    )
+    except (UnicodeError, clevercsv.Error) as error:
+        raise UsageError(f"{file} is not a table in plain text ({error}). Save it as 'CSV UTF-8'.") from None
     delimiter = (dialect and dialect.delimiter) or ","
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
