@@ -9,7 +9,8 @@ from tests.config.configs import load as load_config
 from tests.runs_on_disk import load
 from tests.shrunk import SHRUNK
 
-NAMES = sorted(path.name for path in SHIPPED.glob("*.gin"))
+LAUNCHERS = {"slurm.gin", "local_workers.gin"}  # No experiments themselves; tests/launch runs them.
+NAMES = sorted({path.name for path in SHIPPED.glob("*.gin")} - LAUNCHERS)
 
 
 def test_each_config_has_a_row():
