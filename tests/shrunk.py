@@ -6,7 +6,10 @@ from pathlib import Path
 
 import expkit
 from expkit.config import syntax
+from expkit.runner import run as run_unshrunk
+from tests.data import pictures
 from tests.data.tfds_fixture import write_tfds
+from tests.experiments import timm_reference
 
 BRIEF = [
     "Experiment.train_steps=2",
@@ -39,13 +42,40 @@ def tfds(name, evaluation_split, image_shape):
     return write
 
 
+def photos(folder):
+    pictures.classes(folder / "photos", lambda place: (20 + place, 30), cat=6, dog=6)
+    return [f"DATA_DIR={str(folder / 'photos')!r}"]
+
+
+def photos_and_timm_weights(folder):
+    return [*photos(folder), f"PRETRAINED={timm_reference.write(folder / 'resnet.safetensors')!r}"]
+
+
+def simclr_run(folder):
+    run_unshrunk("simclr.gin", [*BRIEF, *CONVNET], "train", folder / "simclr")
+    return [f"PRETRAINED={str(folder / 'simclr')!r}"]
+
+
 CONVNET = ["model.convnet.widths=[4, 4]", "model.convnet.strides=[2, 2]"]
 RESNET = ["model.resnet.depth=18", "model.resnet.width_multiplier=0.0625"]
 
 SHRUNK = {
+    "baseline_cifar10.gin": Shrunk(
+        ["model.preact_resnet.units=1", "model.preact_resnet.width=4", "model.preact_resnet.groups=2"],
+        tfds("cifar10", "test", (32, 32, 3)),
+    ),
+    "classify.gin": Shrunk(CONVNET),
+    "classify_fashion_mnist.gin": Shrunk(
+        [*CONVNET, "train/dataset.tfds.split='train[:8]'", "eval/dataset.tfds.split='train[8:]'"],
+        tfds("fashion_mnist", "test", (28, 28, 1)),
+    ),
+    "classify_folder.gin": Shrunk(CONVNET, photos),
+    "finetune.gin": Shrunk([], photos_and_timm_weights),
     "simclr.gin": Shrunk(CONVNET),
     "simclr_cifar10.gin": Shrunk(RESNET, tfds("cifar10", "test", (32, 32, 3))),
     "simclr_fashion_mnist.gin": Shrunk(CONVNET, tfds("fashion_mnist", "test", (28, 28, 1))),
+    "simclr_finetune.gin": Shrunk([], simclr_run),
+    "simclr_linear_eval.gin": Shrunk([], simclr_run),
     "simclr_imagenet.gin": Shrunk([*RESNET, "task.simclr.image_size=32"], tfds("imagenet2012", "validation", None)),
 }
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from expkit.experiments.simclr.accuracy import top_k_hits
+from expkit.experiments.classification.outputs import top_k_hits
 
 _MASK = -1e9
 

@@ -77,15 +77,16 @@ def crop_and_resize_example(image: tf.Tensor, box: Boxes, size: Size) -> tf.Tens
     return to_pixels(tf.image.resize(crop, size, method="bicubic"))
 
 
-def evaluation_crop(images: tf.Tensor, size: Size) -> tf.Tensor:
-    """Resizes the central 87.5% of uint8 images [batch, height, width, channels] to `size`, giving uint8.
+def evaluation_crop(images: tf.Tensor, size: Size, fraction: float | None = None) -> tf.Tensor:
+    """Resizes the centre of uint8 images [batch, height, width, channels] to `size`, giving uint8.
 
-    If neither side of `size` is over 32, no border is left out, and images of that size come back unchanged.
+    `fraction` scales the sides of the largest central box. None is SimCLR's rule: 0.875, or 1 if neither side of
+    `size` is over 32. At 1, images of that size come back unchanged.
     """
-    small = max(size) <= 32
-    if small and tuple(images.shape[1:3]) == tuple(size):
+    fraction = fraction or (1.0 if max(size) <= 32 else 0.875)
+    if fraction == 1 and tuple(images.shape[1:3]) == tuple(size):
         return images
-    box = central_box(tf.shape(images)[1:3], size[1] / size[0], 1.0 if small else 0.875)
+    box = central_box(tf.shape(images)[1:3], size[1] / size[0], fraction)
     crops = to_pixels(to_images(crop_and_resize(from_pixels(images), box, size)))
     return tf.ensure_shape(crops, [images.shape[0], *size, images.shape[-1]])
 
@@ -93,6 +94,19 @@ def evaluation_crop(images: tf.Tensor, size: Size) -> tf.Tensor:
 def flip_left_right(planes: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
     """Mirrors the examples for which `flipped` [batch] holds."""
     return choose(flipped, tf.reverse(planes, [3]), planes)
+
+
+def flip_up_down(planes: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
+    """Turns upside down the examples for which `flipped` [batch] holds."""
+    return choose(flipped, tf.reverse(planes, [2]), planes)
+
+
+def shift(planes: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:
+    """Moves each example down and right by its int32 `offsets` [batch, 2], and fills with zeros."""
+    rows, columns = (
+        tf.one_hot(tf.range(length) - offsets[:, axis, None], length) for axis, length in enumerate(planes.shape[2:])
+    )
+    return resample(planes, rows, columns)
 
 
 def _bicubic_weights(start: tf.Tensor, length: tf.Tensor, inputs: tf.Tensor, outputs: int) -> tf.Tensor:

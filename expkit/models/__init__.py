@@ -4,6 +4,6 @@ Each is a functional model of standard Keras layers. Every layer is named, so th
 every process.
 """
 
-from expkit.models import resnet, small
+from expkit.models import preactivation, resnet, small
 
-__all__ = ["resnet", "small"]
+__all__ = ["preactivation", "resnet", "small"]

@@ -9,6 +9,8 @@ from expkit.models.layers import batch_norm, convolve, image_input
 from expkit.parameters import Range
 from expkit.registry import register
 
+ENDPOINTS = ("initial_conv", "initial_max_pool", *(f"block_group{group}" for group in (1, 2, 3, 4)), "final_avg_pool")
+
 _BLOCKS_PER_GROUP = {
     18: (2, 2, 2, 2),
     34: (3, 4, 6, 3),
@@ -43,9 +45,10 @@ def resnet(
     x = _stem(image, round(64 * width_multiplier), small=stem == "small")
     for group, blocks in enumerate(_BLOCKS_PER_GROUP[depth], start=1):
         width = round(32 * 2**group * width_multiplier)
+        widths = (width, width, 4 * width) if depth >= 50 else (width, width)
         for block in range(1, blocks + 1):
             stride = 2 if block == 1 and group > 1 else 1
-            x = _block(x, width, stride, bottleneck=depth >= 50, project=block == 1, name=f"group{group}_block{block}")
+            x = residual_block(x, widths, stride, project=block == 1, name=f"group{group}_block{block}")
         x = keras.layers.Identity(name=f"block_group{group}")(x)
     features = keras.layers.GlobalAveragePooling2D(dtype="float32", name="final_avg_pool")(x)
     return keras.Model(image, features, name="resnet")
@@ -60,11 +63,12 @@ def _stem(x: keras.KerasTensor, width: int, *, small: bool) -> keras.KerasTensor
     return keras.layers.Identity(name="initial_max_pool")(x)
 
 
-def _block(
-    x: keras.KerasTensor, width: int, stride: int, *, bottleneck: bool, project: bool, name: str
+def residual_block(
+    x: keras.KerasTensor, widths: Sequence[int], stride: int, project: bool, name: str
 ) -> keras.KerasTensor:
-    # Width, kernel size and stride of each convolution.
-    plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)] if bottleneck else [(width, 3, stride), (width, 3, 1)]
+    """Applies a basic block, given two `widths`, or a bottleneck, given three. `project` convolves the shortcut."""
+    sizes_and_strides = [(1, 1), (3, stride), (1, 1)] if len(widths) == 3 else [(3, stride), (3, 1)]
+    plan = [(width, *rest) for width, rest in zip(widths, sizes_and_strides, strict=True)]
     shortcut = x
     if project:
         shortcut = batch_norm(f"{name}_shortcut_bn")(convolve(x, plan[-1][0], 1, stride, f"{name}_shortcut_conv"))

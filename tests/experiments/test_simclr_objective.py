@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 from scipy.special import logsumexp
 
+from expkit.experiments.classification.outputs import top_k_hits
 from expkit.experiments.simclr import nt_xent
-from expkit.experiments.simclr.accuracy import top_k_hits
 from expkit.experiments.simclr.objective import contrast
 
 # Computed with google-research/simclr.

@@ -1,0 +1,34 @@
+"""Keeps the first part of an encoder as it is."""
+
+import re
+
+import keras
+
+from expkit.errors import UsageError, suggest
+from expkit.models.wiring import leaves
+
+_BLOCK = re.compile(r"stem_|(?:group|block)(\d+)[a-z]?_")
+
+
+def freeze(encoder: keras.Layer, last: int | str) -> None:
+    """Freezes the layers up to and including `last`: a block's number (0 is the stem), a layer's name, or 'all'.
+
+    Keras runs frozen batch normalisation on its stored statistics, and leaves them alone.
+    """
+    if last == "all":
+        encoder.trainable = False
+        return
+    layers = leaves(encoder)
+    blocks = {int(block[1] or 0): index for index, layer in enumerate(layers) if (block := _BLOCK.match(layer.name))}
+    names = {layer.name: index for index, layer in enumerate(layers)}
+    end = blocks.get(last) if isinstance(last, int) else names.get(last)
+    if end is None:
+        numbered = f"one of its blocks ({', '.join(map(str, sorted(blocks)))}), " if blocks else ""
+        raise UsageError(
+            f"task.classification.freeze is {last!r}. For this encoder it can be {numbered}the name of a layer such as "
+            f"{layers[len(layers) // 2].name!r}, or 'all'.{suggest(str(last), [*names, 'all'])}"
+        )
+    if not any(layer.weights for layer in layers[: end + 1]):
+        raise UsageError(f"task.classification.freeze = {last!r} has no effect: no layer up to there has weights.")
+    for layer in layers[: end + 1]:
+        layer.trainable = False

@@ -1,0 +1,166 @@
+"""What a source of weights provides, and the checked copy of its values into a model."""
+
+import abc
+import dataclasses
+import hashlib
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+
+from expkit.augment.geometry import Size
+from expkit.data.source import DataInfo
+from expkit.errors import UsageError
+from expkit.models import wiring
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """The contents of a source.
+
+    Attributes:
+        values: One for each of the network's `weights`, in order; None where the source lacks it.
+        unused: Names what else the source holds.
+        description: Names the source in messages.
+        record: Identifies the source in run.json.
+    """
+
+    values: Sequence[np.ndarray | None]
+    unused: Sequence[str]
+    description: str
+    record: dict[str, Any]
+
+
+class Pretrained(abc.ABC):
+    """An architecture and its weights. Write `network` and `read`.
+
+    Only `read` may depend on the source's files, since it alone is skipped once a run has a checkpoint. Whatever
+    `network` and `size` need from them goes through `expkit.remembered`.
+
+    Args:
+        exclude: Regular expressions for the paths of variables that keep their fresh values.
+    """
+
+    selector: ClassVar[str]
+
+    def __init__(self, exclude: Sequence[str] = ()) -> None:
+        try:
+            self._exclude = [re.compile(pattern) for pattern in exclude]
+        except re.error as error:
+            raise UsageError(f"{self.selector}.exclude: {error.pattern!r} is no regular expression: {error}.") from None
+
+    @property
+    def size(self) -> Size | None:
+        """The height and width that the weights were trained at, if known."""
+        return None
+
+    @abc.abstractmethod
+    def network(self, size: Size) -> keras.Model:
+        """Returns an untrained functional model from images in [0, 1] to features, its normalisation inside."""
+
+    @abc.abstractmethod
+    def read(self, network: keras.Model) -> Weights:
+        """Returns the weights for what `network` returned."""
+
+    def read_classifier(self, class_names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Returns the `kernel` and `bias` that the source had on these features, for exactly these classes."""
+        raise UsageError(f"task.classification.classifier = 'parent' needs @model.from_run, not @{self.selector}.")
+
+    def build(self, input_shape: Sequence[int]) -> keras.Model:
+        """Returns the encoder for images [height, width, channels], untrained and with nothing frozen."""
+        height, width, channels = input_shape
+        try:
+            self._network = self.network((height, width))
+        except ValueError as error:
+            raise UsageError(
+                f"{self.selector} cannot take images of {height}×{width}. Change task.classification.image_size. "
+                f"Keras says: {error}"
+            ) from None
+        self._network.trainable = True
+        wanted = self._network.inputs[0].shape[-1]
+        x = image = keras.Input((height, width, channels), name="image")
+        if (channels, wanted) == (1, 3):
+            x = keras.layers.Concatenate(name="grey_to_rgb")([x] * 3)
+        elif channels != wanted:
+            raise UsageError(
+                f"{self.selector} takes images of {wanted} channel(s), and the data has {channels}. "
+                "For a folder, set dataset.image_folder.channels."
+            )
+        return keras.Model(image, wiring.pooled(self._network(x)), name="pretrained")
+
+    def initialize(self, classifier: keras.Layer, data: DataInfo, start: str) -> dict[str, Any]:
+        """Loads the encoder, and `classifier` too if `start` is 'parent'. Logs and returns what it did."""
+        weights = self.read(self._network)
+        pairs = list(zip(self._network.weights, weights.values, strict=True))
+        unused = list(weights.unused)
+        if start == "parent":
+            values = self.read_classifier(data.class_names)
+            pairs += [(variable, values.get(variable.name)) for variable in classifier.weights]
+            unused = [path for path in unused if path not in {variable.path for variable in classifier.weights}]
+        paths = [variable.path for variable, _ in pairs]
+        for pattern in self._exclude:
+            if not any(map(pattern.search, paths)):
+                raise UsageError(
+                    f"{self.selector}.exclude: {pattern.pattern!r} matches no variable. They are {_by_layer(paths)}."
+                )
+
+        loaded, excluded, missing = [], [], []
+        for variable, value in pairs:
+            if any(pattern.search(variable.path) for pattern in self._exclude):
+                excluded.append(variable.path)
+            elif fault := _fault(variable, value):
+                missing.append(f"{variable.path} ({fault})")
+            else:
+                variable.assign(np.asarray(value, variable.dtype))
+                loaded.append(variable.path)
+        new = [] if start == "parent" else [variable.path for variable in classifier.weights]
+        frozen = [
+            variable.path for layer in wiring.leaves(self._network) if not layer.trainable for variable in layer.weights
+        ]
+        lines = {
+            "loaded": _by_layer(loaded),
+            "excluded": _by_layer(excluded),
+            "missing": _abridged(missing),
+            f"new ({start})" if new else "new": _by_layer(new),
+            "frozen": _by_layer(frozen),
+            "left in the source": _by_layer(unused),
+        }
+        report = f"Weights from {weights.description}" + "".join(f"\n  {key}: {text}" for key, text in lines.items())
+        if missing:
+            raise UsageError(
+                f"{report}\nTo train the missing variables from scratch, list them in {self.selector}.exclude."
+            )
+        if not loaded:
+            raise UsageError(f"{report}\n{self.selector}.exclude leaves nothing to load.")
+        log.info("%s", report)
+        return {**weights.record, "loaded": len(loaded), "excluded": excluded}
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _fault(variable: keras.Variable, value: np.ndarray | None) -> str | None:
+    if value is None:
+        return "not in the source with this shape"
+    if value.shape != tuple(variable.shape):
+        return f"{list(variable.shape)} here, {list(value.shape)} in the source"
+    return None if np.isfinite(value).all() else "not finite in the source"
+
+
+def _by_layer(paths: Sequence[str]) -> str:
+    layers = list(dict.fromkeys(path.rpartition("/")[0] or path for path in paths))
+    return f"{len(paths)} variable(s), of {_abridged(layers)}" if paths else "none"
+
+
+def _abridged(names: Sequence[str]) -> str:
+    return (
+        ", ".join(names if len(names) <= 8 else [*names[:4], f"... {len(names) - 6} more ...", *names[-2:]]) or "none"
+    )

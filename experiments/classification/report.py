@@ -1,0 +1,82 @@
+"""Per-class figures and the confusion matrix."""
+
+import collections
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from expkit.experiments.classification import confusion
+from expkit.metrics import Metric
+
+
+class ClassReport(Metric):
+    """Precision, recall, F1 and support of each class, and their means, as scikit-learn defines them.
+
+    A ratio with nothing to divide by is 0. Macro means run over the classes that occur as a label or as a prediction,
+    and balanced accuracy over those that occur as a label. A `class_id` of -1 is a miss that counts against no class's
+    precision.
+    """
+
+    inputs = ("label", "class_id")
+
+    def __init__(self, class_names: Sequence[str]) -> None:
+        self._names = class_names
+        # Sparse: a full matrix of 20,000 classes would take gigabytes.
+        self._pairs: collections.Counter[tuple[int, int]] = collections.Counter()
+
+    def update(self, results: Mapping[str, np.ndarray]) -> None:
+        self._pairs.update(zip(results["label"].tolist(), results["class_id"].tolist(), strict=True))
+
+    def result(self) -> dict[str, float]:
+        columns, occurs = self._per_class()
+        means = {f"macro_{name}": columns[name][occurs].mean() for name in ("precision", "recall", "f1")}
+        means["balanced_accuracy"] = columns["recall"][columns["support"] > 0].mean()
+        return means | {
+            f"{figure}/{name}": value
+            for figure, values in columns.items()
+            for name, value in zip(self._names, values.tolist(), strict=True)
+        }
+
+    def files(self) -> dict[str, bytes]:
+        columns, _ = self._per_class()
+        names = [_as_text(name) for name in self._names]
+        pairs = sorted(self._pairs.items())
+        return {
+            "confusion_matrix.png": confusion.draw(self._pairs, self._names),
+            "confusion_matrix.csv": _table(
+                ["label", "prediction", "examples"],
+                ([names[label], names[guess] if guess >= 0 else "", count] for (label, guess), count in pairs),
+            ),
+            "per_class.csv": _table(["class", *columns], zip(names, *columns.values(), strict=True)),
+        }
+
+    def _per_class(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Returns the figures, each [classes], and which classes occur."""
+        hits, support, predicted = np.zeros((3, len(self._names)), np.int64)
+        for (label, guess), count in self._pairs.items():
+            support[label] += count
+            hits[label] += count * (label == guess)
+            if guess >= 0:
+                predicted[guess] += count
+        columns = {
+            "precision": hits / np.maximum(predicted, 1),
+            "recall": hits / np.maximum(support, 1),
+            "f1": 2 * hits / np.maximum(support + predicted, 1),
+            "support": support,
+        }
+        return columns, support + predicted > 0
+
+
+def _as_text(name: str) -> str:
+    """Keeps a spreadsheet from taking a name for a formula."""
+    is_formula = name.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]+", name)
+    return f"'{name}" if is_formula else name
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *rows])
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")  # Without the mark, Excel does not assume UTF-8.

@@ -1,0 +1,154 @@
+"""Supervised training of an encoder and one dense layer."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import keras
+import tensorflow as tf
+
+from expkit.data.source import DataInfo, Features
+from expkit.errors import UsageError
+from expkit.experiments.classification import freezing, weighting
+from expkit.experiments.classification.images import ImageSize, ImageTask
+from expkit.experiments.classification.outputs import CLASSIFIER, accuracies, predictions, top_k_hits
+from expkit.experiments.classification.pretrained import Pretrained
+from expkit.experiments.classification.report import ClassReport
+from expkit.metrics import Metric
+from expkit.models.small import convnet
+from expkit.parameters import (
+    AugmentFactory,
+    DatasetFactory,
+    ModelFactory,
+    NonNegativeFloat,
+    NonNegativeInt,
+    OverriddenBy,
+    Range,
+)
+from expkit.randomness import Random
+from expkit.registry import register
+from expkit.task import Step
+
+_BelowOne = Annotated[float, Range(at_least=0, below=1)]
+
+
+@register("task", "classification")
+class Classification(ImageTask):
+    """Gives each image one class, learning from scratch or from trained weights.
+
+    Args:
+        encoder: From images to features [batch, width].
+        pretrained: A `Pretrained`, which supplies the encoder and its first weights.
+        freeze: Keeps the encoder as it starts, normalisation statistics included, up to and including: a block by its
+            number (0 is the stem), a layer by its name, or 'all'.
+        augment: A `Views`, or None for no augmentation.
+        image_size: One side or (height, width). None takes that of the pretrained network, or else the data's own.
+        central_fraction: Evaluation and the export see this much of each side. 'simclr' is SimCLR's rule: 0.875, or 1
+            up to 32 pixels.
+        dropout: On the features, before the classifier.
+        classifier: How it starts: at random, at zero, or as the classifier of the parent run.
+        label_smoothing: This much of each target is spread evenly over all classes.
+        class_weights: Multiply each example's loss. Either by class name, where others weigh 1, or the data set whose
+            classes are to weigh the same in total.
+    """
+
+    selector = "task.classification"
+
+    def __init__(
+        self,
+        encoder: Annotated[ModelFactory, OverriddenBy("pretrained")] = convnet,
+        pretrained: ModelFactory | None = None,
+        freeze: NonNegativeInt | str | None = None,
+        augment: AugmentFactory | None = None,
+        image_size: ImageSize = None,
+        central_fraction: Annotated[float, Range(above=0, at_most=1)] | Literal["simclr"] = 1.0,
+        dropout: _BelowOne = 0.0,
+        classifier: Literal["random", "zeros", "parent"] = "random",
+        classifier_bias: bool = True,
+        label_smoothing: _BelowOne = 0.0,
+        class_weights: Mapping[str, NonNegativeFloat] | DatasetFactory | None = None,
+    ) -> None:
+        super().__init__(augment, image_size, None if central_fraction == "simclr" else central_fraction)
+        self._encoder = encoder
+        self._pretrained = pretrained() if pretrained else None
+        if pretrained and not isinstance(self._pretrained, Pretrained):
+            raise UsageError(f"task.classification.pretrained must supply weights, and {pretrained!r} does not.")
+        if classifier == "parent" and not pretrained:
+            raise UsageError("task.classification.classifier = 'parent' needs pretrained = @model.from_run.")
+        self._freeze = freeze
+        self._dropout = dropout
+        self._classifier = classifier
+        self._classifier_bias = classifier_bias
+        self._label_smoothing = label_smoothing
+        self._class_weights = class_weights
+
+    def build(self, data: DataInfo) -> keras.Model:
+        """Returns a model from float images to `features` and `logits`, both float32."""
+        self._data, self._class_names = data, _class_names(data)
+        if isinstance(self._class_weights, Mapping):
+            weighting.by_name(self._class_weights, self._class_names)  # For its errors, before any tracing.
+        image = self.image_input(data, self._pretrained.size if self._pretrained else None)
+        encoder = (self._pretrained.build if self._pretrained else self._encoder)(image.shape[1:])
+        self.stages = [self.encode(encoder, image)]
+        if self._freeze is not None:
+            freezing.freeze(encoder, self._freeze)
+        x = features = keras.layers.Identity(dtype="float32", name="selected_features")(self.stages[0])
+        if self._dropout:
+            x = keras.layers.Dropout(self._dropout, dtype="float32", name="feature_dropout")(x)
+        logits = keras.layers.Dense(
+            len(self._class_names),
+            use_bias=self._classifier_bias,
+            kernel_initializer="zeros" if self._classifier == "zeros" else "glorot_uniform",
+            dtype="float32",
+            name=CLASSIFIER,
+        )(x)
+        return keras.Model(image, {"features": features, "logits": logits}, name="classification")
+
+    def initialize(self, model: keras.Model) -> dict[str, Any] | None:
+        if not self._pretrained:
+            return None
+        return self._pretrained.initialize(model.get_layer(CLASSIFIER), self._data, self._classifier)
+
+    def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
+        (view,), labels = self.training_views(batch, step.random), batch["label"]
+        logits = model(view, training=True)["logits"]
+        classes = len(self._class_names)
+        targets = tf.one_hot(labels, classes) * (1 - self._label_smoothing) + self._label_smoothing / classes
+        losses = tf.nn.softmax_cross_entropy_with_logits(targets, logits)
+        if self._class_weights:
+            # Dividing by the batch's total weight would make the result depend on how replicas share the batch.
+            losses *= tf.gather(tf.constant(self._weights, tf.float32), labels)
+        return tf.reduce_mean(losses), {"accuracy": tf.reduce_mean(top_k_hits(logits, labels, 1))}
+
+    def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
+        if "label" not in batch:
+            raise UsageError("Experiment.eval_data has a set without labels, on which a classifier cannot be scored.")
+        logits, labels = model(self.evaluation_view(batch), training=False)["logits"], batch["label"]
+        diverged = tf.reduce_any(tf.math.is_nan(logits), axis=1)
+        return accuracies(logits, labels) | {
+            "loss": tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits),
+            "label": labels,
+            "class_id": tf.where(diverged, -1, predictions(logits)["class_id"]),
+        }
+
+    def metrics(self) -> Sequence[Metric]:
+        return [ClassReport(self._class_names)]
+
+    @functools.cached_property
+    def _weights(self) -> list[float]:
+        """Only the loss asks, so evaluation and export need no training data."""
+        assert self._class_weights
+        if isinstance(self._class_weights, Mapping):
+            return weighting.by_name(self._class_weights, self._class_names)
+        with tf.init_scope():
+            return weighting.balancing(self._class_weights(), self._class_names)
+
+
+def _class_names(data: DataInfo) -> tuple[str, ...]:
+    names = data.class_names if "label" in data.features else ()
+    if len(names) < 2:
+        raise UsageError(
+            "task.classification needs labels of at least two classes, and Experiment.train_data has "
+            + (f"only {names[0]!r}." if names else "no labels.")
+        )
+    return names
