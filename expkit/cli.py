@@ -23,7 +23,8 @@ Exit codes: 0 done; 1 the run failed; 2 wrong flags, config or data; 75 stopped 
 _MODES = (
     "train: to the last step, then export. train_then_eval: that, then evaluate. eval (or continuous_eval): watch the "
     "run and evaluate each checkpoint once. export: a SavedModel from a checkpoint. predict: from --input to --output. "
-    "check: a short trial in a temporary directory. list: every component and shipped config."
+    "check: a short trial in a temporary directory. list: every component and shipped config. "
+    "report: compare the runs in --run_dir."
 )
 
 
@@ -51,6 +52,7 @@ def _define_flags() -> flags.FlagValues:
     flags.DEFINE_float("eval_timeout", DEFAULT_EVAL_TIMEOUT, "Seconds that a watcher waits without a trainer.", **own)
     flags.DEFINE_string("input", None, "What to predict: an image, a folder, a table of paths, or arrays.", **own)
     flags.DEFINE_string("output", None, "Where predictions go: a .csv or .npz file.", **own)
+    flags.DEFINE_integer("jobs", 1, "How many trials of a sweep run at once.", **own)
     flags.DEFINE_bool("help", False, "Show this text.", short_name="h", **own)
     return values
 
@@ -76,6 +78,7 @@ def _run(arguments: Sequence[str]) -> None:
         eval_timeout=values.eval_timeout,
         input=values.input,
         output=values.output,
+        jobs=values.jobs,
     )
 
 

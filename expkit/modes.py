@@ -7,7 +7,6 @@ from expkit.config import settings
 from expkit.config.spec import Spec
 from expkit.errors import UsageError
 from expkit.launch.job import Job
-from expkit.parameters import Role
 from expkit.request import Request
 from expkit.runs import atomic, checkpoints
 from expkit.runs.directory import RunDirectory
@@ -61,15 +60,10 @@ def launch(request: Request, spec: Spec, run: RunDirectory) -> Result:
         raise UsageError(f"Choose one of {' and '.join(factory.name for factory in spec.launchers)}.")
     launcher = spec.launchers[0]()
     with run.training():
-        if checkpoints.steps(run):
-            record = Record.read(run)
-            resume.require_consent(run, resume.weighty_changes(record, spec), request.allow_changes)
-            unchanged = not request.checkpoint and not settings.changes(record.settings, spec.settings, Role.EVALUATION)
-            if unchanged and record.status == "completed" and record.step in Results(run).steps():
-                log.info("This run is complete at step %d, so there is nothing to launch.", record.step)
-                return Results(run).read(record.step)
-        job = Job.freeze(request, spec, run)
-    if not launcher.launch(job):
+        job = None if resume.is_finished(run, spec, request) else Job.freeze(request, spec, run)
+    if not job:
+        log.info("This run is complete, so there is nothing to launch.")
+    elif not launcher.launch(job):
         return {}
     step, results = Record.read(run).step, Results(run)
     return results.read(step) if step in results.steps() else {"global_step": step}
@@ -121,6 +115,7 @@ def predict(request: Request, spec: Spec, run: RunDirectory) -> Result:
     from expkit import prediction
 
     assert request.input and request.output
+    prediction.check_paths(request.input, request.output)
     model = trained.restore(run, request.checkpoint or "latest", spec.text(defaults=True))
     examples = prediction.predict(model, request.input, request.output, spec.root().eval_batch_size)
     log.info("Wrote %s.", request.output.absolute())

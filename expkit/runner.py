@@ -5,15 +5,17 @@ import logging
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from expkit import console, listing, signals, startup
 from expkit.config import modules, spec, syntax
-from expkit.errors import RunError
+from expkit.errors import RunError, UsageError
 from expkit.request import DEFAULT_EVAL_TIMEOUT, Request
 from expkit.runs import naming
 from expkit.runs.directory import EARLY, RunDirectory
 from expkit.runs.patience import Patience
 from expkit.runs.results import Result, Results
+from expkit.sweeps.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +31,13 @@ def run(
     eval_timeout: float = DEFAULT_EVAL_TIMEOUT,
     input: str | Path | None = None,
     output: str | Path | None = None,
+    jobs: int = 1,
 ) -> Result:
     """Does what the command line does with the flags of the same names. It can be called repeatedly.
 
     Returns:
         `global_step` and, if the mode evaluates, `<set>/<metric>` and `<set>/examples`. Empty if the work was only
-        submitted.
+        submitted. For a sweep, each key has `<trial>/` before it.
 
     Raises:
         UsageError: The arguments, config or data are wrong.
@@ -51,10 +54,11 @@ def run(
         eval_timeout=eval_timeout,
         input=Path(input).expanduser() if input else None,
         output=Path(output).expanduser() if output else None,
+        jobs=jobs,
     )
     with console.logging_to_console(), signals.deferred():
         try:
-            return _watch(request) if request.watches else _dispatch(request)
+            return _dispatch(request)
         except OSError as error:
             raise RunError(f"A file could not be read or written: {error}") from error
 
@@ -66,6 +70,30 @@ def _dispatch(request: Request) -> Result:
         with modules.imported(source.imports):
             print(listing.text())
         return {}
+    if request.mode == "report":
+        from expkit import report
+
+        return report.write(request.run.path if request.run else naming.ROOT)
+
+    stored_sweep = request.run if request.run and request.run.sweep.exists() and not request.gin_files else None
+    sweep = Plan.of(request.source()) if request.gin_files else None
+    if stored_sweep:
+        return _sweeps().run_stored(request, stored_sweep)
+    if sweep:
+        return _sweeps().run(request, sweep)
+    if request.jobs > 1:
+        raise UsageError("--jobs has no effect, since this config is not a sweep.")
+    return _watch(request) if request.watches else _once(request)
+
+
+def _sweeps() -> Any:
+    startup.import_components()
+    from expkit.sweeps import command
+
+    return command
+
+
+def _once(request: Request) -> Result:
     with _load(request) as checked:
         from expkit import modes
 
@@ -116,6 +144,8 @@ def _await_trainer(request: Request, directory: RunDirectory, checked: spec.Spec
 @contextlib.contextmanager
 def _load(request: Request) -> Iterator[spec.Spec]:
     source = request.source()  # Before TensorFlow, so that a syntax error shows at once.
+    if Plan.of(source):
+        raise UsageError("To sweep from a run's config, name it with --gin_file and choose another --run_dir.")
     startup.import_components()
     signals.check()
     from expkit import experiment

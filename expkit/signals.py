@@ -49,6 +49,12 @@ def deferred() -> Iterator[None]:
             _received.clear()
 
 
+def reclaim() -> None:
+    """Takes SIGTERM back from TensorFlow's coordination service, whose own handler only logs it."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def blocked() -> Iterator[None]:
     """Holds the stop signals back, so that a child started here loses none before it reaches `inherited`."""

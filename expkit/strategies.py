@@ -2,15 +2,15 @@
 
 import contextlib
 import contextvars
+import faulthandler
 import logging
 import os
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import tensorflow as tf
 
-from expkit import topology
+from expkit import signals, topology
 from expkit.errors import UsageError
 from expkit.parameters import PositiveFloat, PositiveInt
 from expkit.registry import register
@@ -81,7 +81,13 @@ def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strate
             "Experiment.strategy is @strategy.multi_worker, but neither TF_CONFIG nor srun lists several workers. To "
             "start some on this machine, add --gin_file=local_workers.gin."
         )
-    log.info("%s lists %d workers. Joining as worker %d.", workers.source, len(workers.addresses), workers.index)
+    log.info(
+        "%s lists %d workers. Joining as worker %d; exiting with code 1 unless all join within %g s.",
+        workers.source,
+        len(workers.addresses),
+        workers.index,
+        timeout_seconds,
+    )
     kinds = tf.distribute.experimental.CommunicationImplementation
     options = tf.distribute.experimental.CommunicationOptions(
         implementation=kinds.NCCL if tf.config.get_visible_devices("GPU") else kinds.RING,
@@ -94,17 +100,19 @@ def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strate
         num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
         rpc_layer="grpc",
     )
-    # TensorFlow's own timeout covers collectives, not the wait for a worker that never starts.
-    watchdog = threading.Timer(timeout_seconds, _give_up, [workers, timeout_seconds])
-    watchdog.start()
-    try:
-        return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
-    except RuntimeError as error:
-        raise UsageError(
-            f"A process can join other workers only before TensorFlow has computed anything: {error}"
-        ) from None
-    finally:
-        watchdog.cancel()
+    # TensorFlow's timeout covers collectives, not the wait for a worker that never starts. It holds the interpreter's
+    # lock during that wait, so only a watchdog outside Python can end it.
+    with Path(os.devnull).open("w") as nowhere:
+        faulthandler.dump_traceback_later(timeout_seconds, file=nowhere, exit=True)
+        try:
+            return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+        except RuntimeError as error:
+            raise UsageError(
+                f"A process can join others only before TensorFlow has computed anything: {error}"
+            ) from None
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            signals.reclaim()
 
 
 @register("strategy")
@@ -121,11 +129,6 @@ def tpu(name: str | None = None, zone: str | None = None, project: str | None = 
     except (ValueError, RuntimeError, ImportError, tf.errors.OpError) as error:
         raise UsageError(f"strategy.tpu.name: the TPU {name!r} cannot be used: {error}") from None
     return tf.distribute.TPUStrategy(resolver)
-
-
-def _give_up(workers: topology.Topology, seconds: float) -> None:
-    os.write(2, f"Error: not all of {', '.join(workers.addresses)} joined within {seconds:g} s.\n".encode())
-    os._exit(1)
 
 
 def _split_cpu(replicas: int) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import expkit
+from expkit import signals
 from expkit.data import ArraySource
 from expkit.parameters import Evaluation, Fraction, PositiveInt
 
@@ -77,8 +78,8 @@ class Pause(expkit.Action):
 
 @expkit.register("action", "gate", operating=True)
 class Gate(expkit.Action):
-    """Holds a run back until the file `gate` names a later step."""
+    """Holds a run back until the file `gate` names a later step, or a signal comes."""
 
     def __call__(self, results, control):
-        while int(Path("gate").read_text()) <= control.step:
+        while int(Path("gate").read_text()) <= control.step and not signals.received():
             time.sleep(0.005)

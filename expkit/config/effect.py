@@ -8,7 +8,7 @@ displace a file's own statement: that is a setting written above the `include` t
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from expkit.config.graph import Graph
 from expkit.config.statements import Binding, Key, render
@@ -17,8 +17,15 @@ from expkit.errors import suggest
 log = logging.getLogger(__name__)
 
 
-def problems(bindings: Sequence[Binding], follow: Callable[[Sequence[Binding]], Graph]) -> list[str]:
-    """Returns a message for each of `bindings` that breaks the rule. `follow` builds the graph of some of them."""
+def problems(
+    bindings: Sequence[Binding],
+    follow: Callable[[Sequence[Binding]], Graph],
+    suspects: Collection[Binding] | None = None,
+) -> list[str]:
+    """Returns a message for each of `bindings` that breaks the rule. `follow` builds the graph of some of them.
+
+    Given `suspects`, only those are judged.
+    """
     graph_of_first = functools.cache(lambda count: follow(bindings[:count]))
     graph = graph_of_first(len(bindings))
 
@@ -39,6 +46,8 @@ def problems(bindings: Sequence[Binding], follow: Callable[[Sequence[Binding]], 
 
     found = []
     for index, binding in enumerate(bindings):
+        if suspects is not None and binding not in suspects:
+            continue
         latest = graph.latest[binding.key]
         if latest is not binding:
             if render(binding.value) == render(latest.value):
@@ -55,7 +64,7 @@ def problems(bindings: Sequence[Binding], follow: Callable[[Sequence[Binding]], 
         elif binding in graph.used or was_displaced(index):
             continue
         elif not (winner := graph.outranked.get(binding)):
-            found.append(f"{binding.origin}: {binding.key} has no effect: {_explain(binding.key, graph)}")
+            found.append(f"{binding.origin}: {binding.key} has no effect: {explain(binding.key, graph)}")
         elif winner.origin.file == binding.origin.file or bindings.index(winner) > index:
             log.warning("%s: %s is ignored, since %s wins over it.", binding.origin, binding.key, winner.key)
         elif binding.value is not None:
@@ -66,7 +75,7 @@ def problems(bindings: Sequence[Binding], follow: Callable[[Sequence[Binding]], 
     return found
 
 
-def _explain(key: Key, graph: Graph) -> str:
+def explain(key: Key, graph: Graph) -> str:
     factories = graph.factories()
     if not key.selector:
         macros = [binding.key.name for binding in graph.used if not binding.key.selector]

@@ -83,7 +83,7 @@ def is_literal(value: Any) -> bool:
     return all((type(leaf) in kinds or isinstance(leaf, Path)) and leaf == leaf for leaf in leaves(value))
 
 
-def digest(settings: Settings) -> str:
+def digest(settings: Settings, salt: str = "") -> str:
     """Returns eight hex digits that name the training settings.
 
     Defaults are left out, so that a parameter added by a later release does not rename a run. Paths below the working
@@ -95,7 +95,7 @@ def digest(settings: Settings) -> str:
         for key, setting in settings.items()
         if role_of(setting) is Role.TRAINING and not setting["default"]
     }
-    return hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:8]
+    return hashlib.sha256((salt + json.dumps(named, sort_keys=True)).encode()).hexdigest()[:8]
 
 
 def changes(old: Mapping[str, Setting], new: Mapping[str, Setting], at_least: Role = Role.OPERATING) -> list[Change]:

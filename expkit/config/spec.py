@@ -1,8 +1,9 @@
 """A checked config: what it builds, and its stored forms."""
 
 import contextlib
+import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,14 @@ from expkit.errors import UsageError
 from expkit.parameters import Role
 
 
+class Strictness(enum.Enum):
+    """How much is checked. A sweep checks effects over all of its trials together."""
+
+    NAMES = enum.auto()
+    VALUES = enum.auto()
+    EFFECTS = enum.auto()
+
+
 class Spec:
     """A config in which every name exists, every value fits and every binding is reachable.
 
@@ -24,27 +33,52 @@ class Spec:
         modules: What its `import` lines loaded, and the modules of any other components that it uses.
         root: Builds the root component.
         settings: Every value, defaults included.
+        idle: The source's bindings that supply no value.
         launchers: What says how to start the run. Their bindings are in neither `settings` nor `text`.
     """
 
-    def __init__(self, source: Source, root: registry.Component, imported: list[modules.Module]) -> None:
-        components = {**gin_state.plain_configurables(), **registry.components(), root.selector: root}
-        bindings = [names.complete(binding, components) for binding in source.bindings]
-        follow = functools.partial(Graph, root, components=components)
+    def __init__(
+        self,
+        source: Source,
+        root: registry.Component,
+        imported: list[modules.Module],
+        strictness: Strictness = Strictness.EFFECTS,
+    ) -> None:
+        self._components = {**gin_state.plain_configurables(), **registry.components(), root.selector: root}
+        self._completed = {binding: names.complete(binding, self._components) for binding in source.bindings}
+        bindings = list(self._completed.values())
+        self._follow = follow = functools.partial(Graph, root, components=self._components)
         self._graph = follow(bindings)
-        _raise(self._graph.problems or [*self._convert_values(), *effect.problems(bindings, follow)])
+        problems = self._graph.problems or list(self._convert_values())
+        if strictness is Strictness.EFFECTS and not self._graph.problems:
+            problems += effect.problems(bindings, follow)
+        if strictness is not Strictness.NAMES:
+            _raise(problems)
+        self.idle = {written for written, binding in self._completed.items() if binding not in self._graph.used}
         self.launchers = [factory for factory in self._graph.ambient if factory.component.role is Role.LAUNCH]
         self._located = [binding for binding in bindings if binding in self._graph.used]
         if self.launchers:
             apart = {factory.component.selector for factory in self.launchers}
             self._graph = follow([binding for binding in bindings if binding.key.selector not in apart])
-            _raise(list(self._convert_values()))
+            list(self._convert_values())
         self._used = [binding for binding in bindings if binding in self._graph.used]
         self.origin = source.first_file
         used = {factory.component.selector: factory.component for factory in self._graph.factories()}
         self.modules = modules.completed(imported, used.values())
         self.root = self._graph.root
         self.settings = settings.flatten([self.root, *self._graph.ambient])
+
+    def key(self, binding: Binding) -> Key:
+        """Returns the binding's key with its full selector."""
+        return names.complete(binding, self._components).key
+
+    def explain(self, key: Key) -> str:
+        """Says why a binding of `key` is idle."""
+        return effect.explain(key, self._graph)
+
+    def effect_problems(self, suspects: Collection[Binding]) -> list[str]:
+        """Returns a message for each of `suspects`, bindings of the source, that breaks the swap rule."""
+        return effect.problems(list(self._completed.values()), self._follow, {self._completed[b] for b in suspects})
 
     def _convert_values(self) -> Iterator[str]:
         for factory in self._graph.factories():

@@ -22,16 +22,18 @@ class Job:
     """Runs `config`, a resolved copy without launcher or sweep, so that editing the user's files changes nothing.
 
     Attributes:
+        config: None takes the run's own.
         modules: The hash of each of the user's modules at launch. A run whose code differs says so and records it.
     """
 
-    config: Path
+    config: Path | None
     run_dir: Path
     mode: str
     checkpoint: str | None
     allow_changes: bool
     eval_timeout: float
-    modules: dict[str, str]
+    modules: dict[str, str] | None
+    bindings: tuple[str, ...] = ()
     prints_result: bool = True
 
     @classmethod
@@ -49,6 +51,7 @@ class Job:
         with contextlib.nullcontext() if self.prints_result else contextlib.redirect_stdout(io.StringIO()):
             return expkit.run(
                 self.config,
+                self.bindings,
                 mode=self.mode,
                 run_dir=self.run_dir,
                 checkpoint=self.checkpoint,

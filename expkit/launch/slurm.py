@@ -53,28 +53,25 @@ class Slurm:
 
     def launch(self, job: Job) -> bool:
         """Returns False: the run has not ended yet."""
-        run = RunDirectory(job.run_dir)
-        (trainer,) = self.submit([job], run.logs / "slurm", run.path.name)
-        log.info(
-            "Submitted job %s. Its output goes to %s. Stop it with: scancel %s", trainer, run.logs / "slurm", trainer
-        )
-        if self.watcher:
-            run.watch(EARLY)  # It may wait in the queue for longer than the first checkpoints would be kept.
-            alone = dataclasses.replace(
-                self,
-                nodes=1,
-                tasks_per_node=1,
-                gpus_per_node=self.watcher_gpus,
-                options={**(self.options or {}), "dependency": f"after:{trainer}"},
-            )
-            watch = dataclasses.replace(job, mode="eval", checkpoint=None, eval_timeout=self.watcher_timeout)
-            log.info(
-                "Submitted its watcher, job %s.", *alone.submit([watch], run.logs / "slurm", f"watch-{run.path.name}")
-            )
+        self.launch_array([job], RunDirectory(job.run_dir), None)
         return False
 
-    def submit(self, jobs: Sequence[Job], folder: Path, name: str, at_once: int | None = None) -> list[str]:
-        """Submits one job, or several as an array of which `at_once` may run together, and returns their ids."""
+    def launch_array(self, jobs: Sequence[Job], folder: RunDirectory, at_once: int | None) -> None:
+        """Submits one job, or several as an array of which `at_once` may run together, and their watchers."""
+        output, name = folder.logs / "slurm", folder.path.name
+        trainers = self._submit(jobs, output, name, at_once)
+        array = trainers[0].partition("_")[0]
+        log.info("Submitted job %s. Its output goes to %s. Stop it with: scancel %s", array, output, array)
+        for job, trainer in zip(jobs, trainers, strict=True) if self.watcher else ():
+            RunDirectory(job.run_dir).watch(EARLY)  # It may be queued for longer than checkpoints are kept.
+            options = {**(self.options or {}), "dependency": f"after:{trainer}"}
+            alone = dataclasses.replace(
+                self, nodes=1, tasks_per_node=1, gpus_per_node=self.watcher_gpus, options=options
+            )
+            watch = dataclasses.replace(job, mode="eval", checkpoint=None, eval_timeout=self.watcher_timeout)
+            log.info("Submitted a watcher, job %s.", *alone._submit([watch], output, f"watch-{name}", None))
+
+    def _submit(self, jobs: Sequence[Job], folder: Path, name: str, at_once: int | None) -> list[str]:
         import submitit
 
         if "%" in str(folder):

@@ -32,6 +32,7 @@ class RunDirectory:
         self.config = self.path / "config.gin"
         self.operative_config = self.path / "operative_config.gin"
         self.record = self.path / "run.json"
+        self.sweep = self.path / "sweep.json"
         self.metrics = self.path / "metrics.jsonl"
         self.logs = self.path / "logs"
         self.tensorboard = self.path / "tensorboard"
@@ -56,7 +57,7 @@ class RunDirectory:
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"--run_dir: {self} is a file, not a run directory.")
         names = {entry.name for entry in self.path.glob("*")} - _CLUTTER
-        if names and not names & {self.internal.name, self.record.name}:
+        if names and not names & {self.internal.name, self.record.name, self.sweep.name}:
             raise UsageError(
                 f"--run_dir: {self} is not empty (it has {min(names)}) and is not a run directory.{self._hint()}"
             )
@@ -87,6 +88,21 @@ class RunDirectory:
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         """Holds the directory as its one trainer."""
+        if self.sweep.exists():
+            raise UsageError(f"--run_dir: {self} holds a sweep, and this config is a single run.")
+        with self._held():
+            yield
+
+    @contextlib.contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """Holds the directory as the one process that starts its trials."""
+        if self.exists():
+            raise UsageError(f"--run_dir: {self} holds a single run, and this config is a sweep.")
+        with self._held():
+            yield
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
         self.adopt()
         try:
             held = self.lock("trainer").acquire(timeout=_LOCK_PATIENCE_SECONDS)
@@ -101,6 +117,8 @@ class RunDirectory:
                 self.discard_if_unused()
 
     def has_trainer(self) -> bool:
+        if not self.internal.exists():
+            return False
         try:
             with self.lock("trainer").acquire(blocking=False):
                 return False

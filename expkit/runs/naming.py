@@ -13,8 +13,10 @@ ROOT = Path("runs")
 _MOST_LISTED = 5
 
 
-def default_directory(spec: Spec) -> RunDirectory:
-    return RunDirectory(ROOT / f"{spec.origin.stem if spec.origin else 'run'}-{settings.digest(spec.settings)}")
+def default_directory(spec: Spec, is_sweep: bool = False) -> RunDirectory:
+    """For a sweep, `spec` is the config without it, so that adding trials finds the same directory."""
+    digest = settings.digest(spec.settings, salt="sweep" * is_sweep)
+    return RunDirectory(ROOT / f"{spec.origin.stem if spec.origin else 'run'}-{digest}")
 
 
 def near_matches(spec: Spec, wanted: RunDirectory) -> str:

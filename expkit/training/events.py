@@ -65,6 +65,9 @@ class Events:
                 value = summary_pb2.Summary.Value(tag=name.removesuffix(".png"), image=image)
                 self._write(step, summary=summary_pb2.Summary(value=[value]))
 
+    def summary(self, step: int, summary: summary_pb2.Summary) -> None:
+        self._write(step, summary=summary)
+
     def graph(self, graph: Any) -> None:
         self._write(0, graph_def=graph.as_graph_def().SerializeToString())
 

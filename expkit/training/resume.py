@@ -10,9 +10,11 @@ from expkit.config.spec import Spec
 from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
 from expkit.parameters import Role
+from expkit.request import Request
 from expkit.runs import checkpoints, history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
+from expkit.runs.results import Results
 from expkit.training.checkpoint import Checkpoint, Damaged
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,17 @@ def weighty_changes(record: Record, spec: Spec) -> list[Change]:
         if change.role is Role.TRAINING
         or (steered and (change.role is Role.EVALUATION or change.key.startswith(_REVIEW_CADENCE)))
     ]
+
+
+def is_finished(run: RunDirectory, spec: Spec, request: Request) -> bool:
+    """Whether `request` would find nothing to do. Raises if it would be refused for changed settings."""
+    if not checkpoints.steps(run):
+        return False
+    record = Record.read(run)
+    require_consent(run, weighty_changes(record, spec), request.allow_changes)
+    unchanged = not request.checkpoint and not settings.changes(record.settings, spec.settings, Role.EVALUATION)
+    wants_result = request.mode == "train_then_eval" and bool(spec.root.arguments["eval_data"].value)
+    return unchanged and record.status == "completed" and (not wants_result or record.step in Results(run).steps())
 
 
 def data_changes(old: DataInfo, new: DataInfo) -> list[Change]:

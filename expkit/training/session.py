@@ -97,6 +97,11 @@ class Session:
                     f"Experiment.eval_data: the classes of '{name}' ({_abridge(source.info.class_names)}) are not "
                     f"those of the training data ({_abridge(self.data.class_names)})."
                 )
+            if source.info.may_overlap(self.data):
+                raise UsageError(
+                    f"Experiment.eval_data: '{name}' and the training data are cut from the same files by different "
+                    "rules, so they would share examples. Bind the split's seed and fractions without a scope."
+                )
             if source.info.fingerprint and source.info.fingerprint == self.data.fingerprint:
                 log.warning("The evaluation set '%s' is the training data itself.", name)
         return dict(sorted(sources.items()))

@@ -34,11 +34,7 @@ class TrainStep:
         self.watched = session.model.trainable_variables if session.experiment.histograms else []
         self._reached: list[bool] = []
         with session.strategy.scope():
-            self.buffers = [
-                tf.Variable(tf.zeros(weight.shape, weight.dtype), False, synchronization="ON_READ", aggregation="SUM")
-                for weight in session.model.trainable_variables
-                if self._passes > 1
-            ]
+            self.buffers = [_buffer(weight) for weight in session.model.trainable_variables if self._passes > 1]
 
         def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
             return tf.function(function, jit_compile=True) if wanted else function
@@ -144,6 +140,16 @@ class TrainStep:
         for buffer in self.buffers:
             buffer.assign(tf.zeros(buffer.shape, buffer.dtype))
         return self._apply(sums, number, rate)
+
+
+def _buffer(like: Any) -> tf.Variable:
+    """Returns zeros of which each replica has its own."""
+    return tf.Variable(
+        tf.zeros(like.shape, like.dtype),
+        trainable=False,
+        synchronization=tf.VariableSynchronization.ON_READ,
+        aggregation=tf.VariableAggregation.SUM,
+    )
 
 
 def _checked(returned: Any, task: str) -> tuple[tf.Tensor, Features]:

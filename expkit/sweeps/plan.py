@@ -1,0 +1,157 @@
+"""What the `sweep.` bindings of a config ask for. Nothing here loads TensorFlow."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from expkit import registry
+from expkit.config import names, syntax, types
+from expkit.config.statements import Binding, Key, Macro, Origin, Source, render
+from expkit.errors import UsageError
+from expkit.parameters import NonNegativeInt, PositiveInt, Role
+
+MOST_TRIALS = 10_000
+
+Point = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Makes the config a sweep: one run for each point. docs/sweeps.md describes each setting."""
+
+    grid: Mapping[str, tuple[Any, ...]] | None = None
+    cases: tuple[Mapping[str, Any], ...] | None = None
+    seeds: PositiveInt | tuple[NonNegativeInt, ...] | None = None
+    search: Mapping[str, Any] | None = None
+    trials: PositiveInt = 20
+    sampler: Literal["bayesian", "random"] = "bayesian"
+    search_seed: NonNegativeInt = 0
+    pruning: bool = False
+    metric: str | None = None
+    direction: Literal["max", "min"] | None = None
+
+
+COMPONENT = registry.Component("sweep", Sweep, role=Role.LAUNCH)
+registry.add(COMPONENT)
+
+_SEARCH_ONLY = ("trials", "sampler", "search_seed", "pruning")
+
+
+class Plan:
+    """A config split into its sweep and the rest.
+
+    Attributes:
+        base: The config without the sweep.
+        macros: The names of macros that the sweep's own settings read.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._bindings = {binding.key.name: binding for binding in source.bindings if _is_sweep(binding)}
+        self._source = source
+        self.base = dataclasses.replace(source, bindings=[b for b in source.bindings if not _is_sweep(b)])
+        self.macros: set[str] = set()
+        self.sweep = Sweep(**{name: self._convert(binding) for name, binding in self._bindings.items()})
+
+    @classmethod
+    def of(cls, source: Source) -> "Plan | None":
+        """Returns None if the config is a single run."""
+        if not any(map(_is_sweep, source.bindings)):
+            return None
+        plan = cls(source)
+        plan._check()
+        return plan
+
+    def points(self) -> Iterator[Point]:
+        """Yields each case with each combination of the grid and the seeds, which vary fastest."""
+        axes = self._axes()
+        for case in self.sweep.cases or [{}]:
+            for values in itertools.product(*axes.values()):
+                yield {**case, **dict(zip(axes, values, strict=True))}
+
+    def bindings(self, point: Point) -> list[Binding]:
+        """Returns a point as statements to put after `base`."""
+        return [Binding(self._key(key), value, self.origin(key)) for key, value in point.items()]
+
+    def origin(self, key: str) -> Origin:
+        return self._statement(key).origin
+
+    def later_than_sweep(self, key: str) -> list[Binding]:
+        """Returns the statements of other sources that follow the one that sweeps `key`."""
+        statement = self._statement(key)
+        index = max(i for i, binding in enumerate(self._source.bindings) if binding.key == statement.key)
+        later = self._source.bindings[index + 1 :]
+        flags = [binding for binding in self._source.bindings if binding.origin.file is None]
+        return [
+            b for b in (*later, *flags) if not _is_sweep(b) and (b in flags or b.origin.file != statement.origin.file)
+        ]
+
+    def _statement(self, key: str) -> Binding:
+        for name in ("grid", "search"):
+            if key in (getattr(self.sweep, name) or ()):
+                return self._bindings[name]
+        return self._bindings["cases" if any(key in case for case in self.sweep.cases or ()) else "seeds"]
+
+    def _axes(self) -> dict[str, tuple[Any, ...]]:
+        seeds = tuple(range(self.sweep.seeds)) if isinstance(self.sweep.seeds, int) else self.sweep.seeds
+        return {**(self.sweep.grid or {}), **({} if seeds is None else {"Experiment.seed": seeds})}
+
+    def _key(self, text: str) -> Key:
+        try:
+            (binding,) = syntax.read([], [f"{text.removeprefix('%')} = 0"]).bindings
+        except (UsageError, ValueError):
+            raise UsageError(f"{self.origin(text)}: {text!r} is not the name of a macro or a parameter.") from None
+        return binding.key
+
+    def _convert(self, binding: Binding) -> Any:
+        name = names.complete(dataclasses.replace(binding, value=None), {COMPONENT.selector: COMPONENT}).key.name
+        value = self._expand(binding.value)
+        # Macros may stand for a whole list. As single values they stay macros, for the trial to expand.
+        if isinstance(value, dict):
+            value = {key: self._expand(item) for key, item in value.items()}
+        try:
+            return types.convert_argument(value, COMPONENT.parameters[name])[0]
+        except types.Mismatch as error:
+            raise UsageError(f"{binding.origin}: sweep.{name} {error}") from None
+
+    def _expand(self, value: Any) -> Any:
+        definitions = {binding.key: binding.value for binding in self.base.bindings}
+        while isinstance(value, Macro) and Key.macro(value.name) in definitions:
+            self.macros.add(value.name)
+            value = definitions.pop(Key.macro(value.name))
+        return value
+
+    def _check(self) -> None:
+        sweep = self.sweep
+
+        def refuse(name: str, problem: str) -> UsageError:
+            return UsageError(f"{self._bindings.get(name, next(iter(self._bindings.values()))).origin}: {problem}")
+
+        listed = [name for name in ("grid", "cases", "seeds") if getattr(sweep, name) is not None]
+        if bool(listed) == bool(sweep.search):
+            raise refuse("search", "a sweep needs either sweep.search, or any of sweep.grid, .cases and .seeds.")
+        if (sweep.metric is None) != (sweep.direction is None) or (sweep.search and not sweep.metric):
+            raise refuse("metric", "set both sweep.metric and sweep.direction ('max' or 'min').")
+        if idle := [name for name in _SEARCH_ONLY if name in self._bindings and not sweep.search]:
+            raise refuse(idle[0], f"sweep.{idle[0]} has no effect without sweep.search.")
+
+        sizes = {key: len(values) for key, values in (sweep.grid or {}).items()}
+        sizes["sweep.cases"] = 1 if sweep.cases is None else len(sweep.cases)
+        sizes["sweep.seeds"] = len(sweep.seeds) if isinstance(sweep.seeds, tuple) else sweep.seeds or 1
+        if empty := [key for key, size in sizes.items() if not size]:
+            raise refuse(listed[0], f"{empty[0]} has no values, so the sweep has no trials.")
+        if (count := sweep.trials if sweep.search else math.prod(sizes.values())) > MOST_TRIALS:
+            raise refuse([*listed, "trials"][0], f"this sweep has {count:,} trials; the limit is {MOST_TRIALS:,}.")
+        if sweep.seeds is not None and "Experiment.seed" in (sweep.grid or ()):
+            raise refuse("seeds", "Experiment.seed is in sweep.grid too.")
+        if twice := [key for key in self._axes() if any(key in case for case in sweep.cases or ())]:
+            raise refuse(listed[0], f"{twice[0]} is in sweep.cases too.")
+
+
+def text(point: Point) -> dict[str, str]:
+    return {key: render(value) for key, value in point.items()}
+
+
+def _is_sweep(binding: Binding) -> bool:
+    return binding.key.selector == COMPONENT.selector and not binding.key.scope

@@ -1,0 +1,72 @@
+"""Against the real Slurm that tests/with_slurm.sh starts."""
+
+import os
+import subprocess
+import time
+
+import pytest
+
+from tests.runs_on_disk import assert_same_run, evaluated, load, steps, toy
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("EXPKIT_TEST_SLURM"), reason="needs Slurm: run tests/with_slurm.sh make test, as root"
+)
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def until(condition, run):
+    deadline = time.monotonic() + 240
+    while not condition():
+        logs = "\n".join(path.read_text() for path in run.glob("logs/slurm/*.out"))
+        assert time.monotonic() < deadline, f"{slurm('squeue')}\n{logs}"
+        time.sleep(0.2)
+
+
+def test_two_tasks_requeue_before_the_time_limit_and_finish(cli, workdir):
+    run = workdir / "my run"
+    settings = ("Experiment.train_steps=40", "Experiment.actions=[@action.gate]", "Experiment.keep_checkpoints=1")
+    (workdir / "gate").write_text("12")
+    (workdir / "job.gin").write_text("include 'slurm.gin'\nslurm.tasks_per_node = 2\nslurm.watcher = True\n")
+    stderr = cli(*toy(*settings, run_dir=run), "--gin_file=job.gin").stderr
+    job = stderr.split("Submitted job ")[1].split(".")[0]
+    (workdir / "job.gin").write_text("LEARNING_RATE = 5\n")
+
+    until(lambda: run.joinpath("metrics.jsonl").exists() and '"step": 12' in (run / "metrics.jsonl").read_text(), run)
+    assert "--signal=USR2@120" in slurm("scontrol", "write", "batch_script", job, "-")
+    slurm("scancel", "--signal=USR2", job)  # What Slurm sends before the time limit.
+    until(lambda: load(run / "run.json")["attempts"][0]["status"] == "preempted", run)
+    (workdir / "gate").write_text("1000")
+    until(lambda: not slurm("squeue", "--noheader", f"--name={run.name},watch-{run.name}"), run)
+
+    attempts = load(run / "run.json")["attempts"]
+    assert [(a["status"], a["workers"], a["slurm_job"]) for a in attempts] == [
+        ("preempted", 2, job),
+        ("completed", 2, job),
+    ]
+    assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", job)
+    assert set(range(5, 41, 5)) <= set(evaluated(run))
+    assert steps(run) == [40]
+    assert "slurm" not in (run / "operative_config.gin").read_text()
+    cli(*toy(*settings, run_dir="whole"), "--gin_file=local_workers.gin")
+    assert_same_run(run, workdir / "whole")
+
+
+def test_what_would_fail_after_the_queue_fails_at_once(cli):
+    submit = ("--gin_file=slurm.gin",)
+    assert "invalid partition" in cli(*toy("slurm.partition='nope'"), *submit, code=2).stderr.lower()
+    assert "12:00:00" in cli(*toy("slurm.time='12:00'"), *submit, code=2).stderr
+    cli(*toy(mode="train_then_eval"))
+    assert "--allow_changes" in cli(*toy("LEARNING_RATE=1"), *submit, code=2).stderr
+    assert "nothing to launch" in cli(*toy(), *submit).stderr
+
+
+def test_a_sweep_becomes_a_job_array(cli, workdir):
+    command = [*toy("sweep.seeds=2", mode="train_then_eval", run_dir="array"), "--gin_file=slurm.gin"]
+    job = cli(*command).stderr.split("Submitted job ")[1].split(".")[0]
+    assert slurm("squeue", "--noheader", "--array", f"--job={job}", "--format=%i").split() != [job]
+    until(lambda: not slurm("squeue", "--noheader", "--name=array"), workdir / "array")
+    assert [evaluated(workdir / f"array/seed={seed}") for seed in range(2)] == [[20], [20]]
+    assert "0 to run, 2 finished" in cli(*command).stderr

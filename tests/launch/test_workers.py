@@ -1,0 +1,114 @@
+"""Several worker processes on loopback."""
+
+import signal
+
+import numpy as np
+import pytest
+
+import expkit
+from expkit.launch.local import _free_addresses
+from expkit.launch.processes import share_gpus
+from expkit.topology import Topology
+from tests.processes import Process
+from tests.runs_on_disk import assert_same_run, load, rows, steps, tensors, toy
+
+SLOW = ("Experiment.train_steps=40", "Experiment.eval_every=10", "Experiment.actions=[@action.pause]")
+MIRRORED = ["Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2"]
+
+
+def environments():
+    addresses = _free_addresses(2)
+    return [{"TF_CONFIG": Topology(addresses, index, "").tf_config()} for index in range(2)]
+
+
+@pytest.fixture
+def pair(start):
+    return lambda *command: [start(*command, environment=environment) for environment in environments()]
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    Process(*toy(*SLOW), "--gin_file=local_workers.gin", cwd=folder).wait(0)
+    return folder / "run"
+
+
+@pytest.mark.parametrize("config", ["simclr.gin", "classify.gin"])
+def test_one_replica_two_replicas_and_two_workers_agree(cli, workdir, config):
+    bindings = [
+        "model.convnet.widths=[8, 8]",
+        "model.convnet.strides=[1, 2]",
+        "Experiment.optimizer=@optimizer.sgd",
+        "Experiment.schedule=@schedule.constant",
+        "Experiment.train_steps=4",
+        "Experiment.batch_size=16",
+        "Experiment.eval_batch_size=98",
+        "Experiment.global_clip_norm=0.5",
+    ]
+    expkit.run(config, bindings, "train_then_eval", "one")
+    expkit.run(config, bindings + MIRRORED, "train_then_eval", "replicas")
+    flags = [f"--gin_bindings={binding}" for binding in bindings]
+    cli(f"--gin_file={config}", "--gin_file=local_workers.gin", "--run_dir=workers", *flags)
+    assert load("workers/run.json")["attempts"][0]["workers"] == 2
+    for run in ("replicas", "workers"):
+        assert rows(run)[-1] == pytest.approx(rows("one")[-1], abs=1e-5)
+        assert load(f"{run}/result.json") == pytest.approx(load("one/result.json"), abs=1e-5)
+        for name, value in tensors("one").items():
+            np.testing.assert_allclose(tensors(run)[name], value, atol=1e-5, err_msg=name)
+
+
+def test_after_a_kill_and_a_signal_the_run_ends_as_an_uninterrupted_one(pair, workdir, whole):
+    chief, other = pair(*toy(*SLOW))
+    chief.until("step 8/")
+    other.kill()
+    assert chief.wait(timeout=60).code not in (0, 75)
+
+    chief, other = pair(*toy(*SLOW))
+    chief.until("step 16/")
+    other.send(signal.SIGTERM)
+    assert [worker.wait().code for worker in (chief, other)] == [75, 75]
+    record = load(workdir / "run/run.json")
+    assert (record["status"], record["step"]) == ("preempted", steps(workdir / "run")[-1])
+    assert record["step"] >= 16
+
+    assert [worker.wait().code for worker in pair(*toy(*SLOW))] == [0, 0]
+    assert_same_run(workdir / "run", whole)
+    assert len(list(workdir.glob("run/tensorboard/train/events*"))) == 3
+
+
+def test_actions_steer_every_worker(pair, workdir):
+    watch = ["metric='accuracy'", "direction='max'", "min_delta=2"]
+    bindings = [
+        f"action.{name}.{setting}"
+        for name, patience in (("early_stopping", 3), ("reduce_on_plateau", 1))
+        for setting in (*watch, f"patience={patience}")
+    ]
+    actions = "Experiment.actions=[@action.early_stopping, @action.reduce_on_plateau]"
+    for worker in pair(*toy(actions, "Experiment.eval_every=2", *bindings)):
+        worker.wait(0)
+    assert [row["learning_rate"] for row in rows("run")] == pytest.approx([0.02, 0.02, 0.002, 0.0002])
+
+
+def test_a_stuck_or_absent_peer_cannot_hang_the_job(start, workdir):
+    patient = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=10")
+    stuck = "import time; from expkit.training.stepper import Stepper; Stepper.run = lambda *_: time.sleep(600)"
+    lonely = start(*toy(*patient, run_dir="other"), environment=environments()[0])
+    first, second = environments()
+    start(*toy(*patient), environment=second, setup=stuck)
+    assert "stopped answering" in start(*toy(*patient), environment=first).wait(1, timeout=120).stderr
+    assert "unless all join within 10 s" in lonely.wait(1).stderr
+
+
+def test_ctrl_c_saves_and_leaves_no_worker(start, workdir):
+    launcher = start(*toy(*SLOW), "--gin_file=local_workers.gin").until("step 4/")
+    launcher.send(signal.SIGINT)
+    launcher.wait(75)
+    assert load("run/run.json")["status"] == "preempted"
+
+
+@pytest.mark.parametrize(
+    ("visible", "shares", "expected"), [("0,1,2,5", 2, ["0,1", "2,5"]), ("3,4", 3, ["3", "4", "3"]), ("", 1, [None])]
+)
+def test_gpus_are_dealt_out(monkeypatch, visible, shares, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [environment.get("CUDA_VISIBLE_DEVICES") for environment in share_gpus(shares)] == expected
