@@ -11,6 +11,7 @@ import math
 import tensorflow as tf
 
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
 class Purpose(enum.IntEnum):
@@ -26,16 +27,23 @@ class Purpose(enum.IntEnum):
 
 def fold(key: tf.Tensor | int, *values: tf.Tensor | int) -> tf.Tensor:
     """Hashes non-negative integers into a uint64 key. Arguments broadcast against each other."""
+    # Python's integers are hashed at once, and raw ops skip the dispatch of operators: both shorten every trace.
+    ops = tf.raw_ops
     for value in values:
-        key = _uint64(key) + (_uint64(value) + _uint64(1)) * _uint64(_GOLDEN_GAMMA)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            key = _xorshift(key, shift) * _uint64(factor)
-        key = _xorshift(key, 31)
-    return key
-
-
-def _xorshift(value: tf.Tensor, bits: int) -> tf.Tensor:
-    return tf.bitwise.bitwise_xor(value, tf.bitwise.right_shift(value, _uint64(bits)))
+        if isinstance(key, int) and isinstance(value, int):
+            key = (key + (value + 1) * _GOLDEN_GAMMA) % 2**64
+            for shift, factor in _ROUNDS:
+                key = (key ^ key >> shift) * factor % 2**64
+            continue
+        if isinstance(value, int):
+            step = _uint64((value + 1) * _GOLDEN_GAMMA % 2**64)
+        else:
+            step = ops.Mul(x=ops.AddV2(x=_uint64(value), y=_uint64(1)), y=_uint64(_GOLDEN_GAMMA))
+        key = ops.AddV2(x=_uint64(key), y=step)
+        for shift, factor in _ROUNDS:
+            key = ops.BitwiseXor(x=key, y=ops.RightShift(x=key, y=_uint64(shift)))
+            key = key if factor == 1 else ops.Mul(x=key, y=_uint64(factor))
+    return _uint64(key)
 
 
 def _uint64(value: tf.Tensor | int) -> tf.Tensor:
@@ -62,6 +70,18 @@ class Random:
     def shared(self) -> "Random":
         """Returns a single stream, the same on every replica, for draws that a whole batch shares: rows number 1."""
         return Random(self._next_key(), tf.zeros([1], tf.int64))
+
+    @property
+    def positions(self) -> tf.Tensor:
+        """The integers [batch] that tell the streams apart."""
+        return self._positions
+
+    def at(self, positions: tf.Tensor) -> "Random":
+        """Returns fresh streams for other non-negative `positions`; rows with equal ones draw equal numbers.
+
+        `random.at(random.positions // 8)` is shared within groups of eight examples, however replicas divide them.
+        """
+        return Random(self._next_key(), positions)
 
     def uniform(self, *shape: int, low: tf.Tensor | float = 0.0, high: tf.Tensor | float = 1.0) -> tf.Tensor:
         """Returns [batch, *shape] numbers from [low, high)."""

@@ -6,12 +6,19 @@ Rewriting expkit's own functions would add seconds to every start.
 from collections.abc import Callable
 from typing import Any
 
-from tensorflow.python.autograph.core import config
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx, config
 from tensorflow.python.autograph.impl import api
 
 config.CONVERSION_RULES = (config.DoNotConvert("expkit"), *config.CONVERSION_RULES)
 
 
+def graph(function: Callable[..., Any], **options: Any) -> Any:
+    """Is `tf.function` for expkit's own code, whose outermost function would be rewritten in spite of the rule."""
+    return tf.function(function, autograph=False, **options)
+
+
 def user_code(function: Callable[..., Any]) -> Callable[..., Any]:
     """Lets a hook branch and loop on tensors as in any `tf.function`, although its caller is not rewritten."""
-    return api.convert(recursive=True, user_requested=False)(function)
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return api.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(function)

@@ -19,7 +19,7 @@ from expkit.runs import checkpoints
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.task import Task
-from expkit.tracing import user_code
+from expkit.tracing import graph, user_code
 from expkit.training import building
 from expkit.training.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json
 
@@ -62,7 +62,7 @@ class Trained:
 
     @functools.cached_property
     def _serve(self) -> Any:
-        return tf.function(lambda inputs: user_code(self.task.serve)(self.model, inputs), input_signature=[self.inputs])
+        return graph(lambda inputs: user_code(self.task.serve)(self.model, inputs), input_signature=[self.inputs])
 
 
 def load(run_dir: str | Path, checkpoint: int | str = "latest") -> Trained:

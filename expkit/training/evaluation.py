@@ -13,7 +13,7 @@ from expkit.errors import UsageError
 from expkit.metrics import Metric
 from expkit.randomness import Purpose, Random, fold
 from expkit.task import Task
-from expkit.tracing import user_code
+from expkit.tracing import graph, user_code
 from expkit.training import replica
 from expkit.training.session import Session
 
@@ -35,7 +35,7 @@ class Evaluator:
         # Rounded up, since padding never changes a result.
         self._share = math.ceil(session.experiment.eval_batch_size / session.replicas)
         self._batch_size = self._share * session.replicas
-        self._step = tf.function(self._global_step)
+        self._step = graph(self._global_step)
         self._dataset = functools.cache(self._distribute)
 
     def run(self, most_examples: int | None = None) -> Evaluation:

@@ -13,7 +13,7 @@ from expkit.data import DataInfo
 from expkit.errors import RunError
 from expkit.runs import atomic
 from expkit.task import Task
-from expkit.tracing import user_code
+from expkit.tracing import graph, user_code
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Exporter:
         self._module.weights = [variable.value for variable in model.variables]
         self._module.class_names = tf.Variable(list(data.class_names), dtype=tf.string, trainable=False)
         task.extend_export(self._module, model)
-        self._module.serve = tf.function(serve)
+        self._module.serve = graph(serve)
         self._signature = self._module.serve.get_concrete_function(**inputs)
 
     def write(self, folder: Path, step: int) -> None:

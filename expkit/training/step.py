@@ -9,7 +9,7 @@ from expkit.data import Features
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
 from expkit.task import Step
-from expkit.tracing import user_code
+from expkit.tracing import graph, user_code
 from expkit.training import replica
 from expkit.training.session import Session
 from expkit.training.update import Gradients, Update
@@ -37,7 +37,7 @@ class TrainStep:
             self.buffers = [_buffer(weight) for weight in session.model.trainable_variables if self._passes > 1]
 
         def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
-            return tf.function(function, jit_compile=True) if wanted else function
+            return graph(function, jit_compile=True) if wanted else function
 
         # XLA cannot compile what crosses replicas, as the optimizer does.
         alone = session.replicas == 1 and self._passes == 1

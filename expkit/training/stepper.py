@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from expkit import data
 from expkit.errors import RunError, UsageError
-from expkit.tracing import user_code
+from expkit.tracing import graph, user_code
 from expkit.training import audit
 from expkit.training.session import Session
 from expkit.training.step import LOSS, TrainStep
@@ -36,7 +36,7 @@ class Stepper:
         if session.prefers_xla and session.experiment.xla == "auto" and (obstacle := self._xla_obstacle()):
             log.info("XLA is off, since the step has an op that it lacks: %s", obstacle)
             self.step = TrainStep(session, update, xla=False)
-        self._block = tf.function(self._steps)
+        self._block = graph(self._steps)
         try:
             self.traced = self._block.get_concrete_function(self._iterator, *_arguments(first_step, 1, 1.0))
         except RuntimeError as error:
@@ -76,7 +76,7 @@ class Stepper:
         """Returns the task's pictures of the first batch."""
         session = self._session
 
-        @tf.function
+        @graph
         def pictures(batch: data.Features) -> data.Features:
             context = self.step.context(tf.constant(0, tf.int64), tf.range(session.budget.batch_size, dtype=tf.int64))
             return user_code(session.task.preview)(batch, context)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from expkit import signals
 from expkit.errors import Preempted, RunError
+from expkit.tracing import graph
 
 _SLOTS = 4
 _LOST_PEER = (
@@ -28,7 +29,7 @@ class Workers:
         several = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
         self.count: int = strategy.num_replicas_in_sync // len(strategy.extended.worker_devices) if several else 1
         self.is_chief: bool = self.count == 1 or strategy.extended.should_checkpoint
-        self._gather = tf.function(lambda row: strategy.gather(strategy.run(tf.identity, (row,)), axis=0))
+        self._gather = graph(lambda row: strategy.gather(strategy.run(tf.identity, (row,)), axis=0))
 
     def from_chief(self, *numbers: float) -> list[float]:
         """Returns the chief's `numbers` on every worker. No worker returns before all have called."""
