@@ -95,8 +95,14 @@ class RecordSource(Source):
                 for _ in records.map(lambda _: 0).batch(4096):
                     pass
             except tf.errors.OpError as error:
-                return f"{shard.path} cannot be {'decoded' if decoding else 'read'}: {cause(error)}"
+                if decoding:
+                    return f"{shard.path} cannot be decoded: {self.explain(shard, error)}"
+                return f"{shard.path} cannot be read: {cause(error)}"
         return None
+
+    def explain(self, shard: Shard, error: tf.errors.OpError) -> str:
+        """Says why a shard that can be read failed to decode. Override it to name the record and the key."""
+        return cause(error)
 
     def _used_shards(self) -> list[Shard]:
         total = sum(shard.examples for shard in self.shards)

@@ -1,0 +1,128 @@
+"""Finds TFRecord files, and counts their records without parsing them."""
+
+import dataclasses
+import glob
+import gzip
+import hashlib
+import logging
+import re
+import struct
+import zlib
+from pathlib import Path
+from typing import IO
+
+from expkit.errors import UsageError, suggest
+
+_log = logging.getLogger(__name__)
+
+_SHARD = re.compile(r"(\.(records?|tfrec(ords?)?)(-\d+)?|-\d+-of-\d+)(\.gz)?$", re.IGNORECASE)
+_SIDE_FILES = (".json", ".geojson")
+_HEADER = struct.Struct("<QI")  # A record's length, and the checksum of that length.
+_LARGEST_RECORD = 2**31  # Protocol buffers allow no more.
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What one pass over a file found.
+
+    Attributes:
+        length: The bytes of all records, uncompressed.
+        digest: Covers every record's checksum, so it changes with the content.
+    """
+
+    records: int
+    length: int
+    gzipped: bool
+    digest: str
+
+
+def list_shards(path: Path) -> list[Path]:
+    """Returns the shards in a folder, the one that `path` is, or those that a pattern in its last part matches."""
+    if path.is_file():
+        return [path]
+    try:
+        if path.is_dir():
+            entries = _visible(path, "*")
+            shards = [entry for entry in entries if _SHARD.search(entry.name)]
+            _mention_others(path, set(entries) - set(shards))
+        elif glob.has_magic(path.name) and path.parent.is_dir():
+            shards = _visible(path.parent, path.name)
+        else:
+            siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+            raise UsageError(f"{path} does not exist.{suggest(path.name, siblings)}")
+    except OSError as error:
+        raise UsageError(f"Cannot list {error.filename}: {error.strerror}.") from None
+    if not shards:
+        raise UsageError(f"{path} holds no record files, such as 0.records, a.tfrecord.gz or train-00000-of-00002.")
+    _mention_gaps(path, shards)
+    return sorted(shards, key=lambda shard: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), shard.name), shard))
+
+
+def survey(path: Path) -> tuple[Survey, bytes]:
+    """Returns what a file holds, and its first record. A file that is empty or ends within a record is a UsageError.
+
+    TensorFlow's own reader takes a file that ends within a header for a complete one.
+    """
+    try:
+        with path.open("rb") as file:
+            start = file.read(_HEADER.size)
+            file.seek(0)
+            # The checksum decides, since the length of a plain file's first record can spell gzip's magic number.
+            gzipped = not _is_header(start) and start.startswith(b"\x1f\x8b")
+            if not start:
+                raise UsageError(f"{path} is empty. Write it again, or delete it.")
+            return _walk(gzip.GzipFile(fileobj=file) if gzipped else file, path)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _walk(file: IO[bytes] | gzip.GzipFile, path: Path) -> tuple[Survey, bytes]:
+    records, digest, first = 0, hashlib.sha256(), b""
+    while header := file.read(_HEADER.size):
+        if not records and not _is_header(header):
+            raise UsageError(f"{path} is not a TFRecord file, plain or gzipped.")
+        length = int.from_bytes(header[:8], "little")
+        if records:
+            file.seek(min(length, _LARGEST_RECORD), 1)
+        else:
+            first = file.read(min(length, _LARGEST_RECORD))
+        checksum = file.read(4)
+        if len(checksum) < 4 or length > _LARGEST_RECORD:
+            raise UsageError(f"{path} is truncated or damaged: it ends within record {records + 1}.")
+        digest.update(checksum)
+        records += 1
+    if not records:
+        raise UsageError(f"{path} holds no records. Write it again, or delete it.")
+    return Survey(records, file.tell(), isinstance(file, gzip.GzipFile), digest.hexdigest()[:16]), first
+
+
+def _is_header(header: bytes) -> bool:
+    """Tells whether a length is followed by its CRC-32C, rotated and offset as the format has it."""
+    crc = 0xFFFFFFFF
+    for byte in header[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return len(header) == _HEADER.size and _HEADER.unpack(header)[1] == masked
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    return [entry for entry in folder.iterdir() if entry.match(pattern) and not entry.name.startswith(".")]
+
+
+def _mention_others(folder: Path, entries: set[Path]) -> None:
+    if others := sorted(entry.name for entry in entries if entry.suffix.lower() not in _SIDE_FILES):
+        _log.warning("Leaving out %d name(s) in %s that are not those of shards: %s.", len(others), folder, others[:5])
+
+
+def _mention_gaps(path: Path, shards: list[Path]) -> None:
+    """Warns if the names show that a shard is absent, as after a copy that was cut short. It may be meant."""
+    matches = [re.search(r"^(\d+)\.|-(\d+)-of-(\d+)", shard.name) for shard in shards]
+    numbers = {int(match[1] or match[2]) for match in matches if match}
+    if numbers:
+        span = max(numbers) + 1 - min(*numbers, 1)
+        expected = max(span, *(int(match[3] or 0) for match in matches if match))
+        if len(numbers) < expected:
+            _log.warning("By their numbers, %s should have %d shards, and it has %d.", path, expected, len(numbers))
