@@ -6,6 +6,7 @@ from pathlib import Path
 
 import expkit
 from expkit.config import syntax
+from expkit.experiments.restoration.example import write_example as write_tiles
 from expkit.runner import run as run_unshrunk
 from tests.data import pictures
 from tests.data.tfds_fixture import write_tfds
@@ -56,6 +57,12 @@ def simclr_run(folder):
     return [f"PRETRAINED={str(folder / 'simclr')!r}"]
 
 
+def tiles(folder):
+    if not (folder / "tiles").exists():
+        write_tiles(folder / "tiles", tile=16, counts=(8, 4, 4))
+    return [f"DATA_DIR={str(folder / 'tiles')!r}"]
+
+
 CONVNET = ["model.convnet.widths=[4, 4]", "model.convnet.strides=[2, 2]"]
 RESNET = ["model.resnet.depth=18", "model.resnet.width_multiplier=0.0625"]
 
@@ -71,6 +78,7 @@ SHRUNK = {
     ),
     "classify_folder.gin": Shrunk(CONVNET, photos),
     "finetune.gin": Shrunk([], photos_and_timm_weights),
+    "restoration.gin": Shrunk([], tiles),
     "simclr.gin": Shrunk(CONVNET),
     "simclr_cifar10.gin": Shrunk(RESNET, tfds("cifar10", "test", (32, 32, 3))),
     "simclr_fashion_mnist.gin": Shrunk(CONVNET, tfds("fashion_mnist", "test", (28, 28, 1))),
