@@ -46,6 +46,13 @@ def fold(key: tf.Tensor | int, *values: tf.Tensor | int) -> tf.Tensor:
     return _uint64(key)
 
 
+def digest(values: tf.Tensor) -> tf.Tensor:
+    """Hashes each row of non-negative integers [batch, ...] to an int64, to key streams by an example's content."""
+    rows = tf.reshape(values, [tf.shape(values)[0], -1])
+    terms = tf.bitwise.right_shift(fold(0, tf.range(tf.shape(rows)[1]), rows), _uint64(32))
+    return tf.reduce_sum(tf.cast(terms, tf.int64), axis=1)
+
+
 def _uint64(value: tf.Tensor | int) -> tf.Tensor:
     return tf.constant(int(value), tf.uint64) if isinstance(value, int) else tf.cast(value, tf.uint64)
 
