@@ -13,6 +13,7 @@ import numpy as np
 
 from expkit.errors import RunError, UsageError
 from expkit.prediction.inputs import Arrays
+from expkit.spreadsheet import as_text
 
 Write = Callable[[range, Arrays], None]
 
@@ -26,13 +27,13 @@ def _table(file: Path, paths: list[str] | None, class_names: Sequence[str]) -> I
 
         def write(rows: range, outputs: Arrays) -> None:
             columns: dict[str, Sequence[object]]
-            columns = {"path": [_text(paths[row]) for row in rows]} if paths else {"index": rows}
+            columns = {"path": [as_text(paths[row]) for row in rows]} if paths else {"index": rows}
             if "probabilities" in outputs and outputs["probabilities"].shape[1:] == (len(class_names),):
                 columns |= _classes(outputs["probabilities"], class_names)
             else:
                 columns |= _numbers(outputs)
             if rows.start == 0:
-                writer.writerow(map(_text, columns))
+                writer.writerow(map(as_text, columns))
             writer.writerows(zip(*columns.values(), strict=True))
 
         yield write
@@ -41,7 +42,7 @@ def _table(file: Path, paths: list[str] | None, class_names: Sequence[str]) -> I
 def _classes(probabilities: np.ndarray, names: Sequence[str]) -> dict[str, Sequence[object]]:
     if not np.isfinite(probabilities).all():  # Otherwise the first class would be reported.
         raise RunError("The model's probabilities are not finite. Choose a checkpoint from before it diverged.")
-    columns = {"class": [_text(names[best]) for best in probabilities.argmax(1)], "score": list(probabilities.max(1))}
+    columns = {"class": [as_text(names[best]) for best in probabilities.argmax(1)], "score": list(probabilities.max(1))}
     return columns | {f"probability_{name}": list(column) for name, column in zip(names, probabilities.T, strict=True)}
 
 
@@ -55,11 +56,6 @@ def _numbers(outputs: Arrays) -> dict[str, Sequence[object]]:
         else:
             columns |= {f"{name}_{place}": list(column) for place, column in enumerate(values.T)}
     return columns
-
-
-def _text(cell: str) -> str:
-    """Keeps a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 @contextlib.contextmanager

@@ -1,0 +1,54 @@
+"""Everything that a report says, before it takes a form."""
+
+import collections
+from collections.abc import Sequence
+
+from expkit.report import differences, directions, ranking, seeds
+from expkit.report.run import Run
+
+
+class Comparison:
+    """Compares `runs`, and adds to their notes what only the comparison shows.
+
+    Attributes:
+        settings: The keys and swept macros that differ.
+        metrics: The headline metrics: goals, then other scores, then what training logs.
+        scores: Those of them that are goals or come from an evaluation; if there are none, the training logs.
+        problems: What concerns no single run.
+    """
+
+    def __init__(self, runs: Sequence[Run], problems: Sequence[str]) -> None:
+        self.runs = runs
+        self.differing = differences.differing(runs)
+        self.settings = differences.columns(runs, self.differing)
+        self.groups = seeds.groups(runs, self.differing)
+
+        found = dict.fromkeys(metric for run in runs for metric in run.curves)
+        for run in runs:  # A trial without scores cannot tell the full name of its sweep's metric.
+            run.goals = [goal.completed(found) for goal in run.goals]
+        goals, disputed = directions.goals(runs, found)
+        self.goals = {metric: goal for metric, goal in goals.items() if metric in found}
+        scores = list(dict.fromkeys([*self.goals, *filter(directions.is_score, found)]))
+        logs = [metric for metric in found if metric.startswith("train/")]
+        self.metrics = list(dict.fromkeys([*scores, *logs, *found]))
+        self.scores = scores or logs
+        self.rankings = ranking.rankings(self.groups)
+        self.problems = [*problems, *(f"The runs disagree on the direction of {metric}." for metric in disputed)]
+        self._add_notes()
+
+    def statuses(self) -> dict[str, int]:
+        return dict(collections.Counter(run.status for run in self.runs).most_common())
+
+    def _add_notes(self) -> None:
+        for run in self.runs:
+            early = [metric for metric in self.scores if metric in run.last and not run.is_final(metric)]
+            if early and run.status == "completed":
+                run.notes.append(f"{early[0]} is from step {run.last[early[0]].step}, not from the last.")
+        for group in self.groups:
+            complete = [run for run in group.runs if run.status == "completed"]
+            first: dict[str | None, Run] = {}
+            for run in complete:
+                if (twin := first.setdefault(run.value(seeds.SEED), run)) is not run:
+                    run.notes.append(f"It repeats {twin.name}, and their seed counts once.")
+                elif run.code != complete[0].code:
+                    run.notes.append(f"Its code differs from that of {complete[0].name}, with which it is averaged.")

@@ -1,0 +1,38 @@
+"""Decides for which metrics it is known whether higher or lower is better."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from expkit.report.run import Goal, Run
+
+BY_NAME = "its name"
+
+# Whole names only: `accuracy_drop` and `negative_loss` contain a known word and mean the opposite.
+_CERTAIN = {
+    "max": re.compile(
+        r"(label_)?(top_\d+_|balanced_)?accuracy|(macro_|weighted_|mean_)?(f1|precision|recall|auc|dice|iou|psnr|ssim)"
+    ),
+    "min": re.compile(r"(total_)?loss|mae|mse|rmse"),
+}
+
+
+def is_score(metric: str) -> bool:
+    """Whether `metric` comes from an evaluation, and is more than its count of examples."""
+    return "/" in metric and not metric.startswith("train/") and not metric.endswith("/examples")
+
+
+def goals(runs: Sequence[Run], metrics: Iterable[str]) -> tuple[dict[str, Goal], list[str]]:
+    """Returns the goals by metric, the weightiest first, and the metrics about which the runs disagree."""
+    declared = sorted((goal for run in runs for goal in run.goals), key=lambda goal: goal.source == "keep_best")
+    found: dict[str, Goal] = {}
+    disputed = {goal.metric for goal in declared if found.setdefault(goal.metric, goal).direction != goal.direction}
+    for direction, names in _CERTAIN.items():
+        for metric in sorted(filter(is_score, metrics), key=lambda metric: not metric.startswith("eval/")):
+            if names.fullmatch(metric.partition("/")[2]):
+                found.setdefault(metric, Goal(metric, direction, BY_NAME))
+    return {metric: goal for metric, goal in found.items() if metric not in disputed}, sorted(disputed)
+
+
+def describe(goal: Goal) -> str:
+    better = "higher" if goal.direction == "max" else "lower"
+    return f"{better} is better, {'judging by' if goal.source == BY_NAME else 'according to'} {goal.source}"

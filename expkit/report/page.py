@@ -1,0 +1,82 @@
+"""report.html: one file with its data, styles and plotting library inside."""
+
+import datetime
+import importlib.resources
+import math
+from typing import Any
+
+import jinja2
+
+from expkit.report import curves, differences, directions, tables
+from expkit.report.comparison import Comparison
+from expkit.report.run import SEED, Run
+
+_MOST_SETTINGS, _MOST_METRICS = 12, 24
+
+
+def text(comparison: Comparison, title: str) -> str:
+    settings, metrics = comparison.settings[:_MOST_SETTINGS], comparison.metrics[:_MOST_METRICS]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    known = {key: setting["value"] for run in comparison.runs for key, setting in run.settings.items()}
+    return templates.get_template("page.html").render(
+        title=title,
+        written=datetime.datetime.now(datetime.UTC),
+        comparison=comparison,
+        verdicts=tables.verdicts(comparison),
+        runs=tables.runs(comparison, settings, metrics),
+        is_cut=settings != comparison.settings or metrics != comparison.metrics,
+        seeds=tables.seeds(comparison, settings, comparison.scores[:_MOST_METRICS]),
+        parents=tables.parents(comparison),
+        legend=tables.LEGEND,
+        directions={metric: directions.describe(goal) for metric, goal in comparison.goals.items()},
+        shared={key: known[key] for key in sorted(known.keys() - comparison.differing)},
+        data=_data(comparison),
+        plotly=(importlib.resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
+    )
+
+
+def _data(comparison: Comparison) -> dict[str, Any]:
+    """Returns what the page's script draws. Lists stand in for maps, whose keys could clash with JavaScript's own."""
+    runs, metrics = comparison.runs, comparison.metrics
+    keys = list(dict.fromkeys([*comparison.settings, *comparison.differing]))
+    swept = {key for run in runs for key in run.swept}
+    axes = [key for key in comparison.settings if key != SEED and (key in swept or len(swept) < 2)]
+    group_of = {run.name: place for place, group in enumerate(comparison.groups) for run in group.runs}
+    most = curves.allowance(sum(len(run.curves) for run in runs))
+    return {
+        "metrics": metrics,
+        "settings": keys,
+        "axes": [keys.index(key) for key in (axes or comparison.settings)[:_MOST_SETTINGS]],
+        "groups": [tables.label(group, comparison.settings) for group in comparison.groups],
+        "runs": [
+            {
+                "name": run.name,
+                "status": run.status,
+                "group": group_of[run.name],
+                "settings": [run.value(key) for key in keys],
+                "numbers": [_number(run.value(key)) for key in keys],
+                "last": [_rounded(run.last[metric].value) if metric in run.last else None for metric in metrics],
+                "final": [run.is_final(metric) for metric in metrics],
+                "curves": [_curve(run, metric, most) for metric in metrics],
+            }
+            for run in runs
+        ],
+    }
+
+
+def _number(text: str | None) -> float | None:
+    return value if isinstance(value := differences.parsed(text), float) else None
+
+
+def _curve(run: Run, metric: str, most: int) -> dict[str, list] | None:
+    if metric not in run.curves:
+        return None
+    steps, values = curves.thinned(run.curves[metric], most)
+    return {"x": steps.tolist(), "y": list(map(_rounded, values.tolist()))}
+
+
+def _rounded(value: float) -> float | None:
+    return None if math.isnan(value) else float(f"{value:.6g}")

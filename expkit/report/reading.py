@@ -1,0 +1,166 @@
+"""Reads one run directory, which may be at work, damaged or read-only. It creates nothing there."""
+
+import ast
+import collections
+import contextlib
+import fcntl
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from expkit.errors import ExpkitError
+from expkit.report.run import Curve, Goal, Point, Run
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record, Status
+from expkit.runs.results import Results
+from expkit.runs.sweep import Entry
+
+# What reading raises for a file that cannot be opened or parsed, or that holds JSON of another shape.
+DAMAGE = (ExpkitError, OSError, ValueError, TypeError, LookupError, AttributeError, SyntaxError, OverflowError)
+
+_NUMBERS = {int, float, type(None)}
+_KEEP_BEST = "action.keep_best.metric"
+
+Rows = dict[int, dict[str, float | None]]
+
+
+def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
+    """Completes `run` from its directory and its sweep's entry. What is damaged shows in its status and notes."""
+    faults: list[str] = []
+
+    @contextlib.contextmanager
+    def reading(path: Path) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            pass  # It is yet to be written, or has just been set aside.
+        except DAMAGE as error:
+            faults.append(explain(path, error))
+
+    rows: Rows = {}
+    with reading(folder.record):
+        has_logged = folder.metrics.exists()  # Asked first, since a trainer writes its record before it logs.
+        if has_logged and not folder.exists():
+            faults.append(f"{folder.record.name} is missing.")
+        _take_record(run, folder)
+    with reading(folder.metrics):
+        _add_history(rows, folder, may_be_torn=run.status != "completed")
+    results, evaluated = Results(folder), []
+    with reading(folder.path):
+        evaluated = results.steps()
+    for step in evaluated:
+        with reading(results.path(step)):
+            scores = _checked(results.read(step))
+            del scores["global_step"]
+            rows[step] = rows.get(step, {}) | scores
+    with reading(folder.metrics):
+        _take_rows(run, rows)
+
+    # A sweep's entry is out of date if the trial has since been run by itself.
+    has_recovered = run.status == "running" or (run.status == "completed" and run.step in evaluated)
+    if entry and entry.outcome == "pruned":
+        run.status, run.notes = "pruned", []
+    elif entry and entry.outcome == "failed" and not has_recovered:
+        run.status, run.notes = "failed", run.notes or [f"It exited with {entry.code}."]
+    if faults:
+        run.status = "damaged"
+        run.notes += faults
+    return run
+
+
+def explain(path: Path, error: Exception) -> str:
+    """Returns a sentence that names the file without its folder, since reports are passed on."""
+    if isinstance(error, ExpkitError):
+        return str(error).replace(str(path), path.name).rstrip(".") + "."
+    if isinstance(error, OSError):
+        return f"{path.name} cannot be read: {error.strerror}."
+    return f"{path.name} is damaged: {error if isinstance(error, ValueError) else 'its contents have another shape'}."
+
+
+def _take_record(run: Run, folder: RunDirectory) -> None:
+    record, killed = Record.read(folder), False
+    if record.status == "running" and not _has_trainer(folder):
+        record = Record.read(folder)  # The trainer may have ended, or another begun, since the first look.
+        killed = record.status == "running" and not _has_trainer(folder)
+    if record.status not in get_args(Status) or not record.attempts:
+        raise ValueError("it has no status")
+    if not all(isinstance(s["value"], str) and "role" in s and "default" in s for s in record.settings.values()):
+        raise ValueError("a setting is not text")
+
+    run.step, run.total_steps, run.id = int(record.step), int(record.total_steps), str(record.id)
+    run.status, run.settings = "killed" if killed else record.status, record.settings
+    if record.message:
+        run.notes.append(record.message.strip().rpartition("\n")[2])
+    for key in filter(lambda key: key.endswith(_KEEP_BEST), record.settings):
+        keys = key, key.removesuffix("metric") + "direction"
+        metric, direction = (str(ast.literal_eval(record.settings[key]["value"])) for key in keys)
+        run.goals.append(Goal(metric, direction, "keep_best"))
+
+    # An attempt that starts at step 0 starts afresh, so the weights owe nothing to those before it.
+    fresh = max((place for place, attempt in enumerate(record.attempts) if not attempt["first_step"]), default=0)
+    attempts = record.attempts[fresh:]
+    # A resume from the checkpoint of step 0 does not load the parent again.
+    origin = next((a for a in record.attempts[fresh::-1] if a.get("parent") or a.get("changes")), {})
+    run.parent = dict(origin.get("parent") or {}) or None
+    run.changes = tuple(
+        (int(attempt["first_step"]), str(change["key"]), str(change["old"]))
+        for attempt in attempts[1:]
+        for change in attempt.get("changes", ())
+        if change["role"] == "training"
+    )
+    run.notes += [f"{key} was {old} until step {step}." for step, key, old in run.changes]
+    run.code = repr(((attempts[-1].get("git") or {}).get("commit"), attempts[-1].get("modules")))
+
+
+def _has_trainer(folder: RunDirectory) -> bool:
+    """Unlike `RunDirectory.has_trainer`, this needs no right to write and makes no lock file."""
+    try:
+        with (folder.internal / "trainer.lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:  # It is held, or there is no telling, and then the record stands.
+        return True
+    return False
+
+
+def _add_history(rows: Rows, folder: RunDirectory, may_be_torn: bool) -> None:
+    """Adds every sound line, then raises if there were others. Only a last line without its end can be torn."""
+    *lines, tail = folder.metrics.read_text("utf-8", errors="replace").split("\n")
+    unsound = []
+    for number, line in enumerate([*lines, tail] if tail else lines, 1):
+        try:
+            row = _checked(json.loads(line))
+            rows[int(row.pop("step"))] = row
+        except DAMAGE:
+            if number <= len(lines) or not may_be_torn:
+                unsound.append(number)
+    if unsound:
+        raise ValueError(f"line {unsound[0]} cannot be read")
+
+
+def _checked(row: dict[str, Any]) -> dict[str, Any]:
+    if not _NUMBERS.issuperset(map(type, row.values())):
+        raise ValueError("a value is not a number")
+    return row
+
+
+def _take_rows(run: Run, rows: Rows) -> None:
+    steps: dict[str, list[int]] = collections.defaultdict(list)
+    for step in sorted(rows):
+        for metric in rows[step]:
+            steps[metric].append(step)
+    run.goals = [goal.completed(steps) for goal in run.goals]
+    watched = {goal.metric for goal in run.goals}
+    for metric, own in steps.items():
+        has_curve = metric.count("/") < 2 or metric in watched
+        values = np.array([rows[step][metric] for step in (own if has_curve else own[-1:])], float)
+        values[np.isinf(values)] = np.nan
+        run.last[metric] = Point(own[-1], float(values[-1]))
+        if has_curve:
+            run.curves[metric] = Curve(np.array(own, np.int64), values)
+    if rows and run.status != "completed":
+        run.step = max(run.step or 0, *rows)

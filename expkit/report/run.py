@@ -1,0 +1,87 @@
+"""What a report knows about one run."""
+
+import dataclasses
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expkit.config.settings import Settings
+
+SEED = "Experiment.seed"
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+
+
+class Curve(NamedTuple):
+    """A metric over ascending steps. It has at least one point, and NaN where a value was not finite."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+
+class Goal(NamedTuple):
+    """A metric, whether its 'max' or 'min' is best, and who says so."""
+
+    metric: str
+    direction: str
+    source: str
+
+    def completed(self, metrics: Container[str]) -> "Goal":
+        """Returns the goal with the metric's full name. Sweeps and actions may leave out the main set."""
+        full = f"eval/{self.metric}"
+        is_short = self.metric not in metrics and (full in metrics or "/" not in self.metric)
+        return self._replace(metric=full) if is_short else self
+
+
+@dataclasses.dataclass
+class Run:
+    """A run, or a trial that is yet to become one.
+
+    Attributes:
+        name: Its path below the report's folder.
+        status: That of run.json, or 'not started', 'killed', 'pruned' or 'damaged'.
+        step: The latest that was saved or logged.
+        sweep: The path of its sweep below the report's folder, if it is a trial.
+        swept: The gin text of its swept values, by the sweep's names for them, which may be macros.
+        goals: Its sweep's first, then that of `keep_best`.
+        changes: The step, key and earlier value of each training setting that was changed on the way.
+        code: Tells runs apart whose git commit or own modules differ.
+        last: The newest value of every metric.
+        curves: Breakdowns have one only if they are a goal.
+    """
+
+    name: str
+    status: str = "not started"
+    step: int | None = None
+    total_steps: int | None = None
+    id: str | None = None
+    settings: Settings = dataclasses.field(default_factory=dict)
+    sweep: str | None = None
+    swept: dict[str, str] = dataclasses.field(default_factory=dict)
+    goals: list[Goal] = dataclasses.field(default_factory=list)
+    changes: tuple[tuple[int, str, str], ...] = ()
+    code: str = ""
+    parent: dict[str, Any] | None = None
+    last: dict[str, Point] = dataclasses.field(default_factory=dict)
+    curves: dict[str, Curve] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def value(self, key: str) -> str | None:
+        """Returns the gin text of a setting or swept macro, if the run has it."""
+        return self.settings[key]["value"] if key in self.settings else self.swept.get(key)
+
+    def is_final(self, metric: str) -> bool:
+        """Whether the run is complete and has `metric` for its last step. Only such values are averaged or ranked."""
+        return self.status == "completed" and metric in self.last and self.last[metric].step == self.step
+
+    def best(self, goal: Goal) -> Point | None:
+        """Returns the earliest of the best finite values."""
+        curve = self.curves.get(goal.metric)
+        if curve is None or np.isnan(curve.values).all():
+            return None
+        place = (np.nanargmax if goal.direction == "max" else np.nanargmin)(curve.values)
+        return Point(int(curve.steps[place]), float(curve.values[place]))

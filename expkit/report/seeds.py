@@ -1,0 +1,65 @@
+"""Groups runs that differ only in their seed, and averages over each group."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from expkit.report.run import SEED, Run
+
+
+class Spread(NamedTuple):
+    """The mean of `seeds` final values and, from two on, their sample standard deviation."""
+
+    mean: float
+    deviation: float | None
+    seeds: int
+
+
+@dataclasses.dataclass
+class Group:
+    runs: list[Run]
+
+    def value(self, key: str) -> str | None:
+        """Returns a setting on which the group agrees."""
+        values = {run.value(key) for run in self.runs} - {None}
+        return values.pop() if len(values) == 1 else None
+
+    @property
+    def seeds(self) -> int:
+        """How many there will be once every run is complete."""
+        return len({run.value(SEED) or run.name for run in self.runs})
+
+    def counted(self, metric: str) -> list[Run]:
+        """Returns the first run of each seed with a final value. A repeat would shrink the deviation."""
+        return list({run.value(SEED): run for run in self.runs[::-1] if run.is_final(metric)}.values())[::-1]
+
+    def spread(self, metric: str) -> Spread | None:
+        """A seed that ended on NaN makes the mean NaN: leaving it out would flatter the settings."""
+        values = [run.last[metric].value for run in self.counted(metric)]
+        if not values:
+            return None
+        if any(map(math.isnan, values)):
+            return Spread(math.nan, None, len(values))
+        return Spread(statistics.mean(values), statistics.stdev(values) if values[1:] else None, len(values))
+
+
+def groups(runs: Sequence[Run], differing: Sequence[str]) -> list[Group]:
+    """Puts each run in one group. Sweeps are kept apart, and so are runs with another parent or another past."""
+
+    def identity(run: Run) -> tuple:
+        parent = run.parent or {}
+        values = tuple(run.value(key) for key in differing if key != SEED)
+        return run.sweep, values, run.changes, repr((parent.get("run_id"), parent.get("step")))
+
+    def point(run: Run) -> tuple:
+        return run.sweep, frozenset(item for item in run.swept.items() if item[0] != SEED)
+
+    # A trial without a record joins the others of its point, so that their mean shows as incomplete.
+    known = {point(run): identity(run) for run in runs if run.settings}
+    found: dict[object, Group] = {}
+    for run in runs:
+        key = identity(run) if run.settings else known.get(point(run), point(run)) if run.sweep else run.name
+        found.setdefault(key, Group([])).runs.append(run)
+    return list(found.values())

@@ -1,0 +1,61 @@
+"""report.csv: a row for each run, with every digit."""
+
+import csv
+import io
+
+from expkit.report import differences, tables
+from expkit.report.comparison import Comparison
+from expkit.report.run import Run
+from expkit.report.seeds import Spread
+from expkit.spreadsheet import as_text
+
+
+def text(comparison: Comparison) -> str:
+    """A metric's own column has only final values, so that averaging it elsewhere is safe; `latest` has the rest."""
+    parents = {run.text: parent.text for run, parent, _ in tables.parents(comparison).rows}
+    rows = {}
+    for place, group in enumerate(comparison.groups, 1):
+        spreads = {metric: group.spread(metric) for metric in comparison.scores if group.seeds > 1}
+        for run in group.runs:
+            about = {"run": run.name, "status": run.status, "step": run.step, "total_steps": run.total_steps}
+            about |= {"group": place, "parent": parents.get(run.name), "notes": " ".join(run.notes)}
+            rows[run.name] = about | _values(comparison, run) | _means(run, spreads)
+
+    used = dict.fromkeys(column for row in rows.values() for column in row)
+    kinds = ("{}", "latest {}", "best {}", "best step {}", "mean {}", "deviation {}", "seeds {}")
+    headline = [kind.format(metric) for metric in comparison.metrics for kind in kinds]
+    first = ["run", "status", "step", "total_steps", "group", *comparison.settings, *headline, "parent", "notes"]
+    header = [column for column in dict.fromkeys([*first, *used]) if column in used]
+
+    # Without the byte order mark, Excel garbles names that are not ASCII.
+    stream = io.StringIO()
+    stream.write("\ufeff")
+    writer = csv.writer(stream)
+    writer.writerow(map(as_text, header))
+    writer.writerows([_cell(rows[run.name].get(column)) for column in header] for run in comparison.runs)
+    return stream.getvalue()
+
+
+def _values(comparison: Comparison, run: Run) -> dict[str, object]:
+    row: dict[str, object] = {key: run.value(key) for key in comparison.settings}
+    row |= dict.fromkeys(comparison.metrics)
+    row |= {metric if run.is_final(metric) else f"latest {metric}": last.value for metric, last in run.last.items()}
+    for metric, goal in comparison.goals.items():
+        if best := run.best(goal):
+            row |= {f"best {metric}": best.value, f"best step {metric}": best.step}
+    return row
+
+
+def _means(run: Run, spreads: dict[str, Spread | None]) -> dict[str, object]:
+    return {
+        f"{kind} {metric}": value
+        for metric, spread in spreads.items()
+        if spread and run.is_final(metric)
+        for kind, value in spread._asdict().items()
+    }
+
+
+def _cell(value: object) -> object:
+    """A negative number is no formula."""
+    is_text = isinstance(value, str) and not (value.startswith("-") and isinstance(differences.parsed(value), float))
+    return as_text(str(value)) if is_text else value

@@ -1,0 +1,139 @@
+"""The tables and verdicts that the terminal and the page share."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from expkit.console import number
+from expkit.report import differences, directions
+from expkit.report.comparison import Comparison
+from expkit.report.ranking import Ranking
+from expkit.report.run import SEED, Run
+from expkit.report.seeds import Group, Spread
+
+LEGEND = (
+    "A value in (brackets) is not final: its run is incomplete, or was last scored before its last step. "
+    "No mean or ranking uses it."
+)
+
+
+class Cell(NamedTuple):
+    """`order` is the exact number by which the cell sorts, if it has one."""
+
+    text: str = ""
+    order: float | None = None
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[Cell]]
+
+
+class Verdict(NamedTuple):
+    title: str
+    value: str
+    subject: str
+    remark: str
+
+
+def runs(comparison: Comparison, settings: Sequence[str], metrics: Sequence[str]) -> Table:
+    """Returns a row for each run, with each metric's newest value and, if it has a direction, its best."""
+    header = ["run", "status", "step", *settings]
+    for metric in metrics:
+        header += [metric, f"best {metric}"] if metric in comparison.goals else [metric]
+    rows = []
+    for run in comparison.runs:
+        row = [Cell(run.name), Cell(run.status), _step(run), *(_setting(run.value(key)) for key in settings)]
+        for metric in metrics:
+            row.append(_last(run, metric))
+            if goal := comparison.goals.get(metric):
+                best = run.best(goal)
+                row.append(Cell(f"{number(best.value)} at {best.step}", best.value) if best else Cell())
+        rows.append(row)
+    return Table(header, rows)
+
+
+def seeds(comparison: Comparison, settings: Sequence[str], metrics: Sequence[str]) -> Table:
+    """Returns a row for each group, or none if no group has several seeds."""
+    groups = comparison.groups if any(group.seeds > 1 for group in comparison.groups) else []
+    settings = [key for key in settings if key != SEED]
+    # Groups can differ in what no column shows, such as their sweep or their parent.
+    is_named = len({tuple(map(group.value, settings)) for group in groups}) < len(groups) or not settings
+    rows = [
+        [
+            *([Cell(group.runs[0].name)] if is_named else []),
+            *(_setting(group.value(key)) for key in settings),
+            Cell(str(group.seeds), group.seeds),
+            *(_mean(group, group.spread(metric)) for metric in metrics),
+        ]
+        for group in groups
+    ]
+    return Table([*(["first run"] if is_named else []), *settings, "seeds", *metrics], rows)
+
+
+def parents(comparison: Comparison) -> Table:
+    """Returns a row for each run that started from other weights. A parent is recognised even after a move."""
+    names = {run.id: run.name for run in comparison.runs[::-1]}
+    rows = []
+    for run in comparison.runs:
+        if run.parent:
+            plain = {key: value for key, value in run.parent.items() if isinstance(value, str | int | float)}
+            parent = names.get(str(plain.get("run_id"))) or plain.get("run_dir")
+            described = parent or ", ".join(f"{key}: {value}" for key, value in plain.items())
+            rows.append([Cell(run.name), Cell(str(described)), _setting(str(plain.get("step", "")))])
+    return Table(["run", "parent", "parent's step"], rows)
+
+
+def verdicts(comparison: Comparison) -> list[Verdict]:
+    return [verdict for ranking in comparison.rankings for verdict in _verdicts(comparison, ranking)]
+
+
+def label(group: Group, settings: Sequence[str]) -> str:
+    """Names a group by its settings, or by its first run if they are too many or too few."""
+    names = differences.short_names(settings)
+    parts = [f"{names[key]}={value}" for key in settings if key != SEED and (value := group.value(key))]
+    return ", ".join(parts) if 0 < len(parts) <= 5 else group.runs[0].name
+
+
+def _verdicts(comparison: Comparison, ranking: Ranking) -> list[Verdict]:
+    kind = "trial" if ranking.sweep else "run"
+    where = "" if len(comparison.rankings) == 1 else f" of {ranking.sweep}" if ranking.sweep else " outside sweeps"
+    if not (ranking.goal and ranking.run):
+        return [Verdict(f"No best {kind}{where}", "", "", " ".join(ranking.remarks))]
+    metric = ranking.goal.metric
+    remark = " ".join([f"Final {metric}; {directions.describe(ranking.goal)}.", *ranking.remarks])
+    found = [Verdict(f"Best {kind}{where}", number(ranking.run.last[metric].value), ranking.run.name, remark)]
+    if ranking.group:
+        group, spread = ranking.group
+        remark = f"Mean ± sample deviation over {spread.seeds} of {group.seeds} seeds."
+        found.append(Verdict(f"Best mean{where}", _spread(spread), label(group, comparison.settings), remark))
+    return found
+
+
+def _step(run: Run) -> Cell:
+    if run.step is None:
+        return Cell()
+    return Cell(str(run.step) if run.total_steps in (run.step, None) else f"{run.step}/{run.total_steps}", run.step)
+
+
+def _setting(text: str | None) -> Cell:
+    value = differences.parsed(text)
+    return Cell(text or "", value if isinstance(value, float) else None)
+
+
+def _last(run: Run, metric: str) -> Cell:
+    if metric not in run.last:
+        return Cell()
+    value = run.last[metric].value
+    return Cell(number(value) if run.is_final(metric) else f"({number(value)})", None if math.isnan(value) else value)
+
+
+def _mean(group: Group, spread: Spread | None) -> Cell:
+    if not spread:
+        return Cell()
+    partial = f" ({spread.seeds} of {group.seeds} seeds)" if spread.seeds < group.seeds else ""
+    return Cell(_spread(spread) + partial, None if math.isnan(spread.mean) else spread.mean)
+
+
+def _spread(spread: Spread) -> str:
+    return number(spread.mean) + ("" if spread.deviation is None else f" ± {spread.deviation:.2g}")
