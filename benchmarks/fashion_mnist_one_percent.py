@@ -16,6 +16,7 @@ from pathlib import Path
 import expkit
 
 SCRATCH = [
+    "LEARNING_RATE = 0.008",  # Of 0.002 and 0.008, each arm has the rate that did better with --validate.
     "task.classification.pretrained = None",
     "task.classification.classifier = 'random'",
     "model.convnet.widths = [32, 64, 128]",
@@ -51,6 +52,7 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
     arms = {"fine-tuned": [f"PRETRAINED = {arguments.pretrained!r}"], "from scratch": SCRATCH}
+    lines = []
     for arm, start in arms.items():
         scores = []
         for seed in arguments.seeds:
@@ -60,7 +62,8 @@ def main() -> None:
                 result = expkit.run("simclr_finetune.gin", bindings + arguments.binding, "train_then_eval", run_dir)
             scores.append(result["eval/label_top_1_accuracy"])
         each = ", ".join(f"{score:.2%}" for score in scores)
-        print(f"{arm}: {each}; mean {statistics.mean(scores):.2%}", flush=True)
+        lines.append(f"{arm}: {each}; mean {statistics.mean(scores):.2%}")
+    print("", *lines, sep="\n")
 
 
 if __name__ == "__main__":

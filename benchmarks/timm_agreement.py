@@ -3,7 +3,8 @@
     python benchmarks/timm_agreement.py timm/resnet18.a1_in1k timm/resnet50.a1_in1k
 
 The inputs are scikit-learn's two sample photographs. timm's own classifier is applied to the features too: a mistake
-that both passes shared would show as nonsense there. In ImageNet, 985 is a daisy and 663 a monastery.
+that both passes shared would show as nonsense there. For the pagoda in china.jpg, ImageNet's 442 is a bell
+cote and 698 a palace.
 """
 
 import argparse

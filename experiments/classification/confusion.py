@@ -3,6 +3,7 @@
 import collections
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,9 +32,11 @@ def draw(pairs: Pairs, class_names: Sequence[str]) -> bytes:
         figure = Figure(figsize=(side, side))
         axes = figure.add_axes((0, 0, 1, 1))
         picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-        text = {"parse_math": False, "fontsize": 9, "fontfamily": fonts}
+        text: dict[str, Any] = {"parse_math": False, "fontsize": 9, "fontfamily": fonts}
         columns = [*names, "(other)"][: counts.shape[1]]
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, columns)) > 3 else {}
+        slant: dict[str, Any] = (
+            {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, columns)) > 3 else {}
+        )
         axes.set_xticks(range(len(columns)), columns, **text, **slant)
         axes.set_yticks(range(len(names)), names, **text)
         axes.set(xlabel="Prediction", ylabel="Label", title=title)
@@ -72,7 +75,8 @@ def _legible(names: Sequence[str]) -> tuple[list[str], list[str]]:
     installed = {
         font.name for font in font_manager.fontManager.ttflist if font.style == "normal" and font.weight == 400
     }
-    lacking, fonts = set("".join(names)), []
+    lacking = set("".join(names))
+    fonts: list[str] = []
     # Matplotlib's last resort has a placeholder for every character, and its "cm" fonts hold symbols in odd places.
     for family in ["DejaVu Sans", *sorted(name for name in installed if not name.startswith(("Last Resort", "cm")))]:
         known = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family]))).get_charmap()

@@ -3,13 +3,13 @@
 import collections
 import csv
 import io
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from expkit.experiments.classification import confusion
 from expkit.metrics import Metric
+from expkit.spreadsheet import as_text
 
 
 class ClassReport(Metric):
@@ -42,7 +42,7 @@ class ClassReport(Metric):
 
     def files(self) -> dict[str, bytes]:
         columns, _ = self._per_class()
-        names = [_as_text(name) for name in self._names]
+        names = [as_text(name) for name in self._names]
         pairs = sorted(self._pairs.items())
         return {
             "confusion_matrix.png": confusion.draw(self._pairs, self._names),
@@ -68,12 +68,6 @@ class ClassReport(Metric):
             "support": support,
         }
         return columns, support + predicted > 0
-
-
-def _as_text(name: str) -> str:
-    """Keeps a spreadsheet from taking a name for a formula."""
-    is_formula = name.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]+", name)
-    return f"'{name}" if is_formula else name
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:

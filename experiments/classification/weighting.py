@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from expkit.data import Source, reading
+from expkit.data.faults import reading
+from expkit.data.source import Source
 from expkit.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)

@@ -97,7 +97,7 @@ def test_the_report_equals_scikit_learns():
 
 @pytest.mark.filterwarnings("error")
 def test_awkward_names_stay_text():
-    names = ["$\\nonsense$", "=1+1", "-1", "größe, 猫", "x" * 300]
+    names = ["$\\nonsense$", "=1+1", "_hidden", "größe, 猫", "x" * 300]
     report = ClassReport(names)
     report.update({"label": np.arange(5), "class_id": np.array([0, 2, 2, -1, 4])})
     files = report.files()

@@ -46,7 +46,7 @@ class _KerasModel(Pretrained):
 
     def read(self, network: keras.Model) -> Weights:
         model, origin = self._opened
-        arrays = {}
+        arrays: dict[int, np.ndarray] = {}
         for own, other in zip(wiring.leaves(self._untrained), wiring.leaves(model), strict=True):
             if not _is_adapted(other):
                 # Sorted, since a layer that was built frozen may list its variables in another order.
@@ -206,7 +206,7 @@ def _portable_config(model: keras.Model) -> dict[str, Any]:
         if entry["class_name"] == "Normalization" and config["mean"] is None:
             layer = adapted.pop(0)
             config.update(mean=layer.adapt_mean.numpy().tolist(), variance=layer.adapt_variance.numpy().tolist())
-            if not np.isfinite(config["mean"]).all():
+            if not np.isfinite(layer.adapt_mean.numpy()).all():
                 raise UsageError(f"The pretrained weights lack the statistics of the layer {layer.name!r}.")
         for inner in config.get("layers", ()):
             visit(inner)
