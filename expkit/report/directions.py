@@ -26,10 +26,15 @@ def goals(runs: Sequence[Run], metrics: Iterable[str]) -> tuple[dict[str, Goal],
     declared = sorted((goal for run in runs for goal in run.goals), key=lambda goal: goal.source == "keep_best")
     found: dict[str, Goal] = {}
     disputed = {goal.metric for goal in declared if found.setdefault(goal.metric, goal).direction != goal.direction}
-    for direction, names in _CERTAIN.items():
-        for metric in sorted(filter(is_score, metrics), key=lambda metric: not metric.startswith("eval/")):
-            if names.fullmatch(metric.partition("/")[2]):
-                found.setdefault(metric, Goal(metric, direction, BY_NAME))
+    named = [
+        Goal(metric, direction, BY_NAME)
+        for metric in filter(is_score, metrics)
+        for direction, names in _CERTAIN.items()
+        if names.fullmatch(metric.partition("/")[2])
+    ]
+    # The main set comes first, so that runs are not chosen by their test scores; then the order of the records.
+    for goal in sorted(named, key=lambda goal: (not goal.metric.startswith("eval/"), goal.direction)):
+        found.setdefault(goal.metric, goal)
     return {metric: goal for metric, goal in found.items() if metric not in disputed}, sorted(disputed)
 
 

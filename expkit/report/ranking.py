@@ -34,7 +34,7 @@ def rankings(groups: Sequence[Group]) -> list[Ranking]:
 
 def _rank(sweep: str | None, groups: list[Group]) -> Ranking:
     runs = [run for group in groups for run in group.runs]
-    goals, _ = directions.goals(runs, sorted({metric for run in runs for metric in run.curves}))
+    goals, _ = directions.goals(runs, dict.fromkeys(metric for run in runs for metric in run.curves))
     goal = next((goal for run in runs for goal in run.goals if goal.source == "the sweep"), None)
     goal = goal or next(iter(goals.values()), None)
     if not goal:

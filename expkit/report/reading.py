@@ -13,7 +13,7 @@ import numpy as np
 
 from expkit.errors import ExpkitError
 from expkit.report.run import Curve, Goal, Point, Run
-from expkit.runs.directory import RunDirectory
+from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record, Status
 from expkit.runs.results import Results
 from expkit.runs.sweep import Entry
@@ -48,19 +48,21 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         _take_record(run, folder)
     with reading(folder.metrics):
         _add_history(rows, folder, may_be_torn=run.status != "completed")
-    results, evaluated = Results(folder), []
+    evaluated: list[tuple[Results, int]] = []
     with reading(folder.path):
-        evaluated = results.steps()
-    for step in evaluated:
+        evaluated = [(results, step) for results in Results.all(folder) for step in results.steps()]
+    for results, step in evaluated:
         with reading(results.path(step)):
             scores = _checked(results.read(step))
             del scores["global_step"]
-            rows[step] = rows.get(step, {}) | scores
+            prefix = "" if results.name == MAIN else f"{results.name}:"
+            rows[step] = rows.get(step, {}) | {prefix + metric: value for metric, value in scores.items()}
     with reading(folder.metrics):
         _take_rows(run, rows)
 
+    scored = {step for results, step in evaluated if results.name == MAIN}
     # A sweep's entry is out of date if the trial has since been run by itself.
-    has_recovered = run.status == "running" or (run.status == "completed" and run.step in evaluated)
+    has_recovered = run.status == "running" or (run.status == "completed" and run.step in scored)
     if entry and entry.outcome == "pruned":
         run.status, run.notes = "pruned", []
     elif entry and entry.outcome == "failed" and not has_recovered:

@@ -12,6 +12,7 @@ from expkit.report import directions, tables
 from expkit.report.comparison import Comparison
 
 _MOST_ROWS, _MOST_SETTINGS, _MOST_SCORES, _LONGEST_VALUE = 100, 6, 2, 100
+_TITLE_WIDTH = 13
 
 
 def show(comparison: Comparison) -> None:
@@ -62,11 +63,20 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} others" if names[6:] else "") + " (see the files)"
 
 
+def _stacked(title: str) -> str:
+    """Breaks a title into lines that are about as narrow as the numbers below it."""
+    lines = [""]
+    for part in re.split(r"(?<=[./_])", title):
+        if lines[-1] and len(lines[-1] + part) > _TITLE_WIDTH:
+            lines.append("")
+        lines[-1] += part
+    return "\n".join(lines)
+
+
 def _print_table(table: tables.Table) -> None:
-    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for place, title in enumerate(table.header):
-        stacked = re.sub(r"^(.*[./])", r"\1\n", printable(title))
-        shown.add_column(stacked, no_wrap=True, max_width=_LONGEST_VALUE if place else None)
+        shown.add_column(_stacked(printable(title)), no_wrap=True, max_width=_LONGEST_VALUE if place else None)
     for row in table.rows[:_MOST_ROWS]:
         shown.add_row(*(printable(cell.text) for cell in row))
     # Fitting the table to the terminal would cut digits off.

@@ -80,13 +80,15 @@ function drawEffects() {
   all("#effects .plot").forEach((plot, place) => {
     const metric = document.querySelector("#effects select").value;
     const key = data.axes[place];
-    const runs = shown.filter((run) => run.last[metric] !== null && run.settings[key] !== null).reverse();
+    const runs = shown.filter((run) => run.last[metric] !== null && run.settings[key] !== null);
+    runs.sort((a, b) => colours.has(a.group) - colours.has(b.group));
     const isNumeric = runs.every((run) => run.numbers[key] !== null);
     const x = runs.map((run) => (isNumeric ? run.numbers[key] : plain(run.settings[key])));
     const values = [...new Set(x)].sort(isNumeric ? (a, b) => a - b : collator.compare);
-    const isWide = values[0] > 0 && values.at(-1) >= 10 * values[0];
+    const isWide = values[0] > 0 && values.at(-1) >= 30 * values[0];
+    const ticks = values.length <= 8 ? { tickvals: values, ticktext: values.map(String) } : isWide ? { dtick: 1 } : {};
     const xaxis = isNumeric
-      ? { type: isWide ? "log" : "linear", tickvals: values.length <= 8 ? values : undefined }
+      ? { type: isWide ? "log" : "linear", ...ticks }
       : { type: "category", categoryarray: values };
     const trace = {
       x,
@@ -111,7 +113,11 @@ function follow() {
   shown = rows.map((row) => data.runs[row.dataset.run]);
   const groups = [...new Set(shown.map((run) => run.group))];
   colours = new Map(groups.slice(0, COLOURS.length).map((group, place) => [group, COLOURS[place]]));
-  rows.forEach((row, place) => row.cells[0].style.setProperty("--colour", colour(shown[place])));
+  const folded = Number(document.getElementById("runs").dataset.folded);
+  rows.forEach((row, place) => {
+    row.cells[0].style.setProperty("--colour", colour(shown[place]));
+    row.classList.toggle("beyond", place >= folded);
+  });
 
   const entries = [...colours].map(([group, own]) => [data.groups[group], own]);
   if (groups.length > colours.size) entries.push(["others (sort or filter the runs to colour them)", GREY]);
@@ -156,6 +162,10 @@ all("#differences select").forEach((select, place) => {
   offer(select, data.runs.map((run) => run.name), place * (data.runs.length - 1), showDifferences);
 });
 all(".sortable th").forEach((header) => header.addEventListener("click", () => sortBy(header)));
+
+document.getElementById("unfold")?.addEventListener("change", ({ target }) => {
+  document.getElementById("listing").classList.toggle("unfolded", target.checked);
+});
 
 let typing;
 document.getElementById("filter").addEventListener("input", ({ target }) => {

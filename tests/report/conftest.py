@@ -1,0 +1,17 @@
+import re
+
+import pytest
+
+from expkit import report
+from tests.report.written import sheet
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    """Reports on a folder. Returns what was printed, with runs of spaces made one, and the rows of report.csv."""
+
+    def compare(folder=tmp_path):
+        report.write(folder)
+        return re.sub(r" +", " ", capsys.readouterr().out), sheet(folder)
+
+    return compare
