@@ -25,8 +25,8 @@ def write(folder: Path) -> dict[str, float]:
     if not runs:
         raise UsageError(" ".join([f"There are no runs in {folder}.", *problems]))
     comparison = Comparison(runs, problems)
-    terminal.show(comparison)
 
+    # The files come first, so that they are there even if the output is piped into `head`.
     files = {"report.csv": sheet.text(comparison), "report.html": page.text(comparison, folder.name)}
     try:
         _save(folder, files)
@@ -34,11 +34,13 @@ def write(folder: Path) -> dict[str, float]:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
         log.warning("%s is read-only, so the report goes to a temporary folder.", folder)
-        _save(Path(tempfile.mkdtemp(prefix="expkit-report-")), files)
+        folder = Path(tempfile.mkdtemp(prefix="expkit-report-"))
+        _save(folder, files)
+    terminal.show(comparison)
+    print(terminal.printable(f"Wrote {' and '.join(str(folder / name) for name in files)}"), flush=True)
     return {f"{run.name}/{name}": run.last[name].value for run in runs for name in run.last if run.is_final(name)}
 
 
 def _save(folder: Path, files: dict[str, str]) -> None:
     for name, text in files.items():
         atomic.write_text(folder / name, text)
-    print(terminal.printable(f"Wrote {' and '.join(str(folder / name) for name in files)}"), flush=True)
