@@ -7,13 +7,16 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
+from expkit.config import settings
 from expkit.config.statements import render
 from expkit.errors import UsageError
+from expkit.parameters import Role
 from expkit.runs import history
 from expkit.sweeps import pool
 from expkit.sweeps.ledger import Ledger
 from expkit.sweeps.plan import Plan, Point
 from expkit.sweeps.trials import Expander
+from expkit.training import resume
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +85,11 @@ class Search:
         if self._study.user_attrs.setdefault("goal", goal) != goal:
             raise UsageError("This search was begun with another sweep.metric or direction. Choose a new --run_dir.")
         self._study.set_user_attr("goal", goal)
+        base = expander.base().settings
+        # Scores from other settings would mislead the sampler and the pruner.
+        changes = settings.changes(self._study.user_attrs.get("settings", base), base, Role.EVALUATION)
+        resume.require_consent(ledger.folder, changes, ledger.request.allow_changes)
+        self._study.set_user_attr("settings", base)
         self._open: dict[str, Any] = {}
         self._reported: dict[str, int] = {}
 

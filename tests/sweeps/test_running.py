@@ -85,12 +85,13 @@ def test_a_search_keeps_to_its_budget_across_launches_and_prunes(cli, workdir):
     search = ["sweep.metric='loss'", "sweep.direction='min'", "sweep.pruning=True", "Experiment.eval_every=2"]
     fewer_random_trials = "from expkit.sweeps import search; search._RANDOM_TRIALS = 2"
 
-    def launch(trials, rates, *more):
+    def launch(trials, rates, *more, code=0):
         space = f"sweep.search={{'LEARNING_RATE': {rates}, 'Experiment.optimizer': [@optimizer.adam]}}"
         command = toy(*search, space, f"sweep.trials={trials}", *more, run_dir=folder)
-        return cli(*command, "--jobs=2", setup=fewer_random_trials)
+        return cli(*command, "--jobs=2", setup=fewer_random_trials, code=code)
 
     launch(2, ("log", 0.02, 0.05))
+    assert "width: 8 -> 3" in launch(3, ("log", 0.02, 0.05), "toy.width=3", code=2).stderr
     (workdir / "gate").write_text("6")  # The third trial goes no further unless it is pruned.
     printed = launch(3, ("log", 1e-9, 1e-8), "Experiment.actions=[@action.gate]").stdout
 
