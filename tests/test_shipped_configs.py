@@ -6,10 +6,12 @@ import pytest
 
 from expkit.config.syntax import SHIPPED
 from tests.config.configs import load as load_config
-from tests.runs_on_disk import load
+from tests.runs_on_disk import assert_same_run, load
 from tests.shrunk import SHRUNK
 
 LAUNCHERS = {"slurm.gin", "local_workers.gin"}  # No experiments themselves; tests/launch runs them.
+# For these, the stored config alone must also repeat the run.
+ONE_PER_METHOD = {"simclr.gin", "classify.gin", "mt3.gin", "medical.gin", "restoration.gin"}
 NAMES = sorted({path.name for path in SHIPPED.glob("*.gin")} - LAUNCHERS)
 
 
@@ -33,3 +35,13 @@ def test_it_trains_evaluates_and_exports(cli, workdir, name):
     assert all(map(math.isfinite, result.values()))
     assert (run / "export/saved_model/saved_model.pb").exists()
     assert "warning" not in printed.lower()
+    if name in ONE_PER_METHOD:
+        cli(f"--gin_file={run}/operative_config.gin", "--mode=train", "--run_dir=again")
+        assert_same_run(workdir / "again", run)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("sweeps/*.gin")))
+def test_a_shipped_sweep_runs(cli, workdir, name):
+    few = ["sweep.trials=2"] if "search" in name else ["sweep.seeds=None", "sweep.grid={'LEARNING_RATE': [0.1, 0.2]}"]
+    flags = [*SHRUNK["simclr.gin"].flags(workdir), *(f"--gin_bindings={binding}" for binding in few)]
+    assert cli(f"--gin_file=sweeps/{name}", "--jobs=2", *flags).stdout.count("completed") == 2
