@@ -1,6 +1,21 @@
 """Figures for one output of a model. Importing this package registers them as `metric.<name>`."""
 
+from expkit.scores.classes import Accuracy, Auc, Dice, Sensitivity, Specificity
 from expkit.scores.fidelity import MSE, PSNR, SSIM, SpectralAngle
 from expkit.scores.score import Score, Scored
+from expkit.scores.survival import Concordance
 
-__all__ = ["MSE", "PSNR", "SSIM", "Score", "Scored", "SpectralAngle"]
+__all__ = [
+    "MSE",
+    "PSNR",
+    "SSIM",
+    "Accuracy",
+    "Auc",
+    "Concordance",
+    "Dice",
+    "Score",
+    "Scored",
+    "Sensitivity",
+    "Specificity",
+    "SpectralAngle",
+]
