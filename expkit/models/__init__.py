@@ -4,6 +4,6 @@ Each is a functional model of standard Keras layers. Every layer is named, so th
 every process.
 """
 
-from expkit.models import multi_date, preactivation, resnet, single_date, small
+from expkit.models import densenet, inception, multi_date, plain, preactivation, resnet, single_date, small, unet
 
-__all__ = ["multi_date", "preactivation", "resnet", "single_date", "small"]
+__all__ = ["densenet", "inception", "multi_date", "plain", "preactivation", "resnet", "single_date", "small", "unet"]

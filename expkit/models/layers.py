@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from expkit.errors import UsageError
+from expkit.models.spatial import ranked
 
 
 def image_input(input_shape: Sequence[int | None], selector: str) -> keras.KerasTensor:
@@ -24,8 +25,8 @@ def convolve(x: keras.KerasTensor, width: int, size: int, stride: int, name: str
     """Applies a bias-free convolution of odd `size`, padded equally on all sides."""
     # With a stride, Keras's "same" pads unevenly, by an amount that depends on the size of the input.
     if stride > 1 and size > 1:
-        x = keras.layers.ZeroPadding2D(size // 2, name=f"{name}_pad")(x)
-    return keras.layers.Conv2D(
+        x = ranked("ZeroPadding", x)(size // 2, name=f"{name}_pad")(x)
+    return ranked("Conv", x)(
         width,
         size,
         stride,

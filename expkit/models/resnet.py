@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 import keras
 
-from expkit.models.layers import batch_norm, convolve, image_input
+from expkit.models.layers import batch_norm, convolve
+from expkit.models.spatial import averaged, pooling, spatial_input
 from expkit.parameters import Range
 from expkit.registry import register
 
@@ -29,7 +30,7 @@ def resnet(
     width_multiplier: Annotated[float, Range(at_least=1 / 64)] = 1.0,
     stem: Literal["auto", "small", "large"] = "auto",
 ) -> keras.Model:
-    """ResNet-18 to ResNet-200, ending in global average pooling.
+    """ResNet-18 to ResNet-200 for images or volumes, ending in global average pooling.
 
     Layers with weights are named `stem_...` and `group1_...` to `group4_...`. The endpoints `initial_conv`,
     `initial_max_pool`, `block_group1` to `block_group4` and `final_avg_pool` are layers without weights.
@@ -37,9 +38,9 @@ def resnet(
     Args:
         width_multiplier: Scales the groups' widths of 64, 128, 256 and 512.
         stem: "large" is a 7×7 convolution and max pooling, each of stride 2. "small" is a 3×3 convolution that keeps
-            the resolution; "auto" takes it when neither side is over 32 pixels.
+            the resolution; "auto" takes it when no side is over 32 pixels.
     """
-    image = image_input(input_shape, "model.resnet")
+    image = spatial_input(input_shape, "model.resnet")
     if stem == "auto":
         stem = "small" if all(side is not None and side <= 32 for side in input_shape[:-1]) else "large"
     x = _stem(image, round(64 * width_multiplier), small=stem == "small")
@@ -50,8 +51,7 @@ def resnet(
             stride = 2 if block == 1 and group > 1 else 1
             x = residual_block(x, widths, stride, project=block == 1, name=f"group{group}_block{block}")
         x = keras.layers.Identity(name=f"block_group{group}")(x)
-    features = keras.layers.GlobalAveragePooling2D(dtype="float32", name="final_avg_pool")(x)
-    return keras.Model(image, features, name="resnet")
+    return keras.Model(image, averaged(x, "final_avg_pool"), name="resnet")
 
 
 def _stem(x: keras.KerasTensor, width: int, *, small: bool) -> keras.KerasTensor:
@@ -59,7 +59,7 @@ def _stem(x: keras.KerasTensor, width: int, *, small: bool) -> keras.KerasTensor
     x = keras.layers.Identity(name="initial_conv")(convolve(x, width, size, stride, "stem_conv"))
     x = keras.layers.ReLU(name="stem_relu")(batch_norm("stem_bn")(x))
     if not small:
-        x = keras.layers.MaxPooling2D(3, 2, padding="same", name="stem_pool")(x)
+        x = pooling("Max", x, 3, 2, "same", "stem_pool")
     return keras.layers.Identity(name="initial_max_pool")(x)
 
 

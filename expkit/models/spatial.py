@@ -1,0 +1,83 @@
+"""Layers for images and volumes alike. An axis that has become too short to shrink keeps its length."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import keras
+
+from expkit.errors import UsageError
+from expkit.parameters import Range
+
+Dropout = Annotated[float, Range(at_least=0, below=1)]
+WidthMultiplier = Annotated[float, Range(at_least=1 / 32)]
+
+_SHORTEST = 2
+
+
+def spatial_input(input_shape: Sequence[int | None], selector: str, *, fixed: bool = False) -> keras.KerasTensor:
+    """Returns the input for images or volumes; any other shape is a UsageError that names `selector`."""
+    if len(input_shape) not in (3, 4) or input_shape[-1] is None or (fixed and None in input_shape):
+        raise UsageError(
+            f"{selector} needs images [height, width, channels] or volumes [x, y, z, channels]"
+            f"{' of one size' * fixed}, and the data has {list(input_shape)}."
+        )
+    return keras.Input(tuple(input_shape), name="image")
+
+
+def ranked(kind: str, x: keras.KerasTensor) -> Any:
+    """Returns the class of layer that suits `x`: for 'Conv', Conv2D or Conv3D."""
+    return getattr(keras.layers, f"{kind}{len(x.shape) - 2}D")
+
+
+def conv(
+    x: keras.KerasTensor,
+    width: int,
+    size: int | Sequence[int],
+    name: str,
+    *,
+    stride: int = 1,
+    padded: bool = True,
+    bias: bool = False,
+) -> keras.KerasTensor:
+    """Convolves. A window with a stride or without padding must have one odd `size` for all axes."""
+    settings = {"use_bias": bias, "kernel_initializer": "he_normal", "name": name}
+    if padded and stride == 1:
+        return ranked("Conv", x)(width, size, padding="same", **settings)(x)
+    assert isinstance(size, int)
+    shrinks = _shrinks(x, size, stride, padded)
+    if any(margins := tuple(size // 2 if padded or not shrink else 0 for shrink in shrinks)):
+        x = ranked("ZeroPadding", x)(margins, name=f"{name}_pad")(x)
+    return ranked("Conv", x)(width, size, tuple(stride if shrink else 1 for shrink in shrinks), **settings)(x)
+
+
+def pool(
+    x: keras.KerasTensor, size: int, stride: int, name: str, *, kind: str = "Max", padded: bool = False
+) -> keras.KerasTensor:
+    """Pools, to the shape that `conv` gives for the same window."""
+    shrinks = _shrinks(x, size, stride, padded)
+    if not any(shrinks):
+        return x
+    sizes, strides = (tuple(value if shrink else 1 for shrink in shrinks) for value in (size, stride))
+    return pooling(kind, x, sizes, strides, "same" if padded else "valid", name)
+
+
+def pooling(
+    kind: str, x: keras.KerasTensor, size: int | Sequence[int], stride: int | Sequence[int], padding: str, name: str
+) -> keras.KerasTensor:
+    """Applies 'Max' or 'Average' pooling, whatever the size of `x`."""
+    # TensorFlow cannot pool float16 volumes on a CPU. The next layer casts back.
+    dtype = "float32" if len(x.shape) == 5 else None
+    return ranked(f"{kind}Pooling", x)(size, stride, padding, dtype=dtype, name=name)(x)
+
+
+def dropped(x: keras.KerasTensor, rate: float, name: str) -> keras.KerasTensor:
+    return keras.layers.Dropout(rate, name=name)(x) if rate else x
+
+
+def averaged(x: keras.KerasTensor, name: str = "features") -> keras.KerasTensor:
+    """Returns the float32 mean over space."""
+    return ranked("GlobalAveragePooling", x)(dtype="float32", name=name)(x)
+
+
+def _shrinks(x: keras.KerasTensor, size: int, stride: int, padded: bool) -> list[bool]:
+    return [side is None or (side - (1 if padded else size)) // stride + 1 >= _SHORTEST for side in x.shape[1:-1]]
