@@ -3,6 +3,6 @@
 The operations in `geometry`, `colour` and `blur` work on the layout that `planes` describes.
 """
 
-from expkit.augment import blur, colour, geometry, planes, supervised, views
+from expkit.augment import aligned, blur, colour, geometry, planes, supervised, views
 
-__all__ = ["blur", "colour", "geometry", "planes", "supervised", "views"]
+__all__ = ["aligned", "blur", "colour", "geometry", "planes", "supervised", "views"]

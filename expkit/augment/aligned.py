@@ -1,0 +1,144 @@
+"""Augmentation of images or volumes together with their masks."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Annotated, Literal, NamedTuple
+
+import tensorflow as tf
+
+from expkit.augment.resampling import Interpolation, sample
+from expkit.errors import UsageError
+from expkit.parameters import Fraction, NonNegativeFloat, PositiveFloat, Range
+from expkit.randomness import Random
+from expkit.registry import register
+
+_Tensors = dict[str, tf.Tensor]
+_Degrees = NonNegativeFloat | tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat]
+
+# The planes of the rotations about axes 0, 1 and 2. An image has only the last.
+_PLANES = ((1, 2), (2, 0), (0, 1))
+
+
+class _Moves(NamedTuple):
+    """The draws for each example, [batch, 3] by axis, but `cropped` [batch]."""
+
+    flipped: tf.Tensor
+    cropped: tf.Tensor
+    corners: tf.Tensor
+    angles: tf.Tensor
+
+
+@register("augment", "aligned")
+class Aligned:
+    """Brightness, contrast, flips, a crop and rotation, in that order, then centred zero padding to the first size.
+
+    Each has its own probability for each example. All arrays of an example move alike.
+
+    Args:
+        max_brightness: The largest shift of a channel either way, in the data's units.
+        contrast_range: Of the factor by which a channel is stretched about its mean.
+        flip_probability: For each of `flip_axes`; None takes them all.
+        crop_fraction: Of each side.
+        max_degrees: Either way. For volumes, about every axis or about each of the three. Pixels count as cubes.
+        interpolation: In rotating images. Masks take the nearest pixel.
+    """
+
+    def __init__(
+        self,
+        brightness_probability: Fraction = 0.0,
+        max_brightness: PositiveFloat = 0.2,
+        contrast_probability: Fraction = 0.0,
+        contrast_range: tuple[PositiveFloat, PositiveFloat] = (0.85, 1.15),
+        flip_probability: Fraction = 0.0,
+        flip_axes: Sequence[Literal[0, 1, 2]] | None = None,
+        crop_probability: Fraction = 0.0,
+        crop_fraction: Annotated[float, Range(above=0, below=1)] = 0.8,
+        rotation_probability: Fraction = 0.0,
+        max_degrees: _Degrees = 30.0,
+        interpolation: Interpolation = "cubic",
+    ) -> None:
+        for setting, changed, step, probability in (
+            ("max_brightness", max_brightness != 0.2, "brightness", brightness_probability),
+            ("contrast_range", tuple(contrast_range) != (0.85, 1.15), "contrast", contrast_probability),
+            ("flip_axes", flip_axes is not None, "flip", flip_probability),
+            ("crop_fraction", crop_fraction != 0.8, "crop", crop_probability),
+            ("max_degrees", max_degrees != 30, "rotation", rotation_probability),
+            ("interpolation", interpolation != "cubic", "rotation", rotation_probability),
+        ):
+            if changed and not probability:
+                raise UsageError(f"augment.aligned.{setting} has no effect while {step}_probability is 0.")
+        self._brightness, self._max_brightness = brightness_probability, max_brightness
+        self._contrast, self._contrast_range = contrast_probability, contrast_range
+        self._flip, self._flip_axes = flip_probability, flip_axes
+        self._crop, self._crop_fraction = crop_probability, crop_fraction
+        self._rotation, self._max_degrees = rotation_probability, max_degrees
+        self._interpolation: Interpolation = interpolation if rotation_probability else "nearest"
+
+    def __call__(
+        self, images: _Tensors, masks: _Tensors, targets: _Tensors, random: Random
+    ) -> tuple[_Tensors, _Tensors, _Tensors]:
+        """Takes and returns float32 [batch, *space, channels] by name. `targets` are images that keep their values."""
+        if all(image.shape.rank < 5 for image in images.values()):
+            if isinstance(self._max_degrees, Sequence):
+                raise UsageError("augment.aligned.max_degrees must be one number: the data has no volumes.")
+            if 2 in (self._flip_axes or ()):
+                raise UsageError("augment.aligned.flip_axes has the axis 2, but the data has no volumes.")
+        turned = tf.cast(random.bernoulli(self._rotation, 1), tf.float32)
+        moves = _Moves(
+            random.bernoulli(self._flip, 3) & [self._flip_axes is None or axis in self._flip_axes for axis in range(3)],
+            random.bernoulli(self._crop),
+            random.uniform(3),
+            turned * random.uniform(3, low=-1.0) * tf.constant(self._max_degrees, tf.float32) * (math.pi / 180),
+        )
+        shaded = {name: self._shade(images[name], random) for name in sorted(images)}
+        return (
+            {name: self._move(image, moves, self._interpolation) for name, image in shaded.items()},
+            {name: self._move(mask, moves, "nearest") for name, mask in masks.items()},
+            {name: self._move(image, moves, self._interpolation) for name, image in targets.items()},
+        )
+
+    def _shade(self, image: tf.Tensor, random: Random) -> tf.Tensor:
+        space = list(range(1, image.shape.rank - 1))
+        ones = [1] * len(space)
+        if self._brightness:
+            shift = self._max_brightness * random.uniform(*ones, image.shape[-1], low=-1.0)
+            image = tf.where(random.bernoulli(self._brightness, *ones, 1), image + shift, image)
+        if self._contrast:
+            factor = random.uniform(*ones, image.shape[-1], low=self._contrast_range[0], high=self._contrast_range[1])
+            mean = tf.reduce_mean(image, space, keepdims=True)
+            image = tf.where(random.bernoulli(self._contrast, *ones, 1), mean + factor * (image - mean), image)
+        return image
+
+    def _move(self, values: tf.Tensor, moves: _Moves, interpolation: Interpolation) -> tf.Tensor:
+        """Follows each pixel of the result back to where it came from, so that it is interpolated once."""
+        sides = values.shape[1:-1].as_list()
+        axes = range(len(sides))
+
+        def spread(draws: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(draws, [-1, *(1 for _ in axes)])
+
+        for axis in axes if self._flip else ():
+            values = tf.where(spread(moves.flipped[:, axis])[..., None], tf.reverse(values, [axis + 1]), values)
+        if not (self._crop or self._rotation):
+            return values
+        kept = [
+            spread(tf.where(moves.cropped, max(1.0, float(round(side * self._crop_fraction))), float(side)))
+            for side in sides
+        ]
+        grid = tf.meshgrid(*(tf.range(side, dtype=tf.float32) for side in sides), indexing="ij")
+        # From the centre of the crop.
+        padded = [grid[axis] - tf.floor((sides[axis] - kept[axis]) / 2) - (kept[axis] - 1) / 2 for axis in axes]
+        points = list(padded)
+        for about, (one, other) in enumerate(_PLANES):
+            if self._rotation and max(one, other) < len(sides):
+                cos, sin = tf.cos(spread(moves.angles[:, about])), tf.sin(spread(moves.angles[:, about]))
+                points[one], points[other] = (
+                    cos * points[one] - sin * points[other],
+                    sin * points[one] + cos * points[other],
+                )
+        within = [tf.abs(point[axis]) <= kept[axis] / 2 for point in (padded, points) for axis in axes]
+        corners = [tf.floor(spread(moves.corners[:, axis]) * (sides[axis] - kept[axis] + 1)) for axis in axes]
+        sources = [points[axis] + (kept[axis] - 1) / 2 + corners[axis] for axis in axes]
+        inside = functools.reduce(tf.logical_and, within)
+        return tf.where(inside[..., None], sample(values, sources, interpolation), 0.0)
