@@ -4,8 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 import expkit
 from expkit.config import syntax
+from expkit.experiments.medical.example import write_file as write_scan
 from expkit.experiments.restoration.example import write_example as write_tiles
 from expkit.runner import run as run_unshrunk
 from tests.data import pictures
@@ -63,6 +66,14 @@ def tiles(folder):
     return [f"DATA_DIR={str(folder / 'tiles')!r}"]
 
 
+def scans(folder):
+    for number, split in enumerate(["train"] * 6 + ["validation"] * 2):
+        image = np.random.default_rng(number).random((6, 6, 1))
+        labels = {"mask": image > 0.5, "stained": number % 2}
+        write_scan(folder / f"scans/{split}/{number}_patch_0.hdf5", str(number), {"feature": image}, labels)
+    return [f"DATA_DIR={str(folder / 'scans')!r}"]
+
+
 CONVNET = ["model.convnet.widths=[4, 4]", "model.convnet.strides=[2, 2]"]
 RESNET = ["model.resnet.depth=18", "model.resnet.width_multiplier=0.0625"]
 
@@ -78,6 +89,7 @@ SHRUNK = {
     ),
     "classify_folder.gin": Shrunk(CONVNET, photos),
     "finetune.gin": Shrunk([], photos_and_timm_weights),
+    "medical.gin": Shrunk(["task.medical.network=@model.unet", "model.unet.depth=2", "model.unet.width=2"], scans),
     "restoration.gin": Shrunk([], tiles),
     "simclr.gin": Shrunk(CONVNET),
     "simclr_cifar10.gin": Shrunk(RESNET, tfds("cifar10", "test", (32, 32, 3))),

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,6 +21,7 @@ class DataInfo:
         class_names: Empty for data without labels.
         fingerprint: Changes when the data does, and not when it moves. Empty if unknown.
         division: For a split that was drawn from a pool of examples, 'pool/training part', each as a hash.
+        facts: JSON values that a task needs to build its model, such as the classes of each of several outputs.
     """
 
     examples: int
@@ -27,6 +29,7 @@ class DataInfo:
     class_names: tuple[str, ...] = ()
     fingerprint: str = ""
     division: str = ""
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def may_overlap(self, other: "DataInfo") -> bool:
         """Tells whether the two come from one pool that was divided in two ways, as by different split seeds."""

@@ -1,0 +1,248 @@
+"""Supervised learning on images and volumes, with several inputs and outputs that are matched by name."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any
+
+import keras
+import tensorflow as tf
+
+from expkit.augment.aligned import Aligned
+from expkit.data.hdf5_files import INPUT, LABEL, MISSING
+from expkit.data.source import DataInfo, Features
+from expkit.errors import UsageError
+from expkit.experiments.medical import slices
+from expkit.experiments.medical.class_weights import ClassWeights, weigh
+from expkit.experiments.medical.network import assemble
+from expkit.experiments.medical.outputs import Kind, Output, identifier, input_shapes, outputs_of, require_known
+from expkit.experiments.medical.predictions import Masks, Predictions
+from expkit.experiments.medical.scoring import Labelled, LossScore
+from expkit.losses import L1, Cox, CrossEntropy, Loss, SoftDice, Terms, batch_mean
+from expkit.metrics import Metric
+from expkit.parameters import (
+    AugmentFactory,
+    Evaluation,
+    LossFactory,
+    MetricFactory,
+    ModelFactory,
+    NonNegativeFloat,
+    OverriddenBy,
+)
+from expkit.randomness import Random
+from expkit.registry import register
+from expkit.scores import MSE, Accuracy, Auc, Concordance, Dice, Score, Sensitivity, Specificity
+from expkit.task import Step, Task
+
+_log = logging.getLogger(__name__)
+
+_LOSSES: dict[Kind, Callable[[], Loss]] = {"class": CrossEntropy, "mask": SoftDice, "survival": Cox, "values": L1}
+_SCORES: dict[Kind, Sequence[Callable[[], Score]]] = {
+    "class": (Accuracy, Auc, Sensitivity, Specificity),
+    "mask": (Dice, Sensitivity, Specificity),
+    "survival": (Concordance,),
+    "values": (MSE,),
+}
+
+
+@register("task", "medical")
+class Medical(Task):
+    """Predicts the classes, masks, survival and values that HDF5 files hold, from their images or volumes.
+
+    The dicts among the settings are by output, and those that they leave out get what suits their kind.
+
+    Args:
+        network: From the stacked images to features, maps, or a dict of both; the heads are added. None takes a small
+            U-Net for masks and otherwise a small ResNet-18.
+        model: A whole model instead. It is called with two dicts, the shapes of the inputs and of the outputs, and
+            must map a dict of inputs to a dict of outputs: logits, for classes and masks.
+        kinds: What a label is, where the data does not show it or misleads.
+        class_weights: 'balanced', 'none', or by output one of those or a list. None takes class_weights.json.
+        store_masks: Store each predicted mask with the result of an evaluation.
+    """
+
+    def __init__(
+        self,
+        network: Annotated[ModelFactory | None, OverriddenBy("model")] = None,
+        model: ModelFactory | None = None,
+        augment: AugmentFactory = Aligned,
+        kinds: Mapping[str, Kind] | None = None,
+        losses: Mapping[str, LossFactory] | None = None,
+        loss_weights: Mapping[str, NonNegativeFloat] | None = None,
+        class_weights: ClassWeights = None,
+        metrics: Evaluation[Mapping[str, Sequence[MetricFactory]] | None] = None,
+        store_masks: Evaluation[bool] = False,
+    ) -> None:
+        self._network, self._model, self._augment = network, model, augment()
+        self._kinds, self._class_weights, self._store_masks = kinds or {}, class_weights, store_masks
+        self._loss_factories, self._loss_weights, self._score_factories = (
+            losses or {},
+            loss_weights or {},
+            metrics or {},
+        )
+
+    def build(self, data: DataInfo) -> keras.Model:
+        self._data, self._shapes, self._outputs = data, input_shapes(data), outputs_of(data, self._kinds)
+        names = [output.name for output in self._outputs]
+        require_known(self._loss_factories, names, "task.medical.losses")
+        require_known(self._loss_weights, names, "task.medical.loss_weights")
+        require_known(self._score_factories, names, "task.medical.metrics")
+        for group in (self._shapes, names):
+            if len(set(map(identifier, group))) < len(group):
+                raise UsageError(f"These names must differ in their letters or digits: {', '.join(group)}.")
+        if self._store_masks and all(output.kind != "mask" for output in self._outputs):
+            raise UsageError("task.medical.store_masks has no effect: none of the outputs is a mask.")
+        self._losses = {
+            output.name: _made(self._loss_factories.get(output.name, _LOSSES[output.kind]), Loss, output)
+            for output in self._outputs
+        }
+        self._scores = {output.name: self._make_scores(output) for output in self._outputs}
+        self._weighed = weigh(self._outputs, self._losses, self._class_weights, data.facts["class_weights"])
+        # A mean over the labelled examples of a batch is not the mean of such means over its parts.
+        self.loss_spans_batch = any(out.missing or self._losses[out.name].spans_batch for out in self._outputs)
+        if self._model:
+            return self._model(dict(self._shapes), {output.name: output.shape for output in self._outputs})
+        return assemble(self._network, self._shapes, self._outputs)
+
+    def initialize(self, model: keras.Model) -> None:
+        for output in self._outputs:
+            weights = self._weighed.get(output.name)
+            weighing = f", with class weights {[round(weight, 4) for weight in weights]}" if weights else ""
+            _log.info("Learning %s by %s%s.", output, type(self._losses[output.name]).__name__, weighing)
+
+    def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
+        inputs, targets = self._augmented(batch, step.random)
+        predictions = self._predict(model, inputs, training=True)
+        logs, total = {}, tf.zeros([])
+        for output in self._outputs:
+            target = targets[output.name]
+            values, weights = self._losses[output.name](target, predictions[output.name])
+            loss = logs[f"{output.name}_loss"] = batch_mean(Terms(values, weights * output.labelled(target)))
+            total += self._loss_weights.get(output.name, 1.0) * loss
+        return total, logs
+
+    def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
+        inputs, targets = self._unpacked(batch)
+        predictions = self._predict(model, inputs, training=False)
+        results = {"file": batch["file"], "subject": batch["subject"]}
+        results |= Predictions(self._outputs).measure(targets, predictions)
+        for output in self._outputs:
+            for score in self._scores[output.name]:
+                results |= Labelled(score, output).measure(targets[output.name], predictions[output.name])
+        for name, image in self._backdrops().items():
+            results |= slices.Gallery(identifier(name)).measure(inputs[image], targets[name], predictions[name])
+        return results | (Masks(self._outputs).measure(predictions) if self._store_masks else {})
+
+    def metrics(self) -> Sequence[Metric]:
+        return [
+            Predictions(self._outputs),
+            *(Labelled(score, output) for output in self._outputs for score in self._scores[output.name]),
+            *(slices.Gallery(identifier(name)) for name in self._backdrops()),
+            *([Masks(self._outputs)] if self._store_masks else []),
+        ]
+
+    def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
+        """Adds each set's `loss`: the weighted sum over the outputs of which it has labels."""
+        totals = {}
+        for name in sorted({key.partition("/")[0] for key in scores}):
+            terms = [
+                self._loss_weights.get(output.name, 1.0) * scores[f"{name}/{output.name}_loss"]
+                for output in self._outputs
+                if scores[f"{name}/{output.name}_labelled"]
+            ]
+            totals[f"{name}/loss"] = sum(terms) if terms else math.nan
+        return totals, {}
+
+    def preview(self, batch: Features, step: Step) -> Features:
+        inputs, targets = self._augmented(batch, step.random)
+        pictures = {f"input/{name}": slices.grey(image) for name, image in inputs.items() if image.shape.rank > 3}
+        for name, image in self._backdrops().items():
+            mask, backdrop = slices.fullest_slices(targets[name], inputs[image])
+            pictures[f"mask/{name}"] = slices.overlay(backdrop, mask)
+        return pictures
+
+    def serving_inputs(self, data: DataInfo) -> dict[str, tf.TensorSpec]:
+        return {identifier(name): tf.TensorSpec([None, *shape]) for name, shape in input_shapes(data).items()}
+
+    def serve(self, model: keras.Model, inputs: Features) -> Features:
+        predictions = self._predict(model, {name: inputs[identifier(name)] for name in self._shapes}, training=False)
+        served = {}
+        for output in self._outputs:
+            name, prediction = identifier(output.name), predictions[output.name]
+            if output.classes:
+                served[f"{name}_probabilities"] = tf.nn.softmax(prediction)
+                served[f"{name}_class"] = tf.gather(output.classes, tf.argmax(prediction, axis=-1))
+            elif output.kind == "survival":
+                served[f"{name}_log_risk"] = prediction[:, 0]
+            else:
+                served[f"{name}_values"] = prediction
+        return served
+
+    def _make_scores(self, output: Output) -> list[Score]:
+        factories = self._score_factories.get(output.name, _SCORES[output.kind])
+        scores = [LossScore(self._losses[output.name]), *(_made(factory, Score, output) for factory in factories)]
+        if len({score.name for score in scores}) < len(scores):
+            raise UsageError(f"task.medical.metrics: two metrics of {output.name!r} have one name.")
+        return scores
+
+    def _backdrops(self) -> dict[str, str]:
+        """Returns, for each mask, the first input of its size."""
+        masks = [output for output in self._outputs if output.kind == "mask"]
+        return {
+            mask.name: name
+            for mask in masks
+            for name in reversed(self._shapes)
+            if self._shapes[name][:-1] == mask.space
+        }
+
+    def _unpacked(self, batch: Features) -> tuple[Features, Features]:
+        """Returns the inputs and the targets by name."""
+        for key in sorted({*batch, *self._data.features}):
+            own = list(batch[key].shape[1:]) if key in batch else "absent"
+            trained = list(self._data.features[key].shape) if key in self._data.features else "absent"
+            if key.startswith((INPUT, LABEL)) and own != trained:
+                raise UsageError(f"/{key} is {own} in the data to evaluate, and was {trained} in the training data.")
+        inputs = {name: batch[INPUT + name] for name in self._shapes}
+        return inputs, {output.name: output.target(batch[output.key]) for output in self._outputs}
+
+    def _augmented(self, batch: Features, random: Random) -> tuple[Features, Features]:
+        inputs, targets = self._unpacked(batch)
+        images, masks, pictures = self._augment(
+            {name: image for name, image in inputs.items() if image.shape.rank > 3},
+            {out.name: targets[out.name] for out in self._outputs if out.kind == "mask"},
+            {out.name: targets[out.name] for out in self._outputs if out.kind == "values" and out.space},
+            random,
+        )
+        # Padding is background, but must not give labels to an example that lacks them.
+        for name, mask in masks.items():
+            lacking = tf.reduce_any(targets[name] < 0, list(range(1, mask.shape.rank)), keepdims=True)
+            padding = tf.where(lacking, float(MISSING), tf.one_hot(0, mask.shape[-1]))
+            targets[name] = tf.where(tf.reduce_all(tf.equal(mask, 0), axis=-1, keepdims=True), padding, mask)
+        for name, picture in pictures.items():
+            lacking = tf.reduce_all(tf.equal(targets[name], MISSING), list(range(1, picture.shape.rank)), keepdims=True)
+            targets[name] = tf.where(lacking, float(MISSING), picture)
+        return inputs | images, targets
+
+    def _predict(self, model: keras.Model, inputs: Features, training: bool) -> Features:
+        predictions = model(inputs, training=training)
+        expected = {output.name: output.shape for output in self._outputs}
+        given = {k: tuple(v.shape[1:]) for k, v in predictions.items()} if isinstance(predictions, dict) else "no dict"
+        if given != expected:
+            raise UsageError(f"task.medical.model must give a dict with the shapes {expected}, and gives {given}.")
+        for output in self._outputs:
+            # Keras notes on the result of a softmax or a sigmoid what went into it.
+            if output.classes and hasattr(predictions[output.name], "_keras_logits"):
+                raise UsageError(
+                    f"task.medical.model must give logits for {output.name!r}. Remove its last activation."
+                )
+        return {name: tf.cast(prediction, tf.float32) for name, prediction in predictions.items()}
+
+
+def _made(factory: Callable[[], Any], base: type, output: Output) -> Any:
+    made: Any = factory()
+    kinds = getattr(made, "kinds", ())
+    if not isinstance(made, base):
+        raise UsageError(f"{factory!r} must return a {base.__name__}, but it returned a {type(made).__name__}.")
+    if output.kind not in kinds:
+        raise UsageError(f"{factory!r} is for the kind {' or '.join(kinds)}, and does not suit {output}.")
+    return made

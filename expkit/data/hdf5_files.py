@@ -1,0 +1,112 @@
+"""Reads one HDF5 file in the layout of PrognosAIs: arrays under /feature and /label."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expkit.errors import UsageError
+
+INPUT, LABEL = "feature/", "label/"
+MISSING = -1
+
+
+class Entry(NamedTuple):
+    """What all files must agree on for one array. Types may differ, since writers choose the smallest that fits."""
+
+    shape: tuple[int, ...]
+    one_hot: bool
+
+    def __str__(self) -> str:
+        return f"{'one-hot with' if self.one_hot else 'of'} shape {list(self.shape)}"
+
+
+class ExampleFile:
+    """An open file.
+
+    Attributes:
+        schema: By key, such as 'feature/T1' or 'label/mask'.
+        subject: The attribute `sample_name`, or else `subject_in_name`.
+        size: The bytes that the arrays take in memory.
+    """
+
+    def __init__(self, path: Path, file: Any) -> None:
+        self._path, self._arrays = path, {}
+        self.schema: dict[str, Entry] = {}
+        for prefix in (INPUT, LABEL):
+            group = file.get(prefix[:-1])
+            if not hasattr(group, "items") or not len(group):
+                raise UsageError(f"{path} has no arrays under /{prefix[:-1]}.")
+            for name, array in sorted(group.items()):
+                if not hasattr(array, "dtype") or array.dtype.kind not in "biuf" or not array.size:
+                    raise UsageError(f"{path}: /{prefix}{name} is not an array of numbers.")
+                # With one class on the last axis, the values themselves must be the classes.
+                one_hot = prefix == LABEL and array.shape[-1:] > (1,) and bool(np.all(array.attrs.get("one_hot")))
+                self._arrays[prefix + name] = array
+                self.schema[prefix + name] = Entry(array.shape, one_hot)
+        self.subject_in_name = re.sub(r"_patch_\d+$", "", path.stem)
+        stated = np.ravel(file.attrs.get("sample_name", ""))[0]
+        stated = stated.decode(errors="replace") if isinstance(stated, bytes) else str(stated)
+        self.subject: str = stated or self.subject_in_name
+        self.size: int = sum(array.nbytes for array in self._arrays.values())
+
+    def require(self, schema: dict[str, Entry], first: Path) -> None:
+        """Refuses a file that differs from `first`, whose schema this is."""
+        for key in sorted({*schema, *self.schema}):
+            if (own := self.schema.get(key, "absent")) != (expected := schema.get(key, "absent")):
+                raise UsageError(f"{self._path}: /{key} is {own}, but in {first} it is {expected}.")
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        return {key: self._finite(key) for key in self.schema if key.startswith(INPUT)}
+
+    def glimpse(self) -> bytes:
+        """Returns the middle slice of each input, which tells files apart without reading them whole."""
+        arrays = (array for key, array in self._arrays.items() if key.startswith(INPUT))
+        return b"".join(np.asarray(array[len(array) // 2 if array.ndim > 2 else ()]).tobytes() for array in arrays)
+
+    def labels(self, separate: Collection[str]) -> dict[str, tuple[np.ndarray, bool]]:
+        """Returns each label, and whether it is one-hot.
+
+        A stack of one-hot vectors, and any label in `separate`, becomes `<key>_0`, `<key>_1` and so on.
+        """
+        found = []
+        for key, (shape, one_hot) in self.schema.items():
+            if not key.startswith(LABEL):
+                continue
+            array = self._finite(key)
+            if key.removeprefix(LABEL) in separate or (one_hot and len(shape) == 2):
+                if len(shape) <= one_hot:
+                    raise UsageError(f"{self._path}: /{key} is a single label, which cannot be separated.")
+                stack = np.moveaxis(array, -2 if one_hot else -1, 0)
+                found += [(f"{key}_{place}", (np.asarray(part), one_hot)) for place, part in enumerate(stack)]
+            else:
+                found.append((key, (array, one_hot)))
+        if len(labels := dict(found)) < len(found):
+            raise UsageError(f"{self._path}: once separated, two labels have one name: {[key for key, _ in found]}.")
+        return labels
+
+    def _finite(self, key: str) -> np.ndarray:
+        try:
+            array = np.asarray(self._arrays[key][()])
+        except OSError as error:
+            raise UsageError(f"{self._path}: /{key} is damaged: {error}") from None
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            hint = f" A missing label is written as {MISSING}." * key.startswith(LABEL)
+            raise UsageError(f"{self._path}: /{key} holds NaN or infinity.{hint}")
+        return array
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[ExampleFile]:
+    """Opens a file, and reports whatever is wrong with it as a UsageError that names it."""
+    import h5py
+
+    try:
+        # Many cluster file systems have no locks.
+        with h5py.File(path, "r", locking=False) as file:
+            yield ExampleFile(path, file)
+    except (OSError, KeyError, RuntimeError) as error:
+        raise UsageError(f"{path} is truncated, damaged or not an HDF5 file: {error}") from None
