@@ -10,8 +10,11 @@ pretraining run's probe saw every label, so only its encoder is used, which the 
 import argparse
 import logging
 import statistics
+import sys
 import tempfile
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import expkit
 
