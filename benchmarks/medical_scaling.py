@@ -1,6 +1,6 @@
 """Measures how start-up and peak memory of the HDF5 reader grow with the data, without caching.
 
-    python benchmarks/medical_scaling.py --examples 200 2000
+    python -m benchmarks.medical_scaling --examples 200 2000
 
 An example is a 48×48×48 volume of two channels with a one-hot mask, 1.1 MB. The files are links to one, so they need
 little disk and are read from the page cache. Each size runs in a fresh process, which draws one epoch of batches.
