@@ -19,9 +19,11 @@ An HTML comment on the line before a block changes this:
 """
 
 import dataclasses
+import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -82,7 +84,8 @@ def run_commands(block, start):
     for command in block.commands:
         program = EXPKIT.match(command)
         if not program:
-            subprocess.run(["bash", "-ec", command], check=True, timeout=240)
+            path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+            subprocess.run(["bash", "-ec", command], check=True, timeout=240, env={**os.environ, "PATH": path})
             continue
         arguments = shlex.split(command[program.end() :], comments=True)
         in_background = arguments[-1] == "&"

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from expkit.config import syntax
 from expkit.config.syntax import SHIPPED
 from tests.config.configs import load as load_config
 from tests.runs_on_disk import assert_same_run, load
@@ -21,8 +22,10 @@ def test_each_config_has_a_row():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_length_and_the_rate_can_be_set_alone(workdir, name):
-    assert load_config("Experiment.train_steps=1", files=[name]).root().train_steps == 1
-    assert load_config("LEARNING_RATE=0.125", files=[name]).root().learning_rate == 0.125
+    latest = {binding.key: binding.value for binding in syntax.read([name]).bindings}
+    required = [f"{key}='somewhere'" for key, value in latest.items() if repr(value) == "%gin.REQUIRED"]
+    assert load_config(*required, "Experiment.train_steps=1", files=[name]).root().train_steps == 1
+    assert load_config(*required, "LEARNING_RATE=0.125", files=[name]).root().learning_rate == 0.125
 
 
 @pytest.mark.parametrize("name", NAMES)
