@@ -49,9 +49,8 @@ class _KerasModel(Pretrained):
         arrays: dict[int, np.ndarray] = {}
         for own, other in zip(wiring.leaves(self._untrained), wiring.leaves(model), strict=True):
             if not _is_adapted(other):
-                # Sorted, since a layer that was built frozen may list its variables in another order.
-                ordered = (sorted(layer.weights, key=lambda variable: variable.name) for layer in (own, other))
-                arrays |= {id(variable): trained.numpy() for variable, trained in zip(*ordered, strict=True)}
+                pairs = zip(own.weights, other.weights, strict=True)
+                arrays |= {id(variable): trained.numpy() for variable, trained in pairs}
         values = [arrays[id(variable)] for variable in network.weights]
         found = [None if np.isnan(value).all() else value for value in values]
         return Weights(found, origin.unused, origin.description, origin.record)
@@ -202,7 +201,7 @@ def _portable_config(model: keras.Model) -> dict[str, Any]:
         config = entry["config"]
         if entry["class_name"] != "InputLayer":
             config.pop("dtype", None)
-            config.pop("trainable", None)  # A layer that is built frozen can never be thawed.
+            config.pop("trainable", None)
         if entry["class_name"] == "Normalization" and config["mean"] is None:
             layer = adapted.pop(0)
             config.update(mean=layer.adapt_mean.numpy().tolist(), variance=layer.adapt_variance.numpy().tolist())

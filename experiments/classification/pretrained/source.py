@@ -82,6 +82,8 @@ class Pretrained(abc.ABC):
                 f"{self.selector} cannot take images of {height}×{width}. Change task.classification.image_size. "
                 f"Keras says: {error}"
             ) from None
+        # TensorFlow skips the assignment of an unchanged value, so True alone would leave inner layers frozen.
+        self._network.trainable = False
         self._network.trainable = True
         wanted = self._network.inputs[0].shape[-1]
         x = image = keras.Input((height, width, channels), name="image")
