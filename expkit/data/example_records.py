@@ -1,5 +1,6 @@
 """TFRecord files of `tf.train.Example`s, plain or gzipped."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -107,7 +108,10 @@ class ExampleSource(RecordSource):
             raise UsageError(f"{file} cannot be decoded: record 1 {fault}")
 
     def _fault(self, record: bytes) -> str | None:
-        """Decodes one key at a time, since TensorFlow's errors seldom say which was wrong."""
+        """Says what is wrong with a record, if anything. It tries each key alone: TensorFlow seldom names one."""
+        with contextlib.suppress(tf.errors.OpError):
+            self.decode(tf.constant(record))
+            return None
         try:
             stored = tf.train.Example.FromString(record).features.feature
         except DecodeError:

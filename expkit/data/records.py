@@ -18,6 +18,8 @@ _BUFFER_BYTES = 512 * 2**20
 _MIN_BUFFER_RECORDS = 64
 _OPEN_FILES = 16
 
+_GROUP_BYTES = 2**21  # Each open file holds a group of records in memory, and 48 files can be open or opening.
+
 READ_BYTES = 2**18  # TensorFlow's default, which it announces on the console unless it is given.
 
 
@@ -68,7 +70,7 @@ class RecordSource(Source):
         return {name: tf.ensure_shape(example[name], spec.shape) for name, spec in specs.items()}
 
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
-        table, size = _columns(self._used_shards()), self.info.examples
+        table, size = _columns(self._used_shards(), self.record_bytes()), self.info.examples
         files = len(table[0])
         buffer_size = min(size, max(_MIN_BUFFER_RECORDS, int(_BUFFER_BYTES / max(self.record_bytes(), 64))))
 
@@ -111,7 +113,7 @@ class RecordSource(Source):
         return [shard for shard in self.shards if shard.examples]
 
     def _in_order(self, shards: Sequence[Shard]) -> tf.data.Dataset:
-        return tf.data.Dataset.from_tensor_slices(_columns(shards)).flat_map(self._counted)
+        return tf.data.Dataset.from_tensor_slices(_columns(shards, self.record_bytes())).flat_map(self._counted)
 
     def _counted(
         self, path: tf.Tensor, records: tf.Tensor, start: tf.Tensor, examples: tf.Tensor, group: tf.Tensor
@@ -138,10 +140,11 @@ class RecordSource(Source):
         return groups.enumerate().map(check).unbatch().skip(start).take(examples)
 
 
-def _columns(shards: Sequence[Shard]) -> tuple[tf.Tensor, ...]:
+def _columns(shards: Sequence[Shard], record_bytes: float) -> tuple[tf.Tensor, ...]:
     """Returns the arguments of `RecordSource._counted`, with a row for each shard."""
     # Records are counted in groups whose size does not divide their number. The last group is then short, so a
     # surplus shows before the last record is handed on: no reader asks for one more after that.
-    groups = [next(size for size in itertools.count(16) if shard.records % size) for shard in shards]
+    least = min(16, max(2, int(_GROUP_BYTES / max(record_bytes, 1))))
+    groups = [next(size for size in itertools.count(least) if shard.records % size) for shard in shards]
     numbers = [s.records for s in shards], [s.start for s in shards], [s.examples for s in shards], groups
     return tf.constant([str(shard.path) for shard in shards]), *(tf.constant(column, tf.int64) for column in numbers)
