@@ -18,19 +18,20 @@ from expkit.data.tensor_records import SHAPES, TYPES
 
 Example = dict[str, np.ndarray]
 
-# Columns of the photographs, which are 640 wide. No pixel is in two splits.
-COLUMNS = {"train": (0, 384), "valid": (384, 512), "test": (512, 640)}
+# The photographs are cut into ten upright strips, so that no pixel is in two splits. Their edges are mostly sky and
+# blur, which would flatter a split taken from one side.
+STRIPS = {"train": (0, 1, 3, 5, 7, 9), "valid": (2, 6), "test": (4, 8)}
 _DAYS = {"tm1": -5, "t": 0, "tp1": 5}
 
 
 def write_example(folder: Path, tile: int = 64, counts: Sequence[int] = (120, 24, 24)) -> None:
-    """Writes the record folders `train`, `valid` and `test`, with `counts` examples that are `tile` pixels wide."""
+    """Writes the record folders `train`, `valid` and `test`, with `counts` examples of up to 64×64 pixels."""
     from sklearn.datasets import load_sample_images
 
     photos = load_sample_images().images
-    for number, ((split, (left, right)), count) in enumerate(zip(COLUMNS.items(), counts, strict=True)):
+    for number, ((split, strips), count) in enumerate(zip(STRIPS.items(), counts, strict=True)):
         rng = np.random.default_rng(number)
-        grounds = _tiles([photo[:, left:right] for photo in photos], tile, count, rng)
+        grounds = _tiles([np.hsplit(photo, 10)[strip] for photo in photos for strip in strips], tile, count, rng)
         write_records(folder / split, [_observe(ground, rng) for ground in grounds])
 
 
@@ -99,13 +100,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    if taken := [split for split in COLUMNS if (folder / split).exists()]:
+    if taken := [split for split in STRIPS if (folder / split).exists()]:
         parser.error(f"{folder / taken[0]} exists already. Name a new folder.")
     try:
         write_example(folder)
     except OSError as error:
         parser.error(f"Cannot write {error.filename}: {error.strerror}.")
-    print(f"Wrote {', '.join(COLUMNS)} in {folder}: real photographs, with synthetic infrared, clouds, radar and DEM.")
+    print(f"Wrote {', '.join(STRIPS)} in {folder}: real photographs, with synthetic infrared, clouds, radar and DEM.")
 
 
 if __name__ == "__main__":
