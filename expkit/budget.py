@@ -31,7 +31,10 @@ class Budget:
 
     def steps(self, epochs: float) -> int:
         """Returns the whole steps within `epochs`."""
-        return math.floor(_exact(epochs) * self.steps_per_epoch)
+        return math.floor(self.exact_steps(epochs))
+
+    def exact_steps(self, epochs: float) -> Fraction:
+        return _exact(epochs) * self.steps_per_epoch
 
 
 def _exact(epochs: float) -> Fraction:

@@ -15,6 +15,7 @@ from expkit.errors import UsageError
 from expkit.experiments.medical.outputs import Output
 from expkit.metrics import Metric
 from expkit.scores.classes import class_counts, dice_of, softmax
+from expkit.spreadsheet import as_text
 
 _Row = dict[str, object]
 _DIFFERING = "differs"
@@ -76,8 +77,8 @@ class Predictions(Metric):
             return names
 
         files = enumerate(zip(self._files, self._subjects, strict=True))
-        patches = [row([index], file=_text(file), subject=_text(subject)) for index, (file, subject) in files]
-        subjects = [row(own, subject=_text(subject), patches=len(own)) for subject, own in patches_of.items()]
+        patches = [row([index], file=as_text(file), subject=as_text(subject)) for index, (file, subject) in files]
+        subjects = [row(own, subject=as_text(subject), patches=len(own)) for subject, own in patches_of.items()]
         return {"patches.csv": _table(patches), "subjects.csv": _table(subjects)}
 
 
@@ -145,13 +146,8 @@ def _cells(output: Output, truth: np.ndarray, predicted: np.ndarray) -> _Row:
     return true | {f"predicted{suffix}": mean for suffix, mean in zip(suffixes, predicted.mean(axis=0), strict=True)}
 
 
-def _text(cell: str) -> str:
-    """Keeps a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
 def _table(rows: list[_Row]) -> bytes:
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(map(_text, rows[0]))
+    writer.writerow(map(as_text, rows[0]))
     writer.writerows(row.values() for row in rows)
     return text.getvalue().encode("utf-8-sig")  # Without the byte order mark, Excel garbles names that are not ASCII.

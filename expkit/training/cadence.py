@@ -1,6 +1,8 @@
 """When the loop logs, evaluates and saves, and so where its blocks of steps end."""
 
+import math
 import time
+from fractions import Fraction
 
 from expkit.budget import Budget
 from expkit.errors import UsageError
@@ -15,11 +17,13 @@ class Cadence:
     """Steps are counted from the start of the run, so a resume keeps to the same ones."""
 
     def __init__(self, experiment: Experiment, budget: Budget, evaluates: bool) -> None:
-        def interval(steps: int | None, epochs: float | None) -> int | None:
-            return steps or (max(1, budget.steps(epochs)) if epochs else None)
+        def interval(steps: int | None, epochs: float | None) -> Fraction | None:
+            if steps:
+                return Fraction(steps)
+            return max(Fraction(1), budget.exact_steps(epochs)) if epochs else None
 
         self.last_step = budget.total_steps
-        self.log_every = interval(experiment.log_every, experiment.log_every_epochs) or _DEFAULT_LOG_STEPS
+        self.log_every = interval(experiment.log_every, experiment.log_every_epochs) or Fraction(_DEFAULT_LOG_STEPS)
         self.eval_every = interval(experiment.eval_every, experiment.eval_every_epochs) if evaluates else None
         self.save_every = interval(experiment.checkpoint_every, experiment.checkpoint_every_epochs)
         self._stops: list[int] = []
@@ -50,10 +54,15 @@ class Cadence:
 
     def block_length(self, step: int, last_step: int) -> int:
         """Returns how many steps to take after `step`, before anything else is due."""
-        periodic = [every - step % every for every in (self.log_every, self.eval_every, self.save_every) if every]
+        periodic = [_next(step, every) - step for every in (self.log_every, self.eval_every, self.save_every) if every]
         return min(
             self._block_steps, last_step - step, *periodic, *(stop - step for stop in self._stops if stop > step)
         )
 
-    def _due(self, step: int, every: int | None) -> bool:
-        return bool(every and step and (step % every == 0 or step == self.last_step))
+    def _due(self, step: int, every: Fraction | None) -> bool:
+        return bool(every and step and (_next(step - 1, every) == step or step == self.last_step))
+
+
+def _next(step: int, every: Fraction) -> int:
+    """Returns the first step after `step` that completes an interval. Epochs seldom end on a whole step."""
+    return math.ceil((step // every + 1) * every)

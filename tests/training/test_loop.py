@@ -47,7 +47,7 @@ def test_training_stops_exactly_and_keeps_its_cadence(run):
     assert steps(run) == [15, 20, 23]
     assert [(row["step"], row["train/number"], "few/loss" in row) for row in rows(run)] == [
         (10, 9, False),
-        (12, 11, True),
+        (13, 12, True),
         (20, 19, False),
         (23, 22, True),
     ]
