@@ -1,4 +1,4 @@
-"""Encoders, from float images in [0, 1] to float32 features [batch, width]. Importing this package registers them.
+"""Networks: encoders from float images in [0, 1] to features, and those that map images to images.
 
 Each is a functional model of standard Keras layers. Every layer is named, so that variable paths are the same in
 every process.

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import keras
 from keras.src.backend.common import global_state
@@ -35,10 +35,9 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
 def expect(factory: Any, kind: Callable[..., T], *arguments: Any) -> T:
     """Calls a factory from the config, and checks that it returns an instance of the class `kind`."""
     made = factory(*arguments)
-    assert isinstance(kind, type)
-    if not isinstance(made, kind):
+    if not isinstance(made, cast(type, kind)):
         raise UsageError(f"{factory!r} must return a {kind.__name__}, but it returned a {type(made).__name__}.")
-    return made
+    return cast(T, made)
 
 
 @contextlib.contextmanager

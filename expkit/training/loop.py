@@ -66,8 +66,8 @@ class Loop:
                 self.session.workers.check_signals()
                 if self.cadence.logs(self.step):
                     self._review(reporter, control)
-                count = 0 if control.stop_reason else self.cadence.block_length(self.step, last_step)
-                count, control.rate_scale = self.session.workers.from_chief(count, control.rate_scale)
+                wanted = 0 if control.stop_reason else self.cadence.block_length(self.step, last_step)
+                count, control.rate_scale = self.session.workers.from_chief(wanted, control.rate_scale)
                 if not count:
                     break
                 self._advance(int(count), reporter, control)

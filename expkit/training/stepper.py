@@ -51,7 +51,7 @@ class Stepper:
 
     def batches(self, first_step: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         session = self._session
-        return data.training_batches(
+        batches = data.training_batches(
             session.train_source,
             seed=session.experiment.seed,
             batch_size=session.budget.batch_size,
@@ -59,6 +59,11 @@ class Stepper:
             context=context,
             prepare=user_code(session.task.prepare),
         )
+        numeric = [name for name, spec in batches.element_spec.items() if spec.dtype != tf.string]
+        if session.experiment.xla is True and len(numeric) < len(batches.element_spec):
+            # XLA has no strings, and refuses them as arguments even if the loss never reads them.
+            return batches.map(lambda batch: {name: batch[name] for name in numeric})
+        return batches
 
     def run(self, step: int, count: int, rate_scale: float) -> dict[str, float]:
         """Takes the `count` steps after `step`, and returns the logs of the last, averaged over replicas."""

@@ -13,7 +13,7 @@ POINTS = np.random.default_rng(0).normal(size=(12, 4)).astype("float32")
 @expkit.register("dataset")
 def twelve():
     """With batches of 12, every step sees all of it."""
-    return ArraySource({"point": POINTS})
+    return ArraySource({"point": POINTS, "name": list("abcdefghijkl")})
 
 
 @expkit.register("task", "linear")
@@ -35,6 +35,9 @@ class Linear(expkit.Task):
         output = tf.cast(output, tf.float32)
         output = tf.stop_gradient(output) + (output - tf.stop_gradient(output)) * factor
         return tf.reduce_mean((output - 1) ** 2), {}
+
+    def serving_inputs(self, data):
+        return {"point": tf.TensorSpec([None, 4])}
 
     def evaluate(self, model, batch, rng):
         return {"loss": (tf.cast(model(batch["point"])[:, 0], tf.float32) - 1) ** 2}

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import expkit
+from expkit.training.session import Session
 from tests.runs_on_disk import TOY, assert_same_run, load, rows, tensors
 from tests.training.linear import POINTS
 
@@ -119,6 +120,14 @@ def test_dropout_differs_between_replicas_and_steps(workdir):
 @pytest.mark.parametrize("replicas", [[], TWO], ids=["one", "two"])
 def test_xla_takes_the_same_steps(workdir, replicas):
     np.testing.assert_allclose(train(*SGD, *replicas, "Experiment.xla=True"), descend(4)[-1], atol=1e-6)
+
+
+def test_xla_by_default_gives_way_to_what_it_cannot_compile(workdir, monkeypatch, capsys):
+    monkeypatch.setattr(Session, "prefers_xla", True)  # As on one GPU.
+    np.testing.assert_allclose(train(*SGD), descend(4)[-1], atol=1e-6)
+    assert "XLA is off" in capsys.readouterr().err  # The data has a string.
+    expkit.run(TOY, "Experiment.train_steps=2", "train", "numeric")
+    assert "XLA is off" not in capsys.readouterr().err
 
 
 def test_xla_is_refused_where_replicas_must_talk(workdir):
