@@ -12,6 +12,7 @@ from expkit.experiments.medical.example import write_file as write_scan
 from expkit.experiments.restoration.example import write_example as write_tiles
 from expkit.runner import run as run_unshrunk
 from tests.data import pictures
+from tests.data.cifar10_c_fixture import write_cifar10, write_cifar10_c
 from tests.data.tfds_fixture import write_tfds
 from tests.experiments import timm_reference
 
@@ -74,6 +75,21 @@ def scans(folder):
     return [f"DATA_DIR={str(folder / 'scans')!r}"]
 
 
+def cifar10_and_fog(folder):
+    if not (folder / "named").exists():
+        write_cifar10(folder / "named")
+        write_cifar10_c(folder / "named", ["fog_5"])
+    offline = ["dataset.tfds.download=False", "dataset.cifar10_c.download=False"]
+    return [f"DATA_DIR={str(folder / 'named')!r}", "dataset.cifar10_c.corruptions=['fog']", *offline]
+
+
+def adapting(task):
+    """A ResNet's second derivatives take many seconds to trace."""
+    return [f"task.{task}.encoder=@model.mlp", "model.mlp.widths=[16]", f"task.{task}.adapt_pairs=1"]
+
+
+MT3 = [*adapting("mt3"), "task.mt3.task_size=4"]
+ONE_CORRUPTION = "dataset.corruption_suite.corruptions=['contrast']"
 CONVNET = ["model.convnet.widths=[4, 4]", "model.convnet.strides=[2, 2]"]
 RESNET = ["model.resnet.depth=18", "model.resnet.width_multiplier=0.0625"]
 
@@ -90,6 +106,13 @@ SHRUNK = {
     "classify_folder.gin": Shrunk(CONVNET, photos),
     "finetune.gin": Shrunk([], photos_and_timm_weights),
     "medical.gin": Shrunk(["task.medical.network=@model.unet", "model.unet.depth=2", "model.unet.width=2"], scans),
+    "joint_cifar10.gin": Shrunk(adapting("joint"), cifar10_and_fog),
+    "mt3.gin": Shrunk([*MT3, ONE_CORRUPTION]),
+    "mt3_cifar10.gin": Shrunk(MT3, cifar10_and_fog),
+    "mt3_fashion_mnist.gin": Shrunk(
+        [*MT3, ONE_CORRUPTION, "train/dataset.tfds.split='train'", "eval/dataset.tfds.split='test'"],
+        tfds("fashion_mnist", "test", (28, 28, 1)),
+    ),
     "restoration.gin": Shrunk([], tiles),
     "simclr.gin": Shrunk(CONVNET),
     "simclr_cifar10.gin": Shrunk(RESNET, tfds("cifar10", "test", (32, 32, 3))),

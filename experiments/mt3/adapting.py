@@ -1,0 +1,164 @@
+"""What joint training and meta-training share: the network, the inputs, and evaluation with adaptation."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+import keras
+import tensorflow as tf
+
+from expkit.augment.geometry import evaluation_crop
+from expkit.augment.planes import to_unit
+from expkit.augment.views import Views
+from expkit.data import suites
+from expkit.data.source import DataInfo, Features
+from expkit.errors import UsageError
+from expkit.experiments.classification.images import ImageSize, ImageTask
+from expkit.experiments.classification.outputs import accuracies, top_k_hits
+from expkit.experiments.mt3 import adaptation, network, table
+from expkit.experiments.mt3.augment import BatchAugment
+from expkit.randomness import Random, digest, fold
+
+log = logging.getLogger(__name__)
+
+
+class AdaptingTask(ImageTask):
+    """A classifier with BYOL heads, which adapts to each evaluation image. Write `training_inputs` and `loss`.
+
+    `Meta` describes the arguments.
+    """
+
+    view_names = ("view_a", "view_b", "supervised")
+
+    def __init__(
+        self,
+        *,
+        encoder: Callable[..., keras.Model],
+        augment: Callable[[], Views],
+        supervised_augment: Callable[[], Views] | None,
+        batch_augment: Callable[[], BatchAugment] | None,
+        image_size: ImageSize,
+        hidden_width: int,
+        projection_width: int,
+        adapt_rate: float,
+        adapt_steps: int,
+        adapt_pairs: int,
+    ) -> None:
+        super().__init__(None, image_size, 1.0)
+        self._encoder = encoder
+        self._pair_views = augment()
+        self._supervised_views = supervised_augment() if supervised_augment else None
+        self._batch_augment = batch_augment() if batch_augment else None
+        for name, made, kind in (
+            ("augment", self._pair_views, Views),
+            ("supervised_augment", self._supervised_views, Views),
+            ("batch_augment", self._batch_augment, BatchAugment),
+        ):
+            if made is not None and not isinstance(made, kind):
+                raise UsageError(f"{self.selector}.{name} must be a subclass of {kind.__module__}.{kind.__name__}.")
+        self._head_widths = (hidden_width, projection_width)
+        self._adapt_rate = adapt_rate
+        self._adapt_steps = adapt_steps
+        self._adapt_pairs = adapt_pairs
+
+    def build(self, data: DataInfo) -> keras.Model:
+        """Returns a model from float images to `features`, `logits`, `projection` and `prediction`."""
+        if "label" not in data.features or len(data.class_names) < 2:
+            raise UsageError(f"{self.selector} needs Experiment.train_data to have labels of at least two classes.")
+        image = self.image_input(data)
+        self.stages = features, projection = self._project(image)
+        outputs = {
+            "features": features,
+            "logits": network.classifier(features, len(data.class_names)),
+            "projection": projection,
+            "prediction": network.head(projection, *self._head_widths, "predictor"),
+        }
+        return keras.Model(image, outputs, name=self.selector.removeprefix("task."))
+
+    def training_inputs(self, batch: Features, rng: Random) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Returns a batch of the model's inputs for each of `view_names`, and their labels."""
+        raise NotImplementedError
+
+    def training_views(self, batch: Features, rng: Random) -> list[tf.Tensor]:
+        return self.training_inputs(batch, rng)[0]
+
+    def prepare(self, example: Features, rng: Random, training: bool) -> Features:
+        # Views are drawn from the resized image, in training as in adaptation.
+        label = {"label": example["label"]} if "label" in example else {}
+        return {"image": self._resized(example["image"][None])[0], **label}
+
+    def adaptation_views(self, image: tf.Tensor, rng: Random) -> tf.Tensor:
+        """Returns 2 × `adapt_pairs` views of one uint8 image of the model's size.
+
+        They are keyed by its pixels and not by its place, so reordering or slicing a set changes no image's result.
+        """
+        count = 2 * self._adapt_pairs
+        streams = rng.at(fold(digest(image[None]), tf.range(count)))
+        views = self._pair_views.view(tf.repeat(image[None], count, axis=0), self._size, streams)
+        return tf.ensure_shape(views, [count, *image.shape])
+
+    def logits_by_step(self, model: keras.Model, images: tf.Tensor, rng: Random) -> tf.Tensor:
+        """Returns [batch, adapt_steps + 1, classes] for uint8 images. Each starts from the model's weights."""
+        images = self._resized(images)
+        unadapted = model(to_unit(images), training=False)["logits"][:, None]
+        if not self._adapt_steps:
+            return unadapted
+        weights = adaptation.read(model)
+
+        # In a graph the body runs once, so each image gets the same stream of `rng`; eagerly it would not.
+        @tf.function(autograph=False)
+        def one(image: tf.Tensor) -> tf.Tensor:
+            views = self.adaptation_views(image, rng)
+            return adaptation.adapted_logits(model, weights, to_unit(image), views, self._adapt_rate, self._adapt_steps)
+
+        # Strictly one at a time: with iterations that overlap, TensorFlow with oneDNN has crashed here.
+        adapted = tf.map_fn(one, images, fn_output_signature=unadapted.dtype, parallel_iterations=1)
+        return tf.concat([unadapted, adapted], axis=1)
+
+    def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
+        if "label" not in batch:
+            raise UsageError("Experiment.eval_data has a set without labels, on which a classifier cannot be scored.")
+        logits = self.logits_by_step(model, batch["image"], rng)
+        finite = tf.reduce_all(tf.math.is_finite(logits), axis=2)
+        results = accuracies(logits[:, 0], batch["label"])
+        for step in range(self._adapt_steps + 1):
+            hits = top_k_hits(logits[:, step], batch["label"], 1)
+            results[table.accuracy_after(step)] = tf.where(finite[:, step], hits, 0.0)
+        return results | {"adaptation/diverged": tf.cast(~tf.reduce_all(finite, axis=1), tf.float32)}
+
+    def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
+        if not scores:
+            return {}, {}
+        means = suites.means(scores)
+        rows = table.rows({**scores, **means}, self._adapt_steps)
+        log.info("Accuracy after each adaptation step:\n%s", table.as_text(rows))
+        if diverged := [row.name for row in rows if scores.get(f"{row.name}/adaptation/diverged")]:
+            log.warning(
+                "Some images of %s got logits that are not finite, and count as misses. Lower %s.adapt_rate.",
+                ", ".join(diverged),
+                self.selector,
+            )
+        return means, {"adaptation.csv": table.as_csv(rows)}
+
+    def _project(self, image: keras.KerasTensor) -> list[keras.KerasTensor]:
+        """Applies a new encoder and a new projector, and returns the output of each."""
+        encoder = self._encoder(image.shape[1:])
+        features = self.encode(encoder, image)
+        if stateful := encoder.non_trainable_variables:
+            raise UsageError(
+                f"{self.selector}.encoder must depend on its trainable weights alone, and has {stateful[0].path}. Use "
+                "group normalisation instead of batch normalisation, as @model.preact_resnet does, and no dropout."
+            )
+        return [features, network.head(features, *self._head_widths, "projector")]
+
+    def _augmented(self, images: tf.Tensor, own: Random, shared: Random) -> list[tf.Tensor]:
+        """Returns inputs for each of `view_names` from uint8 images. See `BatchAugment` for the streams."""
+        images = self._resized(images)
+        first, second, supervised, noise = (own.fork() for _ in range(4))
+        inputs = [self._pair_views.view(images, self._size, stream) for stream in (first, second)]
+        views = self._supervised_views
+        inputs.append(views.view(images, self._size, supervised) if views else to_unit(images))
+        inputs = [tf.ensure_shape(values, images.shape) for values in inputs]
+        return self._batch_augment(inputs, shared, noise) if self._batch_augment else inputs
+
+    def _resized(self, images: tf.Tensor) -> tf.Tensor:
+        return evaluation_crop(images, self._size, 1.0)

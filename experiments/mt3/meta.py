@@ -1,0 +1,139 @@
+"""Meta-training: learns weights that classify well after a self-supervised step."""
+
+import functools
+
+import keras
+import tensorflow as tf
+
+from expkit.data.source import Features
+from expkit.errors import UsageError
+from expkit.experiments.classification.images import ImageSize
+from expkit.experiments.classification.outputs import top_k_hits
+from expkit.experiments.mt3 import adaptation
+from expkit.experiments.mt3.adapting import AdaptingTask
+from expkit.experiments.mt3.augment import BatchAugment, Mt3Views
+from expkit.experiments.mt3.objective import byol_loss
+from expkit.models.preactivation import preact_resnet
+from expkit.parameters import (
+    AugmentFactory,
+    Evaluation,
+    ModelFactory,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+from expkit.randomness import Random
+from expkit.registry import register
+from expkit.task import Step
+
+
+@register("task", "mt3")
+class Meta(AdaptingTask):
+    """MT3 (Bartler et al., 2022): a classifier that is meta-trained to adapt to each test image without its label.
+
+    Args:
+        encoder: From images to features [batch, width], without batch normalisation or dropout.
+        augment: The `Views` that BYOL compares, in training and in adaptation.
+        supervised_augment: A `Views` for the image that is classified in training.
+        batch_augment: A `BatchAugment`, drawn once for each task.
+        image_size: One side or (height, width). None takes the data's own.
+        hidden_width: Of the projector and the predictor.
+        byol_weight: β, the weight of the BYOL loss beside the cross-entropy in the outer loss.
+        task_size: The images in a task. A batch holds Experiment.batch_size / task_size tasks.
+        repeat_image: Make a task of each image, repeated `task_size` times. A batch then holds batch_size tasks.
+        inner_clip_norm: Limits the norm of each tensor of the inner gradient. Experiment.clip_norm limits the outer.
+        second_order: Differentiate through the inner gradient. False treats it as a constant.
+        adapt_rate: Of the unclipped steps that evaluation takes on each image.
+        adapt_steps: Accuracy is reported after each number of steps from 0 to this.
+        adapt_pairs: The pairs of views that evaluation draws of each image.
+    """
+
+    selector = "task.mt3"
+
+    def __init__(
+        self,
+        encoder: ModelFactory = preact_resnet,
+        augment: AugmentFactory = Mt3Views,
+        supervised_augment: AugmentFactory | None = None,
+        batch_augment: AugmentFactory | None = BatchAugment,
+        image_size: ImageSize = None,
+        hidden_width: PositiveInt = 256,
+        projection_width: PositiveInt = 128,
+        byol_weight: NonNegativeFloat = 0.1,
+        task_size: PositiveInt = 8,
+        repeat_image: bool = False,
+        inner_steps: PositiveInt = 1,
+        inner_rate: NonNegativeFloat = 0.1,
+        inner_clip_norm: PositiveFloat | None = 10.0,
+        second_order: bool = True,
+        adapt_rate: Evaluation[NonNegativeFloat] = 0.1,
+        adapt_steps: Evaluation[NonNegativeInt] = 1,
+        adapt_pairs: Evaluation[PositiveInt] = 32,
+    ) -> None:
+        super().__init__(
+            encoder=encoder,
+            augment=augment,
+            supervised_augment=supervised_augment,
+            batch_augment=batch_augment,
+            image_size=image_size,
+            hidden_width=hidden_width,
+            projection_width=projection_width,
+            adapt_rate=adapt_rate,
+            adapt_steps=adapt_steps,
+            adapt_pairs=adapt_pairs,
+        )
+        self._byol_weight = byol_weight
+        self._task_size = task_size
+        self._repeat_image = repeat_image
+        self._inner_steps = inner_steps
+        self._inner_step = functools.partial(
+            adaptation.adapt, rate=inner_rate, clip_norm=inner_clip_norm, second_order=second_order
+        )
+
+    def training_inputs(self, batch: Features, rng: Random) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Each `task_size` rows in turn are a task."""
+        images, labels, positions, size = batch["image"], batch["label"], rng.positions, self._task_size
+        if self._repeat_image:
+            images, labels = tf.repeat(images, size, axis=0), tf.repeat(labels, size)
+            positions = tf.reshape(positions[:, None] * size + tf.range(size, dtype=positions.dtype), [-1])
+        return self._augmented(images, rng.at(positions), rng.at(positions // size)), labels
+
+    def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
+        inputs, labels = self.training_inputs(batch, step.random)
+        tasks, rest = divmod(labels.shape[0], self._task_size)
+        if rest:
+            raise UsageError(
+                f"A replica takes {labels.shape[0]} images at a time, which do not divide into tasks of "
+                f"{self._task_size}. Experiment.batch_size must be a multiple of task.mt3.task_size times the replicas "
+                "and the accumulation steps."
+            )
+        weights = adaptation.read(model)
+        one_task = tf.function(functools.partial(self._task, model), autograph=False)  # Traced once for all tasks.
+        parts = zip(*(tf.split(values, tasks) for values in (*inputs, labels)), strict=True)
+        results = [one_task(weights, *part) for part in parts]
+        logs = {name: tf.add_n([result[name] for result in results]) / tasks for name in results[0]}
+        logs["accuracy_before"] = tf.reduce_mean(top_k_hits(model(inputs[2], training=False)["logits"], labels, 1))
+        return logs["supervised_loss"] + self._byol_weight * logs["byol_loss"], logs
+
+    def _task(
+        self,
+        model: keras.Model,
+        weights: adaptation.Weights,
+        first: tf.Tensor,
+        second: tf.Tensor,
+        supervised: tf.Tensor,
+        labels: tf.Tensor,
+    ) -> Features:
+        """Returns one task's losses and accuracy after its inner steps."""
+        views = tf.concat([first, second], axis=0)
+        for _ in range(self._inner_steps):
+            weights, _ = self._inner_step(model, weights, views)
+        outputs = adaptation.forward(model, weights, tf.concat([views, supervised], axis=0))
+        count = 2 * self._task_size
+        logits = outputs["logits"][count:]
+        return {
+            "supervised_loss": tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)),
+            "byol_loss": byol_loss(outputs["prediction"][:count], outputs["projection"][:count]),
+            "accuracy_after": tf.reduce_mean(top_k_hits(logits, labels, 1)),
+        }
