@@ -4,31 +4,28 @@ import math
 
 import pytest
 
-from expkit.config import syntax
 from expkit.config.syntax import SHIPPED
+from tests.config.configs import SHIPPED_EXPERIMENTS, placeholders
 from tests.config.configs import load as load_config
 from tests.runs_on_disk import assert_same_run, load
 from tests.shrunk import SHRUNK
 
-LAUNCHERS = {"slurm.gin", "local_workers.gin"}  # No experiments themselves; tests/launch runs them.
 # For these, the stored config alone must also repeat the run.
 ONE_PER_METHOD = {"simclr.gin", "classify.gin", "mt3.gin", "medical.gin", "restoration.gin"}
-NAMES = sorted({path.name for path in SHIPPED.glob("*.gin")} - LAUNCHERS)
 
 
 def test_each_config_has_a_row():
-    assert sorted(SHRUNK) == NAMES
+    assert sorted(SHRUNK) == SHIPPED_EXPERIMENTS
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SHIPPED_EXPERIMENTS)
 def test_the_length_and_the_rate_can_be_set_alone(workdir, name):
-    latest = {binding.key: binding.value for binding in syntax.read([name]).bindings}
-    required = [f"{key}='somewhere'" for key, value in latest.items() if repr(value) == "%gin.REQUIRED"]
+    required = placeholders(name)
     assert load_config(*required, "Experiment.train_steps=1", files=[name]).root().train_steps == 1
     assert load_config(*required, "LEARNING_RATE=0.125", files=[name]).root().learning_rate == 0.125
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SHIPPED_EXPERIMENTS)
 def test_it_trains_evaluates_and_exports(cli, workdir, name):
     printed = cli(f"--gin_file={name}", "--mode=train_then_eval", *SHRUNK[name].flags(workdir / "data")).stderr
     (run,) = workdir.glob(f"runs/{name.removesuffix('.gin')}-*")

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from expkit import data
 from expkit.errors import RunError, UsageError
+from expkit.task import Task
 from expkit.tracing import graph, user_code
 from expkit.training import audit
 from expkit.training.session import Session
@@ -80,17 +81,13 @@ class Stepper:
     def preview(self) -> dict[str, np.ndarray]:
         """Returns the task's pictures of the first batch."""
         session = self._session
-
-        @graph
-        def pictures(batch: data.Features) -> data.Features:
-            context = self.step.context(tf.constant(0, tf.int64), tf.range(session.budget.batch_size, dtype=tf.int64))
-            return user_code(session.task.preview)(batch, context)
-
-        batches = self.batches(0, tf.distribute.InputContext())
-        if not pictures.get_concrete_function(batches.element_spec).structured_outputs:
+        if type(session.task).preview is Task.preview:
             return {}
+        # Eagerly: it runs once, and tracing it would take longer.
+        context = self.step.context(tf.constant(0, tf.int64), tf.range(session.budget.batch_size, dtype=tf.int64))
         with data.reading(session.train_source):
-            return {name: images.numpy() for name, images in pictures(next(iter(batches))).items()}
+            batch = next(iter(self.batches(0, tf.distribute.InputContext())))
+        return {name: np.asarray(images) for name, images in session.task.preview(batch, context).items()}
 
     def lowered(self, stage: str) -> str:
         """Returns the whole step of one replica as a single XLA program, at a stage such as 'stablehlo'."""

@@ -28,6 +28,16 @@ def load(*bindings, files=("simclr.gin",)):
         return checked
 
 
+LAUNCHERS = {"slurm.gin", "local_workers.gin"}  # No experiments themselves; tests/launch runs them.
+SHIPPED_EXPERIMENTS = sorted({path.name for path in syntax.SHIPPED.glob("*.gin")} - LAUNCHERS)
+
+
+def placeholders(name):
+    """Returns bindings for the macros that a shipped config leaves to its user."""
+    latest = {binding.key: binding.value for binding in syntax.read([name]).bindings}
+    return [f"{key}='somewhere'" for key, value in latest.items() if repr(value) == "%gin.REQUIRED"]
+
+
 def values(checked):
     return {key: setting["value"] for key, setting in checked.settings.items()}
 

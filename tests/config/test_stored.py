@@ -8,9 +8,9 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from expkit.config import settings, syntax
+from expkit.config import settings
 from expkit.config.statements import render
-from tests.config.configs import digest, extend, load, refusal, values, write
+from tests.config.configs import SHIPPED_EXPERIMENTS, digest, extend, load, placeholders, refusal, values, write
 
 OWN = """
     from __future__ import annotations
@@ -61,9 +61,9 @@ def replay(checked, *bindings, defaults=True):
 
 
 @pytest.mark.parametrize("defaults", [False, True])
-@pytest.mark.parametrize("name", sorted(path.name for path in syntax.SHIPPED.glob("*.gin")))
+@pytest.mark.parametrize("name", SHIPPED_EXPERIMENTS)
 def test_shipped_configs_parse_back(name, defaults):
-    first = load("Experiment.schedule = @schedule.piecewise", files=[name])
+    first = load(*placeholders(name), "Experiment.schedule = @schedule.piecewise", files=[name])
     second = replay(first, defaults=defaults)
     assert second.settings == first.settings
     assert second.text(defaults) == first.text(defaults)
