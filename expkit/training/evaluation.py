@@ -56,7 +56,8 @@ class Evaluator:
 
     def sample(self) -> dict[str, float]:
         """Evaluates one batch of each set, which shows the names of the scores and any error."""
-        return self.run(self._batch_size).scores
+        with console.muted():
+            return self.run(self._batch_size).scores
 
     def _results(self, name: str, examples: int) -> Iterator[dict[str, np.ndarray]]:
         with console.progress(f"Evaluating {name}", 0, examples) as show:

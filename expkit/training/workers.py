@@ -50,14 +50,21 @@ class Workers:
             try:
                 yield
             except Preempted:
-                self.from_chief()
+                self._part()
                 raise
-            self.from_chief()
+            self._part()
         except _LOST_PEER as error:
             if self.count == 1:
                 raise
             cause = error.message.strip().splitlines()[-1 if "Detected at node" in error.message else 0]
             raise RunError(f"A worker has failed or stopped answering. Run again to resume. ({cause})") from error
+
+    def _part(self) -> None:
+        # Leaving one barrier does not mean that the others have: an exit can still cut off what they are fetching.
+        # Whoever leaves a second knows that all have left the first, so that one may fail.
+        self.from_chief()
+        with contextlib.suppress(*_LOST_PEER):
+            self.from_chief()
 
     def _exchange(self, numbers: Sequence[float]) -> list[list[float]]:
         if self.count == 1:

@@ -101,7 +101,7 @@ def test_a_resume_mid_epoch_ends_with_the_same_bits(data, whole, tmp_path):
     (resumed / "run.json").write_text(record.replace('"completed"', '"preempted"'))
     shutil.rmtree(resumed / "checkpoints/ckpt-6")
     run(data, resumed)
-    assert load(resumed / "run.json")["attempts"][-1]["first_step"] == 4
+    assert load(resumed / "run.json")["attempts"][-1]["first_step"] == 5
     assert_same_run(resumed, whole)
 
 
