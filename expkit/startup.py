@@ -60,6 +60,11 @@ def load() -> None:
         importlib.import_module("tensorflow").config.list_physical_devices()
 
 
+def cores() -> int:
+    """Returns how many cores this process may use, which is TensorFlow's default number of threads."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def runtime_started() -> bool:
     """Whether TensorFlow has looked for devices or run an op, after which the process cannot be forked safely."""
     module = sys.modules.get("tensorflow.python.eager.context")

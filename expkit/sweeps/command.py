@@ -5,7 +5,6 @@ import logging
 
 from expkit import console, experiment, signals
 from expkit.config import modules, spec, syntax
-from expkit.config.statements import Source
 from expkit.errors import UsageError
 from expkit.launch.job import Job
 from expkit.launch.slurm import Slurm
@@ -127,7 +126,7 @@ def _check(trials: list[Trial], is_search: bool) -> Result:
     rows = {trial.name: "  ".join(f"{key} = {text}" for key, text in trial.settings.items()) for trial in trials}
     print(f"{len(trials)} {'corners of the search' if is_search else 'trials'}\n{console.columns(rows)}", flush=True)
     log.info("Every config is valid. Trying %s.", trials[0].name)
-    source: Source = syntax.read([], [trials[0].spec.text(defaults=False)])
+    source = syntax.read([], [trials[0].spec.text(defaults=False)])
     with spec.load(source, experiment.COMPONENT) as checked:
         return preflight.check(checked)
 

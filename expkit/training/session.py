@@ -180,14 +180,13 @@ class Session:
     def describe(self) -> dict[str, Any]:
         """Returns what, besides the config, decides the last bits of a result."""
         pool = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return {
             "strategy": type(self.strategy).__name__,
             "replicas": self.replicas,
             "workers": self.workers.count,
             "devices": self.devices,
             "precision": self.precision,
-            "threads": pool or cores,
+            "threads": pool or startup.cores(),
             "onednn": os.getenv("TF_ENABLE_ONEDNN_OPTS"),
         }
 
