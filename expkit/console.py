@@ -126,8 +126,17 @@ def inline(numbers: Mapping[str, float]) -> str:
 
 
 def headline(scores: Mapping[str, float]) -> dict[str, float]:
-    """Leaves out breakdowns, which are named `<set>/<metric>/<part>`: a thousand classes do not fit on a console."""
-    return {name: value for name, value in scores.items() if name.count("/") < 2}
+    """Leaves out what would not fit on a console.
+
+    That is breakdowns, `<set>/<metric>/<part>`, and the sets `<suite>.<member>` of which `<suite>` is the mean.
+    """
+    sizes = {name.removesuffix("/examples"): count for name, count in scores.items() if name.endswith("/examples")}
+    hidden = set()
+    for suite, total in sizes.items():
+        members = [name for name in sizes if name.startswith(f"{suite}.")]
+        if len(members) > 1 and sum(sizes[name] for name in members) == total:
+            hidden.update(members)
+    return {name: value for name, value in scores.items() if name.count("/") < 2 and name.split("/")[0] not in hidden}
 
 
 def columns(rows: Mapping[str, object]) -> str:

@@ -1,6 +1,6 @@
 """What tasks share whose model turns one image into features."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import keras
@@ -9,6 +9,7 @@ import tensorflow as tf
 from expkit.augment.geometry import Size, evaluation_crop
 from expkit.augment.planes import to_unit
 from expkit.augment.views import Views
+from expkit.data import suites
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.experiments.classification.outputs import predictions
@@ -85,6 +86,9 @@ class ImageTask(Task):
     def evaluation_view(self, batch: Features) -> tf.Tensor:
         """Returns the model's input for evaluation and for the export."""
         return to_unit(batch[_EVALUATION_CROP] if _EVALUATION_CROP in batch else self._central(batch["image"]))
+
+    def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
+        return suites.means(scores, skip_taken=True), {}
 
     def prepare(self, example: Features, rng: Random, training: bool) -> Features:
         image = example["image"]

@@ -74,14 +74,17 @@ def members(scores: Mapping[str, float]) -> dict[str, list[str]]:
     return suites
 
 
-def means(scores: Mapping[str, float]) -> dict[str, float]:
+def means(scores: Mapping[str, float], skip_taken: bool = False) -> dict[str, float]:
     """Returns `<suite>/<metric>`, the plain mean over a suite's sets, for each metric that all of them have.
 
-    `<suite>/examples` is their sum. Breakdowns, such as a figure per class, are left out.
+    `<suite>/examples` is their sum. Breakdowns, such as a figure per class, are left out. A suite that has the name of
+    a set is refused, or with `skip_taken` gets no mean.
     """
     summary = {}
     for suite, sets in members(scores).items():
         if f"{suite}/examples" in scores:
+            if skip_taken:
+                continue
             raise UsageError(f"Experiment.eval_data has a set '{suite}', whose name the mean of '{sets[0]}' needs.")
         for owner, _, metric in (key.partition("/") for key in scores):
             if owner == sets[0] and "/" not in metric and all(f"{name}/{metric}" in scores for name in sets):

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 
-from expkit import DataInfo, Random, Step, UsageError
+from expkit import DataInfo, Random, Step, UsageError, console
 from expkit.data import ArraySource
 from expkit.experiments.classification import Classification, ClassReport, confusion
 from expkit.models.resnet import resnet
@@ -144,3 +144,19 @@ def test_frozen_layers_get_no_gradient_and_keep_their_statistics(freeze, learnin
 def test_unsuitable_settings_are_refused(settings, message):
     with pytest.raises(UsageError, match=message):
         build(**settings)
+
+
+def test_a_suite_gets_its_mean_unless_a_set_has_that_name():
+    sets = {"c.fog": (0.25, 4), "c.snow": (0.75, 12), "test": (0.5, 9), "test.hard": (0.1, 3)}
+    scores = {
+        f"{name}/{key}": value
+        for name, row in sets.items()
+        for key, value in zip(("hits", "examples"), row, strict=True)
+    }
+    means, _ = build()[0].summarize(scores)
+    assert means == {"c/hits": 0.5, "c/examples": 16}
+    assert [name for name in console.headline(scores | means) if "hits" in name] == [
+        "test/hits",
+        "test.hard/hits",
+        "c/hits",
+    ]
