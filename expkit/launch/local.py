@@ -51,19 +51,19 @@ class LocalWorkers:
 def _supervise(workers: list[processes.Child]) -> int | None:
     """Waits for all, and returns the index of the first that failed."""
     failed, patience, stopped = None, 50, False
-    while patience and any(worker.code is None for worker in workers):
+    while True:
+        codes = [worker.code for worker in workers]  # Read once, or a worker could end between two looks.
+        if failed is None:
+            failed = next((i for i, code in enumerate(codes) if code not in (None, 0, Preempted.exit_code)), None)
+        # The others get a moment to record the failure. One that still waits to join them would wait for long.
+        patience -= any(codes)
+        if None not in codes or not patience:
+            return failed
         processes.wait(workers, 0.1)
         if signals.received() and not stopped:
             stopped = True
             for worker in workers:
                 worker.stop()
-        if failed is None:
-            failed = next(
-                (i for i, worker in enumerate(workers) if worker.code not in (None, 0, Preempted.exit_code)), None
-            )
-        # The others get a moment to record the failure. One that still waits to join them would wait for long.
-        patience -= any(worker.code for worker in workers)
-    return failed
 
 
 def _free_addresses(count: int) -> tuple[str, ...]:
