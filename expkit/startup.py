@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -44,12 +45,13 @@ def configure_environment() -> None:
 def import_components() -> None:
     """Imports TensorFlow and registers everything that ships. It runs no op, so the process can still be forked."""
     configure_environment()
-    with _filtered_stderr():
-        importlib.import_module("tensorflow")
-    methods = importlib.import_module("expkit.experiments")
-    packages = [f"experiments.{module.name}" for module in pkgutil.iter_modules(methods.__path__)]
-    for name in (*_COMPONENTS, *packages):
-        importlib.import_module(f"expkit.{name}")
+    with contextlib.nullcontext() if "tensorflow" in sys.modules else _never_collected():
+        with _filtered_stderr():
+            importlib.import_module("tensorflow")
+        methods = importlib.import_module("expkit.experiments")
+        packages = [f"experiments.{module.name}" for module in pkgutil.iter_modules(methods.__path__)]
+        for name in (*_COMPONENTS, *packages):
+            importlib.import_module(f"expkit.{name}")
 
 
 @functools.cache
@@ -70,6 +72,22 @@ def runtime_started() -> bool:
     module = sys.modules.get("tensorflow.python.eager.context")
     context = module and module.context_safe()
     return bool(context and (context._initialized or context._physical_devices))
+
+
+@contextlib.contextmanager
+def _never_collected() -> Iterator[None]:
+    """Keeps the cycle collector from searching the modules that the block imports, then and later.
+
+    They live as long as the process does, and searching them again and again takes a third of TensorFlow's import.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
