@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from expkit.augment.planes import choose, clip, from_pixels, resample, to_images, to_pixels, to_unit
+from expkit.augment.planes import clip, from_pixels, resample, sometimes, to_images, to_pixels, to_unit
 from expkit.randomness import Random
 
 Size = tuple[int, int]  # Height and width.
@@ -93,12 +93,12 @@ def evaluation_crop(images: tf.Tensor, size: Size, fraction: float | None = None
 
 def flip_left_right(planes: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
     """Mirrors the examples for which `flipped` [batch] holds."""
-    return choose(flipped, tf.reverse(planes, [3]), planes)
+    return sometimes(flipped, lambda part: tf.reverse(part, [3]), planes)
 
 
 def flip_up_down(planes: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
     """Turns upside down the examples for which `flipped` [batch] holds."""
-    return choose(flipped, tf.reverse(planes, [2]), planes)
+    return sometimes(flipped, lambda part: tf.reverse(part, [2]), planes)
 
 
 def shift(planes: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from expkit.augment import blur, colour, geometry
 from expkit.augment.geometry import Boxes, Size
-from expkit.augment.planes import choose, clip, from_pixels, to_images
+from expkit.augment.planes import clip, from_pixels, sometimes, to_images
 from expkit.errors import UsageError
 from expkit.parameters import Fraction, NonNegativeFloat, Range
 from expkit.randomness import Random
@@ -91,11 +91,11 @@ class SimclrViews(Views):
         if self._flip_probability:
             planes = geometry.flip_left_right(planes, flips.bernoulli(self._flip_probability))
         if self._jitter_probability:
-            jittered = colour.jitter(planes, jitters, self._jitter_strength)
-            planes = choose(jitters.bernoulli(self._jitter_probability), jittered, planes)
+            planes = colour.jitter(planes, jitters, self._jitter_strength, self._jitter_probability)
         if self._greyscale_probability and channels == 3:
-            planes = choose(greys.bernoulli(self._greyscale_probability), colour.greyscale(planes), planes)
+            planes = sometimes(greys.bernoulli(self._greyscale_probability), colour.greyscale, planes)
         if self._blur_probability and height >= 20:
-            blurred = blur.gaussian_blur(planes, blurs.shared().uniform(low=0.1, high=2.0), height // 20)
-            planes = choose(blurs.bernoulli(self._blur_probability), clip(blurred), planes)
+            sigma = blurs.shared().uniform(low=0.1, high=2.0)
+            blurred = blurs.bernoulli(self._blur_probability)
+            planes = sometimes(blurred, lambda part: clip(blur.gaussian_blur(part, sigma, height // 20)), planes)
         return planes

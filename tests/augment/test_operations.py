@@ -84,20 +84,22 @@ def test_small_images_are_untouched_in_evaluation():
     )
 
 
-@pytest.mark.parametrize("channels", [1, 3])
-def test_colour_adjustments_match_tf_image_in_every_order(channels):
-    turns = np.array(list(itertools.permutations(range(4))))
+@pytest.mark.parametrize(
+    ("channels", "width"), [(1, 6), (3, 6), (3, 70)]
+)  # Wide ones are divided among the operations.
+def test_colour_adjustments_match_tf_image_in_every_order(channels, width):
+    turns = np.array([*itertools.permutations(range(4)), [-1] * 4])
     generator = np.random.default_rng(1)
-    factors = generator.uniform(0.2, 1.8, (24, 3)).astype("float32")
-    shifts = generator.uniform(-0.5, 0.5, 24).astype("float32")
-    images = pixels(24, 5, 6, channels)
+    factors = generator.uniform(0.2, 1.8, (25, 3)).astype("float32")
+    shifts = generator.uniform(-0.5, 0.5, 25).astype("float32")
+    images = pixels(25, 5, width, channels)
     images[:, 0, :3] = np.array([0, 128, 255])[:, None]  # Black, grey and white have no hue.
     adjusted = to_images(colour.adjust_in_order(from_pixels(images), factors, shifts, turns))
     operations = [tf.multiply, tf.image.adjust_contrast, tf.image.adjust_saturation, tf.image.adjust_hue]
     for index, image in enumerate(images / np.float32(255)):
         amounts = [*factors[index], shifts[index]]
         for which in np.argsort(turns[index]):
-            if channels == 3 or which < 2:
+            if turns[index, 0] >= 0 and (channels == 3 or which < 2):
                 image = np.clip(operations[which](image, amounts[which]), 0, 1)
         np.testing.assert_allclose(adjusted[index], image, atol=2e-5)
 
