@@ -3,8 +3,25 @@
 import tensorflow as tf
 
 from expkit.data.source import Features
+from expkit.errors import UsageError
 
 CLASSIFIER = "classifier"  # The name of the layer that gives the logits.
+
+
+def evaluation_labels(batch: Features) -> tf.Tensor:
+    if "label" not in batch:
+        raise UsageError("Experiment.eval_data has a set without labels, on which a classifier cannot be scored.")
+    return batch["label"]
+
+
+def cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """Returns the mean over the batch."""
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+
+def accuracy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """Returns the mean top-1 accuracy over the batch."""
+    return tf.reduce_mean(top_k_hits(logits, labels, 1))
 
 
 def top_k_hits(logits: tf.Tensor, labels: tf.Tensor, k: int) -> tf.Tensor:

@@ -1,15 +1,13 @@
 """Per-class figures and the confusion matrix."""
 
 import collections
-import csv
-import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from expkit.experiments.classification import confusion
 from expkit.metrics import Metric
-from expkit.spreadsheet import as_text
+from expkit.spreadsheet import as_text, csv_file
 
 
 class ClassReport(Metric):
@@ -43,14 +41,12 @@ class ClassReport(Metric):
     def files(self) -> dict[str, bytes]:
         columns, _ = self._per_class()
         names = [as_text(name) for name in self._names]
-        pairs = sorted(self._pairs.items())
+        cells = sorted(self._pairs.items())
+        pairs = ([names[label], names[guess] if guess >= 0 else "", count] for (label, guess), count in cells)
         return {
             "confusion_matrix.png": confusion.draw(self._pairs, self._names),
-            "confusion_matrix.csv": _table(
-                ["label", "prediction", "examples"],
-                ([names[label], names[guess] if guess >= 0 else "", count] for (label, guess), count in pairs),
-            ),
-            "per_class.csv": _table(["class", *columns], zip(names, *columns.values(), strict=True)),
+            "confusion_matrix.csv": csv_file([["label", "prediction", "examples"], *pairs]),
+            "per_class.csv": csv_file([["class", *columns], *zip(names, *columns.values(), strict=True)]),
         }
 
     def _per_class(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -68,9 +64,3 @@ class ClassReport(Metric):
             "support": support,
         }
         return columns, support + predicted > 0
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows([header, *rows])
-    return text.getvalue().encode("utf-8-sig", "backslashreplace")  # Without the mark, Excel does not assume UTF-8.

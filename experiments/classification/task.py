@@ -11,7 +11,13 @@ from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.experiments.classification import freezing, weighting
 from expkit.experiments.classification.images import ImageSize, ImageTask
-from expkit.experiments.classification.outputs import CLASSIFIER, accuracies, predictions, top_k_hits
+from expkit.experiments.classification.outputs import (
+    CLASSIFIER,
+    accuracies,
+    accuracy,
+    evaluation_labels,
+    predictions,
+)
 from expkit.experiments.classification.pretrained import Pretrained
 from expkit.experiments.classification.report import ClassReport
 from expkit.metrics import Metric
@@ -118,12 +124,10 @@ class Classification(ImageTask):
         if self._class_weights:
             # Dividing by the batch's total weight would make the result depend on how replicas share the batch.
             losses *= tf.gather(tf.constant(self._weights, tf.float32), labels)
-        return tf.reduce_mean(losses), {"accuracy": tf.reduce_mean(top_k_hits(logits, labels, 1))}
+        return tf.reduce_mean(losses), {"accuracy": accuracy(logits, labels)}
 
     def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
-        if "label" not in batch:
-            raise UsageError("Experiment.eval_data has a set without labels, on which a classifier cannot be scored.")
-        logits, labels = model(self.evaluation_view(batch), training=False)["logits"], batch["label"]
+        logits, labels = model(self.evaluation_view(batch), training=False)["logits"], evaluation_labels(batch)
         diverged = tf.reduce_any(tf.math.is_nan(logits), axis=1)
         return accuracies(logits, labels) | {
             "loss": tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits),

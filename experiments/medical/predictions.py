@@ -1,7 +1,6 @@
 """Tables of what was predicted for each patch and each subject."""
 
 import collections
-import csv
 import io
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from expkit.errors import UsageError
 from expkit.experiments.medical.outputs import Output
 from expkit.metrics import Metric
 from expkit.scores.classes import class_counts, dice_of, softmax
-from expkit.spreadsheet import as_text
+from expkit.spreadsheet import as_text, csv_file
 
 _Row = dict[str, object]
 _DIFFERING = "differs"
@@ -147,7 +146,4 @@ def _cells(output: Output, truth: np.ndarray, predicted: np.ndarray) -> _Row:
 
 
 def _table(rows: list[_Row]) -> bytes:
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(map(as_text, rows[0]))
-    writer.writerows(row.values() for row in rows)
-    return text.getvalue().encode("utf-8-sig")  # Without the byte order mark, Excel garbles names that are not ASCII.
+    return csv_file([map(as_text, rows[0]), *(row.values() for row in rows)])

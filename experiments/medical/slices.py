@@ -1,12 +1,11 @@
 """Pictures of images and volumes, with masks laid over them."""
 
-import io
 from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image
 
+from expkit.data.images import encode_png
 from expkit.metrics import Metric
 
 # For classes 1, 2 and so on, repeating. The palette of Okabe and Ito, which colour-blind readers can tell apart.
@@ -56,6 +55,4 @@ class Gallery(Metric):
         return {}
 
     def files(self) -> dict[str, bytes]:
-        png = io.BytesIO()
-        Image.fromarray(np.concatenate(self._pictures, axis=1)).save(png, "PNG")
-        return {f"{self._name}.png": png.getvalue()}
+        return {f"{self._name}.png": encode_png(np.concatenate(self._pictures, axis=1))}

@@ -13,7 +13,7 @@ from expkit.data import suites
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.experiments.classification.images import ImageSize, ImageTask
-from expkit.experiments.classification.outputs import accuracies, top_k_hits
+from expkit.experiments.classification.outputs import accuracies, evaluation_labels, top_k_hits
 from expkit.experiments.mt3 import adaptation, network, table
 from expkit.experiments.mt3.augment import BatchAugment
 from expkit.randomness import Random, digest, fold
@@ -115,13 +115,11 @@ class AdaptingTask(ImageTask):
         return tf.concat([unadapted, adapted], axis=1)
 
     def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
-        if "label" not in batch:
-            raise UsageError("Experiment.eval_data has a set without labels, on which a classifier cannot be scored.")
-        logits = self.logits_by_step(model, batch["image"], rng)
+        labels, logits = evaluation_labels(batch), self.logits_by_step(model, batch["image"], rng)
         finite = tf.reduce_all(tf.math.is_finite(logits), axis=2)
-        results = accuracies(logits[:, 0], batch["label"])
+        results = accuracies(logits[:, 0], labels)
         for step in range(self._adapt_steps + 1):
-            hits = top_k_hits(logits[:, step], batch["label"], 1)
+            hits = top_k_hits(logits[:, step], labels, 1)
             results[table.accuracy_after(step)] = tf.where(finite[:, step], hits, 0.0)
         return results | {"adaptation/diverged": tf.cast(~tf.reduce_all(finite, axis=1), tf.float32)}
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from expkit.data.source import DataInfo, Features
 from expkit.experiments.classification.images import ImageSize
-from expkit.experiments.classification.outputs import top_k_hits
+from expkit.experiments.classification.outputs import accuracy, cross_entropy
 from expkit.experiments.mt3.adapting import AdaptingTask
 from expkit.experiments.mt3.augment import BatchAugment, Mt3Views
 from expkit.experiments.mt3.objective import byol_loss
@@ -98,9 +98,9 @@ class Joint(AdaptingTask):
         count = views.shape[0]
         logits = outputs["logits"][count:]
         logs = {
-            "supervised_loss": tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)),
+            "supervised_loss": cross_entropy(logits, labels),
             "byol_loss": byol_loss(outputs["prediction"][:count], model.target(views, training=False)),
-            "accuracy": tf.reduce_mean(top_k_hits(logits, labels, 1)),
+            "accuracy": accuracy(logits, labels),
         }
         return logs["supervised_loss"] + self._byol_weight * logs["byol_loss"], logs
 

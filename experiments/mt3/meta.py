@@ -8,7 +8,7 @@ import tensorflow as tf
 from expkit.data.source import Features
 from expkit.errors import UsageError
 from expkit.experiments.classification.images import ImageSize
-from expkit.experiments.classification.outputs import top_k_hits
+from expkit.experiments.classification.outputs import accuracy, cross_entropy
 from expkit.experiments.mt3 import adaptation
 from expkit.experiments.mt3.adapting import AdaptingTask
 from expkit.experiments.mt3.augment import BatchAugment, Mt3Views
@@ -113,7 +113,7 @@ class Meta(AdaptingTask):
         parts = zip(*(tf.split(values, tasks) for values in (*inputs, labels)), strict=True)
         results = [one_task(weights, *part) for part in parts]
         logs = {name: tf.add_n([result[name] for result in results]) / tasks for name in results[0]}
-        logs["accuracy_before"] = tf.reduce_mean(top_k_hits(model(inputs[2], training=False)["logits"], labels, 1))
+        logs["accuracy_before"] = accuracy(model(inputs[2], training=False)["logits"], labels)
         return logs["supervised_loss"] + self._byol_weight * logs["byol_loss"], logs
 
     def _task(
@@ -133,7 +133,7 @@ class Meta(AdaptingTask):
         count = 2 * self._task_size
         logits = outputs["logits"][count:]
         return {
-            "supervised_loss": tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)),
+            "supervised_loss": cross_entropy(logits, labels),
             "byol_loss": byol_loss(outputs["prediction"][:count], outputs["projection"][:count]),
-            "accuracy_after": tf.reduce_mean(top_k_hits(logits, labels, 1)),
+            "accuracy_after": accuracy(logits, labels),
         }

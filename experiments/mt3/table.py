@@ -1,11 +1,10 @@
 """Tabulates accuracy by evaluation set and adaptation step."""
 
-import csv
-import io
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from expkit.data import suites
+from expkit.spreadsheet import csv_file
 
 
 class Row(NamedTuple):
@@ -29,10 +28,8 @@ def rows(scores: Mapping[str, float], steps: int) -> list[Row]:
 
 
 def as_csv(table: list[Row]) -> bytes:
-    text = io.StringIO()
     header = ["set", "examples", *map(accuracy_after, range(len(table[0].accuracies)))]
-    csv.writer(text).writerows([header, *([row.name, row.examples, *row.accuracies] for row in table)])
-    return text.getvalue().encode()
+    return csv_file([header, *([row.name, row.examples, *row.accuracies] for row in table)], "utf-8")
 
 
 def as_text(table: list[Row]) -> str:

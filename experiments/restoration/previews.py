@@ -1,12 +1,11 @@
 """Pictures of the inputs, targets and predictions of a set's first examples."""
 
-import io
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image
 
+from expkit.data.images import encode_png
 from expkit.metrics import Metric
 
 _DEVIATIONS = 2
@@ -43,12 +42,10 @@ class Previews(Metric):
         return {}
 
     def files(self) -> dict[str, bytes]:
-        files = {}
-        for name, reference in self._ranges.items():
-            row = np.hstack(list(map(_stretch, self._kept[name], self._kept[reference])))
-            Image.fromarray(row[..., 0] if row.shape[-1] == 1 else row).save(png := io.BytesIO(), "PNG")
-            files[f"{name}.png"] = png.getvalue()
-        return files
+        return {
+            f"{name}.png": encode_png(np.hstack(list(map(_stretch, self._kept[name], self._kept[reference]))))
+            for name, reference in self._ranges.items()
+        }
 
 
 def _bands(key: str, count: int) -> list[int]:

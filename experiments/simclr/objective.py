@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from expkit.experiments.classification.outputs import top_k_hits
+from expkit.experiments.classification.outputs import accuracy
 
 _MASK = -1e9
 
@@ -62,7 +62,7 @@ def contrast(view_a: tf.Tensor, view_b: tf.Tensor, temperature: float, normalize
     chances = tf.nn.softmax(a_to_b)
     return Contrast(
         loss=tf.reduce_mean(losses),
-        accuracy=tf.reduce_mean(top_k_hits(a_to_b, places, 1)),
+        accuracy=accuracy(a_to_b, places),
         entropy=-tf.reduce_mean(tf.reduce_sum(chances * tf.math.log(chances + 1e-8), axis=1)),
     )
 

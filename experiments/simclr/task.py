@@ -9,7 +9,13 @@ from expkit.augment.views import SimclrViews
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.experiments.classification.images import ImageSize, ImageTask
-from expkit.experiments.classification.outputs import CLASSIFIER, accuracies, top_k_hits
+from expkit.experiments.classification.outputs import (
+    CLASSIFIER,
+    accuracies,
+    accuracy,
+    cross_entropy,
+    evaluation_labels,
+)
 from expkit.experiments.simclr import endpoints, heads
 from expkit.experiments.simclr.objective import contrast
 from expkit.models.resnet import resnet
@@ -111,8 +117,8 @@ class SimCLR(ImageTask):
         loss = contrasted.loss + logs["weight_decay"]
         if "logits" in outputs:
             labels, logits = tf.tile(batch["label"], [2]), outputs["logits"]
-            logs["supervised_loss"] = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
-            logs["supervised_acc"] = tf.reduce_mean(top_k_hits(logits, labels, 1))
+            logs["supervised_loss"] = cross_entropy(logits, labels)
+            logs["supervised_acc"] = accuracy(logits, labels)
             loss += logs["supervised_loss"]
         return loss, logs
 
@@ -121,9 +127,7 @@ class SimCLR(ImageTask):
         outputs = model(view, training=False)
         results = {"regularization_loss": tf.fill(tf.shape(view)[:1], self._decay(model))}
         if "logits" in outputs:
-            if "label" not in batch:
-                raise UsageError("Experiment.eval_data has a set without labels, on which the probe cannot be scored.")
-            results |= accuracies(outputs["logits"], batch["label"])
+            results |= accuracies(outputs["logits"], evaluation_labels(batch))
         return results
 
     def extend_export(self, module: tf.Module, model: keras.Model) -> None:

@@ -1,5 +1,6 @@
-"""Decodes image files to 8-bit pixels, in one way for training, evaluation and prediction."""
+"""Between image files and 8-bit pixels, in one way for training, evaluation and prediction."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,12 @@ def decode(path: str | Path, channels: int, size: Size | None = None) -> np.ndar
     if size and image.size != size[::-1]:
         image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
     return np.asarray(image).reshape(image.height, image.width, channels)
+
+
+def encode_png(pixels: np.ndarray) -> bytes:
+    """Returns a PNG file of uint8 [height, width, 1 or 3]."""
+    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:

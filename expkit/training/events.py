@@ -16,6 +16,8 @@ from tensorboard.plugins.histogram.summary_v2 import histogram_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from expkit.data.images import encode_png
+
 _MOST_IMAGES = 8
 
 
@@ -52,9 +54,7 @@ class Events:
         """Shows the first of `images`, [count, height, width, 1 or 3] in [0, 1], side by side."""
         strip = np.concatenate(list(images[:_MOST_IMAGES].astype(np.float32)), axis=1)
         pixels = np.rint(255 * np.nan_to_num(strip).clip(0, 1)).astype(np.uint8)
-        png = io.BytesIO()
-        Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]).save(png, "PNG")
-        self.pictures(step, {f"{tag}.png": png.getvalue()})
+        self.pictures(step, {f"{tag}.png": encode_png(pixels[..., : 3 if pixels.shape[-1] >= 3 else 1])})
 
     def pictures(self, step: int, files: Mapping[str, bytes]) -> None:
         """Shows those of `files` that are PNG images."""
