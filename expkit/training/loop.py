@@ -2,24 +2,22 @@
 
 import contextlib
 import json
-import logging
 import time
 from typing import Any
 
 from expkit.errors import Preempted, UsageError
 from expkit.runs.directory import RunDirectory
-from expkit.training import actions, audit
+from expkit.training import actions
 from expkit.training.cadence import Cadence
 from expkit.training.checkpoint import Checkpoint, Variables
 from expkit.training.evaluation import Evaluation, Evaluator
 from expkit.training.events import Events
+from expkit.training.rehearsal import rehearse
 from expkit.training.reporter import Reporter
 from expkit.training.saver import Saver
 from expkit.training.session import Session
 from expkit.training.stepper import Stepper
 from expkit.training.update import Update
-
-log = logging.getLogger(__name__)
 
 
 class Loop:
@@ -109,25 +107,7 @@ class Loop:
             self.cadence.note_save()
 
     def rehearse(self, will_evaluate: bool) -> None:
-        """Raises now the errors that would otherwise come after hours: of evaluation, actions and idle bindings."""
-        spec = self.session.spec
-        needs_scores = will_evaluate or self.cadence.eval_every or self.actions or spec.unconsumed()
-        scores = self.evaluator.sample() if needs_scores else {}
-        actions.check_metrics(self.actions, [*self.stepper.names, *scores])
-        for name, action in self.actions.items():
-            if action.metric in scores and not self.cadence.eval_every and not action.follows_watcher:
-                raise UsageError(f"{name[1:]}.metric is {action.metric}, which needs Experiment.eval_every to be set.")
-        if spec.unconsumed():  # The export may be what reads them.
-            _ = self.session.exporter
-        if idle := spec.unconsumed():
-            raise UsageError("\n".join(idle))
-        if idle := self.stepper.step.unreached():
-            log.warning("The loss does not depend on %d trainable variable(s): %s.", len(idle), ", ".join(idle[:5]))
-        self.session.workers.check_signals()
-        if ops := audit.stateful_random_ops(self.stepper.traced):
-            log.warning(
-                "The step uses %s, so a resume will not repeat it exactly. %s", ", ".join(ops), audit.USE_RANDOM
-            )
+        rehearse(self.session, self.cadence, self.evaluator, self.actions, self.stepper, will_evaluate)
 
 
 def _copy(state: dict[str, Any], owner: str) -> dict[str, Any]:

@@ -1,0 +1,41 @@
+"""Raises before the first step the errors that would otherwise come after hours."""
+
+import logging
+from collections.abc import Mapping
+
+from expkit.errors import UsageError
+from expkit.training import audit
+from expkit.training.actions import Action, check_metrics
+from expkit.training.cadence import Cadence
+from expkit.training.evaluation import Evaluator
+from expkit.training.session import Session
+from expkit.training.stepper import Stepper
+
+log = logging.getLogger(__name__)
+
+
+def rehearse(
+    session: Session,
+    cadence: Cadence,
+    evaluator: Evaluator,
+    actions: Mapping[str, Action],
+    stepper: Stepper,
+    will_evaluate: bool,
+) -> None:
+    """Evaluates one batch, and checks the actions' metrics, the bindings and the traced step. No weight changes."""
+    spec = session.spec
+    needs_scores = will_evaluate or cadence.eval_every or actions or spec.unconsumed()
+    scores = evaluator.sample() if needs_scores else {}
+    check_metrics(actions, [*stepper.names, *scores])
+    for name, action in actions.items():
+        if action.metric in scores and not cadence.eval_every and not action.follows_watcher:
+            raise UsageError(f"{name[1:]}.metric is {action.metric}, which needs Experiment.eval_every to be set.")
+    if spec.unconsumed():  # The export may be what reads them.
+        _ = session.exporter
+    if idle := spec.unconsumed():
+        raise UsageError("\n".join(idle))
+    if idle := stepper.step.unreached():
+        log.warning("The loss does not depend on %d trainable variable(s): %s.", len(idle), ", ".join(idle[:5]))
+    session.workers.check_signals()
+    if ops := audit.stateful_random_ops(stepper.traced):
+        log.warning("The step uses %s, so a resume will not repeat it exactly. %s", ", ".join(ops), audit.USE_RANDOM)
