@@ -1,6 +1,7 @@
 """Folders with one HDF5 file per example, as PrognosAIs writes them."""
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import json
@@ -107,14 +108,20 @@ class Hdf5Source(IndexedSource):
     def read(self, index: int) -> dict[str, np.ndarray]:
         index %= len(self._found.names)
         if (arrays := self._kept.get(index)) is None:
-            with opened(self._folder / self._found.names[index]) as file:
-                file.require(self._found.schema, self._found.first)
-                arrays = file.inputs() | {key: array for key, (array, _) in file.labels(self._separate).items()}
+            arrays = self._arrays(index)
             if self._cache == "auto" and memory_limit.available_bytes() < _RESERVE_BYTES:
                 self._cache = False
             if self._cache:
                 self._kept[index] = arrays
         return arrays | {key: rows[index] for key, rows in self._texts.items()}
+
+    def _arrays(self, index: int) -> dict[str, np.ndarray]:
+        path, layout, schema = self._folder / self._found.names[index], self._found.layouts[index], self._found.schema
+        with contextlib.ExitStack() as stack:
+            if not (example := layout and layout.read(path, schema, is_copy=self._folder != self._found.folder)):
+                example = file = stack.enter_context(opened(path))
+                file.require(schema, self._found.first)
+            return example.inputs() | {key: array for key, (array, _) in example.labels(self._separate).items()}
 
 
 def text_of(row: np.ndarray) -> str:

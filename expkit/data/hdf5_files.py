@@ -1,6 +1,8 @@
 """Reads one HDF5 file in the layout of PrognosAIs: arrays under /feature and /label."""
 
 import contextlib
+import math
+import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -24,48 +26,14 @@ class Entry(NamedTuple):
         return f"{'one-hot with' if self.one_hot else 'of'} shape {list(self.shape)}"
 
 
-class ExampleFile:
-    """An open file.
+class Example:
+    """One file's arrays and their `schema`, both by key, such as 'feature/T1' or 'label/mask'."""
 
-    Attributes:
-        schema: By key, such as 'feature/T1' or 'label/mask'.
-        subject: The attribute `sample_name`, or else `subject_in_name`.
-        size: The bytes that the arrays take in memory.
-    """
-
-    def __init__(self, path: Path, file: Any) -> None:
-        self._path, self._arrays = path, {}
-        self.schema: dict[str, Entry] = {}
-        for prefix in (INPUT, LABEL):
-            group = file.get(prefix[:-1])
-            if not hasattr(group, "items") or not len(group):
-                raise UsageError(f"{path} has no arrays under /{prefix[:-1]}.")
-            for name, array in sorted(group.items()):
-                if not hasattr(array, "dtype") or array.dtype.kind not in "biuf" or not array.size:
-                    raise UsageError(f"{path}: /{prefix}{name} is not an array of numbers.")
-                # With one class on the last axis, the values themselves must be the classes.
-                one_hot = prefix == LABEL and array.shape[-1:] > (1,) and bool(np.all(array.attrs.get("one_hot")))
-                self._arrays[prefix + name] = array
-                self.schema[prefix + name] = Entry(array.shape, one_hot)
-        self.subject_in_name = re.sub(r"_patch_\d+$", "", path.stem)
-        stated = np.ravel(file.attrs.get("sample_name", ""))[0]
-        stated = stated.decode(errors="replace") if isinstance(stated, bytes) else str(stated)
-        self.subject: str = stated or self.subject_in_name
-        self.size: int = sum(array.nbytes for array in self._arrays.values())
-
-    def require(self, schema: dict[str, Entry], first: Path) -> None:
-        """Refuses a file that differs from `first`, whose schema this is."""
-        for key in sorted({*schema, *self.schema}):
-            if (own := self.schema.get(key, "absent")) != (expected := schema.get(key, "absent")):
-                raise UsageError(f"{self._path}: /{key} is {own}, but in {first} it is {expected}.")
+    def __init__(self, path: Path, schema: dict[str, Entry], arrays: dict[str, Any]) -> None:
+        self._path, self.schema, self._arrays = path, schema, arrays
 
     def inputs(self) -> dict[str, np.ndarray]:
         return {key: self._finite(key) for key in self.schema if key.startswith(INPUT)}
-
-    def glimpse(self) -> bytes:
-        """Returns the middle slice of each input, which tells files apart without reading them whole."""
-        arrays = (array for key, array in self._arrays.items() if key.startswith(INPUT))
-        return b"".join(np.asarray(array[len(array) // 2 if array.ndim > 2 else ()]).tobytes() for array in arrays)
 
     def labels(self, separate: Collection[str]) -> dict[str, tuple[np.ndarray, bool]]:
         """Returns each label, and whether it is one-hot.
@@ -97,6 +65,85 @@ class ExampleFile:
             hint = f" A missing label is written as {MISSING}." * key.startswith(LABEL)
             raise UsageError(f"{self._path}: /{key} holds NaN or infinity.{hint}")
         return array
+
+
+class Layout(NamedTuple):
+    """Where a file's arrays lie. Reading from there is faster than through h5py, which admits one thread at a time.
+
+    Attributes:
+        length: Of the file. This and the time when it was `modified` show whether the layout still holds.
+        places: The offset and type of each array, in the order of the schema.
+    """
+
+    length: int
+    modified: int
+    places: tuple[tuple[int, np.dtype], ...]
+
+    def read(self, path: Path, schema: dict[str, Entry], is_copy: bool) -> Example | None:
+        """Returns None if the file has changed or cannot be read. A copy has a time of its own."""
+        with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if status.st_size == self.length and (is_copy or status.st_mtime_ns == self.modified):
+                arrays = {}
+                for (key, entry), (offset, dtype) in zip(schema.items(), self.places, strict=True):
+                    file.seek(offset)
+                    arrays[key] = np.fromfile(file, dtype, math.prod(entry.shape)).reshape(entry.shape)
+                return Example(path, schema, arrays)
+        return None
+
+
+class ExampleFile(Example):
+    """An open file.
+
+    Attributes:
+        subject: The attribute `sample_name`, or else `subject_in_name`.
+        size: The bytes that the arrays take in memory.
+    """
+
+    def __init__(self, path: Path, file: Any) -> None:
+        super().__init__(path, {}, {})
+        self._file = file
+        for prefix in (INPUT, LABEL):
+            group = file.get(prefix[:-1])
+            if not hasattr(group, "items") or not len(group):
+                raise UsageError(f"{path} has no arrays under /{prefix[:-1]}.")
+            for name, array in sorted(group.items()):
+                if not hasattr(array, "dtype") or array.dtype.kind not in "biuf" or not array.size:
+                    raise UsageError(f"{path}: /{prefix}{name} is not an array of numbers.")
+                # With one class on the last axis, the values themselves must be the classes.
+                one_hot = prefix == LABEL and array.shape[-1:] > (1,) and bool(np.all(array.attrs.get("one_hot")))
+                self._arrays[prefix + name] = array
+                self.schema[prefix + name] = Entry(array.shape, one_hot)
+        self.subject_in_name = re.sub(r"_patch_\d+$", "", path.stem)
+        stated = np.ravel(file.attrs.get("sample_name", ""))[0]
+        stated = stated.decode(errors="replace") if isinstance(stated, bytes) else str(stated)
+        self.subject: str = stated or self.subject_in_name
+        self.size: int = sum(array.nbytes for array in self._arrays.values())
+
+    def require(self, schema: dict[str, Entry], first: Path) -> None:
+        """Refuses a file that differs from `first`, whose schema this is."""
+        for key in sorted({*schema, *self.schema}):
+            if (own := self.schema.get(key, "absent")) != (expected := schema.get(key, "absent")):
+                raise UsageError(f"{self._path}: /{key} is {own}, but in {first} it is {expected}.")
+
+    def glimpse(self) -> bytes:
+        """Returns the middle slice of each input, which tells files apart without reading them whole."""
+        arrays = (array for key, array in self._arrays.items() if key.startswith(INPUT))
+        return b"".join(np.asarray(array[len(array) // 2 if array.ndim > 2 else ()]).tobytes() for array in arrays)
+
+    def layout(self) -> Layout | None:
+        """Returns None unless every array is stored in this file in one piece, as NumPy would hold it."""
+        from h5py import h5t
+
+        places = []
+        for array in self._arrays.values():
+            own, offset = array.id, array.id.get_offset()
+            whole = offset is not None and own.get_storage_size() == array.nbytes and own.fileno == self._file.id.fileno
+            if not whole or self._file.userblock_size or own.get_type() != h5t.py_create(array.dtype, logical=True):
+                return None
+            places.append((offset, array.dtype))
+        status = os.fstat(self._file.id.get_vfd_handle())
+        return Layout(status.st_size, status.st_mtime_ns, tuple(places))
 
 
 @contextlib.contextmanager

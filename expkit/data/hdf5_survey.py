@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from expkit.data.hdf5_files import MISSING, Entry, opened
+from expkit.data.hdf5_files import MISSING, Entry, Layout, opened
 from expkit.data.staging import state_of
 from expkit.errors import UsageError
 
@@ -62,7 +62,7 @@ class Survey:
 
     Attributes:
         names: Of the files, sorted.
-        subjects: Of each file.
+        subjects: Of each file, as are `layouts`.
         aliases: For each subject, as files or their attributes name it, a file that has it.
         size: The bytes that all arrays take in memory.
     """
@@ -75,6 +75,7 @@ class Survey:
     labels: dict[str, Tally] = dataclasses.field(default_factory=dict)
     size: int = 0
     fingerprint: str = ""
+    layouts: list[Layout | None] = dataclasses.field(default_factory=list)
 
     @property
     def first(self) -> Path:
@@ -106,6 +107,7 @@ def _survey(
             found.schema = found.schema or file.schema
             file.require(found.schema, found.first)
             found.subjects.append(file.subject)
+            found.layouts.append(file.layout())
             found.aliases |= {file.subject: name, file.subject_in_name: name}
             found.size += file.size
             digest.update(repr((name, file.subject)).encode() + file.glimpse())

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 
@@ -33,6 +34,32 @@ def test_examples_come_by_name_whatever_their_type(root):
     assert source.load(1)["feature/scan"][0, 0, 0] == 300
     facts = source.info.facts["labels"]["grade"]
     assert (facts["classes"], facts["counts"], facts["missing"]) == ([0, 1], [0, 2], True)
+
+
+@pytest.mark.parametrize("storage", ["plain", ">i2", "bool", "compressed", "user block", "linked", "rewritten"])
+def test_an_array_is_read_rightly_however_it_is_stored(tmp_path, storage):
+    values = (np.arange(24).reshape(2, 3, 4) % 5).astype(storage if storage in (">i2", "bool") else "f4")
+    (path := tmp_path / "train/a.hdf5").parent.mkdir()
+
+    def write(order):
+        with h5py.File(path, "w", userblock_size=512 if storage == "user block" else 0) as file:
+            for name in order:
+                file.create_dataset(
+                    name, data=values if "x" in name else 0 * values, compression=9 * (storage == "compressed") or None
+                )
+            if storage == "linked":
+                with h5py.File(tmp_path / "other.hdf5", "w") as other:
+                    other["x"] = values
+                file["feature/x"][...] = 0
+                del file["feature/x"]
+                file["feature/x"] = h5py.ExternalLink(tmp_path / "other.hdf5", "x")
+
+    write(["feature/x", "label/y"])
+    source = hdf5(tmp_path, cache=False)
+    if storage == "rewritten":
+        write(["label/y", "feature/x"])
+    np.testing.assert_array_equal(source.read(0)["feature/x"], values)
+    assert bool(source._found.layouts[0]) == (storage in ("plain", ">i2", "bool", "rewritten"))
 
 
 def test_validation_and_test_are_optional(root):
