@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CODE := run.py expkit experiments gin_configs tests benchmarks
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test lint reference
 
 quickstart: $(VENV)/.installed
 	$(BIN)/python run.py --gin_file=simclr.gin --mode=train_then_eval
@@ -16,6 +16,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check $(CODE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+reference: $(VENV)/.installed
+	$(BIN)/python -c 'from expkit import listing, startup; startup.import_components(); print(listing.markdown(), end="")' >docs/components.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -56,8 +56,12 @@ class Medical(Task):
             U-Net for masks and otherwise a small ResNet-18.
         model: A whole model instead. It is called with two dicts, the shapes of the inputs and of the outputs, and
             must map a dict of inputs to a dict of outputs: logits, for classes and masks.
+        augment: Changes an example's images and masks alike.
         kinds: What a label is, where the data does not show it or misleads.
+        losses: A `@loss` for an output.
+        loss_weights: Multiply the outputs' losses in their sum. The default is 1.
         class_weights: 'balanced', 'none', or by output one of those or a list. None takes class_weights.json.
+        metrics: A list of `@metric`s for an output.
         store_masks: Store each predicted mask with the result of an evaluation.
     """
 

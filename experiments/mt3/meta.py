@@ -42,6 +42,8 @@ class Meta(AdaptingTask):
         byol_weight: β, the weight of the BYOL loss beside the cross-entropy in the outer loss.
         task_size: The images in a task. A batch holds Experiment.batch_size / task_size tasks.
         repeat_image: Make a task of each image, repeated `task_size` times. A batch then holds batch_size tasks.
+        inner_steps: The self-supervised steps that training differentiates through.
+        inner_rate: Of those steps.
         inner_clip_norm: Limits the norm of each tensor of the inner gradient. Experiment.clip_norm limits the outer.
         second_order: Differentiate through the inner gradient. False treats it as a constant.
         adapt_rate: Of the unclipped steps that evaluation takes on each image.

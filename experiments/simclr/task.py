@@ -33,6 +33,7 @@ class SimCLR(ImageTask):
         encoder: From images to features [batch, width].
         augment: A `Views`.
         image_size: Of the views, as one side or (height, width). None takes the data's own.
+        temperature: Divides the similarities in NT-Xent.
         normalize: Compare projections by cosine. Otherwise, by dot product.
         projection_layers: 0 contrasts the encoder's output itself.
         projection_hidden_width: None takes the encoder's width.
