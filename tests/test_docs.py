@@ -28,7 +28,7 @@ from pathlib import Path
 
 import pytest
 
-from expkit import experiment
+from expkit import experiment, listing, registry
 from expkit.cli import _define_flags
 from expkit.config.factory import is_required
 from expkit.config.spec import as_written
@@ -139,3 +139,15 @@ def test_the_reference_has_every_flag_mode_and_setting():
         default = "required" if is_required(parameter) else f"`{render(as_written(parameter.default))}`"
         role = marker(parameter, Role)
         assert f"| `{name}` | {default} | {'training' if role is None else role.name.lower()} |" in text
+
+
+def test_the_component_reference_is_current():
+    assert (ROOT / "docs/components.md").read_text("utf-8") == listing.markdown(), "Run `make reference`."
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_binding_that_the_prose_names_exists(page):
+    prose = BLOCK.sub("", (ROOT / page).read_text("utf-8"))
+    components = registry.components()
+    for selector, name in re.findall(rf"[`/]@?((?:(?:{'|'.join(registry.KINDS)})\.\w+|Experiment))\.(\w+)", prose):
+        assert name in components[selector].parameters, f"{selector}.{name}"
