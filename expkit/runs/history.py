@@ -36,7 +36,18 @@ def read(run: RunDirectory) -> list[dict[str, Any]]:
 
 def drop_from(run: RunDirectory, step: int) -> None:
     """Removes the lines of `step` and later, which a resume is about to write again."""
-    atomic.write_text(run.metrics, "".join(json.dumps(row) + "\n" for row in read(run) if row["step"] < step))
+    lines = run.metrics.read_bytes().splitlines() if run.metrics.exists() else []
+    while lines and not _is_before(lines[-1], step):  # From the end, so that a long run resumes as fast as a short one.
+        lines.pop()
+    with atomic.staged(run.metrics) as draft:
+        draft.write_bytes(b"\n".join([*lines, b""]))
+
+
+def _is_before(line: bytes, step: int) -> bool:
+    try:
+        return json.loads(line)["step"] < step
+    except ValueError:
+        return False
 
 
 def set_aside_after(run: RunDirectory, step: int) -> Path | None:
