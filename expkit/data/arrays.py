@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from expkit.data.indexed import IndexedSource
+from expkit.data.indexed import IndexedSource, gather_batches
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 
@@ -41,7 +41,9 @@ class ArraySource(IndexedSource):
         return {name: tf.gather(values, reference) for name, values in self._tensors.items()}
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        return references.map(self.load)
+        if type(self).load is not ArraySource.load:  # It may count on a single batch axis.
+            return references.map(self.load)
+        return gather_batches(self, references, batch_size)
 
     def labels(self) -> np.ndarray:
         return self._tensors["label"].numpy()

@@ -5,7 +5,7 @@ import functools
 import tensorflow as tf
 
 from expkit.data.faults import reading
-from expkit.data.indexed import IndexedSource
+from expkit.data.indexed import IndexedSource, gather_batches
 from expkit.data.records import RecordSource
 from expkit.data.source import Features
 
@@ -26,7 +26,7 @@ class CachedSource(IndexedSource):
         return stored if self._decoded else self._source.load(stored)
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        return references.map(self.load)
+        return gather_batches(self, references, batch_size)
 
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
         _ = self._stored  # Read now, outside any traced function.

@@ -89,6 +89,17 @@ class ExampleSource(RecordSource):
     def decode(self, record: tf.Tensor) -> Features:
         return self._decode(record, self._fields)
 
+    def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        # A subclass may have its own way with one example.
+        plain = (type(self).decode, type(self).load) == (ExampleSource.decode, ExampleSource.load)
+        if not (plain and all(field.decodes_batches for field in self._fields.values())):
+            return super().load_batches(references, batch_size)
+
+        def decode(records: tf.Tensor) -> Features:
+            return self._decode(tf.ensure_shape(records, [batch_size]), self._fields)
+
+        return references.map(decode, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+
     def explain(self, shard: Shard, error: tf.errors.OpError) -> str:
         for number, record in enumerate(self.records(tf.constant(shard.path)).as_numpy_iterator(), start=1):
             if fault := self._fault(record):
@@ -100,7 +111,7 @@ class ExampleSource(RecordSource):
         if self._classes and "label" in example:
             known = (example["label"] >= 0) & (example["label"] < self._classes)
             words = ["the label", example["label"], f"is none of {self._classes} classes"]
-            tf.raw_ops.Assert(condition=known, data=words, name="ParseExample_label")
+            tf.raw_ops.Assert(condition=tf.reduce_all(known), data=words, name="ParseExample_label")
         return example
 
     def _check_first(self, file: Path, record: bytes) -> None:

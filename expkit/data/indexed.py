@@ -14,6 +14,8 @@ from expkit.randomness import fold
 
 # Orders are worked out for at least this many positions at once, so that tiny epochs do not cost a call each.
 _MIN_STRETCH = 16_384
+_GATHERED_BYTES = 2**18
+_MOST_BATCHES = 64
 
 
 class IndexedSource(Source):
@@ -67,6 +69,13 @@ class IndexedSource(Source):
             message = what if what.startswith(where) else f"{where}: {what}"
             blanks = (np.zeros([0], spec.dtype.as_numpy_dtype) for spec in specs.values())
             return [message.encode(errors="backslashreplace"), *blanks]
+
+
+def gather_batches(source: Source, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+    """Is `load_batches` for a `load` that takes indices of any shape. It fetches small batches many at a time."""
+    example_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in source.info.features.values())
+    at_once = min(_MOST_BATCHES, _GATHERED_BYTES // max(1, example_bytes * batch_size))
+    return references.batch(at_once).map(source.load).unbatch() if at_once > 1 else references.map(source.load)
 
 
 def _conform(name: str, value: npt.ArrayLike, spec: tf.TensorSpec) -> np.ndarray:

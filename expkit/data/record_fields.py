@@ -34,19 +34,24 @@ class Field:
     encoding: str
 
     @property
+    def decodes_batches(self) -> bool:
+        return self.encoding in ("list", "raw")
+
+    @property
     def stored(self) -> tf.io.FixedLenFeature:
         if self.encoding != "list":
             return tf.io.FixedLenFeature([], tf.string)
         kind = tf.string if self.dtype == tf.string else tf.float32 if self.dtype.is_floating else tf.int64
         return tf.io.FixedLenFeature(self.shape, kind)
 
-    def decode(self, stored: tf.Tensor) -> tf.Tensor:
-        """Returns the value. One of another type or shape fails: nothing is wrapped, cut or padded."""
+    def decode(self, stored: tf.Tensor, batch: tuple[int, ...] = ()) -> tf.Tensor:
+        """Returns the value, or a batch of them. Another type or shape fails: nothing is wrapped, cut or padded."""
+        shape = (*batch, *self.shape)
         if self.encoding == "tensor":
             value = tf.io.parse_tensor(stored, self.dtype)
         elif self.encoding == "raw":
             value = tf.io.decode_raw(stored, self.dtype)
-            value = tf.reshape(tf.ensure_shape(value, [math.prod(size or 0 for size in self.shape)]), self.shape)
+            value = tf.reshape(tf.ensure_shape(value, [*batch, math.prod(size or 0 for size in self.shape)]), shape)
         elif self.encoding == "image":
             value = tf.io.decode_image(stored, self.shape[2], self.dtype, expand_animations=False)
         else:
@@ -54,18 +59,21 @@ class Field:
             if stored.dtype == tf.int64 != self.dtype:
                 fits = tf.reduce_all(tf.cast(value, tf.int64) == stored)
                 tf.raw_ops.Assert(condition=fits, data=[f"a value does not fit {self.dtype.name}"])
-        return tf.ensure_shape(value, self.shape)
+        return tf.ensure_shape(value, shape)
 
     def __str__(self) -> str:
         return f"{self.dtype.name} {list(self.shape)}"
 
 
 def decode(record: tf.Tensor, fields: Mapping[str, Field]) -> Features:
-    """Returns the features of one serialised Example, by the names of `fields`. Other keys are passed over."""
+    """Returns the features of a serialised Example, by the names of `fields`. Other keys are passed over.
+
+    If all fields `decodes_batches`, `record` may be a batch.
+    """
     # By this name `faults.reading` knows that any error in here is one of the data.
     with tf.name_scope("ParseExample"):
-        stored = tf.io.parse_single_example(record, {field.key: field.stored for field in fields.values()})
-        return {name: field.decode(stored[field.key]) for name, field in fields.items()}
+        stored = tf.io.parse_example(record, {field.key: field.stored for field in fields.values()})
+        return {name: field.decode(stored[field.key], tuple(record.shape)) for name, field in fields.items()}
 
 
 def parse_field(place: str, name: str, description: Mapping[str, Any]) -> Field:
