@@ -7,13 +7,14 @@ little disk and are read from the page cache. Each size runs in a fresh process,
 """
 
 import argparse
-import multiprocessing
 import resource
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.speed.contest import in_child
 
 SPACE = (48, 48, 48)
 
@@ -56,11 +57,7 @@ def main() -> None:
             (folder := Path(scratch, str(examples), "train")).mkdir(parents=True)
             for number in range(examples):
                 (folder / f"subject{number}_patch_0.hdf5").symlink_to(original)
-            process = multiprocessing.get_context("spawn").Process(target=measure, args=[folder.parent])
-            process.start()
-            process.join()
-            if process.exitcode:
-                raise SystemExit(f"The measurement of {examples} examples ended with code {process.exitcode}.")
+            in_child(measure, folder.parent)
 
 
 if __name__ == "__main__":

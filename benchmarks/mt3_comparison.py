@@ -8,7 +8,6 @@ augmentation. Runs are kept under RUNS, and a second call carries on from them.
 
 import argparse
 import collections
-import json
 import statistics
 import sys
 from pathlib import Path
@@ -38,15 +37,6 @@ METHODS = {
 COLUMNS = {"label_top_1_accuracy": "", "accuracy_after_1": ", adapted"}
 
 
-def scores(run_dir: Path, bindings: list[str]) -> dict[str, float]:
-    expkit.run("mt3_fashion_mnist.gin", bindings, "train_then_eval", run_dir)
-    from expkit.data import suites  # Only now: `expkit.run` sets TensorFlow's environment before it loads it.
-
-    result = json.loads((run_dir / "result.json").read_text())
-    suite = {key: value for key, value in result.items() if key.startswith("corrupted.")}
-    return result | suites.means(suite)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", type=Path)
@@ -57,7 +47,7 @@ def main() -> None:
     for seed in arguments.seeds:
         for method, bindings in METHODS.items():
             bindings = [*bindings, f"Experiment.seed = {seed}", *arguments.bindings]
-            result = scores(arguments.runs / f"{method}-{seed}", bindings)
+            result = expkit.run("mt3_fashion_mnist.gin", bindings, run_dir=arguments.runs / f"{method}-{seed}")
             for metric, suffix in COLUMNS.items():
                 if f"eval/{metric}" in result:
                     for name, values in found[method + suffix].items():

@@ -1,13 +1,12 @@
 """Measures how start-up and peak memory of the record reader grow with the data.
 
-    python benchmarks/restoration_scaling.py --examples 1000 10000
+    python -m benchmarks.restoration_scaling --examples 1000 10000
 
 Tiles have decloud's default keys and sizes, 2.9 MB an example. The shards are links to one file, so they need little
 disk and are read from the page cache. Each size runs in a fresh process, which draws 200 batches of 4.
 """
 
 import argparse
-import multiprocessing
 import os
 import resource
 import tempfile
@@ -15,6 +14,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.speed.contest import in_child
 
 PER_SHARD = 20
 STEPS = 200
@@ -59,18 +60,14 @@ def main() -> None:
     sizes = parser.parse_args().examples
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
-        write(original := Path(scratch, "original"))
+        in_child(write, original := Path(scratch, "original"))
         for examples in sizes:
             (folder := Path(scratch, str(examples))).mkdir()
             for file in original.glob("*.json"):
                 (folder / file.name).symlink_to(file)
             for shard in range(examples // PER_SHARD):
                 (folder / f"{shard}.records").symlink_to(original / "0.records")
-            process = multiprocessing.get_context("spawn").Process(target=measure, args=[folder])
-            process.start()
-            process.join()
-            if process.exitcode:
-                raise SystemExit(f"The measurement of {examples} examples ended with code {process.exitcode}.")
+            in_child(measure, folder)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""What expkit's guarantees cost: each piece of work beside a baseline that gives none."""

@@ -1,0 +1,157 @@
+"""Lets contenders take turns, each in a process of its own, and compares their measurements round by round."""
+
+import dataclasses
+import multiprocessing
+import os
+import signal
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Lap:
+    """A contender calls `rate` or `report` after each stretch of work. The call returns at its next turn."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._started = time.perf_counter()
+
+    def rate(self, units: float) -> None:
+        """Reports units per second since the turn began."""
+        self.report(units / (time.perf_counter() - self._started))
+
+    def report(self, value: float) -> None:
+        self._pipe.send(value)
+        self._pipe.recv()
+        self._started = time.perf_counter()
+
+
+Contender = Callable[[Path, Lap], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Baseline:
+    """What expkit is compared with.
+
+    Attributes:
+        target: For expkit's measurement divided by this one's.
+        stock: Import TensorFlow anew, with its own defaults in place of expkit's.
+    """
+
+    name: str
+    contender: Contender
+    target: float | None
+    stock: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    """One piece of work. The contenders share a folder, which `prepare` fills.
+
+    Attributes:
+        unit: One that ends in '/s' is better when higher, and any other when lower.
+        warms_up: Each contender's first measurement is thrown away.
+    """
+
+    work: str
+    unit: str
+    ours: Contender
+    baselines: Sequence[Baseline]
+    prepare: Callable[[Path], object] | None = None
+    warms_up: bool = True
+
+    def rows(self, rounds: int, stock_environment: Mapping[str, str]) -> list[list[str]]:
+        """Returns, for each baseline, the medians of both sides and of their ratio, the range, and the verdict."""
+        ours, *others = self._measure(rounds, stock_environment)
+        rows = []
+        for baseline, theirs in zip(self.baselines, others, strict=True):
+            ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+            ratio, higher, verdict = statistics.median(ratios), self.unit.endswith("/s"), ""
+            if target := baseline.target:
+                met = ratio >= target if higher else ratio <= target
+                verdict = f"{'≥' if higher else '≤'} {target:g}: {'met' if met else 'missed'}"
+            medians = (_figure(statistics.median(values)) for values in (ours, theirs))
+            spread = f"{ratio:.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
+            rows.append([f"{self.work}, {self.unit}", baseline.name, *medians, spread, verdict])
+        return rows
+
+    def _measure(self, rounds: int, stock_environment: Mapping[str, str]) -> list[list[float]]:
+        with tempfile.TemporaryDirectory(prefix="expkit-speed-") as scratch:
+            folder, runners = Path(scratch), []
+            if self.prepare:
+                in_child(_logged, folder / "prepare.log", self.prepare, folder)
+            try:
+                for contender, stock in [(self.ours, False), *((b.contender, b.stock) for b in self.baselines)]:
+                    runners.append(_Runner(contender, folder, stock_environment if stock else None))
+                turns = [[runner.turn() for runner in runners] for _ in range(self.warms_up + rounds)]
+            finally:
+                for runner in runners:
+                    runner.end()
+        return [list(values) for values in zip(*turns[self.warms_up :], strict=True)]
+
+
+def in_child(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls `function` in a fork, so that this process runs no op and can be forked again."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+class _Runner:
+    """Is frozen between turns, so that it neither takes a core from the others nor prefetches for free."""
+
+    def __init__(self, contender: Contender, folder: Path, environment: Mapping[str, str] | None) -> None:
+        context: Any = multiprocessing.get_context("fork" if environment is None else "spawn")
+        self._pipe, self._theirs = context.Pipe()
+        self._log = folder / f"{id(self)}.log"
+        self._process = context.Process(target=_main, args=(contender, folder, self._theirs, self._log))
+        self._environment = environment
+
+    def turn(self) -> float:
+        if self._process.pid:
+            os.kill(self._process.pid, signal.SIGCONT)
+            self._pipe.send(None)
+        else:
+            self._start()
+        try:
+            value = self._pipe.recv()
+        except EOFError:
+            raise SystemExit(f"A contender ended early:\n{self._log.read_text()[-4000:]}") from None
+        os.kill(self._process.pid, signal.SIGSTOP)
+        return value
+
+    def end(self) -> None:
+        if self._process.pid:
+            self._process.kill()
+            self._process.join()
+
+    def _start(self) -> None:
+        own = dict(os.environ)
+        try:
+            if self._environment is not None:
+                os.environ.clear()
+                os.environ.update(self._environment)
+            self._process.start()
+        finally:
+            os.environ.update(own)
+        self._theirs.close()
+
+
+def _main(contender: Contender, folder: Path, pipe: Connection, log: Path) -> None:
+    _logged(log, contender, folder, Lap(pipe))
+
+
+def _logged(log: Path, function: Callable[..., object], *arguments: Any) -> None:
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    function(*arguments)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

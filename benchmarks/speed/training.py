@@ -1,0 +1,166 @@
+"""Training from end to end: a network so small that the loop is all that counts, and one so large that it is not."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import expkit
+from benchmarks.speed import samples, usual
+from benchmarks.speed.contest import Baseline, Contest, Lap
+from expkit.data import ArraySource
+from expkit.experiments.simclr import SimCLR, nt_xent
+from expkit.models.resnet import resnet
+from expkit.optimizers.lars import lars
+
+MLP_BATCH, MLP_LAP = 32, 2000
+MLP = [
+    "Experiment.task = @task.classification",
+    "task.classification.encoder = @model.mlp",
+    "model.mlp.widths = [64]",
+    f"Experiment.batch_size = {MLP_BATCH}",
+]
+PAIRS, PAIRS_LAP = 64, 2
+
+
+def config(folder: Path, bindings: list[str]) -> Path:
+    (path := folder / "benchmark.gin").write_text("\n".join(bindings))
+    return path
+
+
+def _train(file: Path | str, bindings: list[str], folder: Path, lap: Lap, steps: int, units: float) -> None:
+    """Is an ordinary run, which an action times. A lap of `steps` steps does `units` of work."""
+
+    @expkit.register("action", "lap")
+    class Timer(expkit.Action):
+        def __call__(self, results: Any, control: Any) -> None:
+            if control.step % steps == 0:
+                lap.rate(units)
+
+    endless = ["Experiment.actions = [@action.lap]", "Experiment.train_steps = 10000000"]
+    expkit.run(file, [*samples.array_bindings(folder), *bindings, *endless], "train", folder / "run")
+
+
+def _mlp(folder: Path, lap: Lap) -> None:
+    cadence = ["Experiment.log_every = 100", f"Experiment.checkpoint_every = {MLP_LAP // 2}"]
+    _train(config(folder, MLP), cadence, folder, lap, MLP_LAP, MLP_LAP)
+
+
+def _fit(folder: Path, lap: Lap, steps_per_execution: int, verbose: int | str) -> None:
+    """Neither logs to files nor saves."""
+    images, labels = samples.arrays(folder)
+    layers = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(64, activation="relu")]
+    model = keras.Sequential([keras.Input(images.shape[1:], dtype="uint8"), *layers, keras.layers.Dense(10)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, metrics=["accuracy"], steps_per_execution=steps_per_execution)
+    timer = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: lap.rate(MLP_LAP))
+    model.fit(images, labels, MLP_BATCH, epochs=10**6, verbose=verbose, callbacks=[timer])
+
+
+def _simclr(folder: Path, lap: Lap, per_pair: float = 1.0) -> None:
+    bindings = [f"Experiment.batch_size = {PAIRS}", f"Experiment.log_every = {PAIRS_LAP}"]
+    _train("simclr_cifar10.gin", bindings, folder, lap, PAIRS_LAP, PAIRS_LAP * PAIRS * per_pair)
+
+
+def _network(folder: Path) -> keras.Model:
+    images, labels = samples.arrays(folder)
+    source = ArraySource({"image": images, "label": labels}, list("0123456789"))
+    return SimCLR(functools.partial(resnet, depth=18)).build(source.info)
+
+
+def _plain_step(folder: Path) -> Any:
+    model = _network(folder)
+    optimizer = lars(0.1, weight_decay=1e-4, exclude=["^classifier/"])
+    optimizer.build(model.trainable_variables)
+
+    def step(first: tf.Tensor, second: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            outputs = model(tf.concat([first, second], 0), training=True)
+            probe = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.tile(labels, [2]), outputs["logits"])
+            loss = nt_xent(*tf.split(outputs["projection"], 2), temperature=0.5) + tf.reduce_mean(probe)
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        return loss
+
+    return step
+
+
+def _bare_loop(folder: Path, lap: Lap) -> None:
+    step = _plain_step(folder)
+    batch = (*tf.random.uniform([2, PAIRS, 32, 32, 3]), tf.range(PAIRS) % 10)
+
+    @tf.function
+    def steps(batch: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        loss = 0.0
+        for _ in tf.range(PAIRS_LAP):
+            loss = step(*batch)
+        return loss
+
+    while True:
+        steps(batch).numpy()
+        lap.rate(PAIRS_LAP * PAIRS)
+
+
+def _usual_script(folder: Path, lap: Lap) -> None:
+    step = tf.function(_plain_step(folder))
+    examples = tf.data.Dataset.from_tensor_slices(samples.arrays(folder)).shuffle(10_000).repeat()
+    for number, batch in enumerate(usual.pairs(examples, 32, 0.5, False, PAIRS), start=1):
+        step(*batch).numpy()
+        if number % PAIRS_LAP == 0:
+            lap.rate(PAIRS_LAP * PAIRS)
+
+
+def _simclr_flops(folder: Path, lap: Lap) -> None:
+    """Counts the products of convolutions and dense layers, once forwards and twice backwards, for two views."""
+    layers = [layer for layer in _network(folder)._flatten_layers() if hasattr(layer, "kernel")]
+    products = sum(math.prod(layer.kernel.shape) * math.prod(layer.output.shape[1:-1]) for layer in layers)
+    _simclr(folder, lap, per_pair=2 * products * 3 * 2 / 1e9)
+
+
+def _matrix_products(folder: Path, lap: Lap, side: int = 3072, count: int = 4) -> None:
+    matrix = tf.random.normal([side, side])
+    while True:
+        for _ in range(count):
+            tf.matmul(matrix, matrix)[0, 0].numpy()
+        lap.rate(count * 2 * side**3 / 1e9)
+
+
+_write_cifar = functools.partial(samples.write_arrays, shape=(32, 32, 3), examples=10_000)
+
+CONTESTS = {
+    "mlp": Contest(
+        "Small MLP, logs and checkpoints on",
+        "steps/s",
+        _mlp,
+        [
+            Baseline("`Model.fit`", functools.partial(_fit, steps_per_execution=1, verbose="auto"), 6, stock=True),
+            Baseline(
+                "`Model.fit`, 500 steps per execution",
+                functools.partial(_fit, steps_per_execution=500, verbose=0),
+                1,
+                stock=True,
+            ),
+        ],
+        functools.partial(samples.write_arrays, shape=(8, 8, 1), examples=MLP_BATCH * MLP_LAP),
+    ),
+    "simclr": Contest(
+        "SimCLR ResNet-18, 32 px",
+        "pairs/s",
+        _simclr,
+        [
+            Baseline("A bare loop on a constant batch", _bare_loop, 0.97),
+            Baseline("The usual script", _usual_script, 2, stock=True),
+            Baseline("The usual script with oneDNN", _usual_script, 1),
+        ],
+        _write_cifar,
+    ),
+    "flops": Contest(
+        "SimCLR ResNet-18, 32 px",
+        "GFLOP/s",
+        _simclr_flops,
+        [Baseline("Matrix products", _matrix_products, None)],
+        _write_cifar,
+    ),
+}
