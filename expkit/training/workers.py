@@ -25,7 +25,6 @@ class Workers:
     """All workers must call the same methods in the same order. With one process they cost nothing."""
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._strategy = strategy
         several = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
         self.count: int = strategy.num_replicas_in_sync // len(strategy.extended.worker_devices) if several else 1
         self.is_chief: bool = self.count == 1 or strategy.extended.should_checkpoint
