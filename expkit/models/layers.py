@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from expkit.errors import UsageError
+from expkit.models import onednn
 from expkit.models.spatial import ranked
 
 
@@ -26,7 +27,7 @@ def convolve(x: keras.KerasTensor, width: int, size: int, stride: int, name: str
     # With a stride, Keras's "same" pads unevenly, by an amount that depends on the size of the input.
     if stride > 1 and size > 1:
         x = ranked("ZeroPadding", x)(size // 2, name=f"{name}_pad")(x)
-    return ranked("Conv", x)(
+    layer = ranked("Conv", x)(
         width,
         size,
         stride,
@@ -34,4 +35,7 @@ def convolve(x: keras.KerasTensor, width: int, size: int, stride: int, name: str
         use_bias=False,
         kernel_initializer=keras.initializers.VarianceScaling(),
         name=name,
-    )(x)
+    )
+    x = layer(x)
+    onednn.mend(layer)
+    return x

@@ -1,4 +1,4 @@
-"""Looks in a traced step for state that a checkpoint would miss."""
+"""Looks in a traced step for state that a checkpoint would miss, and for ops that are known to be wrong."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from expkit.errors import UsageError
+from expkit.models import onednn
 from expkit.training.session import Session
 
 _STATEFUL_RANDOM = re.compile(
@@ -34,6 +35,13 @@ def require_known_variables(function: Any, session: Session, others: Sequence[tf
 def stateful_random_ops(function: Any) -> list[str]:
     """Names the ops in a concrete function whose random stream starts over in a new process."""
     return [name for name in _op_types(function) if _STATEFUL_RANDOM.fullmatch(name)]
+
+
+def faulty_convolutions(graph: tf.Graph) -> list[str]:
+    """Names the gradients that `expkit.models.onednn` describes. It has mended those of Keras's own layers."""
+    gradients = (op for op in graph.get_operations() if re.fullmatch(r"Conv\dDBackpropFilter\w*", op.type))
+    known = (op for op in gradients if op.outputs[0].shape.is_fully_defined())
+    return [op.name for op in known if onednn.is_at_fault(op.outputs[0].shape, op.get_attr("strides"))]
 
 
 def calls_python(function: Any) -> bool:

@@ -12,6 +12,7 @@ from expkit.data import DataInfo
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.memory import Memory, recalling
+from expkit.models import onednn
 from expkit.task import Task
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
             f"{type(task).__name__}.build must return a keras.Model that is built: make it from keras.Input, "
             "or call it once on an example."
         )
+    for layer in model._flatten_layers():
+        onednn.mend(layer)
     return task, model
 
 

@@ -36,6 +36,13 @@ def rehearse(
         raise UsageError("\n".join(idle))
     if idle := stepper.step.unreached():
         log.warning("The loss does not depend on %d trainable variable(s): %s.", len(idle), ", ".join(idle[:5]))
+    uses_onednn = session.describe()["onednn"] != "0" and "CPU" in session.devices[0]
+    if uses_onednn and (ops := audit.faulty_convolutions(stepper.graph)):
+        log.warning(
+            "oneDNN can give wrong gradients for a strided 1×1 convolution on few channels, as in %s. Use Keras's own "
+            "Conv layers, or set TF_ENABLE_ONEDNN_OPTS=0.",
+            ops[0],
+        )
     session.workers.check_signals()
     if ops := audit.stateful_random_ops(stepper.traced):
         log.warning("The step uses %s, so a resume will not repeat it exactly. %s", ", ".join(ops), audit.USE_RANDOM)
