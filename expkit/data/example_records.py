@@ -14,7 +14,7 @@ from expkit.data.faults import cause
 from expkit.data.record_fields import Field
 from expkit.data.record_files import list_shards
 from expkit.data.records import READ_BYTES, RecordSource, Shard
-from expkit.data.source import DataInfo, Features, Source
+from expkit.data.source import DataInfo, Features, Source, parallel_batches
 from expkit.errors import UsageError, suggest
 from expkit.registry import register
 
@@ -98,7 +98,7 @@ class ExampleSource(RecordSource):
         def decode(records: tf.Tensor) -> Features:
             return self._decode(tf.ensure_shape(records, [batch_size]), self._fields)
 
-        return references.map(decode, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        return references.map(decode, num_parallel_calls=parallel_batches(), deterministic=True)
 
     def explain(self, shard: Shard, error: tf.errors.OpError) -> str:
         for number, record in enumerate(self.records(tf.constant(shard.path)).as_numpy_iterator(), start=1):

@@ -16,7 +16,7 @@ from expkit.data import images
 from expkit.data.catalog import Files
 from expkit.data.faults import require
 from expkit.data.indexed import IndexedSource
-from expkit.data.source import DataInfo, Features
+from expkit.data.source import DataInfo, Features, parallel_batches
 from expkit.data.walk import composed
 from expkit.errors import UsageError
 
@@ -73,7 +73,7 @@ class ImageFiles(IndexedSource):
             pixels.set_shape([batch_size, *self.info.features["image"].shape])
             return {"image": pixels} | ({"label": tf.reshape(labels, [batch_size])} if self._labels.size else {})
 
-        return references.map(load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        return references.map(load, num_parallel_calls=parallel_batches(), deterministic=True)
 
     def _read_batch(self, indices: np.ndarray) -> tuple[bytes, np.ndarray, np.ndarray]:
         labels = self._labels[indices] if self._labels.size else self._labels

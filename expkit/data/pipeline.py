@@ -8,11 +8,14 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from expkit import startup
 from expkit.data.source import Features, Source
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
 
 Prepare = Callable[[Features, Random, bool], Features]
+
+_STEPS_AHEAD = 4
 
 
 def training_batches(
@@ -90,10 +93,13 @@ def _load(
         batches = source.load_batches(references, per_replica)
     else:
         numbered = references.unbatch().enumerate()
-        examples = numbered.map(load_and_prepare, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        examples = numbered.map(load_and_prepare, num_parallel_calls=startup.cores(), deterministic=True)
         batches = examples.batch(per_replica, drop_remainder=True)
     _require_fixed_shapes(batches.element_spec)
-    return batches.prefetch(tf.data.AUTOTUNE)
+    # Closing an iterator waits for the autotuner, which can sleep through the news for up to a minute.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return batches.prefetch(_STEPS_AHEAD * own_rows // per_replica).with_options(options)
 
 
 def _require_fixed_shapes(specs: dict[str, tf.TensorSpec]) -> None:
