@@ -9,7 +9,7 @@ quickstart: $(VENV)/.installed
 	$(BIN)/python run.py --gin_file=simclr.gin --mode=train_then_eval
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check $(CODE)

@@ -8,6 +8,8 @@ ROOT = Path(__file__).parent.parent
 # Before TensorFlow loads: no test may look for cloud credentials.
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Two tests run at once on two cores, and oneDNN's threads wait long for each other when they must share one.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 # For the fork server, which does not inherit sys.path.
 os.environ["PYTHONPATH"] = str(ROOT)
 
@@ -23,6 +25,11 @@ from tests.processes import Process  # noqa: E402
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+
+def pytest_collection_modifyitems(items):
+    """Starts with the longest files, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_docs.py", "test_shipped_configs.py", "test_workers.py"))
 
 
 @pytest.fixture(scope="session", autouse=True)
