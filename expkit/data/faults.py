@@ -12,6 +12,7 @@ from expkit.errors import UsageError
 
 _OPEN, _CLOSE = "<bad data>", "</bad data>"
 _COMPLAINT = re.compile(f"{_OPEN}(.*?){_CLOSE}", re.DOTALL)
+_SHORT = "holds fewer records"
 _DECODING = re.compile(r"Decode(Image|Jpeg|Png|Raw)|Parse(Single)?Example|EnsureShape")
 
 
@@ -31,7 +32,10 @@ def reading(*sources: Source) -> Iterator[None]:
         yield
     except tf.errors.OpError as error:
         if complaint := _COMPLAINT.search(error.message):
-            raise UsageError(_unescape(complaint[1])) from None
+            # A damaged file also ends early, and of two replicas the one that is told so may speak first.
+            damages = (source.find_damage() for source in sources if _SHORT in complaint[1])
+            damage = next((found for found in damages if found and _SHORT not in found), None)
+            raise UsageError(damage or _unescape(complaint[1])) from None
         unreadable = isinstance(
             error, tf.errors.DataLossError | tf.errors.NotFoundError | tf.errors.PermissionDeniedError
         )
