@@ -42,7 +42,8 @@ def text() -> str:
 
 def markdown() -> str:
     """Returns docs/components.md: the components that ship, with their whole docstrings."""
-    index, sections = ["| Kind | Names |", "|---|---|"], []
+    index = ["| Kind | Names |", "|---|---|"]
+    sections: list[str] = []
     for kind in registry.KINDS:
         shipped = [component for component in _of_kind(kind) if component.module.startswith("expkit.")]
         names = (component.selector.removeprefix(f"{kind}.") for component in shipped)

@@ -106,14 +106,13 @@ class _Runner:
     """Is frozen between turns, so that it neither takes a core from the others nor prefetches for free."""
 
     def __init__(self, contender: Contender, folder: Path, environment: Mapping[str, str] | None) -> None:
-        context: Any = multiprocessing.get_context("fork" if environment is None else "spawn")
-        self._pipe, self._theirs = context.Pipe()
+        self._contender, self._folder = contender, folder
         self._log = folder / f"{id(self)}.log"
-        self._process = context.Process(target=_main, args=(contender, folder, self._theirs, self._log))
+        self._process: Any = None
         self._environment = environment
 
     def turn(self) -> float:
-        if self._process.pid:
+        if self._process:
             os.kill(self._process.pid, signal.SIGCONT)
             self._pipe.send(None)
         else:
@@ -121,16 +120,22 @@ class _Runner:
         try:
             value = self._pipe.recv()
         except EOFError:
-            raise SystemExit(f"A contender ended early:\n{self._log.read_text()[-4000:]}") from None
+            self._process.join()
+            ending = self._log.read_text()[-4000:]
+            raise SystemExit(f"A contender ended early, with code {self._process.exitcode}:\n{ending}") from None
         os.kill(self._process.pid, signal.SIGSTOP)
         return value
 
     def end(self) -> None:
-        if self._process.pid:
+        if self._process:
             self._process.kill()
             self._process.join()
 
     def _start(self) -> None:
+        # The pipe is made only now. A sibling that inherited its far end would hide this contender's death.
+        context: Any = multiprocessing.get_context("fork" if self._environment is None else "spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_main, args=(self._contender, self._folder, theirs, self._log))
         own = dict(os.environ)
         try:
             if self._environment is not None:
@@ -139,7 +144,7 @@ class _Runner:
             self._process.start()
         finally:
             os.environ.update(own)
-        self._theirs.close()
+        theirs.close()
 
 
 def _main(contender: Contender, folder: Path, pipe: Connection, log: Path) -> None:
