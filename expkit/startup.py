@@ -14,6 +14,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from expkit.machine import cores as cores
+
 log = logging.getLogger(__name__)
 
 _COMPONENTS = (
@@ -60,11 +62,6 @@ def load() -> None:
     import_components()
     with _filtered_stderr():
         importlib.import_module("tensorflow").config.list_physical_devices()
-
-
-def cores() -> int:
-    """Returns how many cores this process may use, which is TensorFlow's default number of threads."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def runtime_started() -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from expkit import startup
+from expkit import machine
 from expkit.data.source import Features, Source
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
@@ -93,7 +93,7 @@ def _load(
         batches = source.load_batches(references, per_replica)
     else:
         numbered = references.unbatch().enumerate()
-        examples = numbered.map(load_and_prepare, num_parallel_calls=startup.cores(), deterministic=True)
+        examples = numbered.map(load_and_prepare, num_parallel_calls=machine.cores(), deterministic=True)
         batches = examples.batch(per_replica, drop_remainder=True)
     _require_fixed_shapes(batches.element_spec)
     # Closing an iterator waits for the autotuner, which can sleep through the news for up to a minute.

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from expkit import startup
+from expkit import machine
 
 Features = dict[str, tf.Tensor]
 
 
 def parallel_batches() -> int:
     """Returns how many whole batches to load at once. One for each of many cores would take too much memory."""
-    return min(startup.cores(), 8)
+    return min(machine.cores(), 8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Source(abc.ABC):
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
         """Turns full batches of references into batches of examples. Called only if no size varies."""
-        examples = references.unbatch().map(self.load, num_parallel_calls=startup.cores(), deterministic=True)
+        examples = references.unbatch().map(self.load, num_parallel_calls=machine.cores(), deterministic=True)
         return examples.batch(batch_size, drop_remainder=True)
 
     def labels(self) -> np.ndarray:
