@@ -13,6 +13,7 @@ from benchmarks.speed import samples, usual
 from benchmarks.speed.contest import Baseline, Contest, Lap
 from expkit.data import ArraySource
 from expkit.experiments.simclr import SimCLR, nt_xent
+from expkit.models import fused_norm
 from expkit.models.resnet import resnet
 from expkit.optimizers.lars import lars
 
@@ -71,8 +72,7 @@ def _network(folder: Path) -> keras.Model:
     return SimCLR(functools.partial(resnet, depth=18)).build(source.info)
 
 
-def _plain_step(folder: Path) -> Any:
-    model = _network(folder)
+def _plain_step(model: keras.Model) -> Any:
     optimizer = lars(0.1, weight_decay=1e-4, exclude=["^classifier/"])
     optimizer.build(model.trainable_variables)
 
@@ -88,7 +88,10 @@ def _plain_step(folder: Path) -> Any:
 
 
 def _bare_loop(folder: Path, lap: Lap) -> None:
-    step = _plain_step(folder)
+    model = _network(folder)
+    for layer in model._flatten_layers():
+        fused_norm.fuse(layer)  # As in a run, so that only the loop and the input differ.
+    step = _plain_step(model)
     batch = (*tf.random.uniform([2, PAIRS, 32, 32, 3]), tf.range(PAIRS) % 10)
 
     @tf.function
@@ -104,7 +107,7 @@ def _bare_loop(folder: Path, lap: Lap) -> None:
 
 
 def _usual_script(folder: Path, lap: Lap) -> None:
-    step = tf.function(_plain_step(folder))
+    step = tf.function(_plain_step(_network(folder)))
     examples = tf.data.Dataset.from_tensor_slices(samples.arrays(folder)).shuffle(10_000).repeat()
     for number, batch in enumerate(usual.pairs(examples, 32, 0.5, False, PAIRS), start=1):
         step(*batch).numpy()

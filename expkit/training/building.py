@@ -12,7 +12,7 @@ from expkit.data import DataInfo
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.memory import Memory, recalling
-from expkit.models import onednn
+from expkit.models import fused_norm, onednn
 from expkit.task import Task
 
 T = TypeVar("T")
@@ -32,6 +32,7 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
         )
     for layer in model._flatten_layers():
         onednn.mend(layer)
+        fused_norm.fuse(layer)
     return task, model
 
 
