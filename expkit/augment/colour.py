@@ -7,7 +7,8 @@ import itertools
 
 import tensorflow as tf
 
-from expkit.augment.planes import clip, gains_from_dividing, joined, per_example
+from expkit.augment.fusion import fused, one_by_one
+from expkit.augment.planes import choose, clip, per_example
 from expkit.randomness import Random
 
 # For each of the 24 orders of four operations, the turn that each operation takes.
@@ -57,6 +58,12 @@ def greyscale(planes: tf.Tensor) -> tf.Tensor:
     return 0.2989 * red + 0.5870 * green + 0.1140 * blue
 
 
+@fused
+def to_grey(planes: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
+    """Puts the luma in every channel of the examples for which `chosen` [batch] holds."""
+    return choose(chosen, greyscale(planes), planes)
+
+
 def jitter(planes: tf.Tensor, random: Random, strength: float, probability: float = 1.0) -> tf.Tensor:
     """SimCLR's colour distortion: brightness, contrast, saturation and hue in a random order, clipping after each.
 
@@ -79,8 +86,10 @@ def adjust_in_order(planes: tf.Tensor, factors: tf.Tensor, shift: tf.Tensor, tur
         shift: [batch], for hue.
         turns: [batch, 4], when each of the four is applied: each row is a permutation of 0..3, or all -1 for never.
     """
-    if planes.shape[1] == 3 and gains_from_dividing(planes):
-        return _each_once(planes, [*tf.unstack(factors, axis=1), shift], turns)
+    return (_adjust_colours if planes.shape[1] == 3 else _adjust_all)(planes, factors, shift, turns)
+
+
+def _adjust_all(planes: tf.Tensor, factors: tf.Tensor, shift: tf.Tensor, turns: tf.Tensor) -> tf.Tensor:
     for turn in range(4):
         # The whole batch passes through every operation, with a neutral amount wherever it is not that one's turn.
         brightness, contrast, saturation = tf.unstack(tf.where(turns[:, :3] == turn, factors, 1.0), axis=1)
@@ -89,21 +98,20 @@ def adjust_in_order(planes: tf.Tensor, factors: tf.Tensor, shift: tf.Tensor, tur
     return planes
 
 
-def _each_once(planes: tf.Tensor, amounts: list[tf.Tensor], turns: tf.Tensor) -> tf.Tensor:
-    """Is `adjust_in_order` with a quarter of the arithmetic: each turn divides the batch among the operations."""
-    operations = (scale_brightness, scale_contrast, scale_saturation, shift_hue)
-    # Between turns the examples stay out of order, and those that have no turn stay out altogether.
-    resting, rows = tf.dynamic_partition(tf.range(tf.shape(planes)[0]), tf.cast(turns[:, 0] >= 0, tf.int32), 2)
-    batch, places = planes, rows
-    for turn in range(4):
-        due = tf.argmax(tf.gather(turns == turn, rows), axis=1, output_type=tf.int32)
-        groups, sources = tf.dynamic_partition(rows, due, 4), tf.dynamic_partition(places, due, 4)
-        parts = [
-            clip(operation(tf.gather(batch, source), tf.gather(amount, group)))
-            for operation, amount, group, source in zip(operations, amounts, groups, sources, strict=True)
+def _adjust_one(planes: tf.Tensor, factors: tf.Tensor, shift: tf.Tensor, turns: tf.Tensor) -> tf.Tensor:
+    def take(turn: tf.Tensor, planes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        operations = [
+            lambda: clip(scale_brightness(planes, factors[0])),
+            lambda: clip(scale_contrast(planes, factors[1])),
+            lambda: clip(scale_saturation(planes, factors[2])),
+            lambda: clip(shift_hue(planes, shift)),
         ]
-        batch, rows, places = tf.concat(parts, 0), tf.concat(groups, 0), tf.range(tf.size(rows))
-    return joined([resting, *groups], [tf.gather(planes, resting), *parts], planes.shape)
+        return turn + 1, tf.switch_case(tf.argmax(turns == turn, output_type=tf.int32), operations)
+
+    return tf.while_loop(lambda turn, _: turn <= tf.reduce_max(turns), take, (tf.zeros([], turns.dtype), planes))[1]
+
+
+_adjust_colours = fused(_adjust_all, instead=lambda *batch: one_by_one(_adjust_one, *batch))
 
 
 def _value_and_chroma(red: tf.Tensor, green: tf.Tensor, blue: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

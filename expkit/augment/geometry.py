@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from expkit.augment.planes import clip, from_pixels, resample, sometimes, to_images, to_pixels, to_unit
+from expkit.augment.fusion import fused
+from expkit.augment.planes import clip, from_pixels, resample, sometimes, to_images, to_pixels
 from expkit.randomness import Random
 
 Size = tuple[int, int]  # Height and width.
@@ -73,8 +74,8 @@ def crop_and_resize_example(image: tf.Tensor, box: Boxes, size: Size) -> tf.Tens
     It is for `tf.data`: it reads only the box, which matters for large images, but XLA cannot compile it.
     """
     top, left, height, width = (tf.cast(field[0], tf.int32) for field in box)
-    crop = to_unit(image[top : top + height, left : left + width])
-    return to_pixels(tf.image.resize(crop, size, method="bicubic"))
+    resized = tf.image.resize(image[top : top + height, left : left + width], size, method="bicubic")
+    return tf.saturate_cast(tf.round(resized), tf.uint8)
 
 
 def evaluation_crop(images: tf.Tensor, size: Size, fraction: float | None = None) -> tf.Tensor:
@@ -91,11 +92,13 @@ def evaluation_crop(images: tf.Tensor, size: Size, fraction: float | None = None
     return tf.ensure_shape(crops, [images.shape[0], *size, images.shape[-1]])
 
 
+@fused
 def flip_left_right(planes: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
     """Mirrors the examples for which `flipped` [batch] holds."""
     return sometimes(flipped, lambda part: tf.reverse(part, [3]), planes)
 
 
+@fused
 def flip_up_down(planes: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
     """Turns upside down the examples for which `flipped` [batch] holds."""
     return sometimes(flipped, lambda part: tf.reverse(part, [2]), planes)

@@ -3,13 +3,9 @@
 With the channels apart, resampling is a matrix product and arithmetic between channels runs over contiguous memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import tensorflow as tf
-
-from expkit.tracing import op_by_op_on_cpu
-
-_LEAST_DIVIDED = 1024  # Values in an example.
 
 
 def from_pixels(images: tf.Tensor) -> tf.Tensor:
@@ -47,25 +43,8 @@ def choose(condition: tf.Tensor, changed: tf.Tensor, unchanged: tf.Tensor) -> tf
 
 
 def sometimes(condition: tf.Tensor, change: Callable[[tf.Tensor], tf.Tensor], planes: tf.Tensor) -> tf.Tensor:
-    """Changes the examples for which `condition`, [batch] or [1], holds. `change` must take any number of them."""
-    if not gains_from_dividing(planes) or condition.shape != planes.shape[:1]:
-        return choose(condition, change(planes), planes)
-    rows = tf.dynamic_partition(tf.range(tf.size(condition)), tf.cast(condition, tf.int32), 2)
-    kept, part = (tf.gather(planes, own) for own in rows)
-    return joined(rows, [kept, tf.broadcast_to(change(part), tf.shape(part))], planes.shape)
-
-
-def gains_from_dividing(planes: tf.Tensor) -> bool:
-    """Whether it is faster to sort out the examples that need an operation than to pass all of them through it.
-
-    Compiled, or on an accelerator, it is not, and sizes that depend on the data are unwelcome there.
-    """
-    return op_by_op_on_cpu() and (planes.shape[1:].num_elements() or 0) >= _LEAST_DIVIDED
-
-
-def joined(rows: Sequence[tf.Tensor], parts: Sequence[tf.Tensor], shape: tf.TensorShape) -> tf.Tensor:
-    """Puts the `parts` of a batch back at their `rows`."""
-    return tf.ensure_shape(tf.raw_ops.ParallelDynamicStitch(indices=rows, data=parts), shape)
+    """Changes the examples for which `condition`, [batch] or [1], holds."""
+    return choose(condition, change(planes), planes)
 
 
 def resample(planes: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:

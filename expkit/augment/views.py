@@ -6,12 +6,20 @@ from typing import Annotated
 import tensorflow as tf
 
 from expkit.augment import blur, colour, geometry
+from expkit.augment.fusion import fused
 from expkit.augment.geometry import Boxes, Size
-from expkit.augment.planes import clip, from_pixels, sometimes, to_images
+from expkit.augment.planes import from_pixels, to_images
 from expkit.errors import UsageError
 from expkit.parameters import Fraction, NonNegativeFloat, Range
 from expkit.randomness import Random
 from expkit.registry import register
+
+_planes = fused(from_pixels)
+
+
+@fused
+def _cropped(images: tf.Tensor, boxes: Boxes, size: Size) -> tf.Tensor:
+    return geometry.crop_and_resize(from_pixels(images), boxes, size)
 
 
 class Views(abc.ABC):
@@ -32,7 +40,7 @@ class Views(abc.ABC):
     def view(self, images: tf.Tensor, size: Size, random: Random) -> tf.Tensor:
         """From uint8 [batch, height, width, channels] to float32 [batch, *size, channels] in [0, 1]."""
         boxes = self.boxes(tf.shape(images)[1:3], size, random)
-        return to_images(self.distort(geometry.crop_and_resize(from_pixels(images), boxes, size), random))
+        return to_images(self.distort(_cropped(images, boxes, tuple(size)), random))
 
     def crop_example(self, image: tf.Tensor, size: Size, random: Random) -> tf.Tensor:
         """From uint8 [height, width, channels] to uint8 [*size, channels]; `random` has one row."""
@@ -40,7 +48,7 @@ class Views(abc.ABC):
 
     def view_of_crops(self, crops: tf.Tensor, random: Random) -> tf.Tensor:
         """Finishes a batch of results of `crop_example`, giving what `view` gives."""
-        return to_images(self.distort(from_pixels(crops), random))
+        return to_images(self.distort(_planes(crops), random))
 
 
 @register("augment", "simclr_views")
@@ -93,9 +101,8 @@ class SimclrViews(Views):
         if self._jitter_probability:
             planes = colour.jitter(planes, jitters, self._jitter_strength, self._jitter_probability)
         if self._greyscale_probability and channels == 3:
-            planes = sometimes(greys.bernoulli(self._greyscale_probability), colour.greyscale, planes)
+            planes = colour.to_grey(planes, greys.bernoulli(self._greyscale_probability))
         if self._blur_probability and height >= 20:
             sigma = blurs.shared().uniform(low=0.1, high=2.0)
-            blurred = blurs.bernoulli(self._blur_probability)
-            planes = sometimes(blurred, lambda part: clip(blur.gaussian_blur(part, sigma, height // 20)), planes)
+            planes = blur.blur_some(planes, blurs.bernoulli(self._blur_probability), sigma, height // 20)
         return planes

@@ -84,7 +84,7 @@ def test_small_images_are_untouched_in_evaluation():
     )
 
 
-@pytest.mark.parametrize(("channels", "width"), [(1, 6), (3, 6), (3, 70)])  # Wide ones are divided up.
+@pytest.mark.parametrize(("channels", "width"), [(1, 6), (3, 6), (3, 350)])  # The widest is compiled.
 def test_colour_adjustments_match_tf_image_in_every_order(channels, width):
     turns = np.array([*itertools.permutations(range(4)), [-1] * 4])
     generator = np.random.default_rng(1)

@@ -28,6 +28,19 @@ def test_a_view_is_the_same_in_any_batch_and_under_xla(channels):
     np.testing.assert_allclose(compiled(images[5:], tf.range(5, 8)), whole[5:], atol=1e-4)
 
 
+def test_a_batch_large_enough_to_be_compiled_piece_by_piece_has_the_same_views():
+    def view(images, first):
+        return SimclrViews().view(images, (60, 130), Random(3, first + tf.range(images.shape[0])))
+
+    images, traced = pixels(12, 70, 90, 3), tf.function(view, autograph=False)
+    np.testing.assert_allclose(
+        traced(images, 0), tf.concat([view(images[i : i + 4], i) for i in (0, 4, 8)], 0), atol=1e-4
+    )
+    for count, pieces in ((12, 5), (4, 0)):
+        ops = traced.get_concrete_function(images[:count], 0).graph.get_operations()
+        assert sum(op.type == "PartitionedCall" for op in ops) == pieces
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_each_stage_changes_its_share_of_the_images(stage):
     images = pixels(1000, 20, 4, 3)
