@@ -41,9 +41,11 @@ class ArraySource(IndexedSource):
         return {name: tf.gather(values, reference) for name, values in self._tensors.items()}
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        if type(self).load is not ArraySource.load:  # It may count on a single batch axis.
-            return references.map(self.load)
         return gather_batches(self, references, batch_size)
+
+    @property
+    def only_copies(self) -> bool:
+        return type(self).load is ArraySource.load
 
     def labels(self) -> np.ndarray:
         return self._tensors["label"].numpy()

@@ -7,7 +7,7 @@ import tensorflow as tf
 from expkit.data.faults import reading
 from expkit.data.indexed import IndexedSource, gather_batches
 from expkit.data.records import RecordSource
-from expkit.data.source import Features
+from expkit.data.source import Features, untuned
 
 
 class CachedSource(IndexedSource):
@@ -28,6 +28,10 @@ class CachedSource(IndexedSource):
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
         return gather_batches(self, references, batch_size)
 
+    @property
+    def only_copies(self) -> bool:
+        return self._decoded and type(self).load is CachedSource.load
+
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
         _ = self._stored  # Read now, outside any traced function.
         return super().shuffled(key, start, batch_size)
@@ -44,4 +48,4 @@ class CachedSource(IndexedSource):
         size = self.info.examples
         with tf.init_scope(), tf.device("CPU:0"), reading(self._source):
             everything = self._source.ordered(size, size)
-            return next(iter(self._source.load_batches(everything, size) if self._decoded else everything))
+            return next(iter(untuned(self._source.load_batches(everything, size) if self._decoded else everything)))

@@ -10,9 +10,10 @@ import tensorflow as tf
 from expkit.data.source import Source
 from expkit.errors import UsageError
 
+ENDS_EARLY = "holds fewer records"
+
 _OPEN, _CLOSE = "<bad data>", "</bad data>"
 _COMPLAINT = re.compile(f"{_OPEN}(.*?){_CLOSE}", re.DOTALL)
-_SHORT = "holds fewer records"
 _DECODING = re.compile(r"Decode(Image|Jpeg|Png|Raw)|Parse(Single)?Example|EnsureShape")
 
 
@@ -33,8 +34,8 @@ def reading(*sources: Source) -> Iterator[None]:
     except tf.errors.OpError as error:
         if complaint := _COMPLAINT.search(error.message):
             # A damaged file also ends early, and of two replicas the one that is told so may speak first.
-            damages = (source.find_damage() for source in sources if _SHORT in complaint[1])
-            damage = next((found for found in damages if found and _SHORT not in found), None)
+            damages = (source.find_damage() for source in sources if ENDS_EARLY in complaint[1])
+            damage = next((found for found in damages if found and ENDS_EARLY not in found), None)
             raise UsageError(damage or _unescape(complaint[1])) from None
         unreadable = isinstance(
             error, tf.errors.DataLossError | tf.errors.NotFoundError | tf.errors.PermissionDeniedError

@@ -72,7 +72,9 @@ class IndexedSource(Source):
 
 
 def gather_batches(source: Source, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-    """Is `load_batches` for a `load` that takes indices of any shape. It fetches small batches many at a time."""
+    """Is `load_batches` for a `load` that takes a batch of indices. It copies small batches many at a time."""
+    if not source.only_copies:  # A subclass's own `load` may count on a single batch axis.
+        return references.map(source.load)
     example_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in source.info.features.values())
     at_once = min(_MOST_BATCHES, _GATHERED_BYTES // max(1, example_bytes * batch_size))
     return references.batch(at_once).map(source.load).unbatch() if at_once > 1 else references.map(source.load)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from expkit import machine
-from expkit.data.source import Features, Source
+from expkit.data.source import Features, Source, untuned
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
 
@@ -96,10 +96,14 @@ def _load(
         examples = numbered.map(load_and_prepare, num_parallel_calls=machine.cores(), deterministic=True)
         batches = examples.batch(per_replica, drop_remainder=True)
     _require_fixed_shapes(batches.element_spec)
-    # Closing an iterator waits for the autotuner, which can sleep through the news for up to a minute.
+    return untuned(batches if source.only_copies else _ahead(batches, _STEPS_AHEAD * own_rows // per_replica))
+
+
+def _ahead(batches: tf.data.Dataset, count: int) -> tf.data.Dataset:
+    """Is `prefetch`, which prints "SEVERE STARVATION" whenever a batch has waited, as through an evaluation."""
     options = tf.data.Options()
-    options.autotune.enabled = False
-    return batches.prefetch(_STEPS_AHEAD * own_rows // per_replica).with_options(options)
+    options.experimental_optimization.noop_elimination = False
+    return batches.map(lambda batch: batch, num_parallel_calls=count, deterministic=True).with_options(options)
 
 
 def _require_fixed_shapes(specs: dict[str, tf.TensorSpec]) -> None:

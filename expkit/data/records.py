@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from expkit.data.faults import cause, require
+from expkit import machine
+from expkit.data.faults import ENDS_EARLY, cause, require
 from expkit.data.order import permutations, shuffle
-from expkit.data.source import Features, Source
+from expkit.data.source import Features, Source, untuned
 from expkit.errors import UsageError
 from expkit.randomness import fold
 
@@ -92,9 +93,9 @@ class RecordSource(Source):
         for decoding, shard in itertools.product((False, True), self._used_shards()):
             records = self._in_order([shard])
             if decoding:
-                records = records.map(self.load, num_parallel_calls=tf.data.AUTOTUNE)
+                records = records.map(self.load, num_parallel_calls=machine.cores())
             try:
-                for _ in records.map(lambda _: 0).batch(4096):
+                for _ in untuned(records.map(lambda _: 0).batch(4096)):
                     pass
             except tf.errors.OpError as error:
                 if decoding:
@@ -123,15 +124,8 @@ class RecordSource(Source):
         def check(number: tf.Tensor, batch: tf.Tensor) -> tf.Tensor:
             found = tf.size(batch, tf.int64)
             expected = tf.minimum(records - number * group, group)
-            comparison = tf.where(found < expected, "fewer", "more")
-            words = [
-                path,
-                "holds",
-                comparison,
-                "records than the",
-                tf.as_string(records),
-                "that the data set declares.",
-            ]
+            complaint = tf.where(found < expected, ENDS_EARLY, "holds more records")
+            words = [path, complaint, "than the", tf.as_string(records), "that the data set declares."]
             require(found == expected, tf.strings.join(words, " "))
             return batch
 

@@ -17,6 +17,13 @@ def parallel_batches() -> int:
     return min(machine.cores(), 8)
 
 
+def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Turns off the autotuner. Closing an iterator waits for it, and it can sleep through the news for a minute."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 @dataclasses.dataclass(frozen=True)
 class DataInfo:
     """Describes one split.
@@ -72,13 +79,16 @@ class Source(abc.ABC):
         examples = references.unbatch().map(self.load, num_parallel_calls=machine.cores(), deterministic=True)
         return examples.batch(batch_size, drop_remainder=True)
 
+    @property
+    def only_copies(self) -> bool:
+        """Whether loading merely copies from memory, which is faster than taking a batch over from another thread."""
+        return False
+
     def labels(self) -> np.ndarray:
         """Returns every example's `label`, in the order of `ordered`. Override it if loading them all is slow."""
         references = self.ordered(self.info.examples, 256).unbatch()
-        labels = references.map(
-            lambda reference: self.load(reference)["label"], num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
-        )
-        return np.concatenate(list(labels.batch(4096).as_numpy_iterator()))
+        labels = references.map(lambda reference: self.load(reference)["label"], machine.cores(), deterministic=True)
+        return np.concatenate(list(untuned(labels.batch(4096)).as_numpy_iterator()))
 
     def find_damage(self) -> str | None:
         """Returns a message naming a file that cannot be read, if there is one. Called once reading has failed."""

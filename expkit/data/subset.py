@@ -86,5 +86,9 @@ class _Subset(IndexedSource):
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
         return self._whole.load_batches(references.map(lambda rows: tf.gather(self._references, rows)), batch_size)
 
+    @property
+    def only_copies(self) -> bool:
+        return self._whole.only_copies
+
     def find_damage(self) -> str | None:
         return self._whole.find_damage()

@@ -11,7 +11,7 @@ import rich.live
 import rich.table
 import rich.text
 
-from expkit import console, signals, startup
+from expkit import console, machine, signals
 from expkit.errors import ExpkitError, Preempted
 from expkit.launch import processes
 from expkit.launch.job import Job
@@ -45,7 +45,7 @@ class Pool(contextlib.ExitStack):
 
     def __init__(self, size: int, total: int) -> None:
         super().__init__()
-        cores = startup.cores()
+        cores = machine.cores()
         threads = {"TF_NUM_INTRAOP_THREADS": os.environ.get("TF_NUM_INTRAOP_THREADS") or str(max(1, cores // size))}
         self._environments = [{**gpus, **threads} for gpus in processes.share_gpus(size)] if size > 1 else [{}]
         self._slots: list[Running | None] = [None] * size

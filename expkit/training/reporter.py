@@ -77,16 +77,16 @@ class Reporter(contextlib.ExitStack):
         """Records a step's logs, and the scores and pictures of its evaluation if it had one."""
         budget = self._session.budget
         history.append(self._run, step, logs | scores)
-        self.events.scalars(step, logs | scores)
         self.events.pictures(step, files)
-        line = f"step {step}/{budget.total_steps}  {console.inline(logs)}"
+        line, numbers = f"step {step}/{budget.total_steps}  {console.inline(logs)}", logs | scores
         if self._steps:
             # Not in metrics.jsonl, which is the same file whenever and wherever the run was made.
             speed = self._steps / self._seconds
-            self.events.scalars(step, {"examples_per_second": speed * budget.batch_size})
+            numbers["examples_per_second"] = speed * budget.batch_size
             left = datetime.timedelta(seconds=round((budget.total_steps - step) / speed))
             line += f"  {speed * budget.batch_size:,.0f} examples/s  ETA {left}"
             self._steps, self._seconds = 0, 0.0
+        self.events.scalars(step, numbers)
         self._show(note=f"loss {console.number(logs[LOSS])}")
         log.info("%s", line, extra={"file_only": console.errors.is_terminal})
         if scores:

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.framework import config as tf_config
 
-from expkit import precision, startup, strategies
+from expkit import machine, precision, startup, strategies
 from expkit.budget import Budget
 from expkit.config.spec import Spec
 from expkit.data import DataInfo, Source
@@ -186,7 +186,7 @@ class Session:
             "workers": self.workers.count,
             "devices": self.devices,
             "precision": self.precision,
-            "threads": pool or startup.cores(),
+            "threads": pool or machine.cores(),
             "onednn": os.getenv("TF_ENABLE_ONEDNN_OPTS"),
         }
 

@@ -37,9 +37,9 @@ class Stepper:
         if session.prefers_xla and session.experiment.xla == "auto" and (obstacle := self._xla_obstacle()):
             log.info("XLA is off, since the step has an op that it lacks: %s", obstacle)
             self.step = TrainStep(session, update, xla=False)
-        self._block = graph(self._steps)
+        steps = graph(functools.partial(self._steps, self._iterator))
         try:
-            self.traced = self._block.get_concrete_function(self._iterator, *_arguments(first_step, 1, 1.0))
+            self.traced = steps.get_concrete_function(*_arguments(first_step, 1, 1.0))
         except RuntimeError as error:
             if not (session.prefers_xla and "merge_call" in str(error)):
                 raise
@@ -69,7 +69,7 @@ class Stepper:
     def run(self, step: int, count: int, rate_scale: float) -> dict[str, float]:
         """Takes the `count` steps after `step`, and returns the logs of the last, averaged over replicas."""
         with data.reading(self._session.train_source):
-            reached, values, self.gradients = self._block(self._iterator, *_arguments(step, count, rate_scale))
+            reached, values, self.gradients = self.traced(*_arguments(step, count, rate_scale))
             logs = dict(zip(self.names, values.numpy().tolist(), strict=True))
         if not np.isfinite(logs[LOSS]):
             raise RunError(

@@ -1,4 +1,6 @@
+import itertools
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from expkit.data import (
     reading,
     training_batches,
 )
+from expkit.data.cache import CachedSource
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
 from tests.data.batches import evaluate, train, unchanged
@@ -68,6 +71,33 @@ def test_epochs_are_fresh_permutations_fixed_by_seed_and_position(source):
 
 def test_a_late_start_does_not_replay_earlier_epochs(source):
     assert sorted(train(source, 1, first_step=10**10, batch_size=SIZE)["id"]) == list(range(SIZE))
+
+
+def test_files_are_read_ahead_of_training():
+    reached = threading.Event()
+    positions = itertools.count()
+
+    def read(index):
+        if next(positions) == 4 * 50:
+            reached.set()
+        return {"id": index}
+
+    context = tf.distribute.InputContext()
+    batches = iter(
+        training_batches(Reader(read), seed=0, batch_size=50, first_step=0, context=context, prepare=unchanged)
+    )
+    next(batches)
+    assert reached.wait(20)
+
+
+@pytest.mark.parametrize("base", [ArraySource, CachedSource])
+def test_a_subclass_may_count_on_one_batch_axis(base, tmp_path):
+    class Counted(base):
+        def load(self, reference):
+            return {"id": super().load(reference)["id"] + 1000 * tf.cast(tf.rank(reference), tf.int64)}
+
+    source = Counted({"id": np.arange(SIZE)} if base is ArraySource else Numbers(tmp_path, [SIZE]))
+    assert set(train(source, 3)["id"] // 1000) == {1}
 
 
 def test_indexed_order_matches_a_plain_splitmix_sort():
