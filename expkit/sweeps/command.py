@@ -28,7 +28,7 @@ def run(request: Request, plan: Plan) -> Result:
         expander = Expander(plan, experiment.COMPONENT, imported)
         space = Space(plan) if plan.sweep.search else None
         trials = expander.check(space.corners() if space else plan.points())
-        if plan.sweep.pruning and not _evaluates_while_training(trials[0]):
+        if plan.sweep.pruning and not all(map(_evaluates_while_training, trials)):
             raise UsageError("sweep.pruning needs scores during training: set Experiment.eval_every.")
         if request.mode == "check":
             return _check(trials, is_search=bool(space))
@@ -42,7 +42,7 @@ def run(request: Request, plan: Plan) -> Result:
             ledger = Ledger(request, folder)
             return _visit(ledger, {} if space else {t.name: t for t in map(ledger.recognise, trials)})
 
-        slurm = _launcher(trials[0], is_search=bool(space))
+        _check_launchers(trials, is_search=bool(space))
         with folder.sweeping():
             ledger = Ledger(request, folder)
             if ledger.record.trials and ledger.record.is_search != bool(space):
@@ -50,7 +50,7 @@ def run(request: Request, plan: Plan) -> Result:
             ledger.record.is_search = bool(space)
             ledger.record.metric, ledger.record.direction = plan.sweep.metric, plan.sweep.direction
             if not space:
-                return _train(ledger, [ledger.recognise(trial) for trial in trials], slurm)
+                return _train(ledger, [ledger.recognise(trial) for trial in trials])
             ledger.save()
             Search(expander, space, ledger).run(request.jobs)
             return ledger.conclude(list(ledger.record.trials))
@@ -69,11 +69,12 @@ def run_stored(request: Request, folder: RunDirectory) -> Result:
             trials.append(Trial(entry.name, entry.settings, checked))
     if request.mode == "check":
         return _check(trials, is_search=False)
+    _check_launchers(trials, is_search=False)
     with folder.sweeping():
-        return _train(Ledger(request, folder), trials, _launcher(trials[0], is_search=False))
+        return _train(Ledger(request, folder), trials)
 
 
-def _train(ledger: Ledger, trials: list[Trial], slurm: Slurm | None) -> Result:
+def _train(ledger: Ledger, trials: list[Trial]) -> Result:
     if len({trial.name for trial in trials}) < len(trials):
         trials = [dataclasses.replace(trial, name=f"{trial.name}-{trial.identity[:6]}") for trial in trials]
     unfinished = [trial for trial in trials if not ledger.is_finished(trial)]
@@ -83,15 +84,21 @@ def _train(ledger: Ledger, trials: list[Trial], slurm: Slurm | None) -> Result:
     console.log_to_file(ledger.folder.logs / "sweep.log")
     for trial in trials:
         ledger.describe_for_tensorboard(trial)
-    due = [jobs[trial.name] for trial in unfinished if trial.name not in busy]
+    due = [trial for trial in unfinished if trial.name not in busy]
     elsewhere = f", {len(busy)} running elsewhere" * bool(busy)
     log.info("%d trials: %d to run, %d finished%s.", len(trials), len(due), len(trials) - len(unfinished), elsewhere)
     signals.check()
-    if slurm and due:
-        at_once = ledger.request.jobs if ledger.request.jobs > 1 else None
-        slurm.launch_array(due, ledger.folder, at_once)
+    if due and due[0].spec.launchers:
+        _submit(ledger, [(trial.spec.launchers[0](), jobs[trial.name]) for trial in due])
         return {}
-    return _run_here(ledger, due, list(jobs))
+    return _run_here(ledger, [jobs[trial.name] for trial in due], list(jobs))
+
+
+def _submit(ledger: Ledger, jobs: list[tuple[Slurm, Job]]) -> None:
+    """The jobs of an array share their resources, so trials that ask for others get an array of their own."""
+    at_once = ledger.request.jobs if ledger.request.jobs > 1 else None
+    for slurm in {repr(slurm): slurm for slurm, _ in jobs}.values():
+        slurm.launch_array([job for own, job in jobs if repr(own) == repr(slurm)], ledger.folder, at_once)
 
 
 def _visit(ledger: Ledger, trials: dict[str, Trial]) -> Result:
@@ -131,13 +138,14 @@ def _check(trials: list[Trial], is_search: bool) -> Result:
         return preflight.check(checked)
 
 
-def _launcher(trial: Trial, is_search: bool) -> Slurm | None:
-    launchers = [factory() for factory in trial.spec.launchers]
+def _check_launchers(trials: list[Trial], is_search: bool) -> None:
+    launchers = [factory() for trial in trials for factory in trial.spec.launchers]
     if not all(isinstance(launcher, Slurm) for launcher in launchers):
         raise UsageError("A sweep runs each trial in one process. Use --jobs=N instead of local_workers.")
     if launchers and is_search:
         raise UsageError("A search chooses each trial from those before it, so it cannot be a job array. Use --jobs=N.")
-    return launchers[0] if launchers else None
+    if launchers and (local := [trial.name for trial in trials if not trial.spec.launchers]):
+        raise UsageError(f"Some trials have slurm settings, and {local[0]} has none. Include slurm.gin for all.")
 
 
 def _evaluates_while_training(trial: Trial) -> bool:

@@ -13,7 +13,7 @@ from expkit.config import syntax
 from expkit.errors import RunError, UsageError
 from expkit.launch.job import Job
 from expkit.request import Request
-from expkit.runs import provenance
+from expkit.runs import atomic, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -52,8 +52,7 @@ class Ledger:
         # Named by content, so that a queued job keeps its own when the sweep is launched again.
         config = Path("configs", f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.gin")
         if not (path := self.folder.path / config).exists() or path.read_text("utf-8") != text:
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(text, "utf-8")
+            atomic.write_text(path, text)
         self.record.trials[trial.name] = Entry(trial.name, trial.settings, config.as_posix(), trial.identity)
         request = self.request
         return Job(

@@ -2,8 +2,9 @@
 
 import pytest
 
-from expkit import UsageError, experiment
+from expkit import UsageError, experiment, run
 from expkit.config import modules, syntax
+from expkit.launch.slurm import Slurm
 from expkit.runs import naming
 from expkit.sweeps.plan import Plan
 from expkit.sweeps.search import Space
@@ -96,3 +97,18 @@ def test_a_wrong_sweep_is_refused(expand, text, message):
 def test_an_override_of_a_swept_setting_is_refused(expand):
     with pytest.raises(UsageError, match=r"LEARNING_RATE has no effect, since .*sweep.gin:2 sweeps it"):
         expand("sweep.grid = {'LEARNING_RATE': [1, 2]}", "LEARNING_RATE=3")
+
+
+def test_trials_are_submitted_with_their_own_slurm_settings(workdir, monkeypatch):
+    submitted = {}
+    monkeypatch.setattr("shutil.which", lambda program: program)
+    monkeypatch.setattr(Slurm, "launch_array", lambda self, jobs, *_: submitted.update({self.memory_gb: jobs}))
+    cases = "sweep.cases = [{'toy.width': 2}, {'toy.width': 4, 'slurm.memory_gb': 64}]"
+    with pytest.raises(UsageError, match="width=2 has none"):
+        run(TOY, cases, run_dir="sweep")
+    (workdir / "site.gin").write_text("slurm.memory_gb = 8")
+    run([TOY, "site.gin"], [cases, "sweep.seeds = 2"], run_dir="sweep")
+    assert {memory: [job.run_dir.name for job in jobs] for memory, jobs in submitted.items()} == {
+        8: ["width=2,seed=0", "width=2,seed=1"],
+        64: ["width=4,memory_gb=64,seed=0", "width=4,memory_gb=64,seed=1"],
+    }
