@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from expkit.trained import Trained, load, rebuild
     from expkit.training.actions import Action
 
+__version__ = "0.1.2"
+
 __all__ = [
     "Action",
     "Budget",

@@ -10,7 +10,7 @@ from expkit.experiments.medical.outputs import Output, require_known
 from expkit.losses import Loss
 from expkit.parameters import NonNegativeFloat
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Choice = Literal["balanced", "none"] | Sequence[NonNegativeFloat]
 ClassWeights = Literal["balanced", "none"] | Mapping[str, Choice] | None
@@ -39,7 +39,7 @@ def weigh(
         if losses[name].weigh_classes(weights):
             applied[name] = weights
         elif name not in chosen:
-            _log.warning("%s is not used for %r, whose loss takes no class weights.", _FILE, name)
+            log.warning("%s is not used for %r, whose loss takes no class weights.", _FILE, name)
         elif setting != "balanced":
             raise UsageError(f"{_SETTING} has no effect on {name!r}: {type(losses[name]).__name__} takes none.")
     if setting == "balanced" and not applied:

@@ -34,7 +34,7 @@ from expkit.registry import register
 from expkit.scores import MSE, Accuracy, Auc, Concordance, Dice, Score, Sensitivity, Specificity
 from expkit.task import Step, Task
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _LOSSES: dict[Kind, Callable[[], Loss]] = {"class": CrossEntropy, "mask": SoftDice, "survival": Cox, "values": L1}
 _SCORES: dict[Kind, Sequence[Callable[[], Score]]] = {
@@ -112,7 +112,7 @@ class Medical(Task):
         for output in self._outputs:
             weights = self._weighed.get(output.name)
             weighing = f", with class weights {[round(weight, 4) for weight in weights]}" if weights else ""
-            _log.info("Learning %s by %s%s.", output, type(self._losses[output.name]).__name__, weighing)
+            log.info("Learning %s by %s%s.", output, type(self._losses[output.name]).__name__, weighing)
 
     def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
         inputs, targets = self._augmented(batch, step.random)

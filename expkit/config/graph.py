@@ -107,10 +107,9 @@ class Graph:
             self.problems.append(f"{user.origin}: the macro {macro!r} is not defined.{suggest(macro.name, defined)}")
             return None
         if constants[0] is gin.REQUIRED:
-            example = "\"{}='...'\"" if str(user.key).endswith(("_DIR", "PRETRAINED")) else "{}=..."
             self.problems.append(
-                f"{user.origin}: {user.key} is required. Set it in a gin file or with "
-                f"--gin_bindings={example.format(user.key)}"
+                f"{user.origin}: {user.key} is required. Set it in a gin file, or with "
+                f"--gin_bindings=\"{user.key}='...'\". Only text and paths take the inner quotes."
             )
         return constants[0]
 

@@ -8,7 +8,7 @@ from expkit.data.catalog import SPLIT_NAMES, Catalog, Files
 from expkit.data.walk import composed, list_images
 from expkit.errors import UsageError
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Paths by their first folder, without it. Those in no folder are under "".
 _Tree = dict[str, list[str]]
@@ -29,7 +29,7 @@ def read_folders(root: Path, labels: bool) -> Catalog:
         splits = {"train": _files(root, "", tree, labels)}
     tables = [name for name in listing.others if "/" not in name and name.lower().endswith((".csv", ".tsv"))]
     if labels and tables:
-        _log.warning("%s is not read. If it holds the labels, give it as the path.", listing.root / min(tables))
+        log.warning("%s is not read. If it holds the labels, give it as the path.", listing.root / min(tables))
     return Catalog(root, splits)
 
 
@@ -58,7 +58,7 @@ def _split_folders(root: Path, tree: _Tree) -> dict[str, str]:
         if (twin := folders[SPLIT_NAMES[name.lower()]]) != name:
             raise UsageError(f"{root} has both {name} and {twin}, which name the same split. Move or rename one.")
     for name in others if folders else ():
-        _log.warning(
+        log.warning(
             "Leaving out %d image(s) that are in no split, such as %s.", len(tree[name]), root / name / tree[name][0]
         )
     return folders

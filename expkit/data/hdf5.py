@@ -24,7 +24,7 @@ from expkit.errors import UsageError, suggest
 from expkit.parameters import Operating, PositiveInt
 from expkit.registry import register
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SPLITS = ("train", "validation", "test")
 _HELD_OUT = "held_out"
@@ -63,7 +63,7 @@ def hdf5(
         )
     surveys = _survey_splits(path, split, separate)
     if cache == "auto" and _OVERHEAD * sum(found.size for found in surveys.values()) > memory_limit.available_bytes():
-        _log.info("%s does not fit in memory, so its files are read each time.", path)
+        log.info("%s does not fit in memory, so its files are read each time.", path)
         cache = False
 
     def source(name: str) -> Source:
@@ -76,7 +76,7 @@ def hdf5(
         return source(split)
     for folder in sorted(path.glob("*/")):
         if folder.name not in _SPLITS and any(file.suffix.lower() in SUFFIXES for file in folder.glob("*")):
-            _log.warning("%s is not evaluated: the held-out splits are named validation and test.", folder)
+            log.warning("%s is not evaluated: the held-out splits are named validation and test.", folder)
     return dict(zip(("", "test"), (source(name) for name in _SPLITS[1:] if name in surveys), strict=False))
 
 

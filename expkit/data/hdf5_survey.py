@@ -13,7 +13,7 @@ from expkit.data.hdf5_files import MISSING, Entry, Layout, opened
 from expkit.data.staging import state_of
 from expkit.errors import UsageError
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".hdf5", ".h5")
 _MOST_CLASSES = 256
@@ -100,7 +100,7 @@ def _survey(
     folder: Path, names: tuple[str, ...], others: tuple[str, ...], separate: tuple[str, ...], state: str
 ) -> Survey:
     if others:
-        _log.warning("Leaving out %d item(s) that are not .hdf5 files, such as %s.", len(others), folder / others[0])
+        log.warning("Leaving out %d item(s) that are not .hdf5 files, such as %s.", len(others), folder / others[0])
     found, digest = Survey(folder, names), hashlib.sha256()
     for name in names:
         with opened(folder / name) as file:

@@ -20,7 +20,7 @@ from expkit.data.source import DataInfo, Features, parallel_batches
 from expkit.data.walk import composed
 from expkit.errors import UsageError
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SAMPLED_FILES = 1024
 _SAMPLED_BYTES = 2**16
@@ -136,5 +136,5 @@ def readable(root: Path, files: Files, split: str, channels: int, size: images.S
         raise UsageError(f"No image of the split {split!r} is readable. {faults[0]}")
     if len(rows) < total:
         listed = "\n  ".join(filter(None, faults))
-        _log.warning("Skipping %d of the %d images in the split %r:\n  %s", total - len(rows), total, split, listed)
+        log.warning("Skipping %d of the %d images in the split %r:\n  %s", total - len(rows), total, split, listed)
     return files.select(rows)

@@ -17,7 +17,7 @@ from expkit.errors import UsageError, suggest
 from expkit.parameters import NonNegativeFloat, NonNegativeInt, Operating, PositiveInt, Range
 from expkit.registry import register
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _HeldOut = Annotated[float, Range(at_least=0, below=1)]
 _DEFAULT_VALIDATION = 0.2
@@ -77,7 +77,7 @@ def image_folder(
     def source(name: str) -> Source:
         files = readable(catalog.root, splits[name], name, channels, shape) if skip_unreadable else splits[name]
         if name == "train" and files.labels and (absent := sorted(set(names) - set(files.labels))):
-            _log.warning("%s has no training images of the class(es) %s.", path, ", ".join(absent))
+            log.warning("%s has no training images of the class(es) %s.", path, ", ".join(absent))
         return ImageFiles(catalog.root, files, names, channels, shape, int(cache_gib * 2**30), division)
 
     if split == "held_out":
@@ -179,11 +179,11 @@ def _digest(files: Files) -> str:
 def _scorable(path: Path, splits: dict[str, Files]) -> list[str]:
     present = [name for name in ("validation", "test") if name in splits]
     if not any(files.labels for files in splits.values()):
-        _log.info("The images in %s have no labels, so there is nothing to evaluate on.", path)
+        log.info("The images in %s have no labels, so there is nothing to evaluate on.", path)
     elif not present:
-        _log.info("%s has no validation or test split, so there is nothing to evaluate on.", path)
+        log.info("%s has no validation or test split, so there is nothing to evaluate on.", path)
     else:
         for name in present:
             if not splits[name].labels:
-                _log.info("The %s split of %s has no labels, so it is not evaluated.", name, path)
+                log.info("The %s split of %s has no labels, so it is not evaluated.", name, path)
     return [name for name in present if splits[name].labels]

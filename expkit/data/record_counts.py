@@ -6,20 +6,18 @@ import hashlib
 import json
 import logging
 import os
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from expkit.data import stamps
 from expkit.data.record_files import Survey, survey
 from expkit.errors import UsageError
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _FORMAT = 1
-# Some file systems keep times this coarsely, so a file changed so lately could change again and keep its time.
-_SETTLED_NS = 2 * 10**9
 
 
 def surveys(shards: Sequence[Path], schema: str, check: Callable[[Path, bytes], None]) -> list[Survey]:
@@ -51,13 +49,10 @@ def surveys(shards: Sequence[Path], schema: str, check: Callable[[Path, bytes], 
 
 
 def _stamp(shard: Path) -> list[int] | None:
-    """Returns numbers that any change to the file alters, or None while it is too new for its times to show one."""
     try:
-        status = shard.stat()
+        return stamps.stamp(shard.stat())
     except OSError as error:
         raise UsageError(f"{shard} cannot be read: {error.strerror}.") from None
-    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino] if settled else None
 
 
 def _file(name: str) -> Path:
@@ -83,4 +78,4 @@ def _write(name: str, entries: dict[str, Any]) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:
-        _log.info("Records will be counted at every start (%s). Set XDG_CACHE_HOME to a writable folder.", error)
+        log.info("Records will be counted at every start (%s). Set XDG_CACHE_HOME to a writable folder.", error)

@@ -13,7 +13,7 @@ from typing import IO
 
 from expkit.errors import UsageError, suggest
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SHARD = re.compile(r"(\.(records?|tfrec(ords?)?)(-\d+)?|-\d+-of-\d+)(\.gz)?$", re.IGNORECASE)
 _SIDE_FILES = (".json", ".geojson")
@@ -114,7 +114,7 @@ def _visible(folder: Path, pattern: str) -> list[Path]:
 
 def _mention_others(folder: Path, entries: set[Path]) -> None:
     if others := sorted(entry.name for entry in entries if entry.suffix.lower() not in _SIDE_FILES):
-        _log.warning("Leaving out %d name(s) in %s that are not those of shards: %s.", len(others), folder, others[:5])
+        log.warning("Leaving out %d name(s) in %s that are not those of shards: %s.", len(others), folder, others[:5])
 
 
 def _mention_gaps(path: Path, shards: list[Path]) -> None:
@@ -125,4 +125,4 @@ def _mention_gaps(path: Path, shards: list[Path]) -> None:
         span = max(numbers) + 1 - min(*numbers, 1)
         expected = max(span, *(int(match[3] or 0) for match in matches if match))
         if len(numbers) < expected:
-            _log.warning("By their numbers, %s should have %d shards, and it has %d.", path, expected, len(numbers))
+            log.warning("By their numbers, %s should have %d shards, and it has %d.", path, expected, len(numbers))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from expkit.errors import UsageError
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def state_of(folder: Path, names: Sequence[str]) -> str:
@@ -38,7 +38,7 @@ def stage(folder: Path, names: Sequence[str], scratch: str) -> Path:
     try:
         copy.mkdir(mode=0o700, parents=True, exist_ok=True)  # Scratch storage is shared, and scans are confidential.
         if wanted := [name for name in names if not _is_whole(copy / name, folder / name)]:
-            _log.info("Copying %d file(s) from %s to %s.", len(wanted), folder, copy)
+            log.info("Copying %d file(s) from %s to %s.", len(wanted), folder, copy)
         for name in wanted:
             draft = copy / f".{uuid.uuid4().hex}"
             try:

@@ -18,7 +18,7 @@ from expkit.parameters import DatasetFactory, Range
 from expkit.randomness import fold
 from expkit.registry import register
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Keeps the choice apart from every stream that a run draws from an equal Experiment.seed.
 _STREAM = 0x5AB5E7
@@ -51,7 +51,7 @@ def subset(
     with reading(whole):
         labels = whole.labels()
         chosen = _Subset(whole, _choose(labels, fraction, seed, equal_classes))
-    _log.info("Using %s of the %s labelled examples.", f"{chosen.info.examples:,}", f"{len(labels):,}")
+    log.info("Using %s of the %s labelled examples.", f"{chosen.info.examples:,}", f"{len(labels):,}")
     return chosen
 
 

@@ -19,7 +19,7 @@ from expkit.data.catalog import SPLIT_NAMES, Catalog, Files
 from expkit.data.walk import composed
 from expkit.errors import UsageError, suggest
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -134,7 +134,7 @@ def read_table(file: Path, columns: Columns, root: Path | None, labels: bool, re
     groups = table.column("group", columns.group)
     splits = _splits(table, table.column("split", columns.split))
     # A group column under an unusual heading is not found, and this line is where a user sees that.
-    _log.info("Columns of %s: %s.", file, ", ".join(f"{role} = {table.used.get(role)!r}" for role in _HEADINGS))
+    log.info("Columns of %s: %s.", file, ", ".join(f"{role} = {table.used.get(role)!r}" for role in _HEADINGS))
     _refuse_repeats(table)
     if groups:
         _refuse_shared_groups(table, groups, splits)

@@ -14,7 +14,7 @@ from expkit.data.source import Source
 from expkit.errors import UsageError, suggest
 from expkit.registry import register
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 TYPES, SHAPES = "output_types.json", "output_shape.json"
 
@@ -31,7 +31,7 @@ def tensor_records(
         like: A folder under `path` whose keys, types and bands the split must have, if that folder is present.
     """
     if like is not None and not (path / like).is_dir():
-        _log.info("%s is absent, so other splits are not compared with it.", path / like)
+        log.info("%s is absent, so other splits are not compared with it.", path / like)
         like = None
 
     def read(place: Path) -> Source:

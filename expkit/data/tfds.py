@@ -18,7 +18,7 @@ from expkit.errors import UsageError, suggest
 from expkit.parameters import Operating
 from expkit.registry import register
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SAMPLED_SHARDS = 8
 _SAMPLED_RECORDS = 32
@@ -97,7 +97,7 @@ class _Split(RecordSource):
                 specs["label"] = tf.TensorSpec([], tf.int32)
                 class_names = tuple(features[label_key].names)
             else:
-                _log.warning("%s has no labels (they are -1), so it is read as unlabelled data.", title)
+                log.warning("%s has no labels (they are -1), so it is read as unlabelled data.", title)
         fingerprint = _fingerprint(shards, sample, (image_key, label_key, class_names))
         self.info = DataInfo(sum(shard.examples for shard in shards), specs, class_names, fingerprint)
 

@@ -3,18 +3,16 @@
 import dataclasses
 import logging
 import os
-import time
 import unicodedata
 from pathlib import Path
 
 from expkit.data.images import SUFFIXES
+from expkit.data.stamps import stamp
 from expkit.errors import UsageError
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
-# Some file systems keep times this coarsely, so a folder changed so lately could change again and keep its time.
-_SETTLED_NS = 2 * 10**9
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,11 +22,11 @@ class Listing:
     root: Path
     images: list[str]
     others: list[str]
-    stamps: dict[str, tuple[int, int] | None]
+    stamps: dict[str, list[int] | None]
 
     def is_current(self) -> bool:
         try:
-            return all(stamp == _stamp(Path(folder).stat()) for folder, stamp in self.stamps.items())
+            return all(old and old == stamp(Path(folder).stat()) for folder, old in self.stamps.items())
         except OSError:
             return False
 
@@ -54,7 +52,7 @@ def list_images(root: Path) -> Listing:
         raise UsageError(f"Cannot list {error.filename}: {error.strerror}.") from None
     if listing.others:
         count, first = len(listing.others), min(listing.others)
-        _log.info("Leaving out %s file(s) in %s without an image's suffix, such as %s.", f"{count:,}", root, first)
+        log.info("Leaving out %s file(s) in %s without an image's suffix, such as %s.", f"{count:,}", root, first)
     if not listing.images:
         raise UsageError(f"{root} holds no images. Their names must end in one of {', '.join(SUFFIXES)}.")
     listing.images.sort(key=composed)
@@ -67,7 +65,7 @@ def _add_folder(listing: Listing, prefix: str, ancestors: frozenset[tuple[int, i
     status = folder.stat()
     if (identity := (status.st_dev, status.st_ino)) in ancestors:
         raise UsageError(f"{folder} links to a folder that contains it. Remove the link.")
-    listing.stamps[str(folder)] = _stamp(status) if time.time_ns() - status.st_ctime_ns > _SETTLED_NS else None
+    listing.stamps[str(folder)] = stamp(status)
     folders = []
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -84,7 +82,3 @@ def _add_folder(listing: Listing, prefix: str, ancestors: frozenset[tuple[int, i
                 listing.others.append(prefix + entry.name)
     for name in folders:
         _add_folder(listing, f"{prefix}{name}/", ancestors | {identity})
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_ino, status.st_ctime_ns

@@ -3,7 +3,6 @@
 import ast
 import collections
 import contextlib
-import fcntl
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -84,9 +83,9 @@ def explain(path: Path, error: Exception) -> str:
 
 def _take_record(run: Run, folder: RunDirectory) -> None:
     record, killed = Record.read(folder), False
-    if record.status == "running" and not _has_trainer(folder):
+    if record.status == "running" and not folder.has_trainer():
         record = Record.read(folder)  # The trainer may have ended, or another begun, since the first look.
-        killed = record.status == "running" and not _has_trainer(folder)
+        killed = record.status == "running" and not folder.has_trainer()
     if record.status not in get_args(Status) or not record.attempts:
         raise ValueError("it has no status")
     if not all(isinstance(s["value"], str) and "role" in s and "default" in s for s in record.settings.values()):
@@ -115,18 +114,6 @@ def _take_record(run: Run, folder: RunDirectory) -> None:
     )
     run.notes += [f"{key} was {old} until step {step}." for step, key, old in run.changes]
     run.code = repr(((attempts[-1].get("git") or {}).get("commit"), attempts[-1].get("modules")))
-
-
-def _has_trainer(folder: RunDirectory) -> bool:
-    """Unlike `RunDirectory.has_trainer`, this needs no right to write and makes no lock file."""
-    try:
-        with (folder.internal / "trainer.lock").open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return False
-    except OSError:  # It is held, or there is no telling, and then the record stands.
-        return True
-    return False
 
 
 def _add_history(rows: Rows, folder: RunDirectory, may_be_torn: bool) -> None:

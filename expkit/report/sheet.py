@@ -1,13 +1,10 @@
 """report.csv: a row for each run, with every digit."""
 
-import csv
-import io
-
 from expkit.report import differences, tables
 from expkit.report.comparison import Comparison
 from expkit.report.run import Run
 from expkit.report.seeds import Spread
-from expkit.spreadsheet import as_text
+from expkit.spreadsheet import as_text, csv_file
 
 
 def text(comparison: Comparison) -> str:
@@ -27,13 +24,8 @@ def text(comparison: Comparison) -> str:
     first = ["run", "status", "step", "total_steps", "group", *comparison.settings, *headline, "parent", "notes"]
     header = [column for column in dict.fromkeys([*first, *used]) if column in used]
 
-    # Without the byte order mark, Excel garbles names that are not ASCII.
-    stream = io.StringIO()
-    stream.write("\ufeff")
-    writer = csv.writer(stream)
-    writer.writerow(map(as_text, header))
-    writer.writerows([_cell(rows[run.name].get(column)) for column in header] for run in comparison.runs)
-    return stream.getvalue()
+    cells = ([_cell(rows[run.name].get(column)) for column in header] for run in comparison.runs)
+    return csv_file([map(as_text, header), *cells]).decode()
 
 
 def _values(comparison: Comparison, run: Run) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Where everything in a run directory is, and who may write there."""
 
 import contextlib
+import fcntl
 import os
 import re
 from collections.abc import Iterator
@@ -83,7 +84,10 @@ class RunDirectory:
 
     def lock(self, name: str) -> filelock.BaseFileLock:
         """Returns a lock between processes, which the operating system frees when its holder dies."""
-        return filelock.FileLock(self.internal / f"{name}.lock")
+        return filelock.FileLock(self._lock_file(name))
+
+    def _lock_file(self, name: str) -> Path:
+        return self.internal / f"{name}.lock"
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
@@ -117,13 +121,15 @@ class RunDirectory:
                 self.discard_if_unused()
 
     def has_trainer(self) -> bool:
-        if not self.internal.exists():
-            return False
+        """Needs no right to write. The lock is tried as a shared one, so that two who ask do not see each other."""
         try:
-            with self.lock("trainer").acquire(blocking=False):
-                return False
-        except filelock.Timeout:
+            with self._lock_file("trainer").open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # It is held, or there is no telling.
             return True
+        return False
 
     def watch(self, name: str) -> None:
         """Asks the trainer to keep checkpoints until the evaluation `name` has them. This outlives a kill."""

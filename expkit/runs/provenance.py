@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import expkit
 from expkit.config.modules import Module
 
 LAUNCHED_WITH = "EXPKIT_MODULES_AT_LAUNCH"
@@ -40,9 +41,11 @@ def hashes(modules: Sequence[Module]) -> dict[str, str]:
 
 
 def _version(package: str) -> str | None:
+    if package == "expkit":  # A checkout need not be installed, and may have been pulled since it was.
+        return expkit.__version__
     try:
         return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:  # A checkout runs without being installed.
+    except importlib.metadata.PackageNotFoundError:  # It goes by another name, such as tensorflow-cpu.
         return None
 
 

@@ -103,6 +103,7 @@ def test_tensorboard_has_curves_config_histograms_graph_and_profile(run):
 def test_the_run_directory_says_what_ran(run):
     attempt = load(run / "run.json")["attempts"][0]
     assert attempt["versions"]["tensorflow"] == tf.__version__
+    assert attempt["versions"]["expkit"] == expkit.__version__
     assert {"command", "host", "devices", "threads", "git", "parent"} <= set(attempt)
     assert "dropout" not in (run / "config.gin").read_text()
     assert "step 23/23" in (run / "logs/train.log").read_text()
