@@ -1,5 +1,7 @@
 """Imported once by the fork server, so that each test process starts with TensorFlow loaded."""
 
+import gc
+import importlib
 import os
 import runpy
 import sys
@@ -7,7 +9,12 @@ import sys
 from expkit import cli, startup
 
 startup.import_components()
-import expkit.modes  # noqa: E402, F401
+# What a run imports only when it needs it. Other tests start cold.
+for name in ("modes", "sweeps.command", "report", "prediction", "data.tfds_builders"):
+    importlib.import_module(f"expkit.{name}")
+for name in ("figure", "style", "backends.backend_agg"):
+    importlib.import_module(f"matplotlib.{name}")
+gc.freeze()
 
 
 def main(arguments, cwd, stdout, stderr, environment, setup):

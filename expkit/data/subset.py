@@ -12,7 +12,7 @@ from expkit.data.catalog import share
 from expkit.data.faults import reading
 from expkit.data.indexed import IndexedSource
 from expkit.data.order import permutations
-from expkit.data.source import Features, Source
+from expkit.data.source import Features, Source, untuned
 from expkit.errors import UsageError
 from expkit.parameters import DatasetFactory, Range
 from expkit.randomness import fold
@@ -73,7 +73,7 @@ class _Subset(IndexedSource):
         self._whole = whole
         kept, start = [], 0
         with tf.device("CPU:0"):
-            for references in whole.ordered(len(mask), _SCANNED_AT_ONCE):
+            for references in untuned(whole.ordered(len(mask), _SCANNED_AT_ONCE)):
                 kept.append(tf.gather(references, np.flatnonzero(mask[start : start + len(references)])))
                 start += len(references)
             self._references = tf.concat(kept, axis=0)

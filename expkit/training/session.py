@@ -20,7 +20,7 @@ from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.memory import Memory
 from expkit.task import Task
-from expkit.training import building
+from expkit.training import building, distribution
 from expkit.training.building import expect
 from expkit.training.checkpoint import Checkpoint, Variables
 from expkit.training.export import Exporter
@@ -169,13 +169,8 @@ class Session:
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.restore_weights(self.model, averaged=self.experiment.ema_decay is not None)
 
-    def distribute(self, batches: Callable[[tf.distribute.InputContext], tf.data.Dataset]) -> Iterable[Any]:
-        """Returns what `strategy.run` takes, from a function that gives one input pipeline's per-replica batches."""
-        on_cpu = all("CPU" in device for device in self.devices)
-        if on_cpu and self.replicas == 1:  # The strategy's own iterator would halve a small model's speed.
-            return batches(tf.distribute.InputContext())
-        options = tf.distribute.InputOptions(experimental_fetch_to_device=not on_cpu)
-        return self.strategy.distribute_datasets_from_function(batches, options)
+    def distribute(self, batches: distribution.Batches) -> Iterable[Any]:
+        return distribution.distribute(self.strategy, batches)
 
     def describe(self) -> dict[str, Any]:
         """Returns what, besides the config, decides the last bits of a result."""
