@@ -19,7 +19,7 @@ def main() -> None:
     contests = training.CONTESTS | views.CONTESTS | reading.CONTESTS | saving.CONTESTS | running.CONTESTS
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"By default all of: {', '.join(contests)}.")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(contests):
         parser.error(f"There is no {min(unknown)}. Choose from {', '.join(contests)}.")

@@ -57,6 +57,7 @@ class Contest:
     Attributes:
         unit: One that ends in '/s' is better when higher, and any other when lower.
         warms_up: Each contender's first measurement is thrown away.
+        turns: In a round. Short ones are noisy, and cheap to repeat.
     """
 
     work: str
@@ -65,10 +66,11 @@ class Contest:
     baselines: Sequence[Baseline]
     prepare: Callable[[Path], object] | None = None
     warms_up: bool = True
+    turns: int = 1
 
     def rows(self, rounds: int, stock_environment: Mapping[str, str]) -> list[list[str]]:
         """Returns, for each baseline, the medians of both sides and of their ratio, the range, and the verdict."""
-        ours, *others = self._measure(rounds, stock_environment)
+        ours, *others = self._measure(rounds * self.turns, stock_environment)
         rows = []
         for baseline, theirs in zip(self.baselines, others, strict=True):
             ratios = [own / other for own, other in zip(ours, theirs, strict=True)]

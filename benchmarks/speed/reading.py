@@ -36,10 +36,11 @@ def _contest(
 ) -> Contest:
     name, reader, target = theirs
     own, other = (functools.partial(_draw, read, batch, count) for read in (ours, reader))
-    return Contest(work, "examples/s", own, [Baseline(name, other, target)], write)
+    return Contest(work, "examples/s", own, [Baseline(name, other, target)], write, turns=3)
 
 
 def _batches(source: data.Source, batch_size: int) -> tf.data.Dataset:
+    tf.config.experimental.enable_op_determinism()  # As in a run: it lets TensorFlow rewrite the pipeline.
     context = tf.distribute.InputContext()
     return data.training_batches(
         source, seed=0, batch_size=batch_size, first_step=0, context=context, prepare=lambda example, *_: example

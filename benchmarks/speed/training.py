@@ -147,6 +147,7 @@ CONTESTS = {
             ),
         ],
         functools.partial(samples.write_arrays, shape=(8, 8, 1), examples=MLP_BATCH * MLP_LAP),
+        turns=5,
     ),
     "simclr": Contest(
         "SimCLR ResNet-18, 32 px",

@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+import keras
 import tensorflow as tf
 
 from benchmarks.speed import samples, usual
@@ -21,6 +22,8 @@ def _ours(
     source: Source, lap: Lap, side: int, strength: float, blur: bool, batch_size: int, count: int, whole: bool = True
 ) -> None:
     """Unless `whole`, leaves out what runs inside the step, and so on the accelerator if there is one."""
+    keras.utils.set_random_seed(0)
+    tf.config.experimental.enable_op_determinism()  # As in a run.
     task = SimCLR(convnet, functools.partial(SimclrViews, jitter_strength=strength, blur_probability=0.5 * blur), side)
     task.build(source.info)
     context = tf.distribute.InputContext()
@@ -81,6 +84,7 @@ CONTESTS = {
         _small,
         [Baseline("`tf.image` per example", _usual_small, 2)],
         functools.partial(samples.write_arrays, shape=(32, 32, 3), examples=10_000),
+        turns=3,
     ),
     "views224": Contest(
         "SimCLR's views, 224 px from JPEG",
@@ -88,6 +92,7 @@ CONTESTS = {
         _large,
         [Baseline("`tf.image` per example", _usual_large, 1)],
         _write_photos,
+        turns=3,
     ),
     "host224": Contest(
         "The host's share of those views, given a GPU",
@@ -95,5 +100,6 @@ CONTESTS = {
         functools.partial(_large, whole=False),
         [Baseline("`tf.image` per example", _usual_large, None)],
         _write_photos,
+        turns=3,
     ),
 }

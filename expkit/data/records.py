@@ -129,8 +129,10 @@ class RecordSource(Source):
             require(found == expected, tf.strings.join(words, " "))
             return batch
 
-        # The empty group exposes a file that ends early, just after a full group.
-        groups = self.records(path).batch(group).concatenate(tf.data.Dataset.from_tensors(tf.zeros([0], tf.string)))
+        # The empty group exposes a file that ends early, just after a full group. Not `from_tensors`, for whose sake
+        # op determinism would take every thread and all reading ahead out of the pipeline.
+        empty = tf.data.Dataset.from_tensor_slices(tf.zeros([1, 0], tf.string))
+        groups = self.records(path).batch(group).concatenate(empty)
         return groups.enumerate().map(check).unbatch().skip(start).take(examples)
 
 

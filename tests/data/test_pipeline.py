@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import config as tf_config
 
 from expkit.data import (
     ArraySource,
@@ -73,21 +74,26 @@ def test_a_late_start_does_not_replay_earlier_epochs(source):
     assert sorted(train(source, 1, first_step=10**10, batch_size=SIZE)["id"]) == list(range(SIZE))
 
 
-def test_files_are_read_ahead_of_training():
-    reached = threading.Event()
-    positions = itertools.count()
+@pytest.mark.parametrize("kind", ["reader", "records"])
+def test_files_are_read_ahead_of_training_although_ops_are_deterministic(kind, tmp_path, request):
+    request.addfinalizer(tf_config.disable_op_determinism)
+    tf.config.experimental.enable_op_determinism()  # As in a run. One stateful op then makes all of it sequential.
+    reached, positions = threading.Event(), itertools.count()
 
-    def read(index):
+    def note(index):
         if next(positions) == 4 * 50:
             reached.set()
-        return {"id": index}
+        return index
 
+    source = Reader() if kind == "reader" else Numbers(tmp_path, [48, 55])
+    load = source.load
+    source.load = lambda reference: {
+        "id": tf.reshape(tf.numpy_function(note, [load(reference)["id"]], tf.int64, False), [])
+    }
     context = tf.distribute.InputContext()
-    batches = iter(
-        training_batches(Reader(read), seed=0, batch_size=50, first_step=0, context=context, prepare=unchanged)
-    )
+    batches = iter(training_batches(source, seed=0, batch_size=50, first_step=0, context=context, prepare=unchanged))
     next(batches)
-    assert reached.wait(20)
+    assert reached.wait(10)
 
 
 @pytest.mark.parametrize("base", [ArraySource, CachedSource])
