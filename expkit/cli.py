@@ -32,8 +32,8 @@ def _define_flags() -> flags.FlagValues:
     # Not absl's global flags, where a module that a gin file imports may define the same names.
     values = flags.FlagValues()
     own: dict[str, Any] = {"flag_values": values, "module_name": "flags"}
-    flags.DEFINE_multi_string("gin_file", [], "A path, or the name of a shipped config.", **own)
-    flags.DEFINE_multi_string("gin_bindings", [], "An override, applied after the files.", **own)
+    flags.DEFINE_multi_string("gin_file", [], "A path, or the name of a shipped config", **own)
+    flags.DEFINE_multi_string("gin_bindings", [], "An override, applied after the files", **own)
     flags.DEFINE_string("mode", "train_then_eval", _MODES, **own)
     flags.DEFINE_string(
         "run_dir",
@@ -66,7 +66,7 @@ def _run(arguments: Sequence[str]) -> None:
     values = _define_flags()
     _parse(values, arguments)
     if values.help:
-        print(_USAGE + values.module_help("flags"))
+        console.show(_USAGE + values.module_help("flags"))
         return
     runner.run(
         values.gin_file,

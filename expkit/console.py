@@ -4,10 +4,12 @@ import contextlib
 import functools
 import logging
 import logging.handlers
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import rich.console
 import rich.progress
@@ -17,10 +19,28 @@ from expkit.errors import ExpkitError, Preempted
 
 log = logging.getLogger("expkit")
 
+
+class _Console(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        _discard(self.file)
+
+
+def _discard(stream: IO[str]) -> None:
+    """A run outlives its reader: Ctrl-C also ends a `tee`, and the run has yet to save."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def show(text: str) -> None:
+    """Prints an outcome on the standard output, if anything still reads that."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        _discard(sys.stdout)
+
+
 # Without markup, since paths and names come from users; without wrapping, so that they can be copied.
-_new_console = functools.partial(
-    rich.console.Console, stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
-)
+_new_console = functools.partial(_Console, stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 errors = _new_console()
 
 

@@ -68,7 +68,7 @@ def _dispatch(request: Request) -> Result:
         source = request.source()
         startup.import_components()
         with modules.imported(source.imports):
-            print(listing.text())
+            console.show(listing.text())
         return {}
     if request.mode == "report":
         from expkit import report
@@ -176,5 +176,5 @@ def _present(result: Result, directory: RunDirectory) -> Result:
     if "curves" in rows:
         rows["curves"] = shlex.join(["tensorboard", "--logdir", rows["curves"]])
     figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
-    print(f"\nResult\n{figures}\n\nFiles\n{console.columns(rows)}", flush=True)
+    console.show(f"\nResult\n{figures}\n\nFiles\n{console.columns(rows)}")
     return result

@@ -81,13 +81,17 @@ def leave_on_second_interrupt() -> None:
     announcer.setblocking(False)
     signal.set_wakeup_fd(announcer.detach())
 
+    def tell(text: bytes) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(2, text)
+
     def listen() -> None:
         while listener.recv(1)[0] != signal.SIGINT:
             pass
-        os.write(2, b"\nStopping once the state is saved. Press Ctrl-C again to leave at once.\n")
+        tell(b"\nStopping once the state is saved. Press Ctrl-C again to leave at once.\n")
         while listener.recv(1)[0] != signal.SIGINT:
             pass
-        os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # The progress bar has hidden the cursor.
+        tell(b"\x1b[?25h\n" if os.isatty(2) else b"")  # The progress bar has hidden the cursor.
         os._exit(ABORTED)
 
     threading.Thread(target=listen, daemon=True).start()

@@ -1,5 +1,6 @@
 """Loads TensorFlow and the built-in components, late and quietly."""
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -62,6 +63,17 @@ def load() -> None:
     import_components()
     with _filtered_stderr():
         importlib.import_module("tensorflow").config.list_physical_devices()
+    atexit.register(_close_pipelines)
+
+
+def _close_pipelines() -> None:
+    """Frees the iterators that runs have left, while their threads can still finish a read in Python.
+
+    A moment later Python ends every thread that calls it, and freeing an iterator would wait for those for ever.
+    """
+    for name in ("last_exc", "last_value", "last_traceback"):  # An uncaught error holds the frames of its run.
+        vars(sys).pop(name, None)
+    gc.collect()
 
 
 def runtime_started() -> bool:

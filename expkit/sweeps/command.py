@@ -131,7 +131,7 @@ def _run_here(ledger: Ledger, jobs: list[Job], names: list[str]) -> Result:
 
 def _check(trials: list[Trial], is_search: bool) -> Result:
     rows = {trial.name: "  ".join(f"{key} = {text}" for key, text in trial.settings.items()) for trial in trials}
-    print(f"{len(trials)} {'corners of the search' if is_search else 'trials'}\n{console.columns(rows)}", flush=True)
+    console.show(f"{len(trials)} {'corners of the search' if is_search else 'trials'}\n{console.columns(rows)}")
     log.info("Every config is valid. Trying %s.", trials[0].name)
     source = syntax.read([], [trials[0].spec.text(defaults=False)])
     with spec.load(source, experiment.COMPONENT) as checked:

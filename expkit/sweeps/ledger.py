@@ -98,7 +98,7 @@ class Ledger:
         lines = {
             name: f"{self._status(name)}  {console.inline(self._shown(result))}" for name, result in results.items()
         }
-        print(f"\nTrials\n{console.columns(lines)}\n\nCompare them with: {self._report_command()}", flush=True)
+        console.show(f"\nTrials\n{console.columns(lines)}\n\nCompare them with: {self._report_command()}")
         if self._failures:
             listed = "".join(f"\n  {name}: {why}" for name, why in self._failures.items())
             raise RunError(f"{len(self._failures)} of {len(names)} trials failed:{listed}")

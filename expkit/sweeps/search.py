@@ -31,7 +31,7 @@ class Space:
         try:
             import optuna
         except ImportError:
-            raise UsageError("sweep.search needs Optuna. Install expkit with its extra `search`.") from None
+            raise UsageError("sweep.search needs the extra `search`, or: pip install optuna") from None
         self.optuna = optuna
         self._choices: dict[str, dict[str, Any]] = {}
         self.distributions: dict[str, Any] = {}
