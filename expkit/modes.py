@@ -8,7 +8,7 @@ from expkit.config.spec import Spec
 from expkit.errors import UsageError
 from expkit.launch.job import Job
 from expkit.request import Request
-from expkit.runs import atomic, checkpoints
+from expkit.runs import atomic, checkpoints, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -41,6 +41,7 @@ def _lead(request: Request, trainer: Trainer, evaluates: bool) -> Result:
     session.workers.from_chief(follower.FINISHED if trainer.is_finished() else trainer.step or follower.FRESH)
     if trainer.is_finished():
         log.info("This run is complete at step %d, so there is nothing to train.", trainer.step)
+        provenance.edits(run, session.spec.modules)
         with run.lock("export"):
             atomic.recover(run.export)
         if not run.saved_model.exists():
@@ -93,7 +94,9 @@ def _evaluate_last_step(trainer: Trainer, spec: Spec, run: RunDirectory) -> Resu
 def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
     """Evaluates the checkpoint that was asked for, or else watches the run."""
     folder = checkpoints.find(run, request.checkpoint) if request.checkpoint else None
-    with Scorer(spec, run) as scorer:
+    edits = provenance.edits(run, spec.modules)
+    # Only a checkpoint that is asked for is scored again, and other code must not replace the run's own result.
+    with Scorer(spec, run, edits=edits if folder else ()) as scorer:
         console.log_to_file(run.logs / "eval.log")
         if not folder:
             return watcher.watch(run, scorer, request.eval_timeout)
@@ -104,6 +107,7 @@ def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
 def export(request: Request, spec: Spec, run: RunDirectory) -> Result:
     """Exports a checkpoint to export/saved_model."""
     checkpoint = Checkpoint.read(checkpoints.find(run, request.checkpoint or "latest"), WEIGHTS)
+    provenance.edits(run, spec.modules)
     session = Session.restored(spec, checkpoint, on_cpu=True)
     with run.lock("export"):
         session.exporter.write(run.saved_model, checkpoint.step)

@@ -15,7 +15,7 @@ from expkit import experiment, startup
 from expkit.config import gin_state, spec, syntax
 from expkit.data import DataInfo
 from expkit.errors import UsageError
-from expkit.runs import checkpoints
+from expkit.runs import checkpoints, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.task import Task
@@ -32,6 +32,7 @@ class Trained:
         model: The Keras model that the task built. It takes what the task gives it, not raw data: see `predict`.
         data: Describes the training set, class names included.
         blueprint: A JSON value from which `rebuild` makes the same architecture without the run.
+        run_is_complete: False while its training is under way, stopped or failed.
     """
 
     task: Task
@@ -41,6 +42,7 @@ class Trained:
     run_dir: Path
     run_id: str
     blueprint: dict[str, Any] = dataclasses.field(repr=False)
+    run_is_complete: bool = True
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -79,9 +81,10 @@ def restore(run: RunDirectory, checkpoint: str, config: str) -> Trained:
     """Is `load` with the text of another config."""
     stored = Checkpoint.read(checkpoints.find(run, checkpoint), WEIGHTS)
     blueprint = {"config": config, "data": data_to_json(stored.data), "memory": stored.memory}
-    task, model, averages = _build(blueprint)
+    task, model, averages = _build(blueprint, run)
     stored.restore_weights(model, averages)
-    return Trained(task, model, stored.data, stored.step, run.path, Record.read(run).id, blueprint)
+    record = Record.read(run)
+    return Trained(task, model, stored.data, stored.step, run.path, record.id, blueprint, record.status == "completed")
 
 
 def rebuild(blueprint: dict[str, Any]) -> tuple[Task, keras.Model]:
@@ -89,9 +92,11 @@ def rebuild(blueprint: dict[str, Any]) -> tuple[Task, keras.Model]:
     return _build(blueprint)[:2]
 
 
-def _build(blueprint: dict[str, Any]) -> tuple[Task, keras.Model, bool]:
+def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[Task, keras.Model, bool]:
     startup.import_components()
     with gin_state.suspended(), spec.load(syntax.read([], [blueprint["config"]]), experiment.COMPONENT) as checked:
+        if run:
+            provenance.edits(run, checked.modules)
         # Keras seeds its initialisers from Python's generator. A task that builds a parent's model within its own
         # must get the same initial values whether or not the parent's blueprint was already known.
         state = random.getstate()

@@ -147,6 +147,55 @@ def test_a_cold_start_prints_only_the_log_and_real_warnings(workdir):
     assert process.stdout.startswith("\nResult\n")
 
 
+def test_a_run_outlives_the_reader_of_its_output(cli, workdir):
+    closed = """
+        import os, sys
+        reader, writer = os.pipe()
+        os.close(reader)
+        sys.stdout, sys.stderr = (open(os.dup2(writer, number), "w") for number in (1, 2))
+    """
+    cli(*toy(SHORT, mode="train_then_eval"), setup=closed)
+    assert (workdir / "run/result_2.json").exists()
+
+
+SLOW_READER = """
+import time, tensorflow as tf, expkit, expkit.data
+
+@expkit.register("dataset", "slow")
+class Slow(expkit.data.IndexedSource):
+    info = expkit.DataInfo(50, {"point": tf.TensorSpec([4]), "label": tf.TensorSpec([], tf.int32)})
+
+    def read(self, index):
+        for _ in range(50):
+            time.sleep(0.001)
+        return {"point": [float("nan")] * 4, "label": 0}
+"""
+
+
+def test_the_process_ends_although_files_are_still_being_read(workdir):
+    (workdir / "slow.py").write_text(SLOW_READER)
+    process = cold(*toy("import slow", "Experiment.train_data=@dataset.slow"), cwd=workdir)
+    assert process.returncode == 1
+    assert "The loss is nan at step 1" in process.stderr
+
+
+def test_edited_code_is_named_and_leaves_the_result_alone(cli, workdir):
+    code = "import expkit\nfrom tests.toy import Toy\n@expkit.register('task', 'own')\nclass Own(Toy):\n    pass\n"
+    (workdir / "own.py").write_text(code)
+    command = toy(SHORT, "import own", "Experiment.task=@task.own", mode="train_then_eval")
+    assert "been edited" not in cli(*command).stderr
+    result = (workdir / "run/result_2.json").read_text()
+    (workdir / "own.py").write_text(
+        f"{code}    def evaluate(self, model, batch, rng):\n        return {{'x': batch['label']}}"
+    )
+    for flags in (command, ["--mode=export"], ["--mode=eval", "--checkpoint=latest"]):
+        printed = cli(*flags, "--run_dir=run").stderr
+        assert "The code of own has been edited" in printed
+        assert "cuInit" not in printed
+    assert (workdir / "run/result_2.json").read_text() == result
+    assert "eval/x" in next(workdir.glob("run/evals/*/result_2.json")).read_text()
+
+
 def test_start_up_output_is_dropped_only_if_every_start_prints_it():
     noise = "I0000 00:00:1 port.cc:153] oneDNN custom operations are on.\nTo turn them off, set a variable.\n"
     driver = "E0000 00:00:1 cuda_platform.cc:52] failed call to cuInit: UNKNOWN ERROR (303)"

@@ -64,7 +64,7 @@ class ImageTask(Task):
             )
         height, width = self._image_size or default_size or spec.shape[:2]
         if height is None or width is None:
-            raise UsageError(f"{self.selector}.image_size must be set, because the images differ in size.")
+            raise UsageError(f"{self.selector}.image_size must be set, because the images may differ in size.")
         self._size = (height, width)
         return keras.Input((height, width, spec.shape[2]), name="image")
 

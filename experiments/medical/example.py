@@ -76,7 +76,7 @@ def main(arguments: list[str]) -> str | None:
             return f"{folder} is not empty. Name a new folder."
         write(folder)
     except ModuleNotFoundError as error:
-        return f"{error}. The example needs scikit-image, which expkit's extra 'examples' installs."
+        return f"{error}. The example needs the extra `examples`, or: pip install scikit-image"
     except OSError as error:
         return f"{folder} could not be written: {error}"
     print(f"Wrote {len(list(folder.glob('*/*.hdf5')))} patches to {folder}.")

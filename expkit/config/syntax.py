@@ -173,4 +173,5 @@ def _advice(line: str, is_flag: bool) -> str:
     if value[0] in "[({":
         return "\nText inside brackets needs quotes too, as in ['a', 'b']."
     quoted = f'--gin_bindings="{key}={value!r}"' if is_flag else f"{key} = {value!r}"
-    return f"\nText needs quotes{' of its own, inside those of the shell' * is_flag}: {quoted}"
+    component = "\nA component needs an @ instead, as in @optimizer.adam." * bool(re.fullmatch(r"\w+(\.\w+)?", value))
+    return f"\nText needs quotes{' of its own, inside those of the shell' * is_flag}: {quoted}{component}"

@@ -1,6 +1,7 @@
 """Learning rates as pure functions of the step, so that a resumed run needs no state for them."""
 
 import itertools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -11,6 +12,8 @@ from expkit.budget import Budget
 from expkit.errors import UsageError
 from expkit.parameters import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from expkit.registry import register
+
+log = logging.getLogger(__name__)
 
 # From the int64 count of steps already taken to the float32 rate of the next one.
 Schedule = Callable[[tf.Tensor], tf.Tensor]
@@ -39,6 +42,8 @@ def warmup_cosine(
     peak = learning_rate * {"none": 1, "linear": budget.batch_size / 256, "sqrt": math.sqrt(budget.batch_size)}[scaling]
     total = max(budget.total_steps, 1)
     warmup = min(budget.steps(warmup_epochs), total - 1)
+    if 0 < budget.total_steps <= budget.steps(warmup_epochs):
+        log.info("The run is no longer than its warm-up of %g epoch(s), so the rate only rises.", warmup_epochs)
 
     def rate(step: tf.Tensor) -> tf.Tensor:
         rise = tf.cast(step, tf.float32) / max(warmup, 1)

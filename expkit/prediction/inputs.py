@@ -27,10 +27,7 @@ class ImageInputs:
     def __init__(self, trained: Trained, root: Path, files: list[str], paths: list[str]) -> None:
         self._trained, self._root, self._files = trained, root, files
         self.paths, self.count = paths, len(paths)
-        self._name, *more = trained.inputs
-        spec = trained.data.features.get(self._name)
-        if more or spec is None or spec.dtype != tf.uint8 or spec.shape.rank != 3 or spec.shape[2] not in (1, 3):
-            raise UsageError(f"This model takes {_describe(trained)}, not image files. Give arrays in an .npz file.")
+        self._name, spec = _image_input(trained)
         height, width, self._channels = spec.shape
         self._size = (height, width) if height and width else None
 
@@ -105,6 +102,7 @@ class ArrayInputs:
 def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs:
     """Returns the examples at `path`. Their `paths` are relative to a folder, or as a table spells them."""
     if path.is_dir():
+        _image_input(trained)  # First, since a folder of other files would be told to hold images.
         listing = list_images(path)
         return ImageInputs(trained, listing.root, listing.images, listing.images)
     if path.suffix.lower() in (".npz", ".npy"):
@@ -114,6 +112,14 @@ def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs:
         table.require_files()
         return ImageInputs(trained, table.root, table.paths, table.written)
     return ImageInputs(trained, path.parent, [path.name], [path.name])
+
+
+def _image_input(trained: Trained) -> tuple[str, tf.TensorSpec]:
+    name, *more = trained.inputs
+    spec = trained.data.features.get(name)
+    if more or spec is None or spec.dtype != tf.uint8 or spec.shape.rank != 3 or spec.shape[2] not in (1, 3):
+        raise UsageError(f"This model takes {_describe(trained)}, not image files. Give arrays in an .npz file.")
+    return name, spec
 
 
 def _predict(trained: Trained, batch: Arrays) -> Arrays:

@@ -29,7 +29,7 @@ def find(run: RunDirectory, choice: str) -> Path:
     best = best_step(run)
     if choice == "best":
         if best is None:
-            raise UsageError(f"{run} has no best checkpoint. One is kept by @action.keep_best in Experiment.actions.")
+            raise UsageError(f"{run} has no best checkpoint. One is kept if @action.keep_best is among its actions.")
         return run.best / "checkpoint"
     if not have:
         raise UsageError(f"{run} has no checkpoint yet.")

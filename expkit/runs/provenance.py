@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import logging
 import os
 import platform
 import socket
@@ -13,6 +14,12 @@ from typing import Any
 
 import expkit
 from expkit.config.modules import Module
+from expkit.config.settings import Change
+from expkit.parameters import Role
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+
+log = logging.getLogger(__name__)
 
 LAUNCHED_WITH = "EXPKIT_MODULES_AT_LAUNCH"
 
@@ -38,6 +45,18 @@ def describe(modules: Sequence[Module]) -> dict[str, Any]:
 
 def hashes(modules: Sequence[Module]) -> dict[str, str]:
     return {module.name: module.sha256 for module in modules if module.folder}
+
+
+def edits(run: RunDirectory, modules: Sequence[Module]) -> list[Change]:
+    """Returns the user's modules that have been edited since the run was last trained, and warns of them."""
+    trained = next(reversed(Record.read(run).attempts), {}).get("modules") or {}
+    edited = {name: digest for name, digest in hashes(modules).items() if trained.get(name, digest) != digest}
+    if edited:
+        log.warning(
+            "The code of %s has been edited since %s was trained, so its weights may no longer fit the model.",
+            *(", ".join(edited), run),
+        )
+    return [Change(f"code of {name}", trained[name][:8], digest[:8], Role.TRAINING) for name, digest in edited.items()]
 
 
 def _version(package: str) -> str | None:

@@ -16,6 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from expkit import startup
 from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
 from expkit.memory import Memory
@@ -93,6 +94,7 @@ class Checkpoint:
     @classmethod
     def read(cls, folder: Path, groups: Sequence[str] | None = None) -> "Checkpoint":
         """Reads all groups, or those named, and verifies their checksums. Raises Damaged."""
+        startup.load()  # This may be the first op, which would print what TensorFlow says of absent GPUs.
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             record.check_format(manifest["format_version"], str(folder))

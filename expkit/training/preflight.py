@@ -4,6 +4,7 @@ import logging
 import tempfile
 from pathlib import Path
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -45,7 +46,7 @@ def check(spec: Spec) -> Result:
         log.info("Exported and loaded again: %s -> %s", _shapes(inputs), _shapes(outputs))
 
         pause = whole.step // 2
-        _train(spec, Path(scratch, "interrupted"), pause)
+        _mention_still_averages(_train(spec, Path(scratch, "interrupted"), pause), whole)
         resumed = _train(spec, Path(scratch, "interrupted"), whole.step)
         differences = [_differing(trained, _values(resumed)), "the logs" * (whole.state != resumed.state)]
         if any(differences) or audit.stateful_random_ops(whole.stepper.traced):
@@ -67,6 +68,22 @@ def _train(spec: Spec, folder: Path, last_step: int) -> Loop:
         loop = trainer.prepare(will_evaluate=True)
         trainer.train(loop, min(last_step, trainer.session.budget.total_steps))
     return loop
+
+
+def _mention_still_averages(earlier: Loop, later: Loop) -> None:
+    first, last = (
+        [
+            layer.moving_variance.numpy()
+            for layer in loop.session.model._flatten_layers()
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        ]
+        for loop in (earlier, later)
+    )
+    if first and earlier.step < later.step and all(map(np.array_equal, first, last)):
+        log.warning(
+            "Batch normalisation never updates its averages. Does %s.loss call the model with training=True?",
+            type(later.session.task).__name__,
+        )
 
 
 def _describe(session: Session) -> str:

@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Mapping
 
+import numpy as np
+
 from expkit.errors import UsageError
-from expkit.training import audit
+from expkit.training import audit, replica
 from expkit.training.actions import Action, check_metrics
 from expkit.training.cadence import Cadence
 from expkit.training.evaluation import Evaluator
@@ -25,7 +27,7 @@ def rehearse(
     """Evaluates one batch, and checks the actions' metrics, the bindings and the traced step. No weight changes."""
     spec = session.spec
     needs_scores = will_evaluate or cadence.eval_every or actions or spec.unconsumed()
-    scores = evaluator.sample() if needs_scores else {}
+    scores = _sample(session, evaluator) if needs_scores else {}
     check_metrics(actions, [*stepper.names, *scores])
     for name, action in actions.items():
         if action.metric in scores and not cadence.eval_every and not action.follows_watcher:
@@ -46,3 +48,17 @@ def rehearse(
     session.workers.check_signals()
     if ops := audit.stateful_random_ops(stepper.traced):
         log.warning("The step uses %s, so a resume will not repeat it exactly. %s", ", ".join(ops), audit.USE_RANDOM)
+
+
+def _sample(session: Session, evaluator: Evaluator) -> dict[str, float]:
+    statistics = [variable for variable in session.model.non_trainable_variables if not replica.is_seed_state(variable)]
+    before = [variable.value.read_value() for variable in statistics]
+    scores = evaluator.sample()
+    pairs = zip(statistics, before, strict=True)
+    if altered := [new.path for new, old in pairs if not np.array_equal(new.numpy(), old)]:
+        log.warning(
+            "%s.evaluate changes the model (%s), so its scores depend on the batches, and training on when it is "
+            "evaluated. Call the model with training=False.",
+            *(type(session.task).__name__, altered[0]),
+        )
+    return scores

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from expkit import console
@@ -34,15 +35,17 @@ class Scorer(contextlib.ExitStack):
     """Scores a run's checkpoints under `spec`. Use it as a context manager.
 
     Where `spec` differs from the run's own config in anything that could change a score, the results go to a folder
-    of their own under evals/, with that config.
+    of their own under evals/, with that config. So they do given `edits`, to the code.
     """
 
-    def __init__(self, spec: Spec, run: RunDirectory, session: Session | None = None) -> None:
+    def __init__(
+        self, spec: Spec, run: RunDirectory, session: Session | None = None, edits: Sequence[settings.Change] = ()
+    ) -> None:
         super().__init__()
         if not (session.eval_sources if session else spec.root.arguments["eval_data"].value):
             raise NothingToEvaluate
         self._spec, self._run, self._session = spec, run, session
-        self._overrides = settings.changes(Record.read(run).settings, spec.settings, Role.EVALUATION)
+        self._overrides = settings.changes(Record.read(run).settings, spec.settings, Role.EVALUATION) + list(edits)
         self.results = Results(run, _name(self._overrides))
         if self._overrides:
             log.info("Evaluating with overrides, into %s:\n  %s", self.results.folder, self._listed("\n  "))

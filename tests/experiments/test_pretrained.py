@@ -194,6 +194,14 @@ def test_linear_evaluation_changes_no_bit_of_the_backbone_and_outlives_its_paren
         assert len(model.trainable_weights) == 11
 
 
+@pytest.mark.parametrize("status", ["completed", "preempted"])
+def test_an_unfinished_parent_draws_a_warning(parent, workdir, caplog, status):
+    shutil.copytree(parent, "parent")
+    Path("parent/run.json").write_text(json.dumps(load("parent/run.json") | {"status": status}))
+    served(lambda: FromRun(Path("parent")), IMAGES[..., :1])
+    assert ("unfinished. This run keeps to the weights of its step 4" in caplog.text) == (status == "preempted")
+
+
 def test_a_parent_gives_its_size_and_on_request_its_classifier(parent):
     grey = IMAGES[..., :1]
     expected = expkit.load(parent).predict(image=grey)

@@ -34,6 +34,7 @@ def test_check_reports_and_leaves_nothing(cli, workdir):
         "interrupted at step 2 equals",
     ):
         assert line in stderr
+    assert "Warning" not in stderr
     assert not list(workdir.iterdir())
 
 
@@ -102,6 +103,15 @@ def test_a_task_that_breaks_its_contract_fails_before_the_first_step(workdir, co
     with pytest.raises(expkit.UsageError, match=message):
         with_component(workdir, *component, "train_then_eval")
     assert not list(workdir.glob("runs/*"))
+
+
+def test_a_wrong_training_flag_draws_a_warning(workdir, capsys):
+    evaluate = "def evaluate(self, model, batch, rng):\n    return {'x': model(batch['point'], training=True)[:, 0]}"
+    with_component(workdir, *task(evaluate), "train_then_eval")
+    assert "Faulty.evaluate changes the model (network/norm/moving_mean)" in capsys.readouterr().err
+    loss = "def loss(self, model, batch, step):\n    return tf.reduce_mean(model(batch['point'])), {}"
+    with_component(workdir, *task(loss), "check")
+    assert "never updates its averages" in capsys.readouterr().err
 
 
 def test_a_users_hook_may_branch_on_tensors(workdir):

@@ -67,6 +67,11 @@ class FromRun(Pretrained):
         )
 
     def initialize(self, classifier: keras.Layer, data: DataInfo, start: str) -> dict[str, Any]:
+        if self._checkpoint == "latest" and not self._parent.run_is_complete:
+            log.warning(
+                "%s is unfinished. This run keeps to the weights of its step %d, even once it has trained on.",
+                *(self._run_dir, self._parent.step),
+            )
         if self._parent.data.may_overlap(data):
             log.warning(
                 "%s divided the same images in another way, so it may have trained on some that this run holds out.",

@@ -180,4 +180,6 @@ def _optional(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise UsageError(f"model.timm_resnet needs {module}: pip install {module.partition('.')[0]}") from None
+        raise UsageError(
+            f"model.timm_resnet needs the extra `pretrained`, or: pip install {module.partition('.')[0]}"
+        ) from None
