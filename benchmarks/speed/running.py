@@ -124,6 +124,7 @@ CONTESTS = {
         functools.partial(_until_file, _ONE_STEP, "run/checkpoints/ckpt-1"),
         [Baseline("`import tensorflow`", functools.partial(_until_file, _IMPORT, "imported"), 1.7)],
         warms_up=False,
+        turns=2,
     ),
     "resume": _growth(
         "Resuming a stream at step 1,000,000", "s", _resume, (1_000_000, 100), ("At step 100", 1.2), _write_runs

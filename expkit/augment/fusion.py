@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 
 from expkit.tracing import graph, op_by_op_on_cpu
 
@@ -25,6 +26,8 @@ def fused(function: Callable[..., tf.Tensor], instead: Callable[..., tf.Tensor] 
     @functools.wraps(function)
     def call(batch: tf.Tensor, *arguments: Any, **keywords: Any) -> tf.Tensor:
         pays = (tf.TensorShape(batch.shape).num_elements() or 0) >= _LEAST_VALUES and op_by_op_on_cpu()
+        # XLA cannot differentiate the loops of `one_by_one`.
+        pays = pays and not (tf.is_tensor(batch) and record.should_record_backprop([batch]))
         return (compiled if pays else function)(batch, *arguments, **keywords)
 
     return call

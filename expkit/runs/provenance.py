@@ -49,7 +49,8 @@ def hashes(modules: Sequence[Module]) -> dict[str, str]:
 
 def edits(run: RunDirectory, modules: Sequence[Module]) -> list[Change]:
     """Returns the user's modules that have been edited since the run was last trained, and warns of them."""
-    trained = next(reversed(Record.read(run).attempts), {}).get("modules") or {}
+    attempts = Record.read(run).attempts
+    trained = attempts[-1].get("modules", {}) if attempts else {}
     edited = {name: digest for name, digest in hashes(modules).items() if trained.get(name, digest) != digest}
     if edited:
         log.warning(

@@ -41,6 +41,17 @@ def test_a_batch_large_enough_to_be_compiled_piece_by_piece_has_the_same_views()
         assert sum(op.type == "PartitionedCall" for op in ops) == pieces
 
 
+def test_a_large_batch_can_still_be_differentiated():
+    def gradient(planes):
+        with tf.GradientTape() as tape:
+            tape.watch(planes)
+            distorted = SimclrViews().distort(planes, Random(3, tf.range(len(planes))))
+        return tape.gradient(distorted, planes)
+
+    planes = tf.constant(pixels(12, 3, 64, 64) / 255, tf.float32)
+    np.testing.assert_allclose(gradient(planes)[:4], gradient(planes[:4]), atol=1e-3)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_each_stage_changes_its_share_of_the_images(stage):
     images = pixels(1000, 20, 4, 3)
