@@ -166,10 +166,13 @@ class Trainer:
             log.warning("The code of %s has been edited since this run was launched.", ", ".join(details["modules"]))
         earlier = self.record.attempts[-1] if self.step else details
         for key in ("threads", "replicas", "onednn", "versions", "modules"):
-            if earlier.get(key) != details[key]:
+            old, new = earlier.get(key), details[key]
+            if old != new:
+                if key == "versions" and old:
+                    old, new = (dict(sorted(a.items() - b.items(), key=str)) for a, b in ((old, new), (new, old)))
                 log.warning(
                     "The last attempt had other %s (%s, now %s), so results may differ from an uninterrupted run's.",
-                    *("code in its modules" if key == "modules" else key, earlier.get(key), details[key]),
+                    *("code in its modules" if key == "modules" else key, old, new),
                 )
 
     def _end(self, status: Status, message: str | None = None) -> None:
