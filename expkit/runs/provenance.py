@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 LAUNCHED_WITH = "EXPKIT_MODULES_AT_LAUNCH"
 
-_PACKAGES = ("expkit", "tensorflow", "keras", "numpy", "gin-config", "tensorflow-datasets", "tensorboard", "pillow")
+_PACKAGES = ("tensorflow", "keras", "numpy", "gin-config", "tensorflow-datasets", "tensorboard", "pillow")
 _MOST_DIFF_CHARACTERS = 200_000
 
 
@@ -35,7 +35,11 @@ def describe(modules: Sequence[Module]) -> dict[str, Any]:
         "directory": str(Path.cwd()),
         "host": socket.gethostname(),
         "pid": os.getpid(),
-        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+        "versions": {
+            "python": platform.python_version(),
+            "expkit": expkit.__version__,  # A checkout need not be installed, and may have been pulled since it was.
+            **{name: _version(name) for name in _PACKAGES},
+        },
         "modules": hashes(modules),
         "modules_at_launch": json.loads(os.environ.get(LAUNCHED_WITH, "null")),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
@@ -61,8 +65,6 @@ def edits(run: RunDirectory, modules: Sequence[Module]) -> list[Change]:
 
 
 def _version(package: str) -> str | None:
-    if package == "expkit":  # A checkout need not be installed, and may have been pulled since it was.
-        return expkit.__version__
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:  # It goes by another name, such as tensorflow-cpu.

@@ -97,8 +97,11 @@ def _train(ledger: Ledger, trials: list[Trial]) -> Result:
 def _submit(ledger: Ledger, jobs: list[tuple[Slurm, Job]]) -> None:
     """The jobs of an array share their resources, so trials that ask for others get an array of their own."""
     at_once = ledger.request.jobs if ledger.request.jobs > 1 else None
-    for slurm in {repr(slurm): slurm for slurm, _ in jobs}.values():
-        slurm.launch_array([job for own, job in jobs if repr(own) == repr(slurm)], ledger.folder, at_once)
+    arrays: dict[str, tuple[Slurm, list[Job]]] = {}
+    for slurm, job in jobs:
+        arrays.setdefault(repr(slurm), (slurm, []))[1].append(job)
+    for slurm, own in arrays.values():
+        slurm.launch_array(own, ledger.folder, at_once)
 
 
 def _visit(ledger: Ledger, trials: dict[str, Trial]) -> Result:

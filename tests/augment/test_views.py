@@ -22,7 +22,7 @@ def test_a_view_is_the_same_in_any_batch_and_under_xla(channels):
     images = pixels(8, 25, 18, channels)
     whole = view(images, tf.range(8)).numpy()
     assert whole.shape == (8, 20, 18, channels) and whole.min() >= 0 and whole.max() <= 1
-    alone = tf.function(view, autograph=False)  # Most operations then get no example at all.
+    alone = tf.function(view, autograph=False)
     np.testing.assert_allclose([alone(images[i : i + 1], tf.constant([i]))[0] for i in range(8)], whole, atol=1e-5)
     compiled = tf.function(view, jit_compile=True, autograph=False)
     np.testing.assert_allclose(compiled(images[5:], tf.range(5, 8)), whole[5:], atol=1e-4)
