@@ -28,7 +28,7 @@ def run(request: Request, plan: Plan) -> Result:
         expander = Expander(plan, experiment.COMPONENT, imported)
         space = Space(plan) if plan.sweep.search else None
         trials = expander.check(space.corners() if space else plan.points())
-        if plan.sweep.pruning and not all(map(_evaluates_while_training, trials)):
+        if plan.sweep.pruning and not _evaluates_while_training(trials[0]):
             raise UsageError("sweep.pruning needs scores during training: set Experiment.eval_every.")
         if request.mode == "check":
             return _check(trials, is_search=bool(space))
