@@ -1,0 +1,84 @@
+"""A program or gin file that was written against a release keeps working."""
+
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+from expkit.config.syntax import SHIPPED
+from expkit.request import MODES
+from tests.release import surface
+
+RELEASED = json.loads(Path(__file__).with_name("surface-0.1.2.json").read_text())
+
+
+def assert_same_calls_work(old, new, where):
+    """Parameters keep their kind, name, default and position, and any new one is optional."""
+    for parameter in old:
+        assert parameter in new or any(now.startswith(f"{parameter}=") for now in new), f"{where}: {parameter}"
+    old_order, new_order = ([p.partition("=")[0] for p in side if p.startswith("positional")] for side in (old, new))
+    assert new_order[: len(old_order)] == old_order, where
+    assert all("=" in now or now.startswith("var_") for now in set(new) - set(old)), where
+
+
+def assert_still_offers(old, value, where):
+    if isinstance(old, list):
+        assert_same_calls_work(old, surface.parameters(value), where)
+    elif isinstance(old, dict):
+        assert inspect.isclass(value), where
+        now = surface.members(value)
+        for name, member in old.items():
+            assert name in now, f"{where}.{name}"
+            if member != surface.PROPERTY:
+                assert_same_calls_work(member, now[name], f"{where}.{name}")
+    else:
+        assert inspect.ismodule(value) == (old == "module"), where
+
+
+def test_every_module_has_its_names_and_arguments():
+    # All are imported first, since importing a submodule can replace a function of the same name in its package.
+    modules = {name: importlib.import_module(name) for name in RELEASED["modules"]}
+    for name, items in RELEASED["modules"].items():
+        for item, old in items.items():
+            assert_still_offers(old, getattr(modules[name], item), f"{name}.{item}")
+
+
+def test_every_module_can_be_taken_from_its_package():
+    for name in RELEASED["modules"]:
+        package, _, last = name.rpartition(".")
+        if package and last not in RELEASED["modules"][package]:
+            exec(f"from {package} import {last} as taken", found := {})
+            assert found["taken"] is importlib.import_module(name)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (["positional_or_keyword a"], ["positional_or_keyword b"]),
+        (["positional_or_keyword a=1"], ["positional_or_keyword a=2"]),
+        (["positional_or_keyword a"], ["positional_or_keyword a", "keyword_only b"]),
+        (["positional_or_keyword a=1"], ["positional_or_keyword b=1", "positional_or_keyword a=1"]),
+    ],
+)
+def test_the_comparison_notices_a_break(old, new):
+    with pytest.raises(AssertionError):
+        assert_same_calls_work(old, new, "function")
+
+
+def test_every_binding_flag_and_mode_is_there_with_its_default():
+    for name in RELEASED["modules"]:
+        importlib.import_module(name)
+    now = surface.bindings()
+    for selector, old in RELEASED["bindings"].items():
+        assert old.items() <= now[selector].items(), selector
+        assert "required" not in {now[selector][name] for name in now[selector].keys() - old.keys()}, selector
+    assert RELEASED["flags"].items() <= surface.flags().items()
+    assert set(RELEASED["modes"]) <= set(MODES)
+
+
+def test_every_shipped_config_is_there_and_finds_its_run(workdir):
+    for config, name in RELEASED["configs"].items():
+        assert (SHIPPED / config).is_file()
+        assert name is None or surface.run_name(config) == name, config
