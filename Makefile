@@ -18,7 +18,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-cache
 
 reference: $(VENV)/.installed
-	$(BIN)/python -c 'from expkit import listing, startup; startup.import_components(); print(listing.markdown(), end="")' >docs/components.md
+	$(BIN)/python -c 'from expkit.commands import listing; from expkit.runtime import startup; startup.import_components(); print(listing.markdown(), end="")' >docs/components.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

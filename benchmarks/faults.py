@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from expkit.runs import atomic
-from expkit.training.checkpoint import Checkpoint
+from expkit.session.checkpoint import Checkpoint
 from tests.processes import Process
 from tests.runs_on_disk import assert_same_run, evaluated, load, steps, toy
 

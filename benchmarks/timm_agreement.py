@@ -20,8 +20,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from expkit import DataInfo
 from expkit.experiments.classification import Classification
-from expkit.experiments.classification.pretrained import TimmResnet
-from tests.experiments.timm_reference import forward
+from expkit.vision.pretrained import TimmResnet
+from tests.vision.timm_reference import forward
 
 
 def main() -> None:

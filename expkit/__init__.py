@@ -3,20 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from expkit import _moved
 from expkit.errors import ExpkitError, Preempted, RunError, UsageError
-from expkit.memory import remembered
 from expkit.registry import register
 
 if TYPE_CHECKING:
-    from expkit.budget import Budget
+    from expkit.actions import Action
+    from expkit.commands.runner import run
     from expkit.data.source import DataInfo, Source
+    from expkit.evaluation.metrics import Metric
     from expkit.experiment import Experiment
-    from expkit.metrics import Metric
+    from expkit.export.trained import Trained, load, rebuild
+    from expkit.optimizers.budget import Budget
     from expkit.randomness import Random
-    from expkit.runner import run
+    from expkit.session.build_facts import remembered
     from expkit.task import Step, Task
-    from expkit.trained import Trained, load, rebuild
-    from expkit.training.actions import Action
 
 __version__ = "0.1.2"
 
@@ -43,19 +44,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Action": "training.actions",
-    "Budget": "budget",
+    "Action": "actions",
+    "Budget": "optimizers.budget",
     "DataInfo": "data.source",
     "Experiment": "experiment",
-    "Metric": "metrics",
+    "Metric": "evaluation.metrics",
     "Random": "randomness",
     "Source": "data.source",
     "Step": "task",
     "Task": "task",
-    "Trained": "trained",
-    "load": "trained",
-    "rebuild": "trained",
-    "run": "runner",
+    "Trained": "export.trained",
+    "load": "export.trained",
+    "rebuild": "export.trained",
+    "remembered": "session.build_facts",
+    "run": "commands.runner",
 }
 
 
@@ -63,3 +65,6 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'expkit' has no attribute {name!r}")
     return getattr(importlib.import_module(f"expkit.{_HOMES[name]}"), name)
+
+
+_moved.keep_old_names(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
-from expkit import registry, strategies
+from expkit import registry
 from expkit.optimizers.schedules import constant
 from expkit.optimizers.standard import adam
 from expkit.parameters import (
@@ -24,6 +24,7 @@ from expkit.parameters import (
     StrategyFactory,
     TaskFactory,
 )
+from expkit.runtime import strategies
 
 MAIN_SET = "eval"
 

@@ -1,16 +1,20 @@
 """The interface of a method: what one replica computes. The loop does the rest."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
 
 from expkit.data.source import DataInfo, Features
-from expkit.metrics import Metric
 from expkit.randomness import Random
+
+if TYPE_CHECKING:
+    from expkit.evaluation.metrics import Metric
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 # For the fork server, which does not inherit sys.path.
 os.environ["PYTHONPATH"] = str(ROOT)
 
-from expkit import startup  # noqa: E402
+from expkit.runtime import startup  # noqa: E402
 
 startup.load()
 

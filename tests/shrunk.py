@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 import expkit
+from expkit.commands.runner import run as run_unshrunk
 from expkit.config import syntax
 from expkit.experiments.medical.example import write_file as write_scan
 from expkit.experiments.restoration.example import write_example as write_tiles
-from expkit.runner import run as run_unshrunk
 from tests.data import pictures
 from tests.data.cifar10_c_fixture import write_cifar10, write_cifar10_c
 from tests.data.tfds_fixture import write_tfds
-from tests.experiments import timm_reference
+from tests.vision import timm_reference
 
 BRIEF = [
     "Experiment.train_steps=2",

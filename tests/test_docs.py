@@ -28,14 +28,15 @@ from pathlib import Path
 
 import pytest
 
-from expkit import experiment, listing, registry
-from expkit.cli import _define_flags
+from expkit import experiment, registry
+from expkit.commands import listing
+from expkit.commands.cli import _define_flags
+from expkit.commands.request import MODES
 from expkit.config.factory import is_required
 from expkit.config.spec import as_written
 from expkit.config.statements import render
 from expkit.config.types import marker
 from expkit.parameters import Role
-from expkit.request import MODES
 from tests import shrunk
 
 ROOT = Path(__file__).parent.parent

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 import expkit
-from expkit import signals
 from expkit.data import ArraySource
 from expkit.parameters import Evaluation, Fraction, PositiveInt
+from expkit.runtime import signals
 
 
 @expkit.register("dataset")

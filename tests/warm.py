@@ -6,11 +6,12 @@ import os
 import runpy
 import sys
 
-from expkit import cli, startup
+from expkit.commands import cli
+from expkit.runtime import startup
 
 startup.import_components()
 # What a run imports only when it needs it. Other tests start cold.
-for name in ("modes", "sweeps.command", "report", "prediction", "data.tfds_builders"):
+for name in ("commands.modes", "commands.sweep", "report", "export.prediction", "data.tfds.builders"):
     importlib.import_module(f"expkit.{name}")
 for name in ("figure", "style", "backends.backend_agg"):
     importlib.import_module(f"matplotlib.{name}")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from expkit import startup
+from expkit.runtime import startup
 
 
 def lower(folder: Path, bindings: list[str], checked_steps: int) -> None:
@@ -28,8 +28,8 @@ def lower(folder: Path, bindings: list[str], checked_steps: int) -> None:
 
     from expkit import experiment
     from expkit.config import spec, syntax
+    from expkit.session.session import Session
     from expkit.training.loop import Loop
-    from expkit.training.session import Session
     from expkit.training.stepper import Stepper
 
     source = syntax.read(["simclr_cifar10.gin"], [*bindings, "Experiment.xla = True"])

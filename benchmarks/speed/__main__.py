@@ -8,7 +8,7 @@ It makes its own data, and needs about 4 GB in the temporary folder. Leave the m
 import argparse
 import os
 
-from expkit import startup
+from expkit.runtime import startup
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from benchmarks.speed.contest import Baseline, Contest, Lap, in_child
 from expkit.runs import checkpoints, history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
-from expkit.training.checkpoint import Checkpoint
+from expkit.session.checkpoint import Checkpoint
 
 _RUN = Path(__file__).parents[2] / "run.py"
 

@@ -12,7 +12,7 @@ from benchmarks.speed.contest import Baseline, Contest, Lap
 from expkit.models.resnet import resnet
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
-from expkit.training.checkpoint import Checkpoint, Variables
+from expkit.session.checkpoint import Checkpoint, Variables
 from expkit.training.saver import Saver
 
 

@@ -13,9 +13,9 @@ from benchmarks.speed import samples, usual
 from benchmarks.speed.contest import Baseline, Contest, Lap
 from expkit.data import ArraySource
 from expkit.experiments.simclr import SimCLR, nt_xent
-from expkit.models import fused_norm
 from expkit.models.resnet import resnet
 from expkit.optimizers.lars import lars
+from expkit.runtime import fused_norm
 
 MLP_BATCH, MLP_LAP = 32, 2000
 MLP = [

@@ -9,18 +9,9 @@ import tensorflow as tf
 
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
+from expkit.evaluation.metrics import Metric
 from expkit.experiments.classification import freezing, weighting
-from expkit.experiments.classification.images import ImageSize, ImageTask
-from expkit.experiments.classification.outputs import (
-    CLASSIFIER,
-    accuracies,
-    accuracy,
-    evaluation_labels,
-    predictions,
-)
-from expkit.experiments.classification.pretrained import Pretrained
 from expkit.experiments.classification.report import ClassReport
-from expkit.metrics import Metric
 from expkit.models.small import convnet
 from expkit.parameters import (
     AugmentFactory,
@@ -34,6 +25,9 @@ from expkit.parameters import (
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step
+from expkit.vision.classifier import CLASSIFIER, accuracies, accuracy, evaluation_labels, predictions
+from expkit.vision.pretrained import Pretrained
+from expkit.vision.task import ImageSize, ImageTask
 
 _BelowOne = Annotated[float, Range(at_least=0, below=1)]
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from expkit.data.hdf5_files import MISSING
+from expkit.data.hdf5.files import MISSING
 from expkit.errors import UsageError
 from expkit.experiments.medical.outputs import Output, require_known
 from expkit.losses import Loss

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from expkit.data.hdf5_files import INPUT, LABEL, MISSING
+from expkit.data.hdf5.files import INPUT, LABEL, MISSING
 from expkit.data.source import DataInfo
 from expkit.errors import UsageError, suggest
 

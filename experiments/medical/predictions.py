@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.hdf5 import text_of
-from expkit.data.hdf5_files import MISSING
+from expkit.data.hdf5.files import MISSING
+from expkit.data.hdf5.source import text_of
 from expkit.errors import UsageError
+from expkit.evaluation.metrics import Metric
+from expkit.evaluation.scores.classes import class_counts, dice_of, softmax
 from expkit.experiments.medical.outputs import Output
-from expkit.metrics import Metric
-from expkit.scores.classes import class_counts, dice_of, softmax
-from expkit.spreadsheet import as_text, csv_file
+from expkit.export.spreadsheet import as_text, csv_file
 
 _Row = dict[str, object]
 _DIFFERING = "differs"

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from expkit.evaluation.scores import Score, Scored
+from expkit.evaluation.scores.classes import ratio
 from expkit.experiments.medical.outputs import Output
 from expkit.losses import Loss
-from expkit.scores import Score, Scored
-from expkit.scores.classes import ratio
 
 
 class Labelled(Scored):

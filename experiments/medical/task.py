@@ -9,9 +9,11 @@ import keras
 import tensorflow as tf
 
 from expkit.augment.aligned import Aligned
-from expkit.data.hdf5_files import INPUT, LABEL, MISSING
+from expkit.data.hdf5.files import INPUT, LABEL, MISSING
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
+from expkit.evaluation.metrics import Metric
+from expkit.evaluation.scores import MSE, Accuracy, Auc, Concordance, Dice, Score, Sensitivity, Specificity
 from expkit.experiments.medical import slices
 from expkit.experiments.medical.class_weights import ClassWeights, weigh
 from expkit.experiments.medical.network import assemble
@@ -19,7 +21,6 @@ from expkit.experiments.medical.outputs import Kind, Output, identifier, input_s
 from expkit.experiments.medical.predictions import Masks, Predictions
 from expkit.experiments.medical.scoring import Labelled, LossScore
 from expkit.losses import L1, Cox, CrossEntropy, Loss, SoftDice, Terms, batch_mean
-from expkit.metrics import Metric
 from expkit.parameters import (
     AugmentFactory,
     Evaluation,
@@ -31,7 +32,6 @@ from expkit.parameters import (
 )
 from expkit.randomness import Random
 from expkit.registry import register
-from expkit.scores import MSE, Accuracy, Auc, Concordance, Dice, Score, Sensitivity, Specificity
 from expkit.task import Step, Task
 
 log = logging.getLogger(__name__)

@@ -9,14 +9,14 @@ import tensorflow as tf
 from expkit.augment.geometry import evaluation_crop
 from expkit.augment.planes import to_unit
 from expkit.augment.views import Views
-from expkit.data import suites
+from expkit.data.images import suites
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
-from expkit.experiments.classification.images import ImageSize, ImageTask
-from expkit.experiments.classification.outputs import accuracies, evaluation_labels, top_k_hits
 from expkit.experiments.mt3 import adaptation, network, table
 from expkit.experiments.mt3.augment import BatchAugment
 from expkit.randomness import Random, digest, fold
+from expkit.vision.classifier import accuracies, evaluation_labels, top_k_hits
+from expkit.vision.task import ImageSize, ImageTask
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,6 @@ import keras
 import tensorflow as tf
 
 from expkit.data.source import DataInfo, Features
-from expkit.experiments.classification.images import ImageSize
-from expkit.experiments.classification.outputs import accuracy, cross_entropy
 from expkit.experiments.mt3.adapting import AdaptingTask
 from expkit.experiments.mt3.augment import BatchAugment, Mt3Views
 from expkit.experiments.mt3.objective import byol_loss
@@ -24,6 +22,8 @@ from expkit.parameters import (
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step
+from expkit.vision.classifier import accuracy, cross_entropy
+from expkit.vision.task import ImageSize
 
 
 @register("task", "joint")

@@ -7,8 +7,6 @@ import tensorflow as tf
 
 from expkit.data.source import Features
 from expkit.errors import UsageError
-from expkit.experiments.classification.images import ImageSize
-from expkit.experiments.classification.outputs import accuracy, cross_entropy
 from expkit.experiments.mt3 import adaptation
 from expkit.experiments.mt3.adapting import AdaptingTask
 from expkit.experiments.mt3.augment import BatchAugment, Mt3Views
@@ -26,6 +24,8 @@ from expkit.parameters import (
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step
+from expkit.vision.classifier import accuracy, cross_entropy
+from expkit.vision.task import ImageSize
 
 
 @register("task", "mt3")

@@ -2,7 +2,7 @@
 
 import keras
 
-from expkit.experiments.classification.outputs import CLASSIFIER
+from expkit.vision.classifier import CLASSIFIER
 
 
 def head(x: keras.KerasTensor, hidden_width: int, width: int, name: str) -> keras.KerasTensor:

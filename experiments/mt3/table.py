@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from expkit.data import suites
-from expkit.spreadsheet import csv_file
+from expkit.data.images import suites
+from expkit.export.spreadsheet import csv_file
 
 
 class Row(NamedTuple):

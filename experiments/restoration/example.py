@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from expkit.data.tensor_records import SHAPES, TYPES
+from expkit.experiments.restoration.records import SHAPES, TYPES
 
 Example = dict[str, np.ndarray]
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.images import encode_png
-from expkit.metrics import Metric
+from expkit.data.images.decoding import encode_png
+from expkit.evaluation.metrics import Metric
 
 _DEVIATIONS = 2
 

@@ -8,11 +8,13 @@ import tensorflow as tf
 
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError, suggest
+from expkit.evaluation.metrics import Metric
+from expkit.evaluation.scores import Score, Scored
+from expkit.evaluation.scores.fidelity import MSE, PSNR
 from expkit.experiments.restoration import scaling
 from expkit.experiments.restoration.previews import Previews
 from expkit.losses import Loss, batch_mean
 from expkit.losses.absolute import L1
-from expkit.metrics import Metric
 from expkit.models.multi_date import multi_date_unet
 from expkit.parameters import (
     Evaluation,
@@ -26,8 +28,6 @@ from expkit.parameters import (
 )
 from expkit.randomness import Random
 from expkit.registry import register
-from expkit.scores import Score, Scored
-from expkit.scores.fidelity import MSE, PSNR
 from expkit.task import Step, Task
 
 _CLOUDY = {"s2_target": "s2_t", "s2_20m_target": "s2_20m_t"}

@@ -2,8 +2,8 @@
 
 import keras
 
-from expkit.experiments.classification.outputs import CLASSIFIER
 from expkit.models.layers import batch_norm
+from expkit.vision.classifier import CLASSIFIER
 
 
 def projection_head(x: keras.KerasTensor, layers: int, hidden_width: int, width: int) -> list[keras.KerasTensor]:

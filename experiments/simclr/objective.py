@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from expkit.experiments.classification.outputs import accuracy
+from expkit.vision.classifier import accuracy
 
 _MASK = -1e9
 

@@ -8,14 +8,6 @@ import tensorflow as tf
 from expkit.augment.views import SimclrViews
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
-from expkit.experiments.classification.images import ImageSize, ImageTask
-from expkit.experiments.classification.outputs import (
-    CLASSIFIER,
-    accuracies,
-    accuracy,
-    cross_entropy,
-    evaluation_labels,
-)
 from expkit.experiments.simclr import endpoints, heads
 from expkit.experiments.simclr.objective import contrast
 from expkit.models.resnet import resnet
@@ -23,6 +15,8 @@ from expkit.parameters import AugmentFactory, ModelFactory, NonNegativeFloat, Po
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step
+from expkit.vision.classifier import CLASSIFIER, accuracies, accuracy, cross_entropy, evaluation_labels
+from expkit.vision.task import ImageSize, ImageTask
 
 
 @register("task", "simclr")

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from expkit.tracing import graph, op_by_op_on_cpu
+from expkit.runtime.tracing import graph, op_by_op_on_cpu
 
 _LEAST_VALUES = 2**17  # A smaller batch stays in the cache, and would not repay the half second of compiling.
 

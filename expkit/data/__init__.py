@@ -1,22 +1,22 @@
 """Data sets, and the pipeline that turns them into batches. Importing this package registers the built-in ones."""
 
+from expkit import _moved
 from expkit.data.arrays import ArraySource
-from expkit.data.cache import CachedSource
-from expkit.data.corruptions import CorruptedSource, corrupted
 from expkit.data.digits import digits
-from expkit.data.example_records import example_records
 from expkit.data.faults import reading, require
-from expkit.data.hdf5 import hdf5
-from expkit.data.image_folder import image_folder
+from expkit.data.hdf5.source import hdf5
+from expkit.data.images.corruptions import CorruptedSource, corrupted
+from expkit.data.images.image_folder import image_folder
+from expkit.data.images.suites import cifar10_c, corruption_suite
 from expkit.data.indexed import IndexedSource
-from expkit.data.npz import npz
+from expkit.data.npz.source import npz
 from expkit.data.pipeline import evaluation_batches, training_batches
-from expkit.data.records import RecordSource, Shard
+from expkit.data.records.cache import CachedSource
+from expkit.data.records.examples import example_records
+from expkit.data.records.source import RecordSource, Shard
 from expkit.data.source import DataInfo, Features, Source
 from expkit.data.subset import subset
-from expkit.data.suites import cifar10_c, corruption_suite
-from expkit.data.tensor_records import tensor_records
-from expkit.data.tfds import tfds
+from expkit.data.tfds.source import tfds
 
 __all__ = [
     "ArraySource",
@@ -40,7 +40,9 @@ __all__ = [
     "reading",
     "require",
     "subset",
-    "tensor_records",
     "tfds",
     "training_batches",
 ]
+__all__ += ["tensor_records"]  # It has moved, and is imported when it is first asked for.
+
+_moved.keep_old_names(__name__)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from expkit import machine
 from expkit.data.source import Features, Source, untuned
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
+from expkit.runtime import machine
 
 Prepare = Callable[[Features, Random, bool], Features]
 

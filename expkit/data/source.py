@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from expkit import machine
+from expkit.runtime import machine
 
 Features = dict[str, tf.Tensor]
 

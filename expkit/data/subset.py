@@ -8,8 +8,8 @@ from typing import Annotated
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.catalog import share
 from expkit.data.faults import reading
+from expkit.data.images.catalog import share
 from expkit.data.indexed import IndexedSource
 from expkit.data.order import permutations
 from expkit.data.source import Features, Source, untuned

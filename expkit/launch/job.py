@@ -1,5 +1,7 @@
 """A request that is frozen, to be carried out later or elsewhere."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import datetime
@@ -8,13 +10,16 @@ import json
 import os
 import uuid
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import expkit
 from expkit.config.spec import Spec
-from expkit.request import Request
 from expkit.runs import atomic, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Result
+
+if TYPE_CHECKING:
+    from expkit.commands.request import Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Job:
     prints_result: bool = True
 
     @classmethod
-    def freeze(cls, request: Request, spec: Spec, run: RunDirectory) -> "Job":
+    def freeze(cls, request: Request, spec: Spec, run: RunDirectory) -> Job:
         run.adopt()
         config = run.logs / "launches" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}.gin"
         atomic.write_text(config, spec.text(defaults=False))

@@ -5,13 +5,14 @@ import dataclasses
 import logging
 import socket
 
-from expkit import registry, signals
+from expkit import registry
 from expkit.errors import Preempted, RunError, UsageError
 from expkit.launch import processes
 from expkit.launch.job import Job
 from expkit.parameters import PositiveInt, Role
 from expkit.runs.directory import RunDirectory
-from expkit.topology import Topology
+from expkit.runtime import signals
+from expkit.runtime.topology import Topology
 
 log = logging.getLogger(__name__)
 

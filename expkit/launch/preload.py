@@ -1,5 +1,5 @@
 """Imported by a fork server, so that its children start with TensorFlow loaded."""
 
-from expkit import startup
+from expkit.runtime import startup
 
 startup.import_components()

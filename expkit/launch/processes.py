@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from expkit import console, signals, startup
 from expkit.config import gin_state
+from expkit.runtime import console, signals, startup
 
 
 class Child:

@@ -12,11 +12,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from expkit import console, registry
+from expkit import registry
 from expkit.errors import Preempted, UsageError
 from expkit.launch.job import Job
 from expkit.parameters import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Role
 from expkit.runs.directory import EARLY, RunDirectory
+from expkit.runtime import console
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,9 @@ Each is a functional model of standard Keras layers. Every layer is named, so th
 every process.
 """
 
+from expkit import _moved
 from expkit.models import densenet, inception, multi_date, plain, preactivation, resnet, single_date, small, unet
 
 __all__ = ["densenet", "inception", "multi_date", "plain", "preactivation", "resnet", "single_date", "small", "unet"]
+
+_moved.keep_old_names(__name__)

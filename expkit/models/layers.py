@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from expkit.errors import UsageError
-from expkit.models import onednn
 from expkit.models.spatial import ranked
+from expkit.runtime import onednn
 
 
 def image_input(input_shape: Sequence[int | None], selector: str) -> keras.KerasTensor:

@@ -8,8 +8,8 @@ from typing import Literal
 
 import tensorflow as tf
 
-from expkit.budget import Budget
 from expkit.errors import UsageError
+from expkit.optimizers.budget import Budget
 from expkit.parameters import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from expkit.registry import register
 

@@ -4,11 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from expkit import signals
 from expkit.report import reading
 from expkit.report.run import Goal, Run
 from expkit.runs.directory import RunDirectory
 from expkit.runs.sweep import SweepRecord
+from expkit.runtime import signals
 
 
 def find(root: Path) -> tuple[list[Run], list[str]]:

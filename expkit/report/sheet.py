@@ -1,10 +1,10 @@
 """report.csv: a row for each run, with every digit."""
 
+from expkit.export.spreadsheet import as_text, csv_file
 from expkit.report import differences, tables
 from expkit.report.comparison import Comparison
 from expkit.report.run import Run
 from expkit.report.seeds import Spread
-from expkit.spreadsheet import as_text, csv_file
 
 
 def text(comparison: Comparison) -> str:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from expkit.console import number
 from expkit.report import differences, directions
 from expkit.report.comparison import Comparison
 from expkit.report.ranking import Ranking
 from expkit.report.run import SEED, Run
 from expkit.report.seeds import Group, Spread
+from expkit.runtime.console import number
 
 LEGEND = (
     "A value in (brackets) is not final: its run is incomplete, or was last scored before its last step. "

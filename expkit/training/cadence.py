@@ -4,9 +4,9 @@ import math
 import time
 from fractions import Fraction
 
-from expkit.budget import Budget
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
+from expkit.optimizers.budget import Budget
 
 # Long enough to hide the cost of a call; short enough for signals and the progress bar.
 _BLOCK_SECONDS = 0.5

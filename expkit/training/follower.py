@@ -6,9 +6,9 @@ from typing import Any
 from expkit.errors import UsageError
 from expkit.runs import checkpoints
 from expkit.runs.directory import RunDirectory
-from expkit.training.checkpoint import Checkpoint
+from expkit.session.checkpoint import Checkpoint
+from expkit.session.session import Session
 from expkit.training.loop import Loop
-from expkit.training.session import Session
 
 FRESH, FINISHED = -1, -2
 

@@ -5,17 +5,17 @@ import json
 import time
 from typing import Any
 
+from expkit import actions
 from expkit.errors import Preempted, UsageError
+from expkit.evaluation.evaluator import Evaluation, Evaluator
 from expkit.runs.directory import RunDirectory
-from expkit.training import actions
+from expkit.runs.events import Events
+from expkit.session.checkpoint import Checkpoint, Variables
+from expkit.session.checks import check_before_training
+from expkit.session.session import Session
 from expkit.training.cadence import Cadence
-from expkit.training.checkpoint import Checkpoint, Variables
-from expkit.training.evaluation import Evaluation, Evaluator
-from expkit.training.events import Events
-from expkit.training.rehearsal import rehearse
 from expkit.training.reporter import Reporter
 from expkit.training.saver import Saver
-from expkit.training.session import Session
 from expkit.training.stepper import Stepper
 from expkit.training.update import Update
 
@@ -107,7 +107,8 @@ class Loop:
             self.cadence.note_save()
 
     def rehearse(self, will_evaluate: bool) -> None:
-        rehearse(self.session, self.cadence, self.evaluator, self.actions, self.stepper, will_evaluate)
+        """Raises now the errors that would otherwise come in the middle of training."""
+        check_before_training(self.session, self.cadence, self.evaluator, self.actions, self.stepper, will_evaluate)
 
 
 def _copy(state: dict[str, Any], owner: str) -> dict[str, Any]:

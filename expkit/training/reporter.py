@@ -11,11 +11,11 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
-from expkit import console
 from expkit.runs import atomic, history
 from expkit.runs.directory import RunDirectory
-from expkit.training.events import Events
-from expkit.training.session import Session
+from expkit.runs.events import Events
+from expkit.runtime import console
+from expkit.session.session import Session
 from expkit.training.step import LOSS
 from expkit.training.stepper import Stepper
 

@@ -1,8 +1,10 @@
 """Decides where a trainer picks up, and whether it may."""
 
+from __future__ import annotations
+
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from expkit.config import settings
 from expkit.config.settings import Change
@@ -10,12 +12,14 @@ from expkit.config.spec import Spec
 from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
 from expkit.parameters import Role
-from expkit.request import Request
 from expkit.runs import checkpoints, history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
-from expkit.training.checkpoint import Checkpoint, Damaged
+from expkit.session.checkpoint import Checkpoint, Damaged
+
+if TYPE_CHECKING:
+    from expkit.commands.request import Request
 
 log = logging.getLogger(__name__)
 

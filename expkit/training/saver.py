@@ -8,7 +8,7 @@ from expkit.runs import checkpoints, history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.record import Record
-from expkit.training.checkpoint import Checkpoint
+from expkit.session.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 

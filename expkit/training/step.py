@@ -8,10 +8,10 @@ import tensorflow as tf
 from expkit.data import Features
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
+from expkit.runtime import replica
+from expkit.runtime.tracing import graph, user_code
+from expkit.session.session import Session
 from expkit.task import Step
-from expkit.tracing import graph, user_code
-from expkit.training import replica
-from expkit.training.session import Session
 from expkit.training.update import Gradients, Update
 
 LOSS = "train/total_loss"

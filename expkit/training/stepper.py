@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from expkit import data
 from expkit.errors import RunError, UsageError
+from expkit.runtime.tracing import graph, user_code
+from expkit.session import graph_checks
+from expkit.session.session import Session
 from expkit.task import Task
-from expkit.tracing import graph, user_code
-from expkit.training import audit
-from expkit.training.session import Session
 from expkit.training.step import LOSS, TrainStep
 from expkit.training.update import Update
 
@@ -48,7 +48,7 @@ class Stepper:
             ) from None
         self.names = [*self.step.names, "learning_rate"]
         saved = [variable.value for group in update.variables.values() for variable in group]
-        audit.require_known_variables(self.traced, session, [*saved, *self.step.buffers])
+        graph_checks.require_known_variables(self.traced, session, [*saved, *self.step.buffers])
 
     def batches(self, first_step: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         session = self._session

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from expkit import console
 from expkit.config import settings
 from expkit.config.settings import Change
 from expkit.errors import ExpkitError, Preempted, UsageError
@@ -15,11 +14,12 @@ from expkit.runs import atomic, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.record import Record, Status
+from expkit.runtime import console
+from expkit.session.session import Session
 from expkit.training import resume
 from expkit.training.loop import Loop
 from expkit.training.reporter import Reporter
 from expkit.training.saver import Saver
-from expkit.training.session import Session
 
 log = logging.getLogger(__name__)
 

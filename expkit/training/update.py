@@ -7,10 +7,10 @@ import keras
 import tensorflow as tf
 
 from expkit.errors import UsageError
-from expkit.tracing import user_code
-from expkit.training.building import expect, fresh_names
-from expkit.training.checkpoint import AVERAGE, Variables
-from expkit.training.session import Session
+from expkit.runtime.tracing import user_code
+from expkit.session.building import expect, fresh_names
+from expkit.session.checkpoint import AVERAGE, Variables
+from expkit.session.session import Session
 
 Gradients = Sequence[tf.Tensor | None]
 

@@ -17,7 +17,7 @@ from expkit.data import (
     reading,
     training_batches,
 )
-from expkit.data.cache import CachedSource
+from expkit.data.records.cache import CachedSource
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
 from tests.data.batches import evaluate, train, unchanged

@@ -8,7 +8,7 @@ import pytest
 import expkit
 from expkit.launch.local import _free_addresses
 from expkit.launch.processes import share_gpus
-from expkit.topology import Topology
+from expkit.runtime.topology import Topology
 from tests.processes import Process
 from tests.runs_on_disk import assert_same_run, load, rows, steps, tensors, toy
 

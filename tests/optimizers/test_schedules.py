@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from expkit.budget import Budget
 from expkit.errors import UsageError
+from expkit.optimizers.budget import Budget
 from expkit.optimizers.schedules import constant, halving, piecewise, warmup_cosine
 
 # Computed with google-research/simclr for 100 epochs, 10 of them warm-up.

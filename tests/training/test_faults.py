@@ -100,7 +100,7 @@ def test_a_failed_background_write_exits_1_and_deletes_nothing(cli, workdir):
     # A limit on file size makes the operating system refuse writes, as a full disk does.
     setup = """
         import resource, signal
-        from expkit.training.checkpoint import Checkpoint
+        from expkit.session.checkpoint import Checkpoint
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         write = Checkpoint.write
         def limited(self, folder):

@@ -43,7 +43,7 @@ def test_a_signal_saves_and_exits_75(start, cli, workdir, whole, stop):
 def test_a_signal_during_evaluation_saves_and_the_resume_evaluates(start, cli, workdir, whole):
     setup = """
         import os, signal
-        from expkit.training.evaluation import Evaluator
+        from expkit.evaluation.evaluator import Evaluator
         run = Evaluator.run
         def interrupted(self, most=None):
             if most is None:

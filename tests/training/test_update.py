@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import expkit
-from expkit.training.session import Session
+from expkit.session.session import Session
 from tests.runs_on_disk import TOY, assert_same_run, load, rows, tensors
 from tests.training.linear import POINTS
 

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
+from expkit.session.session import Session
 from expkit.training.loop import Loop
-from expkit.training.session import Session
 from tests.config.configs import loading
 
 COMMON = [

@@ -1,0 +1,68 @@
+"""The interface of an action: a side effect between blocks of steps."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from expkit.runs.directory import RunDirectory
+from expkit.runs.events import Events
+from expkit.session.session import Session
+
+
+@dataclasses.dataclass
+class Control:
+    """What an action can see and change.
+
+    Attributes:
+        events: Writes scalars, images and text for TensorBoard.
+        rate_scale: Multiplies the schedule's rate from the next step on. It is part of the checkpoint.
+    """
+
+    run: RunDirectory
+    session: Session
+    events: Events
+    step: int
+    rate_scale: float = 1.0
+    stop_reason: str | None = None
+
+    @property
+    def model(self) -> keras.Model:
+        return self.session.model
+
+    def stop(self, reason: str) -> None:
+        """Ends training at this step. The run is saved, exported and counts as completed."""
+        self.stop_reason = reason
+
+
+class Action(abc.ABC):
+    """Is called with the results of each logged step, or, if it names a `metric`, of each step that has that metric.
+
+    A resume calls it again for the step of the checkpoint, with the state that it had before that call.
+
+    Attributes:
+        metric: The result that it watches. The name is checked before the first step.
+        follows_watcher: Also call it for each checkpoint that an eval mode scores. There `state` is not kept, and
+            training cannot be steered.
+    """
+
+    metric: str | None = None
+    follows_watcher = False
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any]:
+        """JSON values that are saved in each checkpoint. Anything else is forgotten by a resume."""
+        return {}
+
+    @abc.abstractmethod
+    def __call__(self, results: Mapping[str, float], control: Control) -> None:
+        """`results` has `train/<log>`, `learning_rate` and, after an evaluation, `<set>/<metric>`."""
+
+
+def call(actions: Mapping[str, Action], results: Mapping[str, float], control: Control) -> None:
+    for action in actions.values():
+        if action.metric is None or action.metric in results:
+            action(results, control)

@@ -1,0 +1,107 @@
+"""The command line."""
+
+import io
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from absl import flags
+
+from expkit.commands import runner
+from expkit.commands.request import DEFAULT_EVAL_TIMEOUT
+from expkit.errors import UsageError, suggest
+from expkit.runtime import console, signals
+
+_USAGE = """Runs an experiment that gin files describe. The same command carries on where it stopped.
+
+  expkit --gin_file=simclr.gin --mode=train_then_eval
+  expkit --gin_file=simclr.gin --gin_bindings=LEARNING_RATE=0.003
+  expkit --mode=list
+
+Exit codes: 0 done; 1 the run failed; 2 wrong flags, config or data; 75 stopped by a signal, with its state saved.
+"""
+
+_MODES = (
+    "train: to the last step, then export. train_then_eval: that, then evaluate. eval (or continuous_eval): watch the "
+    "run and evaluate each checkpoint once. export: a SavedModel from a checkpoint. predict: from --input to --output. "
+    "check: a short trial in a temporary directory. list: every component and shipped config. "
+    "report: compare the runs in --run_dir."
+)
+
+
+def _define_flags() -> flags.FlagValues:
+    # Not absl's global flags, where a module that a gin file imports may define the same names.
+    values = flags.FlagValues()
+    own: dict[str, Any] = {"flag_values": values, "module_name": "flags"}
+    flags.DEFINE_multi_string("gin_file", [], "A path, or the name of a shipped config", **own)
+    flags.DEFINE_multi_string("gin_bindings", [], "An override, applied after the files", **own)
+    flags.DEFINE_string("mode", "train_then_eval", _MODES, **own)
+    flags.DEFINE_string(
+        "run_dir",
+        None,
+        "By default runs/<config name>-<hash of the training settings>. Without --gin_file, its own config is used.",
+        **own,
+    )
+    flags.DEFINE_alias("model_dir", "run_dir", **own)
+    flags.DEFINE_string(
+        "checkpoint",
+        None,
+        "latest, best or a step: the one to evaluate, export or predict with, or to go back to in training.",
+        **own,
+    )
+    flags.DEFINE_bool("allow_changes", False, "Resume although training settings or data differ.", **own)
+    flags.DEFINE_float("eval_timeout", DEFAULT_EVAL_TIMEOUT, "Seconds that a watcher waits without a trainer.", **own)
+    flags.DEFINE_string("input", None, "What to predict: an image, a folder, a table of paths, or arrays.", **own)
+    flags.DEFINE_string("output", None, "Where predictions go: a .csv or .npz file.", **own)
+    flags.DEFINE_integer("jobs", 1, "How many trials of a sweep run at once.", **own)
+    flags.DEFINE_bool("help", False, "Show this text.", short_name="h", **own)
+    return values
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Runs one command line, given without the program's name, and returns its exit code."""
+    return console.exit_code(lambda: _run(arguments))
+
+
+def _run(arguments: Sequence[str]) -> None:
+    values = _define_flags()
+    _parse(values, arguments)
+    if values.help:
+        console.show(_USAGE + values.module_help("flags"))
+        return
+    runner.run(
+        values.gin_file,
+        values.gin_bindings,
+        values.mode,
+        values.run_dir,
+        checkpoint=values.checkpoint,
+        allow_changes=values.allow_changes,
+        eval_timeout=values.eval_timeout,
+        input=values.input,
+        output=values.output,
+        jobs=values.jobs,
+    )
+
+
+def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    try:
+        rest = values(["expkit", *arguments])[1:]
+    except flags.UnrecognizedFlagError as error:
+        hint = suggest(f"--{error.flagname}", [f"--{name}" for name in values])
+        raise UsageError(f"There is no flag --{error.flagname}.{hint} See --help.") from None
+    except flags.Error as error:
+        raise UsageError(f"{error} See --help.") from None
+    if rest:
+        raise UsageError(
+            f"Unexpected argument '{rest[0]}'. Name a file with --gin_file=..., give each binding its own "
+            "--gin_bindings=..., and put quotes around one that has spaces."
+        )
+    if values.run_dir == "":
+        raise UsageError("--run_dir is empty. Is a shell variable not set?")
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does: a job's locale may be ASCII.
+    signals.leave_on_second_interrupt()
+    sys.exit(execute(sys.argv[1:]))

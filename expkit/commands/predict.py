@@ -1,0 +1,23 @@
+"""`--mode=predict`: applies a checkpoint to files."""
+
+import logging
+
+from expkit.commands.request import Request
+from expkit.config.spec import Spec
+from expkit.export import trained
+from expkit.runs.directory import RunDirectory
+from expkit.runs.results import Result
+
+log = logging.getLogger(__name__)
+
+
+def predict(request: Request, spec: Spec, run: RunDirectory) -> Result:
+    """Writes a checkpoint's predictions for --input to --output."""
+    from expkit.export import prediction
+
+    assert request.input and request.output
+    prediction.check_paths(request.input, request.output)
+    model = trained.restore(run, request.checkpoint or "latest", spec.text(defaults=True))
+    examples = prediction.predict(model, request.input, request.output, spec.root().eval_batch_size)
+    log.info("Wrote %s.", request.output.absolute())
+    return {"global_step": model.step, "examples": examples}

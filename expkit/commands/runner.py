@@ -1,0 +1,181 @@
+"""From a request to a checked config, its run directory and its mode."""
+
+import contextlib
+import logging
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from expkit.commands import listing
+from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, Request
+from expkit.config import modules, spec, syntax
+from expkit.errors import RunError, UsageError
+from expkit.evaluation.polling import Poller
+from expkit.runs import naming
+from expkit.runs.directory import EARLY, RunDirectory
+from expkit.runs.results import Result, Results
+from expkit.runtime import console, signals, startup
+from expkit.studies.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    gin_files: str | Path | Sequence[str | Path] | None = (),
+    bindings: str | Sequence[str] | None = (),
+    mode: str = "train_then_eval",
+    run_dir: str | Path | None = None,
+    *,
+    checkpoint: int | str | None = None,
+    allow_changes: bool = False,
+    eval_timeout: float = DEFAULT_EVAL_TIMEOUT,
+    input: str | Path | None = None,
+    output: str | Path | None = None,
+    jobs: int = 1,
+) -> Result:
+    """Does what the command line does with the flags of the same names. It can be called repeatedly.
+
+    Returns:
+        `global_step` and, if the mode evaluates, `<set>/<metric>` and `<set>/examples`. Empty if the work was only
+        submitted. For a sweep, each key has `<trial>/` before it.
+
+    Raises:
+        UsageError: The arguments, config or data are wrong.
+        RunError: The run failed. Errors in a component's own code are raised as they are.
+        Preempted: A signal or Ctrl-C stopped the run, and its state is saved.
+    """
+    request = Request(
+        gin_files=[gin_files] if isinstance(gin_files, str | Path) else list(gin_files or ()),
+        bindings=[bindings] if isinstance(bindings, str) else list(bindings or ()),
+        mode=mode,
+        run=RunDirectory(run_dir) if run_dir else None,
+        checkpoint=None if checkpoint is None else str(checkpoint),
+        allow_changes=allow_changes,
+        eval_timeout=eval_timeout,
+        input=Path(input).expanduser() if input else None,
+        output=Path(output).expanduser() if output else None,
+        jobs=jobs,
+    )
+    with console.logging_to_console(), signals.deferred():
+        try:
+            return _dispatch(request)
+        except OSError as error:
+            raise RunError(f"A file could not be read or written: {error}") from error
+
+
+def _dispatch(request: Request) -> Result:
+    if request.mode == "list":
+        source = request.source()
+        startup.import_components()
+        with modules.imported(source.imports):
+            console.show(listing.text())
+        return {}
+    if request.mode == "report":
+        from expkit import report
+
+        return report.write(request.run.path if request.run else naming.ROOT)
+
+    stored_sweep = request.run if request.run and request.run.sweep.exists() and not request.gin_files else None
+    sweep = Plan.of(request.source()) if request.gin_files else None
+    if stored_sweep:
+        return _sweeps().run_stored(request, stored_sweep)
+    if sweep:
+        return _sweeps().run(request, sweep)
+    if request.jobs > 1:
+        raise UsageError("--jobs has no effect, since this config is not a sweep.")
+    return _watch(request) if request.watches else _once(request)
+
+
+def _sweeps() -> Any:
+    startup.import_components()
+    from expkit.commands import sweep
+
+    return sweep
+
+
+def _once(request: Request) -> Result:
+    with _load(request) as checked:
+        from expkit.commands import modes
+
+        if request.mode == "check":
+            return modes.check(checked)
+        directory = _directory(request, checked)
+        if (request.checkpoint or not request.trains) and not directory.exists():
+            directory.require(naming.near_matches(checked, directory))
+        mode = {"export": modes.export, "predict": modes.predict}.get(request.mode, modes.evaluate)
+        if request.trains:
+            mode = modes.launch if checked.launchers else modes.train
+        return _present(mode(request, checked, directory), directory)
+
+
+def _watch(request: Request) -> Result:
+    if request.run and not request.gin_files:
+        syntax.read([], request.bindings)
+        _await_trainer(request, request.run)
+    while True:
+        with _load(request) as checked:
+            from expkit.commands import modes
+            from expkit.evaluation import watcher
+
+            directory = _directory(request, checked)
+            _await_trainer(request, directory, checked)
+            with contextlib.suppress(watcher.Reconfigured):
+                return _present(modes.evaluate(request, checked, directory), directory)
+            log.info("The trainer has changed its settings, so the watcher reads them again.")
+
+
+def _await_trainer(request: Request, directory: RunDirectory, checked: spec.Spec | None = None) -> None:
+    if directory.exists():
+        return
+    near = naming.near_matches(checked, directory) if checked else ""
+    log.info("There is no run at %s yet.%s", directory, near)
+    directory.adopt()
+    poller = Poller(directory, request.eval_timeout)
+    directory.watch(EARLY)
+    try:
+        while not directory.exists():
+            poller.wait("the trainer to begin", f"There is no run to evaluate.{near}")
+    except BaseException:
+        directory.unwatch(EARLY)
+        directory.discard_if_unused()
+        raise
+
+
+@contextlib.contextmanager
+def _load(request: Request) -> Iterator[spec.Spec]:
+    source = request.source()  # Before TensorFlow, so that a syntax error shows at once.
+    if Plan.of(source):
+        raise UsageError("To sweep from a run's config, name it with --gin_file and choose another --run_dir.")
+    startup.import_components()
+    signals.check()
+    from expkit import experiment
+
+    with spec.load(source, experiment.COMPONENT) as checked:
+        yield checked
+
+
+def _directory(request: Request, checked: spec.Spec) -> RunDirectory:
+    directory = request.run or naming.default_directory(checked)
+    log.info("Run directory: %s", directory)
+    return directory
+
+
+def _present(result: Result, directory: RunDirectory) -> Result:
+    if not result:
+        return result
+    places = {
+        "run": directory.path,
+        "config": directory.operative_config,
+        "details": Results(directory).details(int(result["global_step"])),
+        "checkpoints": directory.checkpoints,
+        "best": directory.best,
+        "export": directory.saved_model,
+        "curves": directory.tensorboard,
+    }
+    rows = {name: str(path) for name, path in places.items() if path.exists()}
+    if "curves" in rows:
+        rows["curves"] = shlex.join(["tensorboard", "--logdir", rows["curves"]])
+    figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
+    console.show(f"\nResult\n{figures}\n\nFiles\n{console.columns(rows)}")
+    return result

@@ -1,0 +1,196 @@
+"""Folders with one HDF5 file per example, as PrognosAIs writes them."""
+
+import collections
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from expkit.data.hdf5.files import INPUT, LABEL, opened
+from expkit.data.hdf5.survey import SUFFIXES, Survey, survey
+from expkit.data.indexed import IndexedSource
+from expkit.data.source import DataInfo, Source
+from expkit.data.staging import stage
+from expkit.errors import UsageError, suggest
+from expkit.parameters import Operating, PositiveInt
+from expkit.registry import register
+from expkit.runtime import memory_limit
+
+log = logging.getLogger(__name__)
+
+_SPLITS = ("train", "validation", "test")
+_HELD_OUT = "held_out"
+_OVERHEAD = 1.05
+# An automatic cache stops growing when less than this is left: the model and other workers take memory after it began.
+_RESERVE_BYTES = 2**29
+
+
+@register("dataset")
+def hdf5(
+    path: Path,
+    split: str = "train",
+    repeat: PositiveInt = 1,
+    separate: Sequence[str] = (),
+    cache: Operating[bool | Literal["auto"]] = "auto",
+    scratch: Operating[str | None] = None,
+) -> Source | Mapping[str, Source]:
+    """A folder of HDF5 files for each split, with inputs under /feature and labels under /label.
+
+    An example has the float32 features `feature/<name>` and `label/<name>` as they are stored, and `file` and
+    `subject` as UTF-8 bytes padded with zeros. `DataInfo.facts` has `labels`, by name, and `class_weights`.
+
+    Args:
+        path: Holds train/, and perhaps validation/, test/ and class_weights.json.
+        split: A folder's name. For evaluation, 'held_out' gives those of validation and test that exist: the first
+            under the name that it is bound to, and a second as 'test'.
+        repeat: How often an epoch holds each training example.
+        separate: Labels that are stacks of several, to be read as `<name>_0`, `<name>_1` and so on.
+        cache: Keep examples in memory once they are read. 'auto' does so if all splits fit.
+        scratch: Copy the files under this folder and read them there. It may name variables, as in '$TMPDIR'.
+    """
+    path, separate = Path(path), tuple(separate)
+    if repeat > 1 and split != "train":
+        raise UsageError(
+            f"dataset.hdf5.repeat would count the examples of {split!r} {repeat} times. Set train/dataset.hdf5.repeat."
+        )
+    surveys = _survey_splits(path, split, separate)
+    if cache == "auto" and _OVERHEAD * sum(found.size for found in surveys.values()) > memory_limit.available_bytes():
+        log.info("%s does not fit in memory, so its files are read each time.", path)
+        cache = False
+
+    def source(name: str) -> Source:
+        found = surveys[name]
+        facts = {"labels": _label_facts(found, list(surveys.values())), "class_weights": _class_weights(path)}
+        folder = found.folder if scratch is None else stage(found.folder, found.names, scratch)
+        return Hdf5Source(found, folder, facts, repeat, separate, cache)
+
+    if split != _HELD_OUT:
+        return source(split)
+    for folder in sorted(path.glob("*/")):
+        if folder.name not in _SPLITS and any(file.suffix.lower() in SUFFIXES for file in folder.glob("*")):
+            log.warning("%s is not evaluated: the held-out splits are named validation and test.", folder)
+    return dict(zip(("", "test"), (source(name) for name in _SPLITS[1:] if name in surveys), strict=False))
+
+
+class Hdf5Source(IndexedSource):
+    """The files of one split, read from `folder`."""
+
+    def __init__(
+        self,
+        found: Survey,
+        folder: Path,
+        facts: dict[str, Any],
+        repeat: int,
+        separate: tuple[str, ...],
+        cache: bool | Literal["auto"],
+    ) -> None:
+        self._found, self._folder, self._separate, self._cache = found, folder, separate, cache
+        self._kept: dict[int, dict[str, np.ndarray]] = {}
+        self._texts = {"file": _padded(found.names), "subject": _padded(found.subjects)}
+        shapes = {key: entry.shape for key, entry in found.schema.items() if key.startswith(INPUT)}
+        shapes |= {key: tally.shape for key, tally in found.labels.items()}
+        features = {key: tf.TensorSpec(shape, tf.float32) for key, shape in shapes.items()}
+        features |= {key: tf.TensorSpec(rows.shape[1:], tf.uint8) for key, rows in self._texts.items()}
+        fingerprint = hashlib.sha256(json.dumps([found.fingerprint, facts], sort_keys=True).encode()).hexdigest()
+        self.info = DataInfo(len(found.names) * repeat, features, fingerprint=fingerprint[:16], facts=facts)
+
+    def describe(self, index: int) -> str:
+        return str(self._folder / self._found.names[index % len(self._found.names)])
+
+    def read(self, index: int) -> dict[str, np.ndarray]:
+        index %= len(self._found.names)
+        if (arrays := self._kept.get(index)) is None:
+            arrays = self._arrays(index)
+            if self._cache == "auto" and memory_limit.available_bytes() < _RESERVE_BYTES:
+                self._cache = False
+            if self._cache:
+                self._kept[index] = arrays
+        return arrays | {key: rows[index] for key, rows in self._texts.items()}
+
+    def _arrays(self, index: int) -> dict[str, np.ndarray]:
+        path, layout, schema = self._folder / self._found.names[index], self._found.layouts[index], self._found.schema
+        with contextlib.ExitStack() as stack:
+            if not (example := layout and layout.read(path, schema, is_copy=self._folder != self._found.folder)):
+                example = file = stack.enter_context(opened(path))
+                file.require(schema, self._found.first)
+            return example.inputs() | {key: array for key, (array, _) in example.labels(self._separate).items()}
+
+
+def text_of(row: np.ndarray) -> str:
+    """Returns the text in an example's `file` or `subject`."""
+    return row.astype(np.uint8).tobytes().rstrip(b"\0").decode()
+
+
+def _padded(texts: Sequence[str]) -> np.ndarray:
+    """Returns uint8 [texts, bytes]. Strings could go neither to an accelerator nor from one worker to another."""
+    return np.array([text.encode(errors="backslashreplace") for text in texts]).view(np.uint8).reshape(len(texts), -1)
+
+
+def _survey_splits(path: Path, split: str, separate: tuple[str, ...]) -> dict[str, Survey]:
+    if not path.is_dir():
+        raise UsageError(f"dataset.hdf5.path: {path} is not a folder.")
+    present = [
+        name for name in dict.fromkeys((*_SPLITS, split)) if (path / name).exists() or (path / name).is_symlink()
+    ]
+    if split not in (*present, _HELD_OUT) or not present:
+        nested = f" Did you mean {path / 'Samples'}?" if (path / "Samples").is_dir() else ""
+        raise UsageError(f"{path} has no folder {'validation or test' if split == _HELD_OUT else split}.{nested}")
+    surveys = {name: survey(path / name, separate) for name in present}
+    for one, other in itertools.combinations(surveys.values(), 2):
+        with opened(other.first) as file:
+            file.require(one.schema, one.first)
+        if shared := sorted(one.aliases.keys() & other.aliases.keys()):
+            files = " and ".join(str(found.folder / found.aliases[shared[0]]) for found in (one, other))
+            raise UsageError(f"The subject {shared[0]!r} is in two splits: {files}. {len(shared)} subject(s) are.")
+    first = surveys[present[0]]
+    labels = [key.removeprefix(LABEL) for key in first.schema if key.startswith(LABEL)]
+    for name in separate:
+        if name not in labels:
+            raise UsageError(f"dataset.hdf5.separate: {first.first} has no /label/{name}.{suggest(name, labels)}")
+    return surveys
+
+
+def _label_facts(own: Survey, surveys: Sequence[Survey]) -> dict[str, Any]:
+    """Describes each label. Its `classes` are those of all splits, or None, and `counts` are this split's."""
+    facts = {}
+    for key, tally in own.labels.items():
+        tallies = [found.labels[key] for found in surveys]
+        countable = all(other.counts is not None for other in tallies)
+        classes = sorted({value for other in tallies for value in other.counts or ()}) if countable else None
+        facts[key.removeprefix(LABEL)] = {
+            "one_hot": tally.one_hot,
+            "classes": classes,
+            "counts": classes and [(tally.counts or collections.Counter())[value] for value in classes],
+            "missing": tally.missing,
+            "times": all(other.times for other in tallies),
+        }
+    return facts
+
+
+def _class_weights(path: Path) -> dict[str, list[list[float]] | None]:
+    """Returns the [class, weight] pairs of each column in class_weights.json, in the order of the classes."""
+    file = path / "class_weights.json"
+    if not file.exists():
+        return {}
+    try:
+        columns = json.loads(file.read_text("utf-8-sig")).items()
+    except (OSError, ValueError, AttributeError) as error:
+        raise UsageError(f"{file} must hold a JSON object: {error}") from None
+    weights: dict[str, list[list[float]] | None] = {}
+    for column, entry in columns:
+        try:
+            pairs = None if entry is None else sorted([float(key), float(value)] for key, value in entry.items())
+            if not all(0 <= weight < math.inf for _, weight in pairs or ()):
+                raise ValueError
+        except (ValueError, TypeError, AttributeError):
+            raise UsageError(f'{file}: {column!r} must be null, or weights as in {{"0": 0.8, "1": 1.3}}.') from None
+        weights[column] = pairs
+    return weights

@@ -1,0 +1,189 @@
+"""The user's own images, in folders or listed in a table."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from expkit.data.images import tables
+from expkit.data.images.catalog import Catalog, Files, divide
+from expkit.data.images.folders import read_folders
+from expkit.data.images.image_files import ImageFiles, readable
+from expkit.data.images.listing import composed
+from expkit.data.source import Source
+from expkit.errors import UsageError, suggest
+from expkit.parameters import NonNegativeFloat, NonNegativeInt, Operating, PositiveInt, Range
+from expkit.registry import register
+
+log = logging.getLogger(__name__)
+
+_HeldOut = Annotated[float, Range(at_least=0, below=1)]
+_DEFAULT_VALIDATION = 0.2
+LABEL_TABLES = ("labels.csv", "labels.tsv")
+
+
+@register("dataset")
+def image_folder(
+    path: Path,
+    split: Literal["train", "validation", "test", "held_out", "all"] = "train",
+    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None,
+    channels: Literal[1, 3] = 3,
+    labels: bool = True,
+    class_names: Sequence[str] | None = None,
+    validation_fraction: _HeldOut | None = None,
+    test_fraction: _HeldOut = 0.0,
+    split_seed: NonNegativeInt = 0,
+    skip_unreadable: bool = False,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    split_column: str | None = None,
+    image_root: Path | None = None,
+    cache_gib: Operating[NonNegativeFloat] = 1.0,
+) -> Source | dict[str, Source]:
+    """Image files in [split/][class/] folders, or listed in a CSV or TSV table.
+
+    Args:
+        path: A folder or a table. A folder that holds labels.csv or labels.tsv is read through that table.
+        split: 'held_out', for `Experiment.eval_data`, gives the labelled ones of validation and test that exist: the
+            first under the key '', and a second under 'test'. 'all' is every image, undivided.
+        size: One side or (height, width), to which images are scaled and centrally cropped. None keeps their sizes.
+        labels: False ignores class folders and the label column.
+        class_names: In the order of their indices. By default, the classes of all splits, sorted.
+        validation_fraction: Of each class in the training images. None is 0.2 for labelled data that has no labelled
+            validation or test split, and otherwise 0.
+        test_fraction: Likewise, for data without a test split.
+        split_seed: Chooses the images that the fractions hold out. `Experiment.seed` does not.
+        skip_unreadable: Decode every image at the start, and name, count and leave out those that fail.
+        path_column: A table's heading, like the next three. None looks for the usual ones.
+        group_column: Rows with one value, such as a patient, stay in one split. '' ignores such a column.
+        split_column: Holds train, validation or test. '' ignores such a column.
+        image_root: Where a table's relative paths start. By default, at the table.
+        cache_gib: Decoded pixels to keep in memory, for each split.
+    """
+    columns = tables.Columns(path_column, label_column, group_column, split_column)
+    if not labels and (class_names or label_column):
+        raise UsageError("dataset.image_folder: class_names and label_column have no effect while labels is False.")
+    catalog = _read(Path(path).expanduser(), columns, image_root, labels, skip_unreadable)
+    names = _class_names(catalog, class_names)
+    shape = (size, size) if isinstance(size, int) else size and (size[0], size[1])
+    if split == "all":
+        splits, division = {"all": _joined(catalog)}, ""
+    else:
+        splits, division = _divided(catalog, validation_fraction, test_fraction, split_seed)
+
+    def source(name: str) -> Source:
+        files = readable(catalog.root, splits[name], name, channels, shape) if skip_unreadable else splits[name]
+        if name == "train" and files.labels and (absent := sorted(set(names) - set(files.labels))):
+            log.warning("%s has no training images of the class(es) %s.", path, ", ".join(absent))
+        return ImageFiles(catalog.root, files, names, channels, shape, int(cache_gib * 2**30), division)
+
+    if split == "held_out":
+        return {key: source(name) for key, name in zip(("", "test"), _scorable(path, splits), strict=False)}
+    if split not in splits:
+        raise UsageError(
+            f"{path} has no split {split!r}, only {', '.join(splits)}. Add a folder for it, or set "
+            "validation_fraction or test_fraction. split = 'held_out' takes whichever exist."
+        )
+    return source(split)
+
+
+def _read(path: Path, columns: tables.Columns, image_root: Path | None, labels: bool, skip: bool) -> Catalog:
+    if not path.exists():
+        raise UsageError(f"dataset.image_folder.path: {path} does not exist.")
+    found = [path / name for name in LABEL_TABLES if (path / name).exists()] if path.is_dir() else [path]
+    if len(found) > 1:
+        raise UsageError(f"{path} has both {' and '.join(LABEL_TABLES)}. Give one of them as the path.")
+    if not found:
+        if columns != tables.Columns() or image_root:
+            raise UsageError(f"Columns and image_root apply to a table, but {path} is a folder without labels.csv.")
+        return read_folders(path, labels)
+    if found[0].suffix.lower() not in tables.SUFFIXES:
+        raise UsageError(f"{path} is neither a folder nor a CSV or TSV table. Save a spreadsheet as 'CSV UTF-8'.")
+    return tables.read_table(found[0], columns, image_root and Path(image_root), labels, require_files=not skip)
+
+
+def _class_names(catalog: Catalog, given: Sequence[str] | None) -> list[str]:
+    present = {split: set(files.labels) for split, files in catalog.splits.items() if files.labels}
+    found = sorted(set().union(*present.values()))
+    if given:
+        names = [composed(name) for name in given]
+        if not found:
+            raise UsageError(f"class_names is set, but {catalog.root} has no labels.")
+        if len(set(names)) < len(names):
+            raise UsageError("dataset.image_folder.class_names has a name twice.")
+        if unknown := sorted(set(found) - set(names)):
+            raise UsageError(
+                f"{catalog.root} has the class {unknown[0]!r}, which class_names lacks.{suggest(unknown[0], names)}"
+            )
+        return names
+    spellings: dict[str, str] = {}
+    for name in found:
+        # Spreadsheets and pandas turn some of a column's 1s into 1.0.
+        if (other := spellings.setdefault(re.sub(r"^(\d+)[.,]0+$", r"\1", name.casefold().strip()), name)) != name:
+            raise UsageError(
+                f"{catalog.root} has the classes {other!r} and {name!r}. Spell one class in one way, or list both in "
+                "dataset.image_folder.class_names if they do differ."
+            )
+    for split, classes in present.items():
+        if "train" in present and classes.isdisjoint(present["train"]):
+            raise UsageError(
+                f"The split {split!r} of {catalog.root} shares no class with 'train': it has {min(classes)!r}. Name "
+                "the classes alike, or put images without labels directly in the split's folder."
+            )
+    # Numbered classes keep their order, so that '10' does not come before '2'.
+    return sorted(found, key=int) if all(name.isdecimal() for name in found) else found
+
+
+def _joined(catalog: Catalog) -> Files:
+    parts = [files for _, files in sorted(catalog.splits.items())]
+    labels = [label for files in parts for label in files.labels or ()]
+    paths = [path for files in parts for path in files.paths]
+    if 0 < len(labels) < len(paths):
+        raise UsageError(f"Only some splits of {catalog.root} have labels, so split = 'all' needs labels = False.")
+    return Files(paths, labels or None)
+
+
+def _divided(catalog: Catalog, validation: float | None, test: float, seed: int) -> tuple[dict[str, Files], str]:
+    """Returns the splits once the fractions are held out, and their `DataInfo.division`."""
+    stored = catalog.splits
+    if validation is None:
+        labelled = [name for name, files in stored.items() if files.labels]
+        validation = _DEFAULT_VALIDATION if labelled == ["train"] and "validation" not in stored else 0.0
+    for name, fraction in (("validation", validation), ("test", test)):
+        if fraction and (name in stored or "train" not in stored):
+            raise UsageError(f"{name}_fraction has no effect, since {catalog.root} has the splits {', '.join(stored)}.")
+    if validation + test >= 1:
+        raise UsageError(f"validation_fraction {validation} and test_fraction {test} leave nothing to train on.")
+    if seed and not (validation or test):
+        raise UsageError(f"split_seed has no effect, since no fraction of {catalog.root} is held out.")
+    if "train" not in stored:
+        return stored, ""
+    pool = stored["train"]
+    splits = stored | (divide(pool, validation, test, seed) if validation or test else {})
+    for name, fraction in (("validation", validation), ("test", test)):
+        if fraction and name not in splits:
+            raise UsageError(
+                f"{catalog.root} has too few {'groups' if pool.groups else 'images'} in each class to hold any out. "
+                f"Add some, or set dataset.image_folder.{name}_fraction = 0."
+            )
+    return splits, f"{_digest(pool)}/{_digest(splits['train'])}"
+
+
+def _digest(files: Files) -> str:
+    return hashlib.sha256(composed("\0".join(files.paths)).encode(errors="surrogateescape")).hexdigest()[:16]
+
+
+def _scorable(path: Path, splits: dict[str, Files]) -> list[str]:
+    present = [name for name in ("validation", "test") if name in splits]
+    if not any(files.labels for files in splits.values()):
+        log.info("The images in %s have no labels, so there is nothing to evaluate on.", path)
+    elif not present:
+        log.info("%s has no validation or test split, so there is nothing to evaluate on.", path)
+    else:
+        for name in present:
+            if not splits[name].labels:
+                log.info("The %s split of %s has no labels, so it is not evaluated.", name, path)
+    return [name for name in present if splits[name].labels]

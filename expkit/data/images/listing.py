@@ -1,0 +1,84 @@
+"""Lists the image files under a folder, without the clutter that operating systems leave among them."""
+
+import dataclasses
+import logging
+import os
+import unicodedata
+from pathlib import Path
+
+from expkit.data.images.decoding import SUFFIXES
+from expkit.data.stamps import stamp
+from expkit.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Listing:
+    """The files under `root`, as relative paths with '/'. `images` is in the same order on every file system."""
+
+    root: Path
+    images: list[str]
+    others: list[str]
+    stamps: dict[str, list[int] | None]
+
+    def is_current(self) -> bool:
+        try:
+            return all(old and old == stamp(Path(folder).stat()) for folder, old in self.stamps.items())
+        except OSError:
+            return False
+
+
+_latest: list[Listing] = []
+
+
+def composed(name: str) -> str:
+    """Returns the spelling by which names are compared: macOS stores 'é' as two characters, others as one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def list_images(root: Path) -> Listing:
+    """Lists `root` and all below it, through links. The latest listing is reused until one of its folders changes."""
+    root = root.absolute()
+    for listing in _latest:
+        if listing.root == root and listing.is_current():
+            return listing
+    listing = Listing(root, [], [], {})
+    try:
+        _add_folder(listing, "", frozenset())
+    except OSError as error:
+        raise UsageError(f"Cannot list {error.filename}: {error.strerror}.") from None
+    if listing.others:
+        count, first = len(listing.others), min(listing.others)
+        log.info("Leaving out %s file(s) in %s without an image's suffix, such as %s.", f"{count:,}", root, first)
+    if not listing.images:
+        raise UsageError(f"{root} holds no images. Their names must end in one of {', '.join(SUFFIXES)}.")
+    listing.images.sort(key=composed)
+    _latest[:] = [listing]
+    return listing
+
+
+def _add_folder(listing: Listing, prefix: str, ancestors: frozenset[tuple[int, int]]) -> None:
+    folder = listing.root / prefix
+    status = folder.stat()
+    if (identity := (status.st_dev, status.st_ino)) in ancestors:
+        raise UsageError(f"{folder} links to a folder that contains it. Remove the link.")
+    listing.stamps[str(folder)] = stamp(status)
+    folders = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name.lower()
+            if name[0] == "." or name in _CLUTTER:
+                continue
+            if entry.is_dir():
+                folders.append(entry.name)
+            elif name.endswith(SUFFIXES):
+                listing.images.append(prefix + entry.name)
+            elif entry.is_symlink() and not Path(entry).exists():  # It may have been a whole class or split.
+                raise UsageError(f"{entry.path} links to something that does not exist.")
+            else:
+                listing.others.append(prefix + entry.name)
+    for name in folders:
+        _add_folder(listing, f"{prefix}{name}/", ancestors | {identity})

@@ -1,0 +1,211 @@
+"""Reads tables of image paths as spreadsheets save them."""
+
+import collections
+import csv
+import dataclasses
+import functools
+import io
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import chardet
+import clevercsv
+
+from expkit.data.images.catalog import SPLIT_NAMES, Catalog, Files
+from expkit.data.images.listing import composed
+from expkit.errors import UsageError, suggest
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".csv", ".tsv", ".txt")
+
+_HEADINGS = {
+    "path": ("path", "filepath", "imagepath", "file", "filename", "imagefile", "imagename", "image"),
+    "label": ("label", "class", "classname", "category"),
+    "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid", "slide", "slideid"),
+    "split": ("split",),
+}
+# Among all code pages, a few accented labels are too little to tell the right one by.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_SAMPLED_CHARACTERS = 2**15
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """The headings to read. None looks for the usual ones, and '' reads no such column."""
+
+    path: str | None = None
+    label: str | None = None
+    group: str | None = None
+    split: str | None = None
+
+
+class Table:
+    """The rows below a table's header, which is the first row that has the path column.
+
+    Attributes:
+        root: The folder that relative paths start from.
+        used: The heading of each column that has been read, by its role.
+        written: Each row's path, as the table spells it.
+        paths: Each row's file, spelt as on disk.
+    """
+
+    def __init__(self, file: Path, path_column: str | None = None, root: Path | None = None) -> None:
+        self.file, self.root = file, (root or file.parent).absolute()
+        rows = _rows(file)
+        wanted = {_plain(path_column)} if path_column else set(_HEADINGS["path"])
+        top = next((at for at, (_, cells) in enumerate(rows) if wanted & set(map(_plain, cells))), None)
+        if top is None:
+            found = f"starts with {', '.join(rows[0][1])}" if rows else "is empty"
+            raise UsageError(f"{file} needs a header with a column named {path_column or 'path'!r}, and {found}.")
+        self._header, self._rows = rows[top][1], rows[top + 1 :]
+        if not self._rows:
+            raise UsageError(f"{file} has no rows below its header.")
+        for line, cells in self._rows:
+            if any(cells[len(self._header) :]):
+                raise UsageError(f"{file}, line {line} has more cells than the header. Quote cells that hold commas.")
+        self.used: dict[str, str] = {}
+        self._names = functools.cache(self._list)
+        self._folder = functools.cache(self._on_disk)
+        self.written = self.column("path", path_column) or []
+        self.paths = [self._on_disk(posixpath.normpath(path.replace("\\", "/"))) for path in self.written]
+
+    def where(self, row: int) -> str:
+        return f"{self.file}, line {self._rows[row][0]}"
+
+    def column(self, role: str, heading: str | None, blanks: bool = False) -> list[str] | None:
+        """Returns the cells under `heading`, or else under the usual heading for `role` if the table has one."""
+        if heading == "":
+            return None
+        wanted = [_plain(heading)] if heading else _HEADINGS[role]
+        places = [place for place, name in enumerate(self._header) if _plain(name) in wanted]
+        if len(places) > 1:
+            names = " and ".join(repr(self._header[place]) for place in places)
+            raise UsageError(f"{self.file} has the columns {names}. Rename one, or choose with {role}_column.")
+        if not places:
+            if heading:
+                raise UsageError(f"{self.file} has no column {heading!r}.{suggest(heading, self._header)}")
+            return None
+        place = places[0]
+        self.used[role] = self._header[place]
+        values = [composed(cells[place]) if place < len(cells) else "" for _, cells in self._rows]
+        for row, value in enumerate(values):
+            if not (value or blanks) or _SPREADSHEET_ERROR.fullmatch(value):
+                raise UsageError(f"{self.where(row)} has {value or 'nothing'} under {self._header[place]!r}.")
+        return values
+
+    def require_files(self) -> None:
+        for row, path in enumerate(self.paths):
+            folder, name = posixpath.split(path)
+            if composed(name) not in self._names(folder):
+                raise UsageError(
+                    f"{self.where(row)}: {self.root / path} does not exist. Relative paths start from {self.root}."
+                )
+
+    def _on_disk(self, path: str) -> str:
+        folder, name = posixpath.split(path)
+        if not name:
+            return path
+        folder = self._folder(folder)
+        return posixpath.join(folder, self._names(folder).get(name, name))
+
+    def _list(self, folder: str) -> dict[str, str]:
+        try:
+            return {composed(name): name for name in os.listdir(self.root / folder)}  # noqa: PTH208 - Paths are slow.
+        except (OSError, ValueError):
+            return {}
+
+
+def read_table(file: Path, columns: Columns, root: Path | None, labels: bool, require_files: bool) -> Catalog:
+    """Returns a table's images, sorted by path. Without a split column, all are in 'train'."""
+    table = Table(file, columns.path, root)
+    if require_files:
+        table.require_files()
+    names = table.column("label", columns.label, blanks=True) if labels else None
+    if labels and not any(names or ()):
+        raise UsageError(
+            f"{file} has no labels under 'label'. Set dataset.image_folder.label_column, or labels = False."
+        )
+    groups = table.column("group", columns.group)
+    splits = _splits(table, table.column("split", columns.split))
+    # A group column under an unusual heading is not found, and this line is where a user sees that.
+    log.info("Columns of %s: %s.", file, ", ".join(f"{role} = {table.used.get(role)!r}" for role in _HEADINGS))
+    _refuse_repeats(table)
+    if groups:
+        _refuse_shared_groups(table, groups, splits)
+    rows = collections.defaultdict(list)
+    for row in sorted(range(len(splits)), key=lambda row: composed(table.paths[row])):
+        rows[splits[row]].append(row)
+    everything = Files(table.paths, names, groups)
+    return Catalog(table.root, {split: _files(table, everything, chosen) for split, chosen in rows.items()})
+
+
+def _rows(file: Path) -> list[tuple[int, list[str]]]:
+    """Returns the line number and trimmed cells of each row that is not blank."""
+    try:
+        data = file.read_bytes()
+        text = data.decode(
+            chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        )
+        dialect = clevercsv.Detector().detect(text[:_SAMPLED_CHARACTERS], delimiters=[",", ";", "\t", "|"])
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    except (UnicodeError, clevercsv.Error) as error:
+        raise UsageError(f"{file} is not a table in plain text ({error}). Save it as 'CSV UTF-8'.") from None
+    delimiter = (dialect and dialect.delimiter) or ","
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise UsageError(f"{file}, line {reader.line_num} has a stray or unclosed quote: {error}.") from None
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\s_.-]", "", composed(heading).casefold())
+
+
+def _splits(table: Table, cells: Sequence[str] | None) -> list[str]:
+    for row, cell in enumerate(cells or ()):
+        if cell.lower() not in SPLIT_NAMES:
+            raise UsageError(f"{table.where(row)} has the split {cell!r}. Write train, validation or test.")
+    return [SPLIT_NAMES[cell.lower()] for cell in cells] if cells else ["train"] * len(table.paths)
+
+
+def _refuse_repeats(table: Table) -> None:
+    first: dict[str, int] = {}
+    root = str(table.root)
+    for row, path in enumerate(table.paths):
+        if (earlier := first.setdefault(posixpath.join(root, path), row)) != row:
+            raise UsageError(f"{table.where(row)} lists {path} again, after {table.where(earlier)}. Keep one row.")
+
+
+def _refuse_shared_groups(table: Table, groups: list[str], splits: list[str]) -> None:
+    first: dict[str, int] = {}
+    for row, group in enumerate(groups):
+        earlier = first.setdefault(group.casefold(), row)
+        if groups[earlier] != group:
+            raise UsageError(
+                f"{table.where(row)} has the group {group!r}, and {table.where(earlier)} has {groups[earlier]!r}. "
+                "Spell one group in one way."
+            )
+        if splits[earlier] != splits[row]:
+            raise UsageError(
+                f"The group {group!r} is in the split {splits[earlier]!r} ({table.where(earlier)}) and in "
+                f"{splits[row]!r} ({table.where(row)}). Scores would be inflated: keep each group in one split."
+            )
+
+
+def _files(table: Table, everything: Files, rows: list[int]) -> Files:
+    """Returns one split, which is labelled throughout or not at all."""
+    files = everything.select(rows)
+    if not files.labels or not any(files.labels):
+        return dataclasses.replace(files, labels=None)
+    if "" in files.labels:
+        raise UsageError(f"{table.where(rows[files.labels.index('')])} has no label, unlike others in its split.")
+    return files

@@ -1,0 +1,5 @@
+"""Arrays saved with `numpy.savez`."""
+
+from expkit.data.npz.source import npz
+
+__all__ = ["npz"]

@@ -1,0 +1,5 @@
+"""Image data sets from TensorFlow Datasets."""
+
+from expkit.data.tfds.source import tfds
+
+__all__ = ["tfds"]

@@ -1,0 +1,182 @@
+"""Image data sets from TensorFlow Datasets."""
+
+import hashlib
+import itertools
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from expkit.data.faults import cause, require
+from expkit.data.records.cache import CachedSource
+from expkit.data.records.source import READ_BYTES, RecordSource, Shard
+from expkit.data.source import DataInfo, Features, Source
+from expkit.errors import UsageError, suggest
+from expkit.parameters import Operating
+from expkit.registry import register
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_SHARDS = 8
+_SAMPLED_RECORDS = 32
+
+
+@register("dataset")
+def tfds(
+    name: str,
+    split: str = "train",
+    data_dir: Operating[Path | None] = None,
+    download: Operating[bool] = True,
+    cache: bool = False,
+    image_key: str | None = None,
+    label_key: str | None = None,
+    labels: bool = True,
+) -> Source:
+    """An image data set from TensorFlow Datasets, or from a builder of your own.
+
+    Args:
+        name: As TFDS writes it: 'cifar10', 'imagenette/160px', 'mnist:3.0.1'.
+        split: As TFDS writes it: 'train', 'train[:10%]', 'train+validation'.
+        data_dir: By default TFDS's own, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
+        download: Download and prepare the data set if `data_dir` lacks it.
+        cache: Keep the split in memory. It is then shuffled in full, so the order differs from the stream's.
+        image_key: The feature to read as `image`, where there are several.
+        label_key: The feature to read as `label`, where there are several.
+        labels: False ignores the labels.
+    """
+    if label_key and not labels:
+        raise UsageError(f"label_key = {label_key!r} has no effect while labels is False.")
+    # Importing TFDS takes seconds, which runs on other data should not pay.
+    from expkit.data.tfds import builders
+
+    info = builders.prepared_builder(name, data_dir, download).info
+    features = builders.flat_features(info.features)
+    image_key = _choose(info, features, builders.is_image, "image", image_key)
+    if image_key is None:
+        raise UsageError(f"{name!r} has no image. Its features are {', '.join(features)}.")
+    label_key = _choose(info, features, builders.is_label, "label", label_key) if labels else None
+    wanted = {key: features[key] for key in (image_key, label_key) if key is not None}
+    source = _Split(f"{name} {split!r}", _shards(info, split), wanted, builders.decoder(wanted), image_key, label_key)
+    return CachedSource(source) if cache else source
+
+
+class _Split(RecordSource):
+    """Records that TFDS wrote. It stores a missing label as -1: such a split has no `label`, and a mixture fails."""
+
+    def __init__(
+        self,
+        title: str,
+        shards: list[Shard],
+        features: dict[str, Any],
+        decode: Callable[[tf.Tensor], Features],
+        image_key: str,
+        label_key: str | None,
+    ) -> None:
+        self.shards = shards
+        self._decode, self._image_key, self._label_key = decode, image_key, label_key
+        self._mixed = (
+            f"{title} has examples with a label and examples without one (-1 in {label_key!r}). "
+            "Choose a split that is labelled throughout, or set labels = False."
+        )
+        image = features[image_key]
+        if image.tf_dtype != tf.uint8:
+            raise UsageError(f"{image_key!r} of {title} is {image.tf_dtype.name}; only 8-bit images can be read.")
+        specs = {"image": tf.TensorSpec(image.shape, tf.uint8)}
+        class_names: tuple[str, ...] = ()
+        sample = _sample(shards)
+        if label_key is not None:
+            known = {min(example.features.feature[label_key].int64_list.value, default=-1) >= 0 for example in sample}
+            if len(known) > 1:
+                raise UsageError(self._mixed)
+            if known == {True}:
+                specs["label"] = tf.TensorSpec([], tf.int32)
+                class_names = tuple(features[label_key].names)
+            else:
+                log.warning("%s has no labels (they are -1), so it is read as unlabelled data.", title)
+        fingerprint = _fingerprint(shards, sample, (image_key, label_key, class_names))
+        self.info = DataInfo(sum(shard.examples for shard in shards), specs, class_names, fingerprint)
+
+    def decode(self, record: tf.Tensor) -> Features:
+        decoded = self._decode(record)
+        example = {"image": decoded[self._image_key]}
+        if self._label_key is not None:
+            label, labelled = decoded[self._label_key], "label" in self.info.features
+            require(tf.equal(label >= 0, labelled), self._mixed)
+            if labelled:
+                example["label"] = tf.cast(label, tf.int32)
+        return example
+
+
+def _choose(info: Any, features: dict[str, Any], fits: Callable[[Any], bool], role: str, key: str | None) -> str | None:
+    """Returns the key of the feature that is to be the 'image' or the 'label', or None if no feature could be."""
+    candidates = [name for name, feature in features.items() if fits(feature)]
+    choices = ", ".join(map(repr, candidates)) or "none"
+    if key is not None:
+        if key not in candidates:
+            raise UsageError(f"{info.name!r} has no {role} {key!r}; it has {choices}.{suggest(key, candidates)}")
+        return key
+    supervised = [name for name in tf.nest.flatten(info.supervised_keys) if name in candidates]
+    if len(supervised) == 1:
+        return supervised[0]
+    if role in candidates:
+        return role
+    if len(candidates) > 1:
+        raise UsageError(f"{info.name!r} has several {role}s. Set {role}_key to one of {choices}.")
+    return candidates[0] if candidates else None
+
+
+def _shards(info: Any, split: str) -> list[Shard]:
+    names = sorted(info.splits)
+    for part in "".join(split.split()).split("+"):
+        name, _, bounds = part.partition("[")
+        if name not in (*names, "all"):
+            raise UsageError(f"{info.name!r} has no split {name!r}; it has {', '.join(names)}.{suggest(name, names)}")
+        # TFDS would quietly read both bounds as percentages, or stop at the end.
+        if re.search(r"\d%:-?[\d_]+\]|\d:-?[\d.]+%", bounds):
+            raise UsageError(f"The split {split!r} mixes a count with a percentage. Give both bounds in one unit.")
+        size = info.splits[name].num_examples
+        if any(int(bound) > size for bound in re.findall(r"(\d[\d_]*)[:\]]", bounds)):
+            raise UsageError(f"The split {split!r} of {info.name!r} reaches beyond the {size:,} examples in {name!r}.")
+    try:
+        parts = info.splits[split].file_instructions
+    except (ValueError, AssertionError, KeyError) as error:
+        raise UsageError(f"Cannot read the split {split!r} of {info.name!r}: {error}") from None
+    shards = [Shard(str(p.filename), p.examples_in_shard, p.skip, p.skip + p.take) for p in parts if p.take]
+    if not shards:
+        raise UsageError(f"The split {split!r} of {info.name!r} selects no examples.")
+    for one, other in itertools.pairwise(sorted(shards, key=lambda shard: (shard.path, shard.start))):
+        if one.path == other.path and other.start < one.start + one.examples:
+            raise UsageError(f"The split {split!r} of {info.name!r} selects some examples twice.")
+    return shards
+
+
+def _sample(shards: list[Shard]) -> list[tf.train.Example]:
+    """Returns the first few examples of a few shards, the first and the last shard among them."""
+    sample = []
+    for index in sorted({place * (len(shards) - 1) // (_SAMPLED_SHARDS - 1) for place in range(_SAMPLED_SHARDS)}):
+        shard = shards[index]
+        records = tf.data.TFRecordDataset(shard.path, buffer_size=READ_BYTES)
+        records = records.skip(shard.start).take(min(shard.examples, _SAMPLED_RECORDS))
+        try:
+            found = [tf.train.Example.FromString(record) for record in records.as_numpy_iterator()]
+        except tf.errors.OpError as error:
+            raise UsageError(f"{shard.path} cannot be read: {cause(error)}") from None
+        if not found:
+            raise UsageError(f"{shard.path} holds fewer records than the {shard.records} that the data set declares.")
+        sample += found
+    return sample
+
+
+def _fingerprint(shards: list[Shard], sample: list[tf.train.Example], meaning: object) -> str:
+    try:
+        layout = [(tf.io.gfile.stat(s.path).length, s.records, s.start, s.stop) for s in shards]
+    except tf.errors.OpError as error:
+        raise UsageError(f"Cannot read the data: {cause(error)}") from None
+    digest = hashlib.sha256(repr((layout, meaning)).encode())
+    for example in sample:
+        # Not the file's bytes: preparing the same data again may store a record's keys in another order.
+        digest.update(example.SerializeToString(deterministic=True))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,151 @@
+"""Scores for classes and masks, over the labelled examples and positions of a whole set."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from expkit.evaluation.scores.score import Score
+from expkit.registry import register
+
+
+def class_counts(target: tf.Tensor, prediction: tf.Tensor, rounded: bool = False) -> tf.Tensor:
+    """Returns int32 [batch, 3, classes]: of the labelled positions, those found rightly, those true, and those found.
+
+    The likeliest class is the one found, or with `rounded` only one whose probability is over a half.
+    """
+    truth = target > 0
+    if rounded:
+        found = tf.nn.softmax(prediction) > 0.5
+    else:
+        found = tf.argmax(prediction, axis=-1)[..., None] == tf.range(target.shape[-1], dtype=tf.int64)
+    found &= tf.reduce_any(truth, axis=-1, keepdims=True)
+    space = list(range(1, target.shape.rank - 1))
+    return tf.stack([tf.reduce_sum(tf.cast(hits, tf.int32), space) for hits in (truth & found, truth, found)], 1)
+
+
+def dice_of(counts: np.ndarray) -> np.ndarray:
+    """Returns [..., classes] from `class_counts` [..., 3, classes]. A class that is neither true nor found scores 1."""
+    hits, true, found = np.moveaxis(counts, -2, 0)
+    return np.where(true + found > 0, 2 * hits / np.maximum(true + found, 1), 1.0)
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def ratio(part: np.ndarray | float, whole: np.ndarray | float) -> np.ndarray:
+    """Divides, giving NaN for 0 / 0."""
+    with np.errstate(invalid="ignore"):
+        return np.true_divide(part, whole)
+
+
+class _Counting(Score):
+    parts = ("counts", "broken")
+    kinds: tuple[str, ...] = ("class", "mask")
+    _rounded = False
+
+    def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
+        finite = tf.reduce_all(tf.math.is_finite(prediction), list(range(1, prediction.shape.rank)))
+        return {"counts": class_counts(target, prediction, self._rounded), "broken": tf.cast(~finite, tf.int32)}
+
+    def summarize(self, parts: Mapping[str, np.ndarray]) -> dict[str, float]:
+        figures = self._figures(parts["counts"])
+        # Otherwise a model that has diverged would be scored as if it had chosen class 0.
+        return dict.fromkeys(figures, math.nan) if parts["broken"].any() else figures
+
+    def _figures(self, counts: np.ndarray) -> dict[str, float]:
+        raise NotImplementedError
+
+
+@register("metric", "accuracy")
+class Accuracy(_Counting):
+    """The share of labelled examples, or positions of masks, whose likeliest class is the true one."""
+
+    name = "accuracy"
+
+    def _figures(self, counts: np.ndarray) -> dict[str, float]:
+        return {self.name: float(ratio(counts[:, 0].sum(), counts[:, 1].sum()))}
+
+
+@register("metric", "sensitivity")
+class Sensitivity(_Counting):
+    """The share of class 1 that is found. With more than two classes, the mean of each against the rest."""
+
+    name = "sensitivity"
+
+    def _figures(self, counts: np.ndarray) -> dict[str, float]:
+        hits, true, _ = counts.sum(axis=0)
+        return _by_class(self.name, ratio(hits, true))
+
+
+@register("metric", "specificity")
+class Specificity(_Counting):
+    """The share of class 0 that is not taken for class 1. With more classes, the mean of each against the rest."""
+
+    name = "specificity"
+
+    def _figures(self, counts: np.ndarray) -> dict[str, float]:
+        hits, true, found = counts.sum(axis=0)
+        others = true.sum() - true
+        return _by_class(self.name, ratio(others - (found - hits), others))
+
+
+@register("metric", "dice")
+class Dice(_Counting):
+    """The Dice coefficient of each labelled mask, averaged over masks and classes. Empty against empty scores 1.
+
+    `dice/pooled` treats the whole set as one mask, so small and empty masks weigh less.
+
+    Args:
+        background: Count class 0.
+        rounded: Find a class only where its probability is over a half, not wherever it is the likeliest. With two
+            classes these are the same.
+    """
+
+    name = "dice"
+    kinds = ("mask",)
+
+    def __init__(self, background: bool = False, rounded: bool = False) -> None:
+        self._first, self._rounded = 0 if background else 1, rounded
+
+    def _figures(self, counts: np.ndarray) -> dict[str, float]:
+        counts = counts[counts[:, 1].any(axis=-1)]
+        each = ratio(dice_of(counts).sum(axis=0), len(counts))[self._first :]
+        pooled = dice_of(counts.sum(axis=0))[self._first :].mean() if len(counts) else math.nan
+        details = {f"{self.name}/{index}": value for index, value in enumerate(each, self._first) if len(each) > 1}
+        return {self.name: each.mean(), f"{self.name}/pooled": pooled, **details}
+
+
+@register("metric", "auc")
+class Auc(Score):
+    """The exact area under the ROC curve of class 1. With more than two classes, the mean of each against the rest."""
+
+    name = "auc"
+    parts = ("target", "logits")
+    kinds = ("class",)
+
+    def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"target": target, "logits": prediction}
+
+    def summarize(self, parts: Mapping[str, np.ndarray]) -> dict[str, float]:
+        labelled = (parts["target"] > 0).any(axis=1)
+        columns = zip(parts["target"][labelled].T > 0, softmax(parts["logits"][labelled]).T, strict=True)
+        return _by_class(self.name, np.array([_area(truth, scores) for truth, scores in columns]))
+
+
+def _area(truth: np.ndarray, scores: np.ndarray) -> float:
+    """The chance that a positive outranks a negative, with ties counting a half."""
+    if not np.isfinite(scores).all():
+        return math.nan
+    positives, negatives = scores[truth], np.sort(scores[~truth])
+    halves = (negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")).sum()
+    return float(ratio(halves, 2.0 * len(positives) * len(negatives)))
+
+
+def _by_class(name: str, values: np.ndarray) -> dict[str, float]:
+    if len(values) == 2:
+        return {name: values[1]}
+    return {name: values.mean()} | {f"{name}/{index}": value for index, value in enumerate(values)}

@@ -1,0 +1,1 @@
+"""What leaves a run: the SavedModel, the model in Python, predictions and CSV files."""

@@ -1,0 +1,135 @@
+"""What a model can be asked to predict on: image files, or raw arrays."""
+
+import collections
+import concurrent.futures
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from expkit.data.images import decoding, tables
+from expkit.data.images.listing import list_images
+from expkit.errors import UsageError
+from expkit.export.trained import Trained
+
+Arrays = dict[str, np.ndarray]
+
+# Photos that keep their own size go to the model as soon as they fill this much, however large the batch.
+_PENDING_BYTES = 2**26
+_DECODED_AT_ONCE = 16
+
+
+class ImageInputs:
+    """Decodes files as `dataset.image_folder` did for the run: to its channels, and to its size if it had one."""
+
+    def __init__(self, trained: Trained, root: Path, files: list[str], paths: list[str]) -> None:
+        self._trained, self._root, self._files = trained, root, files
+        self.paths, self.count = paths, len(paths)
+        self._name, spec = _image_input(trained)
+        height, width, self._channels = spec.shape
+        self._size = (height, width) if height and width else None
+
+    def predict(self, rows: range) -> Arrays:
+        results: dict[int, Arrays] = {}
+        pending: dict[int, np.ndarray] = {}
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            for start in range(0, len(rows), _DECODED_AT_ONCE):
+                part = rows[start : start + _DECODED_AT_ONCE]
+                pending.update(zip(part, pool.map(self._decode, part), strict=True))
+                if part[-1] == rows[-1] or sum(image.nbytes for image in pending.values()) > _PENDING_BYTES:
+                    results |= self._predict_by_shape(pending)
+                    pending = {}
+        names = results[rows[0]]
+        for name in names:
+            if len({results[row][name].shape for row in rows}) > 1:
+                raise UsageError(f"The output {name!r} differs in shape between images. Predict on one size at a time.")
+        return {name: np.concatenate([results[row][name] for row in rows]) for name in names}
+
+    def _decode(self, row: int) -> np.ndarray:
+        return decoding.decode(self._root / self._files[row], self._channels, self._size)
+
+    def _predict_by_shape(self, pixels: dict[int, np.ndarray]) -> dict[int, Arrays]:
+        by_shape = collections.defaultdict(list)
+        for row, image in pixels.items():
+            by_shape[image.shape].append(row)
+        results = {}
+        for rows in by_shape.values():
+            outputs = _predict(self._trained, {self._name: np.stack([pixels[row] for row in rows])})
+            for place, row in enumerate(rows):
+                results[row] = {name: values[place : place + 1] for name, values in outputs.items()}
+        return results
+
+
+class ArrayInputs:
+    """Arrays under the names of the model's inputs. A model with one input takes a lone array of any name."""
+
+    paths = None
+
+    def __init__(self, trained: Trained, file: Path) -> None:
+        self._trained, self._file = trained, file
+        self._arrays = {}
+        for name, array in self._load(list(trained.inputs)).items():
+            shape = trained.inputs[name].shape
+            grey = array.ndim == 3 and shape.rank == 4 and shape[3] == 1
+            self._arrays[name] = array[..., None] if grey else array
+        lengths = {name: len(array) if array.ndim else 0 for name, array in self._arrays.items()}
+        self.count = max(lengths.values())
+        if not self.count or min(lengths.values()) != self.count:
+            raise UsageError(f"The arrays in {file} must be equally long and not empty, but have lengths {lengths}.")
+
+    def predict(self, rows: range) -> Arrays:
+        batch = {name: array[rows.start : rows.stop] for name, array in self._arrays.items()}
+        for name, values in batch.items():
+            if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+                row = rows[np.argwhere(~finite)[0][0]]
+                raise UsageError(f"{self._file}: {name!r} holds NaN or infinity in example {row}.")
+        return _predict(self._trained, batch)
+
+    def _load(self, names: list[str]) -> Arrays:
+        try:
+            loaded = np.load(self._file, mmap_mode="r", allow_pickle=False)
+            stored = {"one array": loaded} if isinstance(loaded, np.ndarray) else loaded
+            keys = list(stored) if len(stored) == len(names) == 1 else names
+            if not set(keys) <= set(stored):
+                raise UsageError(f"This model takes {_describe(self._trained)}. {self._file} has {', '.join(stored)}.")
+            return {name: stored[key] for name, key in zip(names, keys, strict=True)}
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise UsageError(f"Cannot read arrays from {self._file}: {error}") from None
+
+
+def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs:
+    """Returns the examples at `path`. Their `paths` are relative to a folder, or as a table spells them."""
+    if path.is_dir():
+        _image_input(trained)  # First, since a folder of other files would be told to hold images.
+        listing = list_images(path)
+        return ImageInputs(trained, listing.root, listing.images, listing.images)
+    if path.suffix.lower() in (".npz", ".npy"):
+        return ArrayInputs(trained, path)
+    if path.suffix.lower() in tables.SUFFIXES:
+        table = tables.Table(path)
+        table.require_files()
+        return ImageInputs(trained, table.root, table.paths, table.written)
+    return ImageInputs(trained, path.parent, [path.name], [path.name])
+
+
+def _image_input(trained: Trained) -> tuple[str, tf.TensorSpec]:
+    name, *more = trained.inputs
+    spec = trained.data.features.get(name)
+    if more or spec is None or spec.dtype != tf.uint8 or spec.shape.rank != 3 or spec.shape[2] not in (1, 3):
+        raise UsageError(f"This model takes {_describe(trained)}, not image files. Give arrays in an .npz file.")
+    return name, spec
+
+
+def _predict(trained: Trained, batch: Arrays) -> Arrays:
+    outputs = trained.predict(**batch)
+    count = len(next(iter(batch.values())))
+    for name, values in outputs.items():
+        if np.shape(values)[:1] != (count,):
+            raise UsageError(f"The task's output {name!r} has shape {np.shape(values)}, not a row for each example.")
+    return outputs
+
+
+def _describe(trained: Trained) -> str:
+    return ", ".join(f"{name!r} as {spec.dtype.name} {spec.shape}" for name, spec in trained.inputs.items())

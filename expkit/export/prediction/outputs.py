@@ -1,0 +1,98 @@
+"""Writes predictions a batch at a time, as a table or as arrays."""
+
+import contextlib
+import csv
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from expkit.errors import RunError, UsageError
+from expkit.export.prediction.inputs import Arrays
+from expkit.export.spreadsheet import as_text
+
+Write = Callable[[range, Arrays], None]
+
+
+@contextlib.contextmanager
+def _table(file: Path, paths: list[str] | None, class_names: Sequence[str]) -> Iterator[Write]:
+    """Writes a classifier's class, score and probabilities, or else a column for each number in the outputs."""
+    # Without the byte order mark, Excel garbles names that are not ASCII.
+    with file.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as stream:
+        writer = csv.writer(stream)
+
+        def write(rows: range, outputs: Arrays) -> None:
+            columns: dict[str, Sequence[object]]
+            columns = {"path": [as_text(paths[row]) for row in rows]} if paths else {"index": rows}
+            if "probabilities" in outputs and outputs["probabilities"].shape[1:] == (len(class_names),):
+                columns |= _classes(outputs["probabilities"], class_names)
+            else:
+                columns |= _numbers(outputs)
+            if rows.start == 0:
+                writer.writerow(map(as_text, columns))
+            writer.writerows(zip(*columns.values(), strict=True))
+
+        yield write
+
+
+def _classes(probabilities: np.ndarray, names: Sequence[str]) -> dict[str, Sequence[object]]:
+    if not np.isfinite(probabilities).all():  # Otherwise the first class would be reported.
+        raise RunError("The model's probabilities are not finite. Choose a checkpoint from before it diverged.")
+    columns = {"class": [as_text(names[best]) for best in probabilities.argmax(1)], "score": list(probabilities.max(1))}
+    return columns | {f"probability_{name}": list(column) for name, column in zip(names, probabilities.T, strict=True)}
+
+
+def _numbers(outputs: Arrays) -> dict[str, Sequence[object]]:
+    columns: dict[str, Sequence[object]] = {}
+    for name, values in sorted(outputs.items()):
+        if values.ndim > 2 or values.dtype.kind not in "biuf":
+            raise UsageError(f"The output {name!r} is no row of numbers, so it does not fit a table. Write an .npz.")
+        if values.ndim == 1:
+            columns[name] = list(values)
+        else:
+            columns |= {f"{name}_{place}": list(column) for place, column in enumerate(values.T)}
+    return columns
+
+
+@contextlib.contextmanager
+def _archive(file: Path, paths: list[str] | None, class_names: Sequence[str]) -> Iterator[Write]:
+    """Writes every output, `paths` and `class_names`. A zip takes one member at a time, so outputs wait on disk."""
+    known = {name: np.array(values) for name, values in (("paths", paths), ("class_names", class_names)) if values}
+    spools: dict[str, IO[bytes]] = {}
+    headers: dict[str, dict] = {}
+    with contextlib.ExitStack() as stack:
+
+        def write(rows: range, outputs: Arrays) -> None:
+            for name, values in outputs.items():
+                if name in known or values.dtype.hasobject:
+                    raise UsageError(f"The output {name!r} must hold numbers, and not be named paths or class_names.")
+                if name not in spools:
+                    spools[name] = stack.enter_context(tempfile.TemporaryFile(dir=file.parent))
+                elif headers[name]["shape"][1:] != values.shape[1:]:
+                    raise UsageError(
+                        f"The output {name!r} differs in shape between images. Predict on one size at a time."
+                    )
+                headers[name] = {
+                    "descr": values.dtype.str,
+                    "fortran_order": False,
+                    "shape": (rows.stop, *values.shape[1:]),
+                }
+                spools[name].write(values.tobytes())
+
+        yield write
+        with zipfile.ZipFile(file, "w") as archive:
+            for name in (*known, *spools):
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    if name in known:
+                        np.save(member, known[name])
+                    else:
+                        np.lib.format.write_array_header_1_0(member, headers[name])
+                        spools[name].seek(0)
+                        shutil.copyfileobj(spools[name], member)
+
+
+WRITERS = {".csv": _table, ".npz": _archive}

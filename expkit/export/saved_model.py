@@ -1,0 +1,65 @@
+"""Writes the model as a SavedModel that TensorFlow alone can load."""
+
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from expkit.data import DataInfo
+from expkit.errors import RunError
+from expkit.runs import atomic
+from expkit.runtime.tracing import graph, user_code
+from expkit.task import Task
+
+log = logging.getLogger(__name__)
+
+
+class Exporter:
+    """Exports the weights that `trained` has at the time.
+
+    They are copied into `model`, a second one of the same task in float32 and outside any strategy, so that the
+    export is the same file however it was trained.
+    """
+
+    def __init__(self, task: Task, model: keras.Model, trained: keras.Model, data: DataInfo, config: str) -> None:
+        self._model, self._trained, self._data, self._config = model, trained, data, config
+        inputs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in task.serving_inputs(data).items()}
+
+        def serve(**tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+            return user_code(task.serve)(model, tensors)
+
+        self._module: Any = tf.Module()
+        self._module.weights = [variable.value for variable in model.variables]
+        self._module.class_names = tf.Variable(list(data.class_names), dtype=tf.string, trainable=False)
+        task.extend_export(self._module, model)
+        self._module.serve = graph(serve)
+        self._signature = self._module.serve.get_concrete_function(**inputs)
+
+    def write(self, folder: Path, step: int) -> None:
+        """Replaces `folder` in one move, and model.keras beside it. The caller is their only writer."""
+        for copy, variable in zip(self._model.variables, self._trained.variables, strict=True):
+            copy.assign(variable.numpy())
+        atomic.recover(folder.parent, folder.name)
+        with atomic.staged(folder) as draft:
+            try:
+                tf.saved_model.save(self._module, str(draft), signatures={"serving_default": self._signature})
+            except tf.errors.OpError as error:
+                raise RunError(f"{folder} could not be written: {error.message}") from None
+            (draft / "operative_config.gin").write_text(self._config, "utf-8")
+            atomic.write_json(draft / "export.json", {"step": step, "class_names": self._data.class_names})
+        self._write_keras(folder.with_name("model.keras"))
+
+    def _write_keras(self, path: Path) -> None:
+        atomic.recover(path.parent, path.name)
+        with tempfile.TemporaryDirectory() as scratch:  # Keras insists on the suffix, which a draft does not have.
+            try:
+                self._model.save(saved := Path(scratch, path.name))
+            except (NotImplementedError, TypeError):
+                log.info("%s is left out: the model or one of its layers needs a `get_config`.", path.name)
+                return
+            with atomic.staged(path) as draft:
+                shutil.copyfile(saved, draft)

@@ -1,0 +1,118 @@
+"""A run's model in Python: for notebooks, for prediction, and as the start of another run."""
+
+import dataclasses
+import functools
+import random
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from expkit import experiment
+from expkit.config import gin_state, spec, syntax
+from expkit.data import DataInfo
+from expkit.errors import UsageError
+from expkit.runs import checkpoints, provenance
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.runtime import startup
+from expkit.runtime.tracing import graph, user_code
+from expkit.session import building
+from expkit.session.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json
+from expkit.task import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A task and its model, with the weights of one checkpoint.
+
+    Attributes:
+        model: The Keras model that the task built. It takes what the task gives it, not raw data: see `predict`.
+        data: Describes the training set, class names included.
+        blueprint: A JSON value from which `rebuild` makes the same architecture without the run.
+        run_is_complete: False while its training is under way, stopped or failed.
+    """
+
+    task: Task
+    model: keras.Model
+    data: DataInfo
+    step: int
+    run_dir: Path
+    run_id: str
+    blueprint: dict[str, Any] = dataclasses.field(repr=False)
+    run_is_complete: bool = True
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.data.class_names
+
+    @property
+    def inputs(self) -> dict[str, tf.TensorSpec]:
+        """What `predict` takes, batch axis included."""
+        return self.task.serving_inputs(self.data)
+
+    def predict(self, **inputs: npt.ArrayLike) -> dict[str, np.ndarray]:
+        """Returns what the export would for one batch of raw inputs, as in `predict(image=pixels)`."""
+        if inputs.keys() != self.inputs.keys():
+            raise UsageError(
+                f"This model takes {', '.join(self.inputs)}, and was given {', '.join(inputs) or 'nothing'}."
+            )
+        tensors = {name: _conform(name, np.asarray(inputs[name]), wanted) for name, wanted in self.inputs.items()}
+        return {name: values.numpy() for name, values in self._serve(tensors).items()}
+
+    @functools.cached_property
+    def _serve(self) -> Any:
+        return graph(lambda inputs: user_code(self.task.serve)(self.model, inputs), input_signature=[self.inputs])
+
+
+def load(run_dir: str | Path, checkpoint: int | str = "latest") -> Trained:
+    """Returns the model of a run at `checkpoint`: 'latest', 'best' or a step. The training data is not needed.
+
+    The run's config is read, so the modules that it imports are too.
+    """
+    run = RunDirectory(run_dir)
+    run.require()
+    return restore(run, str(checkpoint), run.operative_config.read_text("utf-8"))
+
+
+def restore(run: RunDirectory, checkpoint: str, config: str) -> Trained:
+    """Is `load` with the text of another config."""
+    stored = Checkpoint.read(checkpoints.find(run, checkpoint), WEIGHTS)
+    blueprint = {"config": config, "data": data_to_json(stored.data), "memory": stored.memory}
+    task, model, averages = _build(blueprint, run)
+    stored.restore_weights(model, averages)
+    record = Record.read(run)
+    return Trained(task, model, stored.data, stored.step, run.path, record.id, blueprint, record.status == "completed")
+
+
+def rebuild(blueprint: dict[str, Any]) -> tuple[Task, keras.Model]:
+    """Returns the task and untrained model of a `Trained.blueprint`, under the current strategy and dtype policy."""
+    return _build(blueprint)[:2]
+
+
+def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[Task, keras.Model, bool]:
+    startup.import_components()
+    with gin_state.suspended(), spec.load(syntax.read([], [blueprint["config"]]), experiment.COMPONENT) as checked:
+        if run:
+            provenance.edits(run, checked.modules)
+        # Keras seeds its initialisers from Python's generator. A task that builds a parent's model within its own
+        # must get the same initial values whether or not the parent's blueprint was already known.
+        state = random.getstate()
+        try:
+            root = checked.root()
+            task, model = building.build(root, data_from_json(blueprint["data"]), dict(blueprint["memory"]))
+            return task, model, root.ema_decay is not None
+        finally:
+            random.setstate(state)
+
+
+def _conform(name: str, values: np.ndarray, wanted: tf.TensorSpec) -> tf.Tensor:
+    if not wanted.shape.is_compatible_with(values.shape):
+        raise UsageError(f"'{name}' must have shape {wanted.shape}, batch axis first, and has {values.shape}.")
+    dtype = wanted.dtype.as_numpy_dtype
+    if wanted.dtype.is_integer and (values.dtype.kind == "f" or not np.array_equal(values, values.astype(dtype))):
+        raise UsageError(f"'{name}' must be raw {wanted.dtype.name} values, such as pixels from 0 to 255, not scaled.")
+    return tf.constant(values.astype(dtype))

@@ -1,0 +1,1 @@
+"""The process and the hardware: loading TensorFlow, devices, strategies, precision, signals and the console."""

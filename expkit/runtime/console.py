@@ -1,0 +1,164 @@
+"""What a run shows: log lines, tables and progress, on a terminal or in a job's log."""
+
+import contextlib
+import functools
+import logging
+import logging.handlers
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+import rich.console
+import rich.progress
+
+from expkit.errors import ExpkitError, Preempted
+from expkit.runtime import signals
+
+log = logging.getLogger("expkit")
+
+
+class _Console(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        _discard(self.file)
+
+
+def _discard(stream: IO[str]) -> None:
+    """A run outlives its reader: Ctrl-C also ends a `tee`, and the run has yet to save."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def show(text: str) -> None:
+    """Prints an outcome on the standard output, if anything still reads that."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        _discard(sys.stdout)
+
+
+# Without markup, since paths and names come from users; without wrapping, so that they can be copied.
+_new_console = functools.partial(_Console, stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+errors = _new_console()
+
+
+def reset() -> None:
+    """Gives a forked process a console of its own, without its parent's live display."""
+    global errors
+    errors = _new_console()
+
+
+def exit_code(command: Callable[[], object]) -> int:
+    """Calls `command`, prints how it failed if it did, and returns the exit code for that."""
+    try:
+        command()
+    except ExpkitError as error:
+        stopped = isinstance(error, Preempted)
+        errors.print(str(error) if stopped else f"Error: {error}", style=None if stopped else "red")
+        return error.exit_code
+    except KeyboardInterrupt:
+        return signals.ABORTED
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "file_only", False):
+            return
+        if record.levelno >= logging.WARNING:
+            errors.print(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            errors.print(record.getMessage())
+
+
+@contextlib.contextmanager
+def logging_to_console() -> Iterator[None]:
+    """Shows expkit's log, and remembers it until `log_to_file` names a file."""
+    handlers, level, propagate = log.handlers, log.level, log.propagate
+    log.handlers = [_ConsoleHandler(), logging.handlers.MemoryHandler(capacity=1, flushOnClose=False)]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        for handler in log.handlers:
+            if target := getattr(handler, "target", None):
+                target.close()
+            handler.close()
+        log.handlers, log.propagate = handlers, propagate
+        log.setLevel(level)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Shows only warnings."""
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+def log_to_file(path: Path) -> None:
+    """Appends the log to `path`, from its first line."""
+    for memory in log.handlers:
+        if isinstance(memory, logging.handlers.MemoryHandler) and not memory.target:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            memory.setTarget(file)
+            memory.flush()
+
+
+@contextlib.contextmanager
+def progress(label: str, done: int, total: int) -> Iterator[Callable[..., None]]:
+    """Yields `update(completed=..., note=...)` for a bar with an ETA, which shows only on a terminal."""
+    bar = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TextColumn("ETA"),
+        rich.progress.TimeRemainingColumn(),
+        rich.progress.TextColumn("{task.fields[note]}", markup=False),
+        console=errors,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not errors.is_terminal,
+    )
+    task = bar.add_task(label, total=total, completed=done, note="")
+    with bar if errors.is_terminal else contextlib.nullcontext():
+        yield lambda **fields: bar.update(task, **fields)
+
+
+def number(value: float) -> str:
+    return str(int(value)) if float(value).is_integer() and abs(value) < 1e15 else f"{value:.4g}"
+
+
+def inline(numbers: Mapping[str, float]) -> str:
+    return "  ".join(f"{name.removeprefix('train/')} {number(value)}" for name, value in numbers.items())
+
+
+def headline(scores: Mapping[str, float]) -> dict[str, float]:
+    """Leaves out what would not fit on a console.
+
+    That is breakdowns, `<set>/<metric>/<part>`, and the sets `<suite>.<member>` of which `<suite>` is the mean.
+    """
+    sizes = {name.removesuffix("/examples"): count for name, count in scores.items() if name.endswith("/examples")}
+    hidden = set()
+    for suite, total in sizes.items():
+        members = [name for name in sizes if name.startswith(f"{suite}.")]
+        if len(members) > 1 and sum(sizes[name] for name in members) == total:
+            hidden.update(members)
+    return {name: value for name, value in scores.items() if name.count("/") < 2 and name.split("/")[0] not in hidden}
+
+
+def columns(rows: Mapping[str, object]) -> str:
+    width = max(map(len, rows), default=0)
+    return "\n".join(f"  {name:<{width}}  {value}" for name, value in rows.items())

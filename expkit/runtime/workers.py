@@ -1,0 +1,72 @@
+"""Lets the processes of a multi-worker run reach the same decisions."""
+
+import contextlib
+import signal
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from expkit.errors import Preempted, RunError
+from expkit.runtime import signals
+from expkit.runtime.tracing import graph
+
+_SLOTS = 4
+_LOST_PEER = (
+    tf.errors.UnavailableError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.InternalError,
+    tf.errors.FailedPreconditionError,
+)
+
+
+class Workers:
+    """All workers must call the same methods in the same order. With one process they cost nothing."""
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        several = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+        self.count: int = strategy.num_replicas_in_sync // len(strategy.extended.worker_devices) if several else 1
+        self.is_chief: bool = self.count == 1 or strategy.extended.should_checkpoint
+        self._gather = graph(lambda row: strategy.gather(strategy.run(tf.identity, (row,)), axis=0))
+
+    def from_chief(self, *numbers: float) -> list[float]:
+        """Returns the chief's `numbers` on every worker. No worker returns before all have called."""
+        return self._exchange(numbers)[0]
+
+    def same(self, number: float) -> bool:
+        return len({row[0] for row in self._exchange([number])}) == 1
+
+    def check_signals(self) -> None:
+        """Raises Preempted on every worker if a signal has come to any."""
+        if number := max(row[0] for row in self._exchange([signals.received() or 0])):
+            raise Preempted(signal.Signals(int(number)).name)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Leaves the block with all others, since a worker that exits first takes the chief down in mid-write."""
+        try:
+            try:
+                yield
+            except Preempted:
+                self._part()
+                raise
+            self._part()
+        except _LOST_PEER as error:
+            if self.count == 1:
+                raise
+            cause = error.message.strip().splitlines()[-1 if "Detected at node" in error.message else 0]
+            raise RunError(f"A worker has failed or stopped answering. Run again to resume. ({cause})") from error
+
+    def _part(self) -> None:
+        # Leaving one barrier does not mean that the others have: an exit can still cut off what they are fetching.
+        # Whoever leaves a second knows that all have left the first, so that one may fail.
+        self.from_chief()
+        with contextlib.suppress(*_LOST_PEER):
+            self.from_chief()
+
+    def _exchange(self, numbers: Sequence[float]) -> list[list[float]]:
+        if self.count == 1:
+            return [list(numbers)]
+        row = tf.constant([[*numbers, *[0] * (_SLOTS - len(numbers))]], tf.float64)
+        return self._gather(row).numpy()[:, : len(numbers)].tolist()

@@ -1,0 +1,1 @@
+"""Builds the parts that a checked config names, and checks them before the first step."""

@@ -1,0 +1,65 @@
+"""Builds a task's model so that its variables have the same names in any process, whatever was built before."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import keras
+from keras.src.backend.common import global_state
+
+from expkit.data import DataInfo
+from expkit.errors import UsageError
+from expkit.experiment import Experiment
+from expkit.runtime import fused_norm, onednn
+from expkit.session.build_facts import Memory, recalling
+from expkit.task import Task
+
+T = TypeVar("T")
+
+_NAME_COUNTS = "object_name_uids"
+
+
+def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task, keras.Model]:
+    """Returns a new task and its model, under the current strategy and dtype policy."""
+    with fresh_names(), recalling(memory):
+        task = expect(experiment.task, Task)
+        model = task.build(data)
+    if not isinstance(model, keras.Model) or not model.built:
+        raise UsageError(
+            f"{type(task).__name__}.build must return a keras.Model that is built: make it from keras.Input, "
+            "or call it once on an example."
+        )
+    for layer in model._flatten_layers():
+        onednn.mend(layer)
+        fused_norm.fuse(layer)
+    return task, model
+
+
+def expect(factory: Any, kind: Callable[..., T], *arguments: Any) -> T:
+    """Calls a factory from the config, and checks that it returns an instance of the class `kind`."""
+    made = factory(*arguments)
+    if not isinstance(made, cast(type, kind)):
+        raise UsageError(f"{factory!r} must return a {kind.__name__}, but it returned a {type(made).__name__}.")
+    return cast(T, made)
+
+
+@contextlib.contextmanager
+def fresh_names() -> Iterator[None]:
+    """Numbers unnamed layers from the start. `clear_session` would also reset a notebook's own state."""
+    previous = global_state.get_global_attribute(_NAME_COUNTS)
+    global_state.set_global_attribute(_NAME_COUNTS, collections.defaultdict(int))
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(_NAME_COUNTS, previous)
+
+
+@contextlib.contextmanager
+def policy(name: str) -> Iterator[None]:
+    previous = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(name)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(previous)

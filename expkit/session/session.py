@@ -1,0 +1,200 @@
+"""An experiment's parts, built from its config."""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.framework import config as tf_config
+
+from expkit.config.spec import Spec
+from expkit.data import DataInfo, Source
+from expkit.errors import UsageError
+from expkit.experiment import Experiment
+from expkit.export.saved_model import Exporter
+from expkit.optimizers.budget import Budget
+from expkit.runtime import machine, precision, startup, strategies
+from expkit.runtime.workers import Workers
+from expkit.session import building, distribution
+from expkit.session.build_facts import Memory
+from expkit.session.building import expect
+from expkit.session.checkpoint import Checkpoint, Variables
+from expkit.task import Task
+
+log = logging.getLogger(__name__)
+
+
+class Session:
+    """Builds each part when it is first needed.
+
+    Args:
+        memory: From a checkpoint, as is `data`.
+        trains: Join the other workers, if there are any. Every other mode works alone.
+        on_cpu: Ignore the strategy, whose hardware need not be present.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        memory: Memory | None = None,
+        data: DataInfo | None = None,
+        *,
+        trains: bool = False,
+        on_cpu: bool = False,
+    ) -> None:
+        startup.load()
+        self.spec = spec
+        self.experiment: Experiment = spec.root()
+        # First, since devices can be arranged only until TensorFlow runs an op.
+        with contextlib.nullcontext() if trains else strategies.alone():
+            self.strategy = (
+                strategies.one_device("CPU") if on_cpu else expect(self.experiment.strategy, tf.distribute.Strategy)
+            )
+        self.workers = Workers(self.strategy)
+        self.replicas: int = self.strategy.num_replicas_in_sync
+        self.devices: list[str] = list(self.strategy.extended.worker_devices)
+        self.precision = precision.resolve(self.experiment.precision, self.devices)
+        scale = self.replicas if self.experiment.scale_rate_with_replicas else 1
+        self.learning_rate = self.experiment.learning_rate * scale
+        if self.experiment.deterministic_ops:
+            tf.config.experimental.enable_op_determinism()
+        else:
+            tf_config.disable_op_determinism()
+        self.memory = memory or {}
+        self._data = data
+
+    @functools.cached_property
+    def train_source(self) -> Source:
+        keras.utils.set_random_seed(self.experiment.seed)
+        source = expect(self.experiment.train_data, Source)
+        if not source.info.examples:
+            raise UsageError(f"{self.experiment.train_data!r} has no examples.")
+        return source
+
+    @property
+    def data(self) -> DataInfo:
+        return self._data or self.train_source.info
+
+    @functools.cached_property
+    def eval_sources(self) -> dict[str, Source]:
+        sources = {}
+        for name, source in self._open_eval_sets():
+            if name in sources:
+                raise UsageError(f"Experiment.eval_data has two sets named '{name}'.")
+            if name == "train" or not re.fullmatch(r"\w[\w.+-]*", name):
+                raise UsageError(
+                    f"Experiment.eval_data cannot have a set named {name!r}. Use letters, digits and _.+-, and "
+                    "not 'train', under which the training logs stand."
+                )
+            sources[name] = source
+            if source.info.class_names and self.data.class_names not in ((), source.info.class_names):
+                raise UsageError(
+                    f"Experiment.eval_data: the classes of '{name}' ({_abridge(source.info.class_names)}) are not "
+                    f"those of the training data ({_abridge(self.data.class_names)})."
+                )
+            if source.info.may_overlap(self.data):
+                raise UsageError(
+                    f"Experiment.eval_data: '{name}' and the training data are cut from the same files by different "
+                    "rules, so they would share examples. Bind the split's seed and fractions without a scope."
+                )
+            if source.info.fingerprint and source.info.fingerprint == self.data.fingerprint:
+                log.warning("The evaluation set '%s' is the training data itself.", name)
+        return dict(sorted(sources.items()))
+
+    @functools.cached_property
+    def budget(self) -> Budget:
+        e = self.experiment
+        batch_size = e.batch_size_per_replica * self.replicas if e.batch_size_per_replica else e.batch_size
+        return Budget.plan(self.data.examples, batch_size, e.train_steps, e.train_epochs, e.steps_per_epoch)
+
+    @property
+    def hardware_choices(self) -> dict[str, Any]:
+        """The values that decide the weights and that the config may leave to the hardware."""
+        return {"batch size": self.budget.batch_size, "rate": self.learning_rate, "precision": self.precision}
+
+    @property
+    def prefers_xla(self) -> bool:
+        """On a CPU XLA's convolutions are slower, a TPU compiles in any case, and replicas must talk mid-step."""
+        if self.experiment.xla != "auto":
+            return self.experiment.xla
+        return self.replicas == 1 and self.experiment.accumulation_steps == 1 and "GPU" in self.devices[0]
+
+    @property
+    def task(self) -> Task:
+        return self._built[0]
+
+    @property
+    def model(self) -> keras.Model:
+        return self._built[1]
+
+    @functools.cached_property
+    def _built(self) -> tuple[Task, keras.Model]:
+        task, model = self._build(self.precision, self.strategy.scope)
+        if self.replicas > 1:
+            for layer in model._flatten_layers():
+                if isinstance(layer, keras.layers.BatchNormalization):
+                    layer.synchronized = True
+        return task, model
+
+    @functools.cached_property
+    def exporter(self) -> Exporter:
+        trained = self.model
+        return Exporter(
+            *self._build("float32", contextlib.nullcontext), trained, self.data, self.spec.text(defaults=True)
+        )
+
+    def _build(
+        self, policy: str, scope: Callable[[], contextlib.AbstractContextManager[Any]]
+    ) -> tuple[Task, keras.Model]:
+        data = self.data
+        keras.utils.set_random_seed(self.experiment.seed)
+        with building.policy(policy), scope():
+            return building.build(self.experiment, data, self.memory)
+
+    def capture(self, step: int, state: dict[str, Any], variables: Variables) -> Checkpoint:
+        return Checkpoint.capture(step, self.data, state, variables, self.memory)
+
+    @classmethod
+    def restored(cls, spec: Spec, checkpoint: Checkpoint, on_cpu: bool = False) -> "Session":
+        """Returns a session whose model has the checkpoint's weights. It never opens the training set."""
+        session = cls(spec, checkpoint.memory, checkpoint.data, on_cpu=on_cpu)
+        session.restore(checkpoint)
+        return session
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.restore_weights(self.model, averaged=self.experiment.ema_decay is not None)
+
+    def distribute(self, batches: distribution.Batches) -> Iterable[Any]:
+        return distribution.distribute(self.strategy, batches)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what, besides the config, decides the last bits of a result."""
+        pool = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
+        return {
+            "strategy": type(self.strategy).__name__,
+            "replicas": self.replicas,
+            "workers": self.workers.count,
+            "devices": self.devices,
+            "precision": self.precision,
+            "threads": pool or machine.cores(),
+            "onednn": os.getenv("TF_ENABLE_ONEDNN_OPTS"),
+        }
+
+    def _open_eval_sets(self) -> Iterator[tuple[str, Source]]:
+        """A factory may return several sets by name, of which '' takes the name that it was bound under."""
+        for name, factory in sorted((self.experiment.eval_data or {}).items()):
+            keras.utils.set_random_seed(self.experiment.seed)
+            made = factory()
+            for own_name, source in (made if isinstance(made, Mapping) else {"": made}).items():
+                if not isinstance(source, Source) or not source.info.examples:
+                    raise UsageError(f"{factory!r} must return a Source with at least one example.")
+                yield own_name or name, source
+
+
+def _abridge(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:12]) + (f", and {len(names) - 12} more" if len(names) > 12 else "")

@@ -1,0 +1,134 @@
+"""Keeps a sweep's directory: which trials it has, their frozen configs, and how they ended."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import logging
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorboard.plugins.hparams import summary_v2 as hparams
+
+from expkit.config import syntax
+from expkit.errors import RunError, UsageError
+from expkit.launch.job import Job
+from expkit.runs import atomic, provenance
+from expkit.runs.directory import RunDirectory
+from expkit.runs.events import Events
+from expkit.runs.record import Record
+from expkit.runs.results import Result, Results
+from expkit.runs.sweep import Entry, SweepRecord
+from expkit.runtime import console
+from expkit.studies import pool
+from expkit.studies.trials import Trial
+from expkit.training import resume
+
+if TYPE_CHECKING:
+    from expkit.commands.request import Request
+
+log = logging.getLogger(__name__)
+
+
+class Ledger:
+    """The trials of the sweep in `folder`, as one request works on them."""
+
+    def __init__(self, request: Request, folder: RunDirectory) -> None:
+        self.request, self.folder = request, folder
+        self.record = SweepRecord.read(folder) if folder.sweep.exists() else SweepRecord()
+        self._by_identity = {entry.identity: entry.name for entry in self.record.trials.values()}
+        self._failures: dict[str, str] = {}
+
+    def run(self, name: str) -> RunDirectory:
+        return RunDirectory(self.folder.path / name)
+
+    def recognise(self, trial: Trial) -> Trial:
+        """Gives a trial the name under which it has run before."""
+        return dataclasses.replace(trial, name=self._by_identity.get(trial.identity, trial.name))
+
+    def is_finished(self, trial: Trial) -> bool:
+        """Raises if the trial has been trained with other settings, unless that is allowed."""
+        return resume.is_finished(self.run(trial.name), trial.spec, self.request)
+
+    def enter(self, trial: Trial) -> Job:
+        """Freezes a trial's config and returns its job. `save` makes the entry last."""
+        text = trial.spec.text(defaults=False)
+        # Named by content, so that a queued job keeps its own when the sweep is launched again.
+        config = Path("configs", f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.gin")
+        if not (path := self.folder.path / config).exists() or path.read_text("utf-8") != text:
+            atomic.write_text(path, text)
+        self.record.trials[trial.name] = Entry(trial.name, trial.settings, config.as_posix(), trial.identity)
+        request = self.request
+        return Job(
+            path,
+            self.run(trial.name).path,
+            request.mode,
+            request.checkpoint,
+            request.allow_changes,
+            request.eval_timeout,
+            provenance.hashes(trial.spec.modules),
+        )
+
+    def save(self) -> None:
+        self.record.write(self.folder)
+
+    def describe_for_tensorboard(self, trial: Trial) -> None:
+        """Lets the HParams view show the trial, with the metrics that it finds in the folders below."""
+        run = self.run(trial.name)
+        run.adopt()
+        for earlier in run.tensorboard.glob("events.*"):
+            earlier.unlink()
+        values = {key: syntax.read([], [f"x = {text}"]).bindings[0].value for key, text in trial.settings.items()}
+        plain = {k: v if isinstance(v, bool | int | float | str) else trial.settings[k] for k, v in values.items()}
+        events = Events(run.tensorboard)
+        events.summary(0, hparams.hparams_pb(plain, trial_id=trial.name))
+        events.close()
+
+    def note_end(self, trial: pool.Running) -> None:
+        name = trial.run.path.name
+        entry = self.record.trials[name]
+        if trial.child.code and entry.outcome != "pruned":
+            self._failures[name] = f"{pool.complaint(trial)} (see {trial.output})"
+            log.warning("The trial %s failed: %s", name, self._failures[name])
+            if self.request.trains:
+                entry.outcome, entry.code = "failed", trial.child.code
+                self.save()
+        else:
+            log.info("%s %s.", "Pruned" if trial.child.code else "Finished", name)
+
+    def conclude(self, names: list[str]) -> Result:
+        """Prints a line for each trial, and returns their results as `<trial>/<key>`. Raises if any has failed."""
+        results = {name: self.latest_result(name) for name in names}
+        lines = {
+            name: f"{self._status(name)}  {console.inline(self._shown(result))}" for name, result in results.items()
+        }
+        console.show(f"\nTrials\n{console.columns(lines)}\n\nCompare them with: {self._report_command()}")
+        if self._failures:
+            listed = "".join(f"\n  {name}: {why}" for name, why in self._failures.items())
+            raise RunError(f"{len(self._failures)} of {len(names)} trials failed:{listed}")
+        found = {key for result in results.values() for key in result}
+        if self.record.metric and any("/" in key for key in found) and not any(map(self.score, results.values())):
+            raise UsageError(
+                f"sweep.metric: no trial has '{self.record.metric}'. They have: {', '.join(sorted(found))}."
+            )
+        return {f"{name}/{key}": value for name, result in results.items() for key, value in result.items()}
+
+    def latest_result(self, name: str) -> Result:
+        results = Results(self.run(name))
+        return results.read(steps[-1]) if (steps := results.steps()) else {}
+
+    def score(self, numbers: Result) -> Result:
+        """Returns the sweep's metric among `numbers`, if it is there. Its name may leave out the main set."""
+        return {key: numbers[key] for key in (self.record.metric, f"eval/{self.record.metric}") if key in numbers}
+
+    def _shown(self, result: Result) -> Result:
+        return self.score(result) or {k: v for k, v in console.headline(result).items() if not k.endswith("/examples")}
+
+    def _status(self, name: str) -> str:
+        run = self.run(name)
+        outcome = "failed" if name in self._failures else self.record.trials[name].outcome
+        return f"{outcome or (Record.read(run).status if run.exists() else 'not started'):<11}"
+
+    def _report_command(self) -> str:
+        return shlex.join(["expkit", "--mode=report", f"--run_dir={self.folder}"])

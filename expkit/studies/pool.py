@@ -1,0 +1,118 @@
+"""Runs trials side by side on this machine, and shows how they are doing."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import rich.live
+import rich.table
+import rich.text
+
+from expkit.errors import ExpkitError, Preempted
+from expkit.launch import processes
+from expkit.launch.job import Job
+from expkit.runs import history
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.runtime import console, machine, signals
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+
+
+@dataclasses.dataclass
+class Running:
+    """A trial's process."""
+
+    run: RunDirectory
+    child: processes.Child
+
+    @property
+    def output(self) -> Path:
+        return output(self.run)
+
+
+def output(run: RunDirectory) -> Path:
+    return run.logs / "console.log"
+
+
+class Pool(contextlib.ExitStack):
+    """Has `size` slots, each with its share of the cores and GPUs. Leaving it stops what runs, once that is saved."""
+
+    def __init__(self, size: int, total: int) -> None:
+        super().__init__()
+        cores = machine.cores()
+        threads = {"TF_NUM_INTRAOP_THREADS": os.environ.get("TF_NUM_INTRAOP_THREADS") or str(max(1, cores // size))}
+        self._environments = [{**gpus, **threads} for gpus in processes.share_gpus(size)] if size > 1 else [{}]
+        self._slots: list[Running | None] = [None] * size
+        self._total, self._ended = total, 0
+        self._live = rich.live.Live(console=console.errors, auto_refresh=False, transient=True, redirect_stdout=False)
+        if console.errors.is_terminal:
+            self.enter_context(self._live)
+        self.callback(self._stop_all)
+
+    @property
+    def running(self) -> list[Running]:
+        return [trial for trial in self._slots if trial]
+
+    def has_room(self) -> bool:
+        return None in self._slots
+
+    def start(self, job: Job) -> None:
+        slot, run = self._slots.index(None), RunDirectory(job.run_dir)
+        run.adopt()
+        self._slots[slot] = Running(run, processes.Child(job, self._environments[slot], output(run)))
+        log.info("Started %s.", run.path.name, extra={"file_only": console.errors.is_terminal})
+
+    def poll(self) -> Iterator[Running]:
+        """Waits a moment, and yields the trials that have ended. Raises Preempted if a signal has come."""
+        if all(trial.child.code is None for trial in self.running):
+            processes.wait([trial.child for trial in self.running], _POLL_SECONDS)
+        signals.check()
+        for slot, trial in enumerate(self._slots):
+            if trial and trial.child.code is not None:
+                self._slots[slot] = None
+                self._ended += 1
+                yield trial
+        if console.errors.is_terminal:
+            self._live.update(self._table(), refresh=True)
+
+    def run_all(self, jobs: list[Job], ended: Callable[[Running], None]) -> None:
+        waiting = jobs[::-1]
+        while waiting or self.running:
+            while waiting and self.has_room():
+                self.start(waiting.pop())
+            for trial in self.poll():
+                ended(trial)
+
+    def _stop_all(self) -> None:
+        for trial in self.running:
+            trial.child.stop()
+        while any(trial.child.code is None for trial in self.running):
+            processes.wait([trial.child for trial in self.running], _POLL_SECONDS)
+
+    def _table(self) -> rich.table.Table:
+        waiting = self._total - self._ended - len(self.running)
+        table = rich.table.Table("trial", "step", "loss", box=None, caption=f"{self._ended} ended, {waiting} waiting")
+        for trial in self.running:
+            step, loss = "starting", ""
+            with contextlib.suppress(OSError, ExpkitError, IndexError):
+                row = history.read(trial.run)[-1]
+                step = f"{row['step']}/{Record.read(trial.run).total_steps}"
+                loss = console.number(row["train/total_loss"])
+            table.add_row(rich.text.Text(trial.run.path.name), step, loss)
+        return table
+
+
+def complaint(trial: Running) -> str:
+    """Says why a trial's process ended badly."""
+    code = trial.child.code or 0
+    if code < 0 or code == Preempted.exit_code:
+        return "it was stopped by a signal" if code > 0 else f"it was killed by signal {-code}"
+    text = trial.output.read_text("utf-8", "replace").strip()
+    _, error, message = text.rpartition("\nError: ")
+    return message if error and "\nRun directory" not in message else text.rpartition("\n")[2]

@@ -1,0 +1,6 @@
+"""What image methods share. Importing this package registers the pretrained encoders."""
+
+from expkit.vision import pretrained
+from expkit.vision.task import ImageTask
+
+__all__ = ["ImageTask", "pretrained"]

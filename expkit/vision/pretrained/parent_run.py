@@ -1,0 +1,123 @@
+"""Starts from the model of another run."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import keras
+import numpy as np
+
+import expkit
+from expkit.augment.geometry import Size
+from expkit.data.source import DataInfo
+from expkit.errors import UsageError
+from expkit.models import wiring
+from expkit.parameters import NonNegativeInt, Range
+from expkit.registry import register
+from expkit.vision.classifier import CLASSIFIER
+from expkit.vision.pretrained.source import Pretrained, Weights
+from expkit.vision.task import ImageTask
+
+log = logging.getLogger(__name__)
+
+
+@register("model", "from_run")
+class FromRun(Pretrained):
+    """The encoder of another run, with its weights. For task.classification.pretrained.
+
+    Args:
+        checkpoint: 'latest', 'best' or a step.
+        feature_layer: Where the parent's model is cut: 0 is its encoder's output, k that of SimCLR's projection layer
+            k, and -1 the projection. For a task of your own, the name of a layer.
+        exclude: Regular expressions for the paths of variables that keep their fresh values.
+    """
+
+    selector = "model.from_run"
+
+    def __init__(
+        self,
+        run_dir: Path,
+        checkpoint: Literal["latest", "best"] | NonNegativeInt = "latest",
+        feature_layer: Annotated[int, Range(at_least=-1)] | str = 0,
+        exclude: Sequence[str] = (),
+    ) -> None:
+        super().__init__(exclude)
+        self._run_dir = run_dir
+        self._checkpoint = checkpoint
+        self._feature_layer = feature_layer
+
+    @property
+    def size(self) -> Size | None:
+        return wiring.fixed_size(self._untrained)
+
+    def network(self, size: Size) -> keras.Model:
+        return wiring.resized(self._untrained, size)
+
+    def read(self, network: keras.Model) -> Weights:
+        parent = self._parent
+        # By identity in the untrained copy, and by place from there: paths need not be unique.
+        values = {id(own): other for own, other in zip(self._rebuilt[1].weights, parent.model.weights, strict=True)}
+        return Weights(
+            values=[values.pop(id(variable)).numpy() for variable in network.weights],
+            unused=[variable.path for variable in values.values()],
+            description=f"step {parent.step} of {parent.run_dir}",
+            record={"run_dir": str(parent.run_dir), "run_id": parent.run_id, "step": parent.step},
+        )
+
+    def initialize(self, classifier: keras.Layer, data: DataInfo, start: str) -> dict[str, Any]:
+        if self._checkpoint == "latest" and not self._parent.run_is_complete:
+            log.warning(
+                "%s is unfinished. This run keeps to the weights of its step %d, even once it has trained on.",
+                *(self._run_dir, self._parent.step),
+            )
+        if self._parent.data.may_overlap(data):
+            log.warning(
+                "%s divided the same images in another way, so it may have trained on some that this run holds out.",
+                self._run_dir,
+            )
+        return super().initialize(classifier, data, start)
+
+    def read_classifier(self, class_names: Sequence[str]) -> dict[str, np.ndarray]:
+        task, model = self._parent.task, self._parent.model
+        if not isinstance(task, ImageTask) or "logits" not in model.output:
+            problem = "has none"
+        elif self._parent.class_names != tuple(class_names):
+            problem = "has other classes"
+        elif (
+            isinstance(self._feature_layer, str)
+            or task.stages[self._feature_layer] is not task.stages[task.feature_layer]
+        ):
+            problem = f"has it on feature_layer {task.feature_layer}"
+        else:
+            return {variable.name: variable.numpy() for variable in model.get_layer(CLASSIFIER).weights}
+        raise UsageError(f"task.classification.classifier is 'parent', but {self._run_dir} {problem}. Use 'zeros'.")
+
+    @functools.cached_property
+    def _parent(self) -> Any:
+        try:
+            return expkit.load(self._run_dir, self._checkpoint)
+        except UsageError as error:
+            raise UsageError(f"model.from_run.run_dir: {error}") from None
+
+    @functools.cached_property
+    def _rebuilt(self) -> tuple[Any, keras.Model]:
+        return expkit.rebuild(expkit.remembered(self.selector, lambda: self._parent.blueprint))
+
+    @functools.cached_property
+    def _untrained(self) -> keras.Model:
+        task, model = self._rebuilt
+        if isinstance(self._feature_layer, str):
+            return wiring.cut(model, self._feature_layer, "model.from_run.feature_layer")
+        if not isinstance(task, ImageTask):
+            raise UsageError(
+                f"{self._run_dir} is a run of {type(task).__name__}, so model.from_run.feature_layer must name the "
+                f"layer that gives the features: one of {', '.join(layer.name for layer in model.layers[-12:])}."
+            )
+        if self._feature_layer >= len(task.stages):
+            raise UsageError(
+                f"model.from_run.feature_layer is {self._feature_layer}, but {self._run_dir} has "
+                f"{len(task.stages) - 1} projection layer(s)."
+            )
+        return keras.Model(model.input, task.stages[self._feature_layer], name="parent")

@@ -1,0 +1,89 @@
+"""Both tasks on the common loop."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import expkit
+from tests.experiments.mt3 import tiny
+from tests.runs_on_disk import assert_same_run, bits, load, tensors
+
+CONFIG = """
+Experiment.task = @task.{task}
+task.{task}.encoder = @model.mt3_tiny
+task.{task}.hidden_width = 16
+task.{task}.projection_width = 4
+task.{task}.adapt_pairs = 2
+task.{task}.batch_augment = None
+augment.mt3_views.jitter_strength = 0.0
+task.{task}.augment = @augment.mt3_views
+Experiment.train_data = @dataset.mt3_noise
+Experiment.eval_data = {{'corrupted': @dataset.corruption_suite}}
+dataset.corruption_suite.source = @dataset.mt3_noise
+dataset.corruption_suite.corruptions = ['contrast', 'brightness']
+Experiment.optimizer = @optimizer.sgd
+Experiment.learning_rate = 0.05
+Experiment.clip_norm = 1.0
+Experiment.batch_size = 4
+Experiment.eval_batch_size = 4
+Experiment.train_steps = 4
+Experiment.checkpoint_every = 2
+"""
+OWN = {"mt3": "task.mt3.task_size = 2\ntask.mt3.inner_rate = 0.02", "joint": "task.joint.target_momentum = 0.5"}
+TWO_REPLICAS = ["Experiment.strategy = @strategy.mirrored", "strategy.mirrored.cpu_replicas = 2"]
+
+
+def run(task, run_dir, *bindings, mode="train", **options):
+    config = Path(run_dir).with_name(f"{task}.gin")
+    config.write_text(CONFIG.format(task=task) + OWN[task])
+    return expkit.run(config, bindings, mode, run_dir, **options)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """Returns a task's uninterrupted run."""
+    folder = tmp_path_factory.mktemp("mt3")
+
+    def finished(task):
+        if not (folder / task).exists():
+            run(task, folder / task)
+        return folder / task
+
+    return finished
+
+
+@pytest.mark.parametrize("task", OWN)
+def test_two_replicas_agree_with_one(task, finished, tmp_path):
+    run(task, tmp_path / "two", *TWO_REPLICAS)
+    found = tensors(tmp_path / "two")
+    for name, expected in tensors(finished(task)).items():
+        np.testing.assert_allclose(found[name], expected, atol=2e-5, err_msg=name)
+
+
+def test_a_resume_is_exact_target_included(finished, tmp_path):
+    resumed = shutil.copytree(finished("joint"), tmp_path / "resumed")
+    shutil.rmtree(resumed / "checkpoints/ckpt-4")
+    run("joint", resumed)
+    assert_same_run(resumed, finished("joint"))
+    moved = {name for name, values in bits(resumed, 2).items() if values != bits(resumed)[name]}
+    assert any("target/conv/kernel" in name for name in moved)
+
+
+def test_adaptation_is_overridden_on_a_finished_run(finished, tmp_path):
+    folder = shutil.copytree(finished("joint"), tmp_path / "run")
+    overrides = ["task.joint.adapt_steps = 2", "task.joint.adapt_rate = 3.0", *TWO_REPLICAS]
+    run("joint", folder, *overrides, mode="eval", checkpoint="latest")
+    (results,) = folder.glob("evals/*")
+    scores = load(results / "result.json")
+    rows = list(csv.DictReader((results / "details/step-4/adaptation.csv").read_text().splitlines()))
+    assert [row["set"] for row in rows] == ["corrupted.brightness", "corrupted.contrast", "corrupted"]
+    for name in ("accuracy_after_0", "accuracy_after_1", "accuracy_after_2"):
+        first, second, mean = (float(row[name]) for row in rows)
+        assert scores[f"corrupted/{name}"] == mean == (first + second) / 2
+    assert bits(folder) == bits(finished("joint"))
+    brighter = np.minimum(tiny.IMAGES + 76.5, 255).astype(np.uint8)
+    guesses = expkit.load(folder).predict(image=brighter)["class_id"]
+    assert scores["corrupted.brightness/accuracy_after_0"] == np.mean(guesses == tiny.LABELS)

@@ -1,0 +1,122 @@
+"""Choices of hardware, against described devices."""
+
+import json
+import subprocess
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import tensorflow as tf
+
+from expkit import UsageError
+from expkit.runtime import precision, strategies, topology
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Describes a machine by its GPUs' compute capabilities. Strategies become their name and arguments."""
+
+    def describe(*capabilities):
+        gpus = [SimpleNamespace(name=f"/device:GPU:{i}", capability=c) for i, c in enumerate(capabilities)]
+        everything = [SimpleNamespace(name="/device:CPU:0"), *gpus]
+        for function in ("get_visible_devices", "list_logical_devices"):
+            monkeypatch.setattr(tf.config, function, lambda kind=None: gpus if kind else everything)
+        details = lambda gpu: {"compute_capability": gpu.capability}  # noqa: E731
+        monkeypatch.setattr(tf.config.experimental, "get_device_details", details)
+        for name in ("OneDevice", "Mirrored", "MultiWorkerMirrored", "TPU"):
+            monkeypatch.setattr(tf.distribute, f"{name}Strategy", lambda *arguments, name=name: (name, *arguments))
+        return [gpu.name for gpu in gpus]
+
+    return describe
+
+
+def test_auto_takes_workers_then_gpus_then_the_cpu(machine, monkeypatch):
+    machine()
+    assert strategies.auto() == ("OneDevice", "/device:CPU:0")
+    machine((8, 0))
+    assert strategies.auto() == ("OneDevice", "/device:GPU:0")
+    gpus = machine((8, 0), (8, 0))
+    assert strategies.auto() == ("Mirrored", gpus, None)
+
+    cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}}))
+    name, resolver, options = strategies.auto()
+    assert (name, resolver.task_id, options.implementation.name) == ("MultiWorkerMirrored", 1, "NCCL")
+    assert options.timeout_seconds == 900
+    with strategies.alone():
+        assert strategies.multi_worker()[0] == "Mirrored"
+
+
+@pytest.mark.parametrize(
+    ("ask", "message"),
+    [
+        (lambda: strategies.one_device("GPU:1"), "no device 'GPU:1'. TensorFlow sees CPU:0"),
+        (strategies.mirrored, "sees no GPU"),
+        (strategies.multi_worker, "local_workers.gin"),
+        (strategies.tpu, "has no TPU"),
+    ],
+)
+def test_absent_hardware_is_an_error(machine, monkeypatch, tmp_path, ask, message):
+    machine()
+    monkeypatch.setattr(strategies, "_TPU_FILES", tmp_path)
+    monkeypatch.delenv("TPU_NAME", raising=False)
+    with pytest.raises(UsageError, match=message):
+        ask()
+
+
+def test_a_tpu_is_resolved_connected_and_initialised(machine, monkeypatch):
+    machine()
+    cloud = mock.Mock()
+    monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", cloud.resolve)
+    monkeypatch.setattr(tf.config, "experimental_connect_to_cluster", cloud.connect)
+    monkeypatch.setattr(tf.tpu.experimental, "initialize_tpu_system", cloud.initialize)
+    resolver = cloud.resolve.return_value
+    assert strategies.tpu("pod", "zone", "project") == ("TPU", resolver)
+    assert cloud.mock_calls == [
+        mock.call.resolve("pod", "zone", "project"),
+        mock.call.connect(resolver),
+        mock.call.initialize(resolver),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "expected"),
+    [
+        ([(6, 1)], "float32"),
+        ([(7, 0)], "mixed_float16"),
+        ([(9, 0), (7, 5)], "mixed_float16"),
+        ([(8, 0)], "mixed_bfloat16"),
+        ([(10, 0)], "mixed_bfloat16"),
+    ],
+)
+def test_auto_precision_follows_the_weakest_gpu(machine, capabilities, expected):
+    assert precision.resolve("auto", machine(*capabilities)) == expected
+
+
+def test_auto_precision_elsewhere():
+    assert precision.resolve("auto", ["/job:worker/device:TPU:0"]) == "mixed_bfloat16"
+    assert precision.resolve("auto", ["/device:CPU:0"]) == "float32"
+
+
+def test_a_slurm_step_becomes_a_list_of_workers(monkeypatch):
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="n1\nn2\nn7\n"))
+    step = {"STEP_NUM_TASKS": "5", "STEP_NODELIST": "n[1-2,7]", "STEP_TASKS_PER_NODE": "2(x2),1", "JOB_ID": "1"}
+    environment = {f"SLURM_{name}": value for name, value in {**step, "NODEID": "1", "LOCALID": "1"}.items()}
+    workers = topology.detect(environment)
+    assert workers.addresses == ("n1:12014", "n1:12015", "n2:12014", "n2:12015", "n7:12014")
+    assert workers.index == 3
+    assert topology.detect({"SLURM_NTASKS": "4", "SLURM_JOB_NUM_NODES": "2"}) is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{'cluster': 1}",
+        '{"cluster": {"worker": ["a:1", "b:1"]}}',
+        '{"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": 2}}',
+        '{"cluster": {"worker": ["a:1"], "ps": ["b:1"]}, "task": {"type": "worker", "index": 0}}',
+    ],
+)
+def test_a_wrong_tf_config_is_named(text):
+    with pytest.raises(UsageError, match="TF_CONFIG"):
+        topology.detect({"TF_CONFIG": text})
