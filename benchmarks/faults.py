@@ -58,7 +58,7 @@ def survive(folder: Path, kills: int, seed: int) -> dict[str, int]:
             for path in run.glob("result_*.json"):
                 assert first_written.setdefault(path, path.stat().st_mtime_ns) == path.stat().st_mtime_ns, path
             alive[role] = Process(*commands[role], cwd=folder)
-            watchers += [alive[role]] * (role == "watcher")
+            watchers += [alive[role]] if role == "watcher" else []
         _open_gate(folder, total + 1)
         for role in ("trainer", "watcher"):
             alive[role].wait(0, timeout=900)

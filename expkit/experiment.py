@@ -25,6 +25,7 @@ from expkit.parameters import (
     TaskFactory,
 )
 from expkit.runtime import strategies
+from expkit.runtime.patches import ALL_PATCHES, Patch
 
 MAIN_SET = "eval"
 
@@ -59,6 +60,7 @@ class Experiment:
     strategy: Operating[StrategyFactory] = strategies.auto
     xla: Operating[bool | Literal["auto"]] = "auto"
     deterministic_ops: Operating[bool] = True
+    patches: Operating[tuple[Patch, ...]] = ALL_PATCHES
     log_every: Operating[PositiveInt | None] = None
     log_every_epochs: Operating[Annotated[PositiveFloat | None, OverriddenBy("log_every")]] = None
     eval_every: Operating[PositiveInt | None] = None

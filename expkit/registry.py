@@ -110,7 +110,7 @@ def add(component: Component) -> None:
     if known and _origin(known) != _origin(component):
         raise UsageError(f"{_origin(component)} cannot be named {component.selector}: {_origin(known)} has that name.")
     module, _, name = component.selector.rpartition(".")
-    with redefining():
+    with redefining(), gin.unlock_config():
         gin.register(name, module=module or "expkit")(component.target)
     _components[component.selector] = component
 

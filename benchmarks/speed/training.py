@@ -15,7 +15,7 @@ from expkit.data import ArraySource
 from expkit.experiments.simclr import SimCLR, nt_xent
 from expkit.models.resnet import resnet
 from expkit.optimizers.lars import lars
-from expkit.runtime import fused_norm
+from expkit.runtime import fused_norm, internals
 
 MLP_BATCH, MLP_LAP = 32, 2000
 MLP = [
@@ -89,7 +89,7 @@ def _plain_step(model: keras.Model) -> Any:
 
 def _bare_loop(folder: Path, lap: Lap) -> None:
     model = _network(folder)
-    for layer in model._flatten_layers():
+    for layer in internals.all_layers(model):
         fused_norm.fuse(layer)  # As in a run, so that only the loop and the input differ.
     step = _plain_step(model)
     batch = (*tf.random.uniform([2, PAIRS, 32, 32, 3]), tf.range(PAIRS) % 10)
@@ -117,7 +117,7 @@ def _usual_script(folder: Path, lap: Lap) -> None:
 
 def _simclr_flops(folder: Path, lap: Lap) -> None:
     """Counts the products of convolutions and dense layers, once forwards and twice backwards, for two views."""
-    layers = [layer for layer in _network(folder)._flatten_layers() if hasattr(layer, "kernel")]
+    layers = [layer for layer in internals.all_layers(_network(folder)) if hasattr(layer, "kernel")]
     products = sum(math.prod(layer.kernel.shape) * math.prod(layer.output.shape[1:-1]) for layer in layers)
     _simclr(folder, lap, per_pair=2 * products * 3 * 2 / 1e9)
 

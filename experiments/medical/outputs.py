@@ -63,7 +63,8 @@ class Output:
         return tf.cast(known(tf.not_equal(target, MISSING), list(range(1, target.shape.rank))), tf.float32)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.kind}{f', classes {list(self.classes)}' * bool(self.classes)})"
+        classes = f", classes {list(self.classes)}" if self.classes else ""
+        return f"{self.name} ({self.kind}{classes})"
 
 
 def input_shapes(data: DataInfo) -> dict[str, Shape]:
@@ -120,7 +121,8 @@ def _output(name: str, shape: Shape, facts: dict[str, Any], spaces: set[Shape], 
         elif classes is None and (space or channels == 1):
             kind = "values"
         else:
-            stack = f" If it is a stack of {channels} labels, set dataset.hdf5.separate = [{name!r}]." * (channels > 1)
+            advice = f" If it is a stack of {channels} labels, set dataset.hdf5.separate = [{name!r}]."
+            stack = advice if channels > 1 else ""
             raise UsageError(
                 f"The data does not show what /label/{name} is. Set task.medical.kinds = {{{name!r}: ...}} to "
                 f"{' or '.join(map(repr, possible))}.{stack}"

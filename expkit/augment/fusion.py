@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
 
+from expkit.runtime import internals
 from expkit.runtime.tracing import graph, op_by_op_on_cpu
 
 _LEAST_VALUES = 2**17  # A smaller batch stays in the cache, and would not repay the half second of compiling.
@@ -27,7 +27,7 @@ def fused(function: Callable[..., tf.Tensor], instead: Callable[..., tf.Tensor] 
     def call(batch: tf.Tensor, *arguments: Any, **keywords: Any) -> tf.Tensor:
         pays = (tf.TensorShape(batch.shape).num_elements() or 0) >= _LEAST_VALUES and op_by_op_on_cpu()
         # XLA cannot differentiate the loops of `one_by_one`.
-        pays = pays and not (tf.is_tensor(batch) and record.should_record_backprop([batch]))
+        pays = pays and not (tf.is_tensor(batch) and internals.is_differentiated(batch))
         return (compiled if pays else function)(batch, *arguments, **keywords)
 
     return call

@@ -13,7 +13,7 @@ from expkit.config.spec import Spec
 from expkit.errors import RunError
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Result
-from expkit.runtime import console, replica
+from expkit.runtime import console, internals, replica
 from expkit.session import graph_checks
 from expkit.session.session import Session
 from expkit.training.loop import Loop
@@ -49,13 +49,13 @@ def check(spec: Spec) -> Result:
         pause = whole.step // 2
         _mention_still_averages(_train(spec, Path(scratch, "interrupted"), pause), whole)
         resumed = _train(spec, Path(scratch, "interrupted"), whole.step)
-        differences = [_differing(trained, _values(resumed)), "the logs" * (whole.state != resumed.state)]
-        if any(differences) or graph_checks.stateful_random_ops(whole.stepper.traced):
+        differences = [_differing(trained, _values(resumed)), "the logs" if whole.state != resumed.state else ""]
+        listed = "; ".join(filter(None, differences))
+        if listed or graph_checks.stateful_random_ops(whole.stepper.traced):
             raise RunError(
                 "An interrupted run of this experiment would not equal an uninterrupted one. "
                 + _cause(whole, resumed, pause)
-                + f"\nAfter a resume at step {pause} these differ: {'; '.join(filter(None, differences))}."
-                * any(differences)
+                + (f"\nAfter a resume at step {pause} these differ: {listed}." if listed else "")
             )
         log.info("A run interrupted at step %d equals the uninterrupted one at step %d.", pause, whole.step)
     log.info("Check passed.")
@@ -75,7 +75,7 @@ def _mention_still_averages(earlier: Loop, later: Loop) -> None:
     first, last = (
         [
             layer.moving_variance.numpy()
-            for layer in loop.session.model._flatten_layers()
+            for layer in internals.all_layers(loop.session.model)
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
         ]
         for loop in (earlier, later)
@@ -91,7 +91,7 @@ def _describe(session: Session) -> str:
     sets = {"train": session.train_source, **session.eval_sources}
     rows = {
         f"data '{name}'": f"{source.info.examples:,} examples; {_shapes(source.info.features)}"
-        + f"; {len(source.info.class_names)} classes" * bool(source.info.class_names)
+        + (f"; {len(source.info.class_names)} classes" if source.info.class_names else "")
         for name, source in sets.items()
     }
     budget, model = session.budget, session.model
@@ -119,7 +119,7 @@ def _values(loop: Loop) -> list[tuple[str, bytes]]:
 
 def _differing(first: list[tuple[str, bytes]], second: list[tuple[str, bytes]]) -> str:
     names = [name for (name, one), (_, other) in zip(first, second, strict=True) if one != other]
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _cause(whole: Loop, resumed: Loop, pause: int) -> str:

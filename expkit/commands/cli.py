@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 
 from absl import flags
 
+import expkit
 from expkit.commands import runner
 from expkit.commands.request import DEFAULT_EVAL_TIMEOUT
 from expkit.errors import UsageError, suggest
-from expkit.runtime import console, signals
+from expkit.runtime import console, signals, startup
 
 _USAGE = """Runs an experiment that gin files describe. The same command carries on where it stopped.
 
@@ -54,6 +55,7 @@ def _define_flags() -> flags.FlagValues:
     flags.DEFINE_string("input", None, "What to predict: an image, a folder, a table of paths, or arrays.", **own)
     flags.DEFINE_string("output", None, "Where predictions go: a .csv or .npz file.", **own)
     flags.DEFINE_integer("jobs", 1, "How many trials of a sweep run at once.", **own)
+    flags.DEFINE_bool("version", False, "Show expkit's version.", **own)
     flags.DEFINE_bool("help", False, "Show this text.", short_name="h", **own)
     return values
 
@@ -68,6 +70,9 @@ def _run(arguments: Sequence[str]) -> None:
     _parse(values, arguments)
     if values.help:
         console.show(_USAGE + values.module_help("flags"))
+        return
+    if values.version:
+        console.show(f"expkit {expkit.__version__}")
         return
     runner.run(
         values.gin_file,
@@ -103,5 +108,6 @@ def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does: a job's locale may be ASCII.
+    startup.owns_process = True
     signals.leave_on_second_interrupt()
     sys.exit(execute(sys.argv[1:]))

@@ -9,13 +9,13 @@ from typing import Any
 
 from expkit.commands import listing
 from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, Request
-from expkit.config import modules, spec, syntax
+from expkit.config import gin_state, modules, spec, syntax
 from expkit.errors import RunError, UsageError
 from expkit.evaluation.polling import Poller
 from expkit.runs import naming
 from expkit.runs.directory import EARLY, RunDirectory
 from expkit.runs.results import Result, Results
-from expkit.runtime import console, signals, startup
+from expkit.runtime import console, process_state, signals, startup
 from expkit.studies.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,9 @@ def run(
     jobs: int = 1,
 ) -> Result:
     """Does what the command line does with the flags of the same names. It can be called repeatedly.
+
+    However the run ends, the caller's random generators, op determinism, environment variables, gin bindings and
+    Keras layers are afterwards as they were. Only the weights of a model that the caller supplies have changed.
 
     Returns:
         `global_step` and, if the mode evaluates, `<set>/<metric>` and `<set>/examples`. Empty if the work was only
@@ -57,7 +60,7 @@ def run(
         output=Path(output).expanduser() if output else None,
         jobs=jobs,
     )
-    with console.logging_to_console(), signals.deferred():
+    with console.logging_to_console(), signals.deferred(), process_state.restored(), gin_state.suspended():
         try:
             return _dispatch(request)
         except OSError as error:
@@ -67,7 +70,7 @@ def run(
 def _dispatch(request: Request) -> Result:
     if request.mode == "list":
         source = request.source()
-        startup.import_components()
+        startup.begin_run()
         with modules.imported(source.imports):
             console.show(listing.text())
         return {}
@@ -88,7 +91,7 @@ def _dispatch(request: Request) -> Result:
 
 
 def _sweeps() -> Any:
-    startup.import_components()
+    startup.begin_run()
     from expkit.commands import sweep
 
     return sweep
@@ -147,7 +150,7 @@ def _load(request: Request) -> Iterator[spec.Spec]:
     source = request.source()  # Before TensorFlow, so that a syntax error shows at once.
     if Plan.of(source):
         raise UsageError("To sweep from a run's config, name it with --gin_file and choose another --run_dir.")
-    startup.import_components()
+    startup.begin_run()
     signals.check()
     from expkit import experiment
 

@@ -86,7 +86,7 @@ def _train(ledger: Ledger, trials: list[Trial]) -> Result:
     for trial in trials:
         ledger.describe_for_tensorboard(trial)
     due = [trial for trial in unfinished if trial.name not in busy]
-    elsewhere = f", {len(busy)} running elsewhere" * bool(busy)
+    elsewhere = f", {len(busy)} running elsewhere" if busy else ""
     log.info("%d trials: %d to run, %d finished%s.", len(trials), len(due), len(trials) - len(unfinished), elsewhere)
     signals.check()
     if due and due[0].spec.launchers:

@@ -1,6 +1,7 @@
 """Gin's global bindings and constants, for code that uses `@gin.configurable` directly."""
 
 import contextlib
+import contextvars
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import gin
 
 from expkit import registry
-from expkit.config.statements import Key, scoped
+from expkit.config.statements import Key
 from expkit.errors import UsageError
 
 _constants_by_module: dict[str, set[str]] = {}
+_callers_bindings: contextvars.ContextVar[tuple[Key, ...]] = contextvars.ContextVar("callers_bindings")
 
 
 def plain_configurables() -> dict[str, registry.Component]:
@@ -58,14 +60,39 @@ def importing(module: str) -> Iterator[None]:
 
 
 def foreign_bindings(own: Mapping[Key, Any]) -> list[str]:
-    """Returns a message for each binding that Python code has given to gin, which no stored config would show."""
+    """Returns a message for each binding that Python code has given to gin and that concerns this run.
+
+    No stored config would show such a binding. One that the caller made before the run concerns it only if it names
+    one of expkit's components, or if the run has called its function and does not set that parameter itself.
+    """
+    during = [key for key, value in _bindings().items() if own.get(key, gin.REQUIRED) is not value]
+    before = [key for key in callers_bindings() if _is_ours(key) or (was_injected(key) and not _is_set(key, own))]
     return [
-        f"{scoped(scope, selector)}.{name} was bound from Python, through gin itself, so the run could not record it. "
+        f"{key} was bound from Python, through gin itself, so the run could not record it. "
         "Put it in a gin file or among the bindings of expkit.run."
+        for key in dict.fromkeys([*during, *before])
+    ]
+
+
+def _bindings() -> dict[Key, Any]:
+    return {
+        Key(scope, selector, name): value
         for (scope, selector), values in gin.config._CONFIG.items()
         for name, value in values.items()
-        if own.get(Key(scope, selector, name), gin.REQUIRED) is not value
-    ]
+    }
+
+
+def _is_ours(key: Key) -> bool:
+    return key.selector.removeprefix("expkit.") in registry.components()
+
+
+def _is_set(key: Key, own: Mapping[Key, Any]) -> bool:
+    return key in own or key._replace(scope="") in own
+
+
+def callers_bindings() -> tuple[Key, ...]:
+    """Returns the keys of the bindings that the outermost `suspended` block has put aside."""
+    return _callers_bindings.get(())
 
 
 @contextlib.contextmanager
@@ -100,13 +127,24 @@ def _clear() -> None:
 
 
 @contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    """Puts gin's config aside for the length of the block, so that one run can build the model of another."""
-    tables = (gin.config._CONFIG, gin.config._OPERATIVE_CONFIG, gin.config._SINGLETONS)
-    saved = [dict(table) for table in tables]
+def suspended(callers: tuple[Key, ...] | None = None) -> Iterator[None]:
+    """Gives the block an empty, unlocked gin config outside any scope, and afterwards puts the present one back.
+
+    That keeps a run apart from its caller's own use of gin, and lets one run build the model of another.
+
+    Args:
+        callers: In a child process, the parent's `callers_bindings`.
+    """
+    tables = (gin.config._CONFIG, gin.config._OPERATIVE_CONFIG, gin.config._SINGLETONS, gin.config._IMPORTS)
+    saved, was_locked = [table.copy() for table in tables], gin.config_is_locked()
+    token = _callers_bindings.set(_callers_bindings.get(tuple(_bindings())) if callers is None else callers)
     _clear()
     try:
-        yield
+        with gin.config_scope(None):
+            yield
     finally:
+        _clear()
         for table, content in zip(tables, saved, strict=True):
             table.update(content)
+        gin.config._set_config_is_locked(was_locked)
+        _callers_bindings.reset(token)

@@ -173,5 +173,8 @@ def _advice(line: str, is_flag: bool) -> str:
     if value[0] in "[({":
         return "\nText inside brackets needs quotes too, as in ['a', 'b']."
     quoted = f'--gin_bindings="{key}={value!r}"' if is_flag else f"{key} = {value!r}"
-    component = "\nA component needs an @ instead, as in @optimizer.adam." * bool(re.fullmatch(r"\w+(\.\w+)?", value))
-    return f"\nText needs quotes{' of its own, inside those of the shell' * is_flag}: {quoted}{component}"
+    where = " of its own, inside those of the shell" if is_flag else ""
+    advice = f"\nText needs quotes{where}: {quoted}"
+    if re.fullmatch(r"\w+(\.\w+)?", value):
+        advice += "\nA component needs an @ instead, as in @optimizer.adam."
+    return advice

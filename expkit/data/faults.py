@@ -3,23 +3,93 @@
 import codecs
 import contextlib
 import re
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from expkit.data.source import Source
 from expkit.errors import UsageError
+from expkit.runtime import native_log, process_state
 
 ENDS_EARLY = "holds fewer records"
 
 _OPEN, _CLOSE = "<bad data>", "</bad data>"
 _COMPLAINT = re.compile(f"{_OPEN}(.*?){_CLOSE}", re.DOTALL)
+# One of TensorFlow's log messages that holds a complaint, with the graph's nodes and the source lines below it.
+_TRACE = re.compile(rf"^[WE]\d{{4}} .*{_OPEN}(?s:.*?){_CLOSE}.*\n(?:(?:\s.*|===.*|\S+:\d+|)\n)*", re.MULTILINE)
 _DECODING = re.compile(r"Decode(Image|Jpeg|Png|Raw)|Parse(Single)?Example|EnsureShape")
 
 
 def require(condition: tf.Tensor, message: tf.Tensor | str) -> None:
     """Fails the `tf.data` function that calls it unless `condition` holds; `reading` then raises `message`."""
-    tf.raw_ops.Assert(condition=condition, data=[tf.strings.join([_OPEN, message, _CLOSE])])
+    _assertion(condition, message)
+
+
+def _assertion(condition: tf.Tensor, message: tf.Tensor | str) -> tf.Operation | None:
+    return tf.raw_ops.Assert(condition=condition, data=[tf.strings.join([_OPEN, message, _CLOSE])])
+
+
+def checked(complaint: tf.Tensor, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns what a reader in Python has read, once it is certain that its `complaint` is empty."""
+    complaint = tf.reshape(complaint, [])
+    with tf.control_dependencies([_assertion(tf.equal(complaint, ""), complaint)]):
+        return [tf.identity(value) for value in values]
+
+
+def complain(message: str) -> bytes:
+    """Returns the complaint that a reader in Python hands to `checked`. Call it at the moment of failure."""
+    _trace.expect()
+    return message.encode(errors="backslashreplace")
+
+
+class _TraceFilter:
+    """Drops the trace that TensorFlow logs when a complaint fails its graph, and passes on everything else.
+
+    Readers work a few batches ahead, so the graph can fail in a later `reading` block than the complaint's.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._expected = self._holding = False
+        self._block: contextlib.ExitStack | None = None
+
+    def expect(self) -> None:
+        with self._lock:
+            self._expected = True
+            self._hold()
+
+    def forget(self) -> None:
+        self._expected = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        if self._block:  # An enclosing block is at work.
+            yield
+            return
+        with contextlib.ExitStack() as block:
+            with self._lock:
+                self._block = block
+                self._hold()
+            try:
+                yield
+            except BaseException:
+                self.forget()
+                raise
+            finally:
+                with self._lock:
+                    self._block, self._holding = None, False
+                    if self._expected:  # The run may end before it needs the damaged example.
+                        process_state.on_exit(self.forget)
+
+    def _hold(self) -> None:
+        if self._expected and self._block and not self._holding:
+            self._block.enter_context(native_log.held(lambda text: sys.stderr.write(_TRACE.sub("", text))))
+            self._holding = True
+
+
+_trace = _TraceFilter()
 
 
 @contextlib.contextmanager
@@ -30,7 +100,8 @@ def reading(*sources: Source) -> Iterator[None]:
     not about the data pass unchanged.
     """
     try:
-        yield
+        with _trace.watching():
+            yield
     except tf.errors.OpError as error:
         if complaint := _COMPLAINT.search(error.message):
             # A damaged file also ends early, and of two replicas the one that is told so may speak first.

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from expkit.data.faults import require
+from expkit.data.faults import checked, complain
 from expkit.data.order import permutations
 from expkit.data.source import Features, Source
 from expkit.errors import UsageError
@@ -36,7 +36,7 @@ class IndexedSource(Source):
         specs = self.info.features
         dtypes = [tf.string, *(spec.dtype for spec in specs.values())]
         fault, *values = tf.numpy_function(self._read_or_complain, [reference], dtypes, stateful=False)
-        require(tf.equal(tf.reshape(fault, []), ""), tf.reshape(fault, []))
+        values = checked(fault, values)
         for value, spec in zip(values, specs.values(), strict=True):
             value.set_shape(spec.shape)
         return dict(zip(specs, values, strict=True))
@@ -68,7 +68,7 @@ class IndexedSource(Source):
             what = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
             message = what if what.startswith(where) else f"{where}: {what}"
             blanks = (np.zeros([0], spec.dtype.as_numpy_dtype) for spec in specs.values())
-            return [message.encode(errors="backslashreplace"), *blanks]
+            return [complain(message), *blanks]
 
 
 def gather_batches(source: Source, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:

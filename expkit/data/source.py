@@ -18,7 +18,7 @@ def parallel_batches() -> int:
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Turns off the autotuner. Closing an iterator waits for it, and it can sleep through the news for a minute."""
+    """Turns off the autotuner. Closing an iterator waits for its thread, which can sleep for up to a minute."""
     options = tf.data.Options()
     options.autotune.enabled = False
     return dataset.with_options(options)

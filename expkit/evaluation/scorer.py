@@ -76,7 +76,7 @@ class Scorer(contextlib.ExitStack):
         self._events.scalars(step, scores)
         self._events.pictures(step, files)
         result = self.results.write(step, scores, files)
-        log.info("Evaluated step %d  %s", step, console.inline(console.headline(scores)))
+        log.info("Evaluated step %d  %s", step, console.inline(console.headline(scores)), extra={"file_only": True})
         return result
 
     @functools.cached_property

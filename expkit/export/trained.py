@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import random
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,11 @@ from expkit import experiment
 from expkit.config import gin_state, spec, syntax
 from expkit.data import DataInfo
 from expkit.errors import UsageError
+from expkit.experiment import Experiment
 from expkit.runs import checkpoints, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
-from expkit.runtime import startup
+from expkit.runtime import internals, onednn, patches, process_state, startup
 from expkit.runtime.tracing import graph, user_code
 from expkit.session import building
 from expkit.session.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json
@@ -44,6 +44,7 @@ class Trained:
     run_id: str
     blueprint: dict[str, Any] = dataclasses.field(repr=False)
     run_is_complete: bool = True
+    _patches: tuple[patches.Patch, ...] = dataclasses.field(default=patches.ALL_PATCHES, repr=False)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -61,7 +62,9 @@ class Trained:
                 f"This model takes {', '.join(self.inputs)}, and was given {', '.join(inputs) or 'nothing'}."
             )
         tensors = {name: _conform(name, np.asarray(inputs[name]), wanted) for name, wanted in self.inputs.items()}
-        return {name: values.numpy() for name, values in self._serve(tensors).items()}
+        with process_state.restored():
+            patches.apply_to_tensorflow(self._patches)
+            return {name: values.numpy() for name, values in self._serve(tensors).items()}
 
     @functools.cached_property
     def _serve(self) -> Any:
@@ -80,12 +83,14 @@ def load(run_dir: str | Path, checkpoint: int | str = "latest") -> Trained:
 
 def restore(run: RunDirectory, checkpoint: str, config: str) -> Trained:
     """Is `load` with the text of another config."""
-    stored = Checkpoint.read(checkpoints.find(run, checkpoint), WEIGHTS)
+    with process_state.restored():
+        stored = Checkpoint.read(checkpoints.find(run, checkpoint), WEIGHTS)
     blueprint = {"config": config, "data": data_to_json(stored.data), "memory": stored.memory}
-    task, model, averages = _build(blueprint, run)
-    stored.restore_weights(model, averages)
+    task, model, root = _build(blueprint, run)
+    stored.restore_weights(model, averaged=root.ema_decay is not None)
     record = Record.read(run)
-    return Trained(task, model, stored.data, stored.step, run.path, record.id, blueprint, record.status == "completed")
+    is_complete = record.status == "completed"
+    return Trained(task, model, stored.data, stored.step, run.path, record.id, blueprint, is_complete, root.patches)
 
 
 def rebuild(blueprint: dict[str, Any]) -> tuple[Task, keras.Model]:
@@ -93,20 +98,20 @@ def rebuild(blueprint: dict[str, Any]) -> tuple[Task, keras.Model]:
     return _build(blueprint)[:2]
 
 
-def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[Task, keras.Model, bool]:
-    startup.import_components()
-    with gin_state.suspended(), spec.load(syntax.read([], [blueprint["config"]]), experiment.COMPONENT) as checked:
-        if run:
-            provenance.edits(run, checked.modules)
-        # Keras seeds its initialisers from Python's generator. A task that builds a parent's model within its own
-        # must get the same initial values whether or not the parent's blueprint was already known.
-        state = random.getstate()
-        try:
+def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[Task, keras.Model, Experiment]:
+    # Restoring the generators also matters within a run. Keras seeds its initialisers from Python's generator, and a
+    # task must get the same initial values whether or not it has had to load a parent's model first.
+    with process_state.restored(), gin_state.suspended():
+        startup.begin_run()
+        with spec.load(syntax.read([], [blueprint["config"]]), experiment.COMPONENT) as checked:
+            if run:
+                provenance.edits(run, checked.modules)
             root = checked.root()
             task, model = building.build(root, data_from_json(blueprint["data"]), dict(blueprint["memory"]))
-            return task, model, root.ema_decay is not None
-        finally:
-            random.setstate(state)
+    if "onednn_convolutions" in root.patches:  # This one stays, since the caller may go on to train the model.
+        for layer in internals.all_layers(model):
+            onednn.mend(layer)
+    return task, model, root
 
 
 def _conform(name: str, values: np.ndarray, wanted: tf.TensorSpec) -> tf.Tensor:

@@ -7,7 +7,6 @@ import dataclasses
 import datetime
 import io
 import json
-import os
 import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ from expkit.config.spec import Spec
 from expkit.runs import atomic, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Result
+from expkit.runtime import process_state
 
 if TYPE_CHECKING:
     from expkit.commands.request import Request
@@ -52,8 +52,9 @@ class Job:
         )
 
     def __call__(self) -> Result:
-        os.environ[provenance.LAUNCHED_WITH] = json.dumps(self.modules)
-        with contextlib.nullcontext() if self.prints_result else contextlib.redirect_stdout(io.StringIO()):
+        output = contextlib.nullcontext() if self.prints_result else contextlib.redirect_stdout(io.StringIO())
+        with process_state.restored(), output:
+            process_state.set_environment(provenance.LAUNCHED_WITH, json.dumps(self.modules))
             return expkit.run(
                 self.config,
                 self.bindings,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from expkit.config import gin_state
+from expkit.config.statements import Key
 from expkit.runtime import console, signals, startup
 
 
@@ -31,7 +32,8 @@ class Child:
         if context.get_start_method() == "forkserver":
             context.set_forkserver_preload(["expkit.launch.preload"])
         sys.stdout.flush()
-        self._process = context.Process(target=_main, args=(job, {**os.environ, **environment}, output, Path.cwd()))
+        arguments = (job, {**os.environ, **environment}, output, Path.cwd(), gin_state.callers_bindings())
+        self._process = context.Process(target=_main, args=arguments)
         with signals.blocked():
             self._process.start()
 
@@ -66,7 +68,9 @@ def share_gpus(shares: int) -> list[dict[str, str]]:
     return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + each])} for start in starts]
 
 
-def _main(job: Callable[[], object], environment: dict[str, str], output: Path | None, directory: Path) -> None:
+def _main(
+    job: Callable[[], object], environment: dict[str, str], output: Path | None, directory: Path, bound: tuple[Key, ...]
+) -> None:
     os.setpgid(0, 0)
     os.chdir(directory)
     os.environ.update(environment)
@@ -77,7 +81,7 @@ def _main(job: Callable[[], object], environment: dict[str, str], output: Path |
         os.dup2(descriptor, 2)
         sys.stdout, sys.stderr = (os.fdopen(n, "w", 1, "utf-8", "backslashreplace", closefd=False) for n in (1, 2))
     console.reset()
-    with signals.inherited(), gin_state.suspended():
+    with signals.inherited(), gin_state.suspended(bound):
         threading.Thread(target=_stop_when_orphaned, daemon=True).start()
         sys.exit(console.exit_code(job))
 

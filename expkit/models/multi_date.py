@@ -34,7 +34,7 @@ def multi_date_unet(
         static: Keys that hold for all dates. By default `dem`, if it exists.
     """
     dates = _present_dates(inputs, outputs) if dates is None else dates
-    static = [ELEVATION] * (ELEVATION in inputs) if static is None else static
+    static = ([ELEVATION] if ELEVATION in inputs else []) if static is None else static
     if not widths or not dates or not all(dates):
         raise UsageError(f"{_SELECTOR} needs at least one width, and at least one date with at least one key.")
     tiles = tile_inputs(_SELECTOR, inputs, [*(key for keys in dates for key in keys), *static])

@@ -19,7 +19,7 @@ def spatial_input(input_shape: Sequence[int | None], selector: str, *, fixed: bo
     if len(input_shape) not in (3, 4) or input_shape[-1] is None or (fixed and None in input_shape):
         raise UsageError(
             f"{selector} needs images [height, width, channels] or volumes [x, y, z, channels]"
-            f"{' of one size' * fixed}, and the data has {list(input_shape)}."
+            f"{' of one size' if fixed else ''}, and the data has {list(input_shape)}."
         )
     return keras.Input(tuple(input_shape), name="image")
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from expkit.optimizers.exclusions import Exclusions
 from expkit.parameters import NonNegativeFloat, PositiveFloat, Range
 from expkit.registry import register
+from expkit.runtime import internals
 
 
 @register("optimizer")
@@ -54,7 +55,7 @@ class _Lars(keras.optimizers.Optimizer):
         self._velocities = self.add_optimizer_variables(variables, "velocity")
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
-        index = self._get_variable_index(variable)
+        index = internals.variable_index(self, variable)
         gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype)
         rate = tf.cast(learning_rate, variable.dtype)
         if not self._excluded[index]:

@@ -10,6 +10,7 @@ from expkit.errors import UsageError
 from expkit.optimizers.exclusions import Exclusions
 from expkit.parameters import NonNegativeFloat, PositiveFloat, Range
 from expkit.registry import register
+from expkit.runtime import internals
 
 _Momentum = Annotated[float, Range(at_least=0, below=1)]
 
@@ -120,7 +121,7 @@ class _WithL2(keras.optimizers.Optimizer):
             super().build(variables)
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
-        if self._l2 and not self._excluded[self._get_variable_index(variable)]:
+        if self._l2 and not self._excluded[internals.variable_index(self, variable)]:
             gradient = tf.convert_to_tensor(gradient) + self._l2 * variable
         super().update_step(gradient, variable, learning_rate)
 

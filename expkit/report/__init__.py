@@ -9,6 +9,7 @@ from expkit.errors import UsageError
 from expkit.report import finding, page, sheet, terminal
 from expkit.report.comparison import Comparison
 from expkit.runs import atomic
+from expkit.runtime import console
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,6 @@ def write(folder: Path) -> dict[str, float]:
         raise UsageError(" ".join([f"There are no runs in {folder}.", *problems]))
     comparison = Comparison(runs, problems)
 
-    # The files come first, so that they are there even if the output is piped into `head`.
     files = {"report.csv": sheet.text(comparison), "report.html": page.text(comparison, folder.name)}
     try:
         _save(folder, files)
@@ -37,7 +37,7 @@ def write(folder: Path) -> dict[str, float]:
         folder = Path(tempfile.mkdtemp(prefix="expkit-report-"))
         _save(folder, files)
     terminal.show(comparison)
-    print(terminal.printable(f"Wrote {' and '.join(str(folder / name) for name in files)}"), flush=True)
+    console.show(terminal.printable(f"Wrote {' and '.join(str(folder / name) for name in files)}"))
     return {f"{run.name}/{name}": run.last[name].value for run in runs for name in run.last if run.is_final(name)}
 
 

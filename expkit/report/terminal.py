@@ -10,6 +10,7 @@ import rich.table
 
 from expkit.report import directions, tables
 from expkit.report.comparison import Comparison
+from expkit.runtime import console
 
 _MOST_ROWS, _MOST_SETTINGS, _MOST_SCORES, _LONGEST_VALUE = 100, 6, 2, 100
 _TITLE_WIDTH = 13
@@ -51,7 +52,7 @@ def printable(text: str) -> str:
 
 
 def _print(*lines: str) -> None:
-    print("\n".join(map(printable, lines)))
+    console.show("\n".join(map(printable, lines)))
 
 
 def _print_rest(rows: int) -> None:
@@ -80,5 +81,8 @@ def _print_table(table: tables.Table) -> None:
     for row in table.rows[:_MOST_ROWS]:
         shown.add_row(*(printable(cell.text) for cell in row))
     # Fitting the table to the terminal would cut digits off.
-    rich.console.Console(markup=False, emoji=False, highlight=False, width=10_000).print(shown)
+    renderer = rich.console.Console(markup=False, emoji=False, highlight=False, width=10_000)
+    with renderer.capture() as rendered:
+        renderer.print(shown)
+    console.show(rendered.get().removesuffix("\n"))
     _print_rest(len(table.rows))

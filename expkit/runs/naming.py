@@ -15,7 +15,7 @@ _MOST_LISTED = 5
 
 def default_directory(spec: Spec, is_sweep: bool = False) -> RunDirectory:
     """For a sweep, `spec` is the config without it, so that adding trials finds the same directory."""
-    digest = settings.digest(spec.settings, salt="sweep" * is_sweep)
+    digest = settings.digest(spec.settings, salt="sweep" if is_sweep else "")
     return RunDirectory(ROOT / f"{spec.origin.stem if spec.origin else 'run'}-{digest}")
 
 
@@ -29,7 +29,7 @@ def near_matches(spec: Spec, wanted: RunDirectory) -> str:
             continue
         changes = settings.changes(stored, spec.settings, Role.TRAINING)
         differences = "; ".join(f"{change.key} = {change.old}" for change in changes[:4] if change.old)
-        more = f" and {len(changes) - 4} more" * (len(changes) > 4)
+        more = f" and {len(changes) - 4} more" if len(changes) > 4 else ""
         found.append((len(changes), f"\n  {record.parent}  ({differences or 'the same training settings'}{more})"))
     listed = "".join(line for _, line in sorted(found)[:_MOST_LISTED])
     return listed and f" The nearest runs, which --run_dir selects:{listed}"

@@ -11,16 +11,20 @@ import pkgutil
 import platform
 import re
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from expkit.errors import UsageError
+from expkit.runtime import native_log, process_state
 from expkit.runtime.machine import cores as cores
 
 log = logging.getLogger(__name__)
 
+# Set by the command line, whose process ends with the run.
+owns_process = False
+
 _COMPONENTS = (
-    "runtime.tracing",
     "augment",
     "data",
     "losses",
@@ -38,31 +42,44 @@ _NOISE_WITHOUT_GPU = r".*(cuInit|cuda drivers|computation placer already registe
 
 
 def configure_environment() -> None:
-    """Sets the defaults that TensorFlow reads when it is imported. What the user has set stands."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    os.environ["KERAS_BACKEND"] = "tensorflow"
+    """Sets the defaults that TensorFlow reads when it is imported. The user's own TF_ variables win over them."""
+    defaults = {"TF_CPP_MIN_LOG_LEVEL": "1", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     if platform.machine().lower() in ("x86_64", "amd64"):
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+        defaults["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    for name, value in defaults.items():
+        process_state.set_environment(name, os.environ.get(name, value))
+    process_state.set_environment("KERAS_BACKEND", "tensorflow")
 
 
 def import_components() -> None:
     """Imports TensorFlow and registers everything that ships. It runs no op, so the process can still be forked."""
     configure_environment()
     with contextlib.nullcontext() if "tensorflow" in sys.modules else _never_collected():
-        with _filtered_stderr():
+        with native_log.held(_log_real_warnings):
             importlib.import_module("tensorflow")
+        if (backend := importlib.import_module("keras").backend.backend()) != "tensorflow":
+            raise UsageError(
+                f"This process has loaded Keras with the {backend} backend, and expkit needs TensorFlow's. Keras "
+                "cannot change its backend safely, so start a new process with KERAS_BACKEND=tensorflow."
+            )
         methods = importlib.import_module("expkit.experiments")
         packages = [f"experiments.{module.name}" for module in pkgutil.iter_modules(methods.__path__)]
         for name in (*_COMPONENTS, *packages):
             importlib.import_module(f"expkit.{name}")
 
 
+def begin_run() -> None:
+    """Imports the components, and has the global state that a run changes put back when it ends."""
+    process_state.preserve_generators()
+    import_components()
+    _internals().preserve_global_state()
+
+
 @functools.cache
 def load() -> None:
     """Makes the process ready to run an experiment."""
     import_components()
-    with _filtered_stderr():
+    with native_log.held(_log_real_warnings):
         importlib.import_module("tensorflow").config.list_physical_devices()
     atexit.register(_close_pipelines)
 
@@ -79,9 +96,12 @@ def _close_pipelines() -> None:
 
 def runtime_started() -> bool:
     """Whether TensorFlow has looked for devices or run an op, after which the process cannot be forked safely."""
-    module = sys.modules.get("tensorflow.python.eager.context")
-    context = module and module.context_safe()
-    return bool(context and (context._initialized or context._physical_devices))
+    return "tensorflow" in sys.modules and _internals().runtime_started()
+
+
+def _internals() -> Any:
+    # By name, since modules that must not load TensorFlow import this one.
+    return importlib.import_module("expkit.runtime.internals")
 
 
 @contextlib.contextmanager
@@ -91,6 +111,8 @@ def _never_collected() -> Iterator[None]:
     They live as long as the process does, and searching them again and again takes a third of TensorFlow's import.
     """
     enabled = gc.isenabled()
+    if not owns_process and not gc.get_freeze_count():  # The caller's own objects are frozen too.
+        process_state.on_exit(gc.unfreeze)
     gc.disable()
     try:
         yield
@@ -100,25 +122,9 @@ def _never_collected() -> Iterator[None]:
             gc.enable()
 
 
-@contextlib.contextmanager
-def _filtered_stderr() -> Iterator[None]:
-    """Holds back what C++ code prints before its logging is set up, then passes on the messages that matter."""
-    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0":
-        yield
-        return
-    sys.stderr.flush()
-    with tempfile.TemporaryFile("w+", errors="replace") as captured:
-        original = os.dup(2)
-        os.dup2(captured.fileno(), 2)
-        try:
-            yield
-        finally:
-            sys.stderr.flush()
-            os.dup2(original, 2)
-            os.close(original)
-            captured.seek(0)
-            for message in real_warnings(captured.read(), has_gpu=Path("/proc/driver/nvidia").exists()):
-                log.warning("%s", message)
+def _log_real_warnings(text: str) -> None:
+    for message in real_warnings(text, has_gpu=Path("/proc/driver/nvidia").exists()):
+        log.warning("%s", message)
 
 
 def real_warnings(text: str, has_gpu: bool) -> list[str]:

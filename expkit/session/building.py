@@ -1,23 +1,20 @@
 """Builds a task's model so that its variables have the same names in any process, whatever was built before."""
 
-import collections
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import keras
-from keras.src.backend.common import global_state
 
 from expkit.data import DataInfo
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
-from expkit.runtime import fused_norm, onednn
+from expkit.runtime import patches
+from expkit.runtime.internals import fresh_names
 from expkit.session.build_facts import Memory, recalling
 from expkit.task import Task
 
 T = TypeVar("T")
-
-_NAME_COUNTS = "object_name_uids"
 
 
 def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task, keras.Model]:
@@ -30,9 +27,7 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
             f"{type(task).__name__}.build must return a keras.Model that is built: make it from keras.Input, "
             "or call it once on an example."
         )
-    for layer in model._flatten_layers():
-        onednn.mend(layer)
-        fused_norm.fuse(layer)
+    patches.apply_to_layers(model, experiment.patches)
     return task, model
 
 
@@ -42,17 +37,6 @@ def expect(factory: Any, kind: Callable[..., T], *arguments: Any) -> T:
     if not isinstance(made, cast(type, kind)):
         raise UsageError(f"{factory!r} must return a {kind.__name__}, but it returned a {type(made).__name__}.")
     return cast(T, made)
-
-
-@contextlib.contextmanager
-def fresh_names() -> Iterator[None]:
-    """Numbers unnamed layers from the start. `clear_session` would also reset a notebook's own state."""
-    previous = global_state.get_global_attribute(_NAME_COUNTS)
-    global_state.set_global_attribute(_NAME_COUNTS, collections.defaultdict(int))
-    try:
-        yield
-    finally:
-        global_state.set_global_attribute(_NAME_COUNTS, previous)
 
 
 @contextlib.contextmanager

@@ -129,7 +129,7 @@ class Checkpoint:
                 pairs.append((variable, value))
             problems += [f"{name} {_form(value)} is only in the checkpoint" for (name, _), value in saved.items()]
             if problems:
-                more = [f"and {len(problems) - 20} more"] * (len(problems) > 20)
+                more = [f"and {len(problems) - 20} more"] if len(problems) > 20 else []
                 heading = f"The {group} does not fit the checkpoint of step {self.step}, so nothing was restored:"
                 raise UsageError("\n  ".join([heading, *problems[:20], *more]))
         for variable, value in pairs:

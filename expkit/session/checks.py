@@ -10,7 +10,7 @@ import numpy as np
 
 from expkit.errors import UsageError, suggest
 from expkit.experiment import MAIN_SET
-from expkit.runtime import replica
+from expkit.runtime import internals, replica
 from expkit.session import graph_checks
 from expkit.session.session import Session
 
@@ -45,7 +45,7 @@ def check_before_training(
         raise UsageError("\n".join(idle))
     if idle := stepper.step.unreached():
         log.warning("The loss does not depend on %d trainable variable(s): %s.", len(idle), ", ".join(idle[:5]))
-    uses_onednn = session.describe()["onednn"] != "0" and "CPU" in session.devices[0]
+    uses_onednn = internals.uses_onednn() and "CPU" in session.devices[0]
     if uses_onednn and (ops := graph_checks.faulty_convolutions(stepper.graph)):
         log.warning(
             "oneDNN can give wrong gradients for a strided 1×1 convolution on few channels, as in %s. Use Keras's own "

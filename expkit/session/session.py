@@ -10,7 +10,6 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.framework import config as tf_config
 
 from expkit.config.spec import Spec
 from expkit.data import DataInfo, Source
@@ -18,7 +17,7 @@ from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.export.saved_model import Exporter
 from expkit.optimizers.budget import Budget
-from expkit.runtime import machine, precision, startup, strategies
+from expkit.runtime import internals, machine, patches, precision, startup, strategies
 from expkit.runtime.workers import Workers
 from expkit.session import building, distribution
 from expkit.session.build_facts import Memory
@@ -61,10 +60,8 @@ class Session:
         self.precision = precision.resolve(self.experiment.precision, self.devices)
         scale = self.replicas if self.experiment.scale_rate_with_replicas else 1
         self.learning_rate = self.experiment.learning_rate * scale
-        if self.experiment.deterministic_ops:
-            tf.config.experimental.enable_op_determinism()
-        else:
-            tf_config.disable_op_determinism()
+        internals.set_op_determinism(self.experiment.deterministic_ops)
+        patches.apply_to_tensorflow(self.experiment.patches)
         self.memory = memory or {}
         self._data = data
 
@@ -136,9 +133,7 @@ class Session:
     def _built(self) -> tuple[Task, keras.Model]:
         task, model = self._build(self.precision, self.strategy.scope)
         if self.replicas > 1:
-            for layer in model._flatten_layers():
-                if isinstance(layer, keras.layers.BatchNormalization):
-                    layer.synchronized = True
+            patches.synchronize_batch_norm(model)
         return task, model
 
     @functools.cached_property
@@ -182,7 +177,7 @@ class Session:
             "devices": self.devices,
             "precision": self.precision,
             "threads": pool or machine.cores(),
-            "onednn": os.getenv("TF_ENABLE_ONEDNN_OPTS"),
+            "onednn": "1" if internals.uses_onednn() else "0",
         }
 
     def _open_eval_sets(self) -> Iterator[tuple[str, Source]]:

@@ -12,6 +12,7 @@ from expkit.config.statements import render
 from expkit.errors import UsageError
 from expkit.parameters import Role
 from expkit.runs import history
+from expkit.runtime import process_state
 from expkit.studies import pool
 from expkit.studies.ledger import Ledger
 from expkit.studies.plan import Plan, Point
@@ -73,6 +74,7 @@ class Search:
         self._expander, self._space, self._ledger = expander, space, ledger
         self._sweep = expander.plan.sweep
         self._optuna = optuna = space.optuna
+        process_state.on_exit(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._study = optuna.create_study(
             storage=f"sqlite:///file:{urllib.parse.quote(urllib.parse.quote(str(ledger.folder.path)))}/search.db?uri=true",

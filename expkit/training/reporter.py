@@ -14,7 +14,7 @@ import tensorflow as tf
 from expkit.runs import atomic, history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
-from expkit.runtime import console
+from expkit.runtime import console, internals
 from expkit.session.session import Session
 from expkit.training.step import LOSS
 from expkit.training.stepper import Stepper
@@ -26,10 +26,17 @@ _MOST_LAYERS_IN_DIAGRAM = 500
 
 
 class Reporter(contextlib.ExitStack):
-    """Reports on one attempt, which starts at `step`. Use it as a context manager."""
+    """Reports on one attempt, which starts at `step`. Use it as a context manager.
 
-    def __init__(self, run: RunDirectory, session: Session, stepper: Stepper, step: int) -> None:
+    Args:
+        prints_result: The command ends by printing the last step's scores, so here they go to the log file alone.
+    """
+
+    def __init__(
+        self, run: RunDirectory, session: Session, stepper: Stepper, step: int, prints_result: bool = False
+    ) -> None:
         super().__init__()
+        self._prints_result = prints_result
         self._run, self._session, self._stepper = run, session, stepper
         self._steps, self._seconds = 0, 0.0
         self._profiler: contextlib.ExitStack | None = None
@@ -50,7 +57,7 @@ class Reporter(contextlib.ExitStack):
         summary = io.StringIO()
         model.summary(line_length=120, expand_nested=True, print_fn=lambda text, **_: summary.write(text))
         atomic.write_text(self._run.path / "model.txt", summary.getvalue())
-        if shutil.which("dot") and len(model._flatten_layers()) <= _MOST_LAYERS_IN_DIAGRAM:
+        if shutil.which("dot") and len(internals.all_layers(model)) <= _MOST_LAYERS_IN_DIAGRAM:
             try:
                 diagram = keras.utils.model_to_dot(model, show_shapes=True, expand_nested=True, dpi=60)
                 atomic.write_text(self._run.path / "model.svg", diagram.create_svg().decode())
@@ -90,7 +97,8 @@ class Reporter(contextlib.ExitStack):
         self._show(note=f"loss {console.number(logs[LOSS])}")
         log.info("%s", line, extra={"file_only": console.errors.is_terminal})
         if scores:
-            log.info("step %d  %s", step, console.inline(console.headline(scores)))
+            as_result = self._prints_result and step == budget.total_steps
+            log.info("step %d  %s", step, console.inline(console.headline(scores)), extra={"file_only": as_result})
         for variable, gradient in zip(self._session.model.trainable_variables, self._stepper.gradients, strict=False):
             self.events.histogram(step, f"weights/{variable.path}", variable.numpy())
             self.events.histogram(step, f"gradients/{variable.path}", gradient.numpy())

@@ -105,5 +105,6 @@ def clear_the_way(run: RunDirectory, step: int, damaged: list[Path], diverges: b
         log.warning("Resuming from step %d. What was damaged is now in %s.", step, folder)
     had_best = run.best.exists()
     if diverges and (aside := history.set_aside_after(run, step)):
-        lost_best = " The best checkpoint was among it, and is chosen anew." * (had_best and not run.best.exists())
+        has_lost_best = had_best and not run.best.exists()
+        lost_best = " The best checkpoint was among it, and is chosen anew." if has_lost_best else ""
         log.warning("Going back to step %d. What came later is now in %s.%s", step, aside, lost_best)

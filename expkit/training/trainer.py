@@ -50,6 +50,7 @@ class Trainer:
         self.record = Record.read(run) if run.exists() else Record()
         self.loop: Loop | None = None
         self._allow_changes = allow_changes
+        self._will_evaluate = False
         self._checkpoint, self._damaged = resume.read_checkpoint(run, self.record, choice)
         self._goes_back = choice is not None and bool(self._checkpoint) and self.step < self.record.step
         self._changes = resume.weighty_changes(self.record, session.spec) if self.record.attempts else []
@@ -75,6 +76,7 @@ class Trainer:
                 f"{self.run} is at step {self.step}, beyond the new last step, {total}. Go back with --checkpoint=STEP."
             )
         self.loop, self._checkpoint = Loop(self.session, self._checkpoint), None
+        self._will_evaluate = will_evaluate
         self.loop.rehearse(will_evaluate)
         return self.loop
 
@@ -85,7 +87,7 @@ class Trainer:
         with self._attempt():
             with (
                 Saver(run, self.record, self.mirror, session.experiment) as saver,
-                Reporter(run, session, loop.stepper, loop.step) as reporter,
+                Reporter(run, session, loop.stepper, loop.step, self._will_evaluate) as reporter,
             ):
                 control = loop.control(run, reporter.events)
                 loop.train(reporter, saver, control, end)

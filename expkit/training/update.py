@@ -7,8 +7,9 @@ import keras
 import tensorflow as tf
 
 from expkit.errors import UsageError
+from expkit.runtime import internals
 from expkit.runtime.tracing import user_code
-from expkit.session.building import expect, fresh_names
+from expkit.session.building import expect
 from expkit.session.checkpoint import AVERAGE, Variables
 from expkit.session.session import Session
 
@@ -29,7 +30,7 @@ class Update:
         self._weights = session.model.trainable_variables
         self._schedule = experiment.schedule(session.learning_rate, session.budget)
         self._scaled = session.precision == "mixed_float16"
-        with session.strategy.scope(), fresh_names():
+        with session.strategy.scope(), internals.fresh_names():
             optimizer = expect(experiment.optimizer, keras.optimizers.Optimizer, session.learning_rate)
             for theirs, ours in (_OURS_INSTEAD | (_OURS_ON_REPLICAS if self._replicas > 1 else {})).items():
                 if getattr(optimizer, theirs):
@@ -105,5 +106,5 @@ class Update:
 
 def _shadow(variable: keras.Variable) -> keras.Variable:
     shadow = keras.Variable(variable.numpy(), dtype=variable.dtype, trainable=False, name=variable.name)
-    shadow._path = variable.path  # So that a checkpoint's averages can be restored into the model.
+    internals.set_path(shadow, variable.path)  # So that a checkpoint's averages can be restored into the model.
     return shadow

@@ -62,7 +62,7 @@ class Example:
         except OSError as error:
             raise UsageError(f"{self._path}: /{key} is damaged: {error}") from None
         if array.dtype.kind == "f" and not np.isfinite(array).all():
-            hint = f" A missing label is written as {MISSING}." * key.startswith(LABEL)
+            hint = f" A missing label is written as {MISSING}." if key.startswith(LABEL) else ""
             raise UsageError(f"{self._path}: /{key} holds NaN or infinity.{hint}")
         return array
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.faults import require
+from expkit.data.faults import checked, complain
 from expkit.data.images import decoding
 from expkit.data.images.catalog import Files
 from expkit.data.images.listing import composed
@@ -66,10 +66,10 @@ class ImageFiles(IndexedSource):
         """Calls Python once a batch: for small images, a call for each would cost more than decoding it."""
 
         def load(indices: tf.Tensor) -> Features:
-            fault, pixels, labels = tf.numpy_function(
+            fault, *values = tf.numpy_function(
                 self._read_batch, [indices], [tf.string, tf.uint8, tf.int32], stateful=False
             )
-            require(tf.equal(tf.reshape(fault, []), ""), tf.reshape(fault, []))
+            pixels, labels = checked(fault, values)
             pixels.set_shape([batch_size, *self.info.features["image"].shape])
             return {"image": pixels} | ({"label": tf.reshape(labels, [batch_size])} if self._labels.size else {})
 
@@ -80,7 +80,7 @@ class ImageFiles(IndexedSource):
         try:
             return b"", np.stack([self._pixels(index) for index in indices.tolist()]), labels
         except UsageError as error:
-            return str(error).encode(errors="backslashreplace"), np.zeros([0], np.uint8), labels
+            return complain(str(error)), np.zeros([0], np.uint8), labels
 
     def _pixels(self, index: int) -> np.ndarray:
         if (pixels := self._cache.get(index)) is None:

@@ -5,15 +5,15 @@ from typing import Any
 
 import filelock
 import tensorflow_datasets as tfds
-from tensorflow_datasets.core.utils import gcs_utils
 
 from expkit.errors import UsageError, suggest
+from expkit.runtime import internals
 
 
 def prepared_builder(name: str, data_dir: Path | None, download: bool) -> Any:
     """Returns the builder of a data set whose TFRecord files are on disk, after making them if `download` allows."""
-    # No public switch keeps TFDS away from its bucket and its community index, which look for cloud credentials.
-    gcs_utils._is_gcs_disabled = True
+    # TFDS looks for cloud credentials when it reaches for its bucket or for its index of community data sets.
+    internals.keep_tfds_offline()
     with tfds.core.visibility.set_availables_tmp([tfds.core.visibility.DatasetType.TFDS_PUBLIC]):
         builder = _builder(name, data_dir)
         if not builder.is_prepared():

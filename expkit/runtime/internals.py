@@ -1,0 +1,130 @@
+"""Every use of a private name of TensorFlow, Keras or TFDS, each with the reason why no public one serves.
+
+Any release of those libraries may change these names. So pyproject.toml caps their versions, and
+tests/runtime/test_internals.py checks what each function here relies on.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.autograph.impl import api as autograph_api
+from tensorflow.python.data.ops import multi_device_iterator_ops
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import config
+from tensorflow.python.ops import control_flow_util
+from tensorflow.python.util import _pywrap_util_port
+
+from expkit.runtime import process_state
+
+_KERAS_NAME_COUNTS = "object_name_uids"
+_KERAS_RANDOM_STATE = ("global_random_seed", "global_seed_generator")
+
+
+def preserve_global_state() -> None:
+    """Has the global seeds of TensorFlow and Keras, and op determinism, put back at the end of the run.
+
+    The public API can set each of them, but cannot read them back.
+    """
+    for name in ("_seed", "_rng"):  # Each eager random op draws its own seed from the second.
+        process_state.preserve(context.context(), name)
+    for name in _KERAS_RANDOM_STATE:
+        process_state.preserve(global_state.GLOBAL_STATE_TRACKER, name)
+    process_state.on_exit(set_op_determinism, config.is_op_determinism_enabled())
+
+
+def set_op_determinism(enabled: bool) -> None:
+    """The public API can only turn it on."""
+    if enabled:
+        config.enable_op_determinism()
+    else:
+        config.disable_op_determinism()
+
+
+def runtime_started() -> bool:
+    """Whether TensorFlow has looked for devices or run an op. Every public way of asking would start it."""
+    current = context.context_safe()
+    return bool(current and (current._initialized or current._physical_devices))
+
+
+def uses_onednn() -> bool:
+    """TF_ENABLE_ONEDNN_OPTS does not tell: TensorFlow reads it once, and its default depends on the processor."""
+    return _pywrap_util_port.IsMklEnabled()
+
+
+def in_xla() -> bool:
+    """Whether the graph that is being traced will be compiled by XLA."""
+    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
+def is_differentiated(tensor: tf.Tensor) -> bool:
+    """Whether a gradient tape is recording what is computed from `tensor`."""
+    return record.should_record_backprop([tensor])
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Applies AutoGraph on each call, also inside a `tf.function` that has turned it off.
+
+    The public `tf.autograph.to_graph` takes neither bound methods nor callable objects in that way.
+    """
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph_api.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(function)
+
+
+def exempt_from_autograph(package: str) -> None:
+    """Keeps AutoGraph out of a package until the run ends. The public `do_not_convert` takes single functions."""
+    rules = (autograph_config.DoNotConvert(package), *autograph_config.CONVERSION_RULES)
+    process_state.set_attribute(autograph_config, "CONVERSION_RULES", rules)
+
+
+def set_cpu_replica_options(options: tf.data.Options) -> None:
+    """Gives `options` to the dataset that TensorFlow makes for each CPU replica, until the run ends.
+
+    The options of the input pipeline do not reach those datasets.
+    """
+    create = multi_device_iterator_ops._create_device_dataset
+
+    def create_with_options(*arguments: Any) -> tf.data.Dataset:
+        dataset = create(*arguments)
+        return dataset.with_options(options) if "CPU" in dataset._variant_tensor.device else dataset
+
+    process_state.set_attribute(multi_device_iterator_ops, "_create_device_dataset", create_with_options)
+
+
+def keep_tfds_offline() -> None:
+    """Keeps TFDS away from its cloud bucket until the run ends. It has no public switch for that."""
+    from tensorflow_datasets.core.utils import gcs_utils  # Late, since importing TFDS takes seconds.
+
+    process_state.set_attribute(gcs_utils, "_is_gcs_disabled", True)
+
+
+@contextlib.contextmanager
+def fresh_names() -> Iterator[None]:
+    """Numbers unnamed layers from the start. The public `clear_session` would also reset a notebook's own state."""
+    previous = global_state.get_global_attribute(_KERAS_NAME_COUNTS)
+    global_state.set_global_attribute(_KERAS_NAME_COUNTS, collections.defaultdict(int))
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(_KERAS_NAME_COUNTS, previous)
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Returns `model` and every layer in it, at any depth. The public `layers` stops at a layer that is no model."""
+    return model._flatten_layers()
+
+
+def set_path(variable: keras.Variable, path: str) -> None:
+    """The public `path` is read-only, and is derived from the name scope in which a variable is made."""
+    variable._path = path
+
+
+def variable_index(optimizer: keras.optimizers.Optimizer, variable: tf.Variable) -> int:
+    """Returns the place of `variable` among those that `optimizer` was built for, as Keras's own optimizers do."""
+    return optimizer._get_variable_index(variable)

@@ -1,0 +1,48 @@
+"""Every change that expkit makes to TensorFlow or to a model's layers.
+
+Each lasts until the run ends. `Experiment.patches` names those that are applied:
+
+- 'autograph': AutoGraph skips expkit's own code, which has no Python control flow on tensors. Rewriting it would add
+  seconds to every start.
+- 'replica_iterators': the iterators of CPU replicas run without an autotuner. Closing an iterator waits for the
+  autotuner's thread, which can sleep for up to a minute.
+- 'fused_batch_norm': see `fused_norm`.
+- 'onednn_convolutions': see `onednn`.
+"""
+
+from collections.abc import Collection
+from typing import Literal, get_args
+
+import keras
+import tensorflow as tf
+
+from expkit.runtime import fused_norm, internals, onednn, process_state
+
+Patch = Literal["autograph", "replica_iterators", "fused_batch_norm", "onednn_convolutions"]
+ALL_PATCHES: tuple[Patch, ...] = get_args(Patch)
+
+
+def apply_to_tensorflow(chosen: Collection[Patch]) -> None:
+    if "autograph" in chosen:
+        internals.exempt_from_autograph("expkit")
+    if "replica_iterators" in chosen:
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        internals.set_cpu_replica_options(options)
+
+
+def apply_to_layers(model: keras.Model, chosen: Collection[Patch]) -> None:
+    for layer in internals.all_layers(model):
+        if "fused_batch_norm" in chosen:
+            process_state.preserve(layer, "call")
+            fused_norm.fuse(layer)
+        if "onednn_convolutions" in chosen:
+            process_state.preserve(layer, "convolution_op")
+            onednn.mend(layer)
+
+
+def synchronize_batch_norm(model: keras.Model) -> None:
+    """Has batch normalisation take its statistics over all replicas, so that their number does not change a run."""
+    for layer in internals.all_layers(model):
+        if isinstance(layer, keras.layers.BatchNormalization):
+            process_state.set_attribute(layer, "synchronized", True)
