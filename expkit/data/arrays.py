@@ -14,9 +14,16 @@ from expkit.errors import UsageError
 
 
 class ArraySource(IndexedSource):
-    """Examples along the first axis of named arrays. Whole batches are gathered at once.
+    """A data set held in memory as named arrays, with examples along the first axis.
 
-    float64 becomes float32. With `class_names`, `label` must hold indices into them, and becomes int32.
+    Batches are gathered from the arrays in one operation. float64 is converted to float32, and text to UTF-8 bytes.
+    `info` is derived from the arrays, and its fingerprint is a hash of their contents. Raises `UsageError` if the
+    arrays are empty, ragged or of different lengths, or if a label is out of range.
+
+    Args:
+        features: The arrays by feature name, each of shape [examples, ...], holding numbers or text.
+        class_names: The name of each class. If given, the feature `label` must hold indices into it, and is converted
+            to int32.
     """
 
     def __init__(self, features: Mapping[str, npt.ArrayLike], class_names: Sequence[str] = ()) -> None:
@@ -38,21 +45,25 @@ class ArraySource(IndexedSource):
         )
 
     def load(self, reference: tf.Tensor) -> Features:
+        """Returns the example at a scalar index, or the batch of examples at a tensor of indices."""
         return {name: tf.gather(values, reference) for name, values in self._tensors.items()}
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        """Turns batches of indices into batches of examples, gathering whole batches at once."""
         return gather_batches(self, references, batch_size)
 
     @property
     def only_copies(self) -> bool:
+        """True unless a subclass overrides `load`."""
         return type(self).load is ArraySource.load
 
     def labels(self) -> np.ndarray:
+        """Returns the array `label`."""
         return self._tensors["label"].numpy()
 
     @functools.cached_property
     def _tensors(self) -> Features:
-        # Eager, so that graphs refer to the data instead of embedding it, which fails at 2 GB.
+        # Eager tensors are captured by reference. A graph constant would embed the data, which fails at 2 GB.
         with tf.init_scope(), tf.device("CPU:0"):
             return {name: tf.constant(self._arrays.pop(name)) for name in list(self._arrays)}
 

@@ -1,4 +1,4 @@
-"""The data set that needs no download."""
+"""scikit-learn's handwritten digits, a small data set that needs no download."""
 
 import importlib.util
 from pathlib import Path
@@ -16,7 +16,11 @@ _SPLITS = {"train": slice(0, 1297), "test": slice(1297, None)}
 
 @register("dataset")
 def digits(split: str = "train") -> Source:
-    """scikit-learn's handwritten digits, 8×8 grey: 1,297 in 'train' and 500 in 'test'."""
+    """scikit-learn's handwritten digits: 8×8 greyscale images, 1,297 in 'train' and 500 in 'test'.
+
+    Args:
+        split: 'train' or 'test', with an optional slice such as 'train[80%:]'.
+    """
     chosen = Split.parse(split)
     if chosen.name not in _SPLITS:
         raise UsageError(
@@ -30,8 +34,8 @@ def digits(split: str = "train") -> Source:
 
 
 def _table() -> np.ndarray:
-    """Returns [1797, 65]: 64 pixels from 0 to 16, then the digit."""
-    # Importing scikit-learn takes seconds, and reading its file does not.
+    """Returns an array [1797, 65]. Each row holds 64 pixel values from 0 to 16, followed by the digit."""
+    # Reading the file directly avoids importing scikit-learn, which takes seconds.
     package = importlib.util.find_spec("sklearn")
     if package and package.origin and (file := Path(package.origin).parent / "datasets/data/digits.csv.gz").exists():
         return np.loadtxt(file, delimiter=",")

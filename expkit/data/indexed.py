@@ -12,27 +12,34 @@ from expkit.data.source import Features, Source
 from expkit.errors import UsageError
 from expkit.randomness import fold
 
-# Orders are worked out for at least this many positions at once, so that tiny epochs do not cost a call each.
+# The shuffled order is computed for at least this many positions at once, to avoid a call for every tiny epoch.
 _MIN_STRETCH = 16_384
 _GATHERED_BYTES = 2**18
 _MOST_BATCHES = 64
 
 
 class IndexedSource(Source):
-    """Reads one example at a time, as from a file per example. Every epoch is a full permutation.
+    """Base class for data sets with random access by index, such as those with one file per example.
 
-    Set `info`, then write either `read` in Python or `load` in TensorFlow ops.
+    A subclass sets `info`, and implements either `read` in Python or `load` in TensorFlow ops. References are int64
+    indices, and every training epoch is a full permutation of them.
     """
 
     def read(self, index: int) -> Mapping[str, npt.ArrayLike]:
-        """Returns the example at `index`, as `info.features` describes it. Called from several threads at once."""
+        """Returns the example at `index` as arrays by feature name. Must be thread-safe.
+
+        The names and shapes must match `info.features`. Values are cast to the declared dtypes, and a cast to an
+        integer or boolean dtype must be exact. A mismatch, or any exception raised here, is reported as a `UsageError`
+        that names the example with `describe`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define read or load")
 
     def describe(self, index: int) -> str:
-        """Names an example in error messages. Return its file, if it has one."""
+        """Names an example in error messages. Override it to return the example's file, if it has one."""
         return f"Example {index} of {type(self).__name__}"
 
     def load(self, reference: tf.Tensor) -> Features:
+        """Returns the example at a scalar index. The default calls `read` through `tf.numpy_function`."""
         specs = self.info.features
         dtypes = [tf.string, *(spec.dtype for spec in specs.values())]
         fault, *values = tf.numpy_function(self._read_or_complain, [reference], dtypes, stateful=False)
@@ -42,6 +49,7 @@ class IndexedSource(Source):
         return dict(zip(specs, values, strict=True))
 
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
+        """Returns endless batches of int64 indices from position `start`, with a new permutation for each epoch."""
         size = self.info.examples
         stretch = -(-max(size, _MIN_STRETCH) // batch_size) * batch_size
 
@@ -53,10 +61,14 @@ class IndexedSource(Source):
         return tf.data.Dataset.counter(start, stretch).flat_map(batches)
 
     def ordered(self, examples: int, batch_size: int) -> tf.data.Dataset:
+        """Returns the indices from 0 to `examples - 1` in batches. The last batch may be smaller."""
         return tf.data.Dataset.range(examples).batch(batch_size)
 
     def _read_or_complain(self, index: np.ndarray) -> list[object]:
-        """Returns a complaint, empty if all is well, and the features: TensorFlow would log a raised error's stack."""
+        """Returns an error message, which is empty on success, followed by the features.
+
+        Errors are returned and not raised, because TensorFlow would log the stack trace of an exception.
+        """
         specs = self.info.features
         try:
             example = self.read(int(index))
@@ -72,8 +84,11 @@ class IndexedSource(Source):
 
 
 def gather_batches(source: Source, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-    """Is `load_batches` for a `load` that takes a batch of indices. It copies small batches many at a time."""
-    if not source.only_copies:  # A subclass's own `load` may count on a single batch axis.
+    """Implements `load_batches` for a source whose `load` accepts a batch of indices.
+
+    If loading only copies from memory, several small batches are gathered in one call.
+    """
+    if not source.only_copies:  # An overridden `load` may assume a single batch axis.
         return references.map(source.load)
     example_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in source.info.features.values())
     at_once = min(_MOST_BATCHES, _GATHERED_BYTES // max(1, example_bytes * batch_size))
@@ -81,7 +96,7 @@ def gather_batches(source: Source, references: tf.data.Dataset, batch_size: int)
 
 
 def _conform(name: str, value: npt.ArrayLike, spec: tf.TensorSpec) -> np.ndarray:
-    """Returns `value` in the declared dtype. Only floats may be rounded on the way."""
+    """Checks the shape of `value` and casts it to the declared dtype. A cast to an integer or bool must be exact."""
     array = np.asarray(value)
     if not spec.shape.is_compatible_with(array.shape):
         raise UsageError(f"{name!r} has shape {list(array.shape)}, but the data set declares {spec.shape.as_list()}.")

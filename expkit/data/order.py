@@ -1,4 +1,4 @@
-"""Seeded orders. Changing one changes the course of stored runs."""
+"""Seeded shuffling. Any change to these algorithms changes the data order of existing runs when they resume."""
 
 import tensorflow as tf
 
@@ -16,7 +16,7 @@ def shuffle(dataset: tf.data.Dataset, key: tf.Tensor, buffer_size: int) -> tf.da
         input_dataset=tf.data.experimental.to_variant(dataset),
         buffer_size=tf.constant(buffer_size, tf.int64),
         seed=_signed(key),
-        seed2=tf.constant(1, tf.int64),  # Two zeros would ask for a random seed.
+        seed2=tf.constant(1, tf.int64),  # If both seeds were 0, TensorFlow would pick a random seed.
         reshuffle_each_iteration=False,
         output_types=[tf.string],
         output_shapes=[[]],

@@ -1,7 +1,8 @@
 """Turns a source into the batches of one input pipeline, for `strategy.distribute_datasets_from_function`.
 
-Both entry points yield a batch for each of the pipeline's replicas in turn. With `b` examples a replica, replica `r`
-gets rows `[r * b, (r + 1) * b)` of the global batch. Draw the batches inside `faults.reading(source)`.
+`training_batches` and `evaluation_batches` yield one batch for each of the pipeline's replicas in turn. With `b`
+examples per replica, replica `r` gets rows `[r * b, (r + 1) * b)` of the global batch. Iterate inside
+`faults.reading(source)`, so that data errors are raised as `UsageError`.
 """
 
 from collections.abc import Callable
@@ -27,9 +28,9 @@ def training_batches(
     context: tf.distribute.InputContext,
     prepare: Prepare,
 ) -> tf.data.Dataset:
-    """Returns endless batches from `first_step` on. The global batch at a step depends on the seed and the step alone.
+    """Returns endless batches from `first_step` on. The global batch at a step depends only on the seed and the step.
 
-    Batches run across the ends of epochs, and each epoch holds every example once.
+    A batch can span an epoch boundary, and each epoch contains every example once.
     """
     _require_examples(source)
     start = first_step * batch_size
@@ -39,7 +40,7 @@ def training_batches(
         return prepare(example, Random(key, (start + row)[None]), True)
 
     references = source.shuffled(fold(seed, Purpose.ORDER), start, batch_size)
-    # Told that there is no end, workers do not ask each other at every step whether data is left.
+    # With a known infinite cardinality, workers skip the check at every step of whether all of them still have data.
     references = references.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
     return _load(source, references, batch_size, context, prepare_at)
 
@@ -47,7 +48,7 @@ def training_batches(
 def evaluation_batches(
     source: Source, *, seed: int, batch_size: int, context: tf.distribute.InputContext, prepare: Prepare, examples: int
 ) -> tf.data.Dataset:
-    """Returns the first `examples` examples in a fixed order. Copies of the last one fill the last global batch."""
+    """Returns the first `examples` examples in a fixed order, padded to full global batches with copies of the last."""
     _require_examples(source)
     if not 0 < examples <= source.info.examples:
         raise UsageError(f"Cannot evaluate {examples} examples of a data set that has {source.info.examples}.")
@@ -74,7 +75,10 @@ def _load(
     context: tf.distribute.InputContext,
     prepare_at: Callable[[Features, tf.Tensor], Features],
 ) -> tf.data.Dataset:
-    """Loads this pipeline's rows of global batches. `prepare_at` is told an example's place among all the rows."""
+    """Loads this pipeline's rows of each global batch.
+
+    `prepare_at` receives an example and its position in the concatenation of all global batches.
+    """
     replicas = context.num_replicas_in_sync
     if batch_size % replicas:
         raise UsageError(f"A batch of {batch_size} cannot be divided among {replicas} replicas.")
@@ -100,7 +104,11 @@ def _load(
 
 
 def _ahead(batches: tf.data.Dataset, count: int) -> tf.data.Dataset:
-    """Is `prefetch`, which prints "SEVERE STARVATION" whenever a batch has waited, as through an evaluation."""
+    """Prefetches `count` batches with a parallel identity map.
+
+    `Dataset.prefetch` is avoided because it logs "SEVERE STARVATION" whenever a batch has waited in the buffer for
+    long, as happens during an evaluation.
+    """
     options = tf.data.Options()
     options.experimental_optimization.noop_elimination = False
     return batches.map(lambda batch: batch, num_parallel_calls=count, deterministic=True).with_options(options)

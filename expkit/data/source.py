@@ -1,4 +1,4 @@
-"""What a data set tells the framework, and how it is read."""
+"""The interface of a data set: `DataInfo` describes a split, and `Source` reads it."""
 
 import abc
 import dataclasses
@@ -13,12 +13,15 @@ Features = dict[str, tf.Tensor]
 
 
 def parallel_batches() -> int:
-    """Returns how many whole batches to load at once. One for each of many cores would take too much memory."""
+    """Returns how many batches to load in parallel: one per core, but at most 8 to limit memory use."""
     return min(machine.cores(), 8)
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Turns off the autotuner. Closing an iterator waits for its thread, which can sleep for up to a minute."""
+    """Turns off the `tf.data` autotuner.
+
+    Closing an iterator waits for the autotuner's thread, which can sleep for up to a minute.
+    """
     options = tf.data.Options()
     options.autotune.enabled = False
     return dataset.with_options(options)
@@ -26,16 +29,19 @@ def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 @dataclasses.dataclass(frozen=True)
 class DataInfo:
-    """Describes one split.
+    """Describes one split of a data set. `Task.build` receives the description of the training split.
 
     Attributes:
-        examples: The exact count.
-        features: Shape and dtype of one example's features; a size that varies is None. By convention `image` is
-            uint8 [height, width, channels] and `label` is an int32 index into `class_names`.
-        class_names: Empty for data without labels.
-        fingerprint: Changes when the data does, and not when it moves. Empty if unknown.
-        division: For a split that was drawn from a pool of examples, 'pool/training part', each as a hash.
-        facts: JSON values that a task needs to build its model, such as the classes of each of several outputs.
+        examples: The exact number of examples.
+        features: The shape and dtype of each feature of one example, without a batch axis. A dimension that varies
+            between examples is None. By convention `image` is uint8 [height, width, channels] and `label` is an int32
+            index into `class_names`.
+        class_names: The class names in index order. Empty for unlabelled data.
+        fingerprint: A hash that changes with the data's contents but not with its location. It is used to detect
+            changed data when a run resumes. Empty if unknown.
+        division: Identifies how a pool of examples was divided into splits, as '<hash of the pool>/<hash of its
+            training part>'. Empty if the split was not drawn from a pool.
+        facts: Further JSON values that a task needs to build its model, such as the classes of each of several outputs.
     """
 
     examples: int
@@ -46,50 +52,82 @@ class DataInfo:
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def may_overlap(self, other: "DataInfo") -> bool:
-        """Tells whether the two come from one pool that was divided in two ways, as by different split seeds."""
+        """Returns whether the two splits come from different divisions of one pool, and so may share examples.
+
+        This happens with different split seeds, for example.
+        """
         return self.division != other.division and self.division.split("/")[0] == other.division.split("/")[0]
 
 
 class Source(abc.ABC):
-    """One split of a data set. Start from `ArraySource`, `IndexedSource` or `RecordSource`, which settle the order.
+    """One split of a data set.
 
-    A source puts references in order and loads them in a separate step. A reference is a scalar that is cheap to
-    pass over, such as an index or an undecoded record, so a worker loads only the examples that it trains on.
+    Most data sets should use `ArraySource`, or subclass `IndexedSource` or `RecordSource`, which already implement
+    `shuffled` and `ordered`.
+
+    Reading has two stages: a source first orders references to its examples, and then loads them. A reference is a
+    scalar tensor that is cheap to skip, such as an index or an undecoded record. Every worker computes the same order
+    and loads only the examples of its own replicas.
+
+    Attributes:
+        info: The description of the split. A subclass must set it.
     """
 
     info: DataInfo
 
     @abc.abstractmethod
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
-        """Returns endless references [batch_size], from position `start` of one epoch after another.
+        """Returns an endless dataset of references in training order, in batches of shape [batch_size].
 
-        Each epoch holds every example once, in an order fixed by the uint64 `key` and the epoch's number alone.
+        Each epoch must contain every example once, in an order that depends only on `key` and the epoch number.
+
+        Args:
+            key: A scalar uint64 random key.
+            start: The number of examples to skip, counted from the start of the first epoch. A resumed run passes the
+                number that it has already consumed.
+            batch_size: The global batch size. A batch can span an epoch boundary.
         """
 
     @abc.abstractmethod
     def ordered(self, examples: int, batch_size: int) -> tf.data.Dataset:
-        """Returns references to the first `examples` examples in a fixed order, in batches; the last may be short."""
+        """Returns batches of references to the first `examples` examples in a fixed order. The last may be smaller."""
 
     @abc.abstractmethod
     def load(self, reference: tf.Tensor) -> Features:
-        """Returns one example. Traced into a graph, and must draw no random numbers."""
+        """Returns the example for a scalar reference, as `info.features` describes it.
+
+        It is traced into a `tf.data` graph, and must not draw random numbers.
+        """
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        """Turns full batches of references into batches of examples. Called only if no size varies."""
+        """Turns a dataset of references [batch_size] into a dataset of batches of examples, in the same order.
+
+        It is called only if every feature has a fixed shape. The default maps `load` over the references in parallel.
+        Override it if loading a whole batch at once is faster.
+        """
         examples = references.unbatch().map(self.load, num_parallel_calls=machine.cores(), deterministic=True)
         return examples.batch(batch_size, drop_remainder=True)
 
     @property
     def only_copies(self) -> bool:
-        """Whether loading merely copies from memory, which is faster than taking a batch over from another thread."""
+        """Whether loading only copies from memory.
+
+        If so, batches are not prefetched, because the copy is faster than receiving a batch from another thread.
+        """
         return False
 
     def labels(self) -> np.ndarray:
-        """Returns every example's `label`, in the order of `ordered`. Override it if loading them all is slow."""
+        """Returns every example's `label`, in the order of `ordered`.
+
+        The default loads every example. Override it if the labels can be obtained faster.
+        """
         references = self.ordered(self.info.examples, 256).unbatch()
         labels = references.map(lambda reference: self.load(reference)["label"], machine.cores(), deterministic=True)
         return np.concatenate(list(untuned(labels.batch(4096)).as_numpy_iterator()))
 
     def find_damage(self) -> str | None:
-        """Returns a message naming a file that cannot be read, if there is one. Called once reading has failed."""
+        """Searches for an unreadable file and returns an error message that names it, or None if there is none.
+
+        It is called only after reading has failed, so it may be slow. The default returns None.
+        """
         return None

@@ -1,4 +1,4 @@
-"""Reads splits such as 'train', 'train[:1000]' and 'train[80%:]'."""
+"""Parses split specifications such as 'train', 'train[:1000]' and 'train[80%:]'."""
 
 import dataclasses
 import re
@@ -26,7 +26,7 @@ class Split:
         return cls(text, *match.groups())
 
     def rows(self, size: int) -> slice:
-        """Returns the chosen rows out of `size`. Slices that share a bound neither overlap nor leave a gap."""
+        """Returns the selected slice of `size` rows. Slices that share a bound neither overlap nor leave a gap."""
         start, stop = self._row(self.start, size, 0), self._row(self.stop, size, size)
         if start >= stop:
             raise UsageError(f"The split {self.text!r} selects none of the {size:,} examples in {self.name!r}.")

@@ -28,8 +28,8 @@ def state_of(folder: Path, names: Sequence[str]) -> str:
 def stage(folder: Path, names: Sequence[str], scratch: str) -> Path:
     """Copies the named files of `folder` to a folder under `scratch`, and returns that folder.
 
-    Processes may do so at the same time, and share the copies for as long as the originals stay the same. Nothing
-    removes the copies. Environment variables in `scratch` are expanded.
+    Several processes may call it concurrently. They share the copies for as long as the originals are unchanged. The
+    copies are never deleted. Environment variables in `scratch` are expanded.
     """
     expanded = os.path.expandvars(scratch)
     if "$" in expanded or "://" in expanded or not expanded:

@@ -3,11 +3,12 @@
 import os
 import time
 
-# Some file systems keep times this coarsely, so what has changed so lately could change again and keep its time.
+# The timestamp resolution of some file systems. A file changed more recently than this could change again without
+# getting a new timestamp.
 _SETTLED_NS = 2 * 10**9
 
 
 def stamp(status: os.stat_result) -> list[int] | None:
-    """Returns numbers that any change alters, or None while it is too new for its times to show one."""
+    """Returns numbers that change whenever the file does, or None if it changed too recently for that to be certain."""
     settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino] if settled else None

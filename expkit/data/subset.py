@@ -20,7 +20,7 @@ from expkit.registry import register
 
 log = logging.getLogger(__name__)
 
-# Keeps the choice apart from every stream that a run draws from an equal Experiment.seed.
+# Makes the selection independent of a run's other random streams, even if `seed` equals `Experiment.seed`.
 _STREAM = 0x5AB5E7
 _SCANNED_AT_ONCE = 256
 
@@ -32,13 +32,16 @@ def subset(
     seed: Annotated[int, Range(at_least=0, below=2**32)] = 0,
     equal_classes: bool = False,
 ) -> Source:
-    """A fraction of each class of another data set. With one seed, a smaller fraction lies within a larger one.
+    """A fraction of each class of another data set.
+
+    For a given seed, a smaller fraction is a subset of every larger one.
 
     Args:
-        source: One labelled split.
-        fraction: Rounded for each class, to at least one example.
-        seed: Chooses the examples. `Experiment.seed` does not.
-        equal_classes: Take equally many of each class, or all that it has, instead of keeping their proportions.
+        source: The data set to sample from. It must give one labelled split.
+        fraction: The fraction of each class to keep. The count is rounded, and is at least one example per class.
+        seed: The seed that selects the examples. `Experiment.seed` does not affect the selection.
+        equal_classes: Whether to take the same number from each class instead of keeping the class proportions. A class
+            with too few examples contributes all of them.
     """
     whole = source()
     if not isinstance(whole, Source):
@@ -56,7 +59,7 @@ def subset(
 
 
 def _choose(labels: np.ndarray, fraction: float, seed: int, equal_classes: bool) -> np.ndarray:
-    """Returns a mask of the first examples of each class in one seeded order, which makes fractions nest."""
+    """Returns a mask that selects the first examples of each class in a seeded order, so that subsets are nested."""
     order = permutations(fold(seed, _STREAM), len(labels)).numpy()
     by_class = order[np.argsort(labels[order], kind="stable")]
     counts = np.unique(labels, return_counts=True)[1]
@@ -67,7 +70,7 @@ def _choose(labels: np.ndarray, fraction: float, seed: int, equal_classes: bool)
 
 
 class _Subset(IndexedSource):
-    """Holds the references of the chosen examples: indices, or a stream's undecoded records."""
+    """Keeps the references of the selected examples in memory: indices, or undecoded records for a streamed source."""
 
     def __init__(self, whole: Source, mask: np.ndarray) -> None:
         self._whole = whole

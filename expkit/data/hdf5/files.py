@@ -17,7 +17,10 @@ MISSING = -1
 
 
 class Entry(NamedTuple):
-    """What all files must agree on for one array. Types may differ, since writers choose the smallest that fits."""
+    """The properties of one array that must be the same in all files.
+
+    The dtype is not among them, because writers choose the smallest dtype that fits each file's values.
+    """
 
     shape: tuple[int, ...]
     one_hot: bool
@@ -27,7 +30,7 @@ class Entry(NamedTuple):
 
 
 class Example:
-    """One file's arrays and their `schema`, both by key, such as 'feature/T1' or 'label/mask'."""
+    """The arrays of one file and their `schema`, both indexed by keys such as 'feature/T1' or 'label/mask'."""
 
     def __init__(self, path: Path, schema: dict[str, Entry], arrays: dict[str, Any]) -> None:
         self._path, self.schema, self._arrays = path, schema, arrays
@@ -36,9 +39,9 @@ class Example:
         return {key: self._finite(key) for key in self.schema if key.startswith(INPUT)}
 
     def labels(self, separate: Collection[str]) -> dict[str, tuple[np.ndarray, bool]]:
-        """Returns each label, and whether it is one-hot.
+        """Returns each label's array and whether it is one-hot, by key.
 
-        A stack of one-hot vectors, and any label in `separate`, becomes `<key>_0`, `<key>_1` and so on.
+        A stack of one-hot vectors, and any label named in `separate`, is split into `<key>_0`, `<key>_1` and so on.
         """
         found = []
         for key, (shape, one_hot) in self.schema.items():
@@ -68,11 +71,15 @@ class Example:
 
 
 class Layout(NamedTuple):
-    """Where a file's arrays lie. Reading from there is faster than through h5py, which admits one thread at a time.
+    """The byte offsets of a file's arrays, which allow reading them without h5py.
+
+    Direct reads are faster, because h5py allows only one thread at a time.
 
     Attributes:
-        length: Of the file. This and the time when it was `modified` show whether the layout still holds.
-        places: The offset and type of each array, in the order of the schema.
+        length: The file's size in bytes.
+        modified: The file's modification time in nanoseconds. With `length`, it shows whether the layout is still
+            valid.
+        places: The offset and dtype of each array, in the order of the schema.
     """
 
     length: int
@@ -80,7 +87,10 @@ class Layout(NamedTuple):
     places: tuple[tuple[int, np.dtype], ...]
 
     def read(self, path: Path, schema: dict[str, Entry], is_copy: bool) -> Example | None:
-        """Returns None if the file has changed or cannot be read. A copy has a time of its own."""
+        """Reads the arrays directly, or returns None if the file has changed or cannot be read.
+
+        With `is_copy`, only the size is compared, because a copy has a different modification time.
+        """
         with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             if status.st_size == self.length and (is_copy or status.st_mtime_ns == self.modified):
@@ -93,11 +103,12 @@ class Layout(NamedTuple):
 
 
 class ExampleFile(Example):
-    """An open file.
+    """An example in a file that is open in h5py.
 
     Attributes:
-        subject: The attribute `sample_name`, or else `subject_in_name`.
-        size: The bytes that the arrays take in memory.
+        subject: The file's HDF5 attribute `sample_name` if it has one, and otherwise `subject_in_name`.
+        size: The size of the arrays in memory, in bytes.
+        subject_in_name: The file's name without its extension and without a trailing `_patch_<number>`.
     """
 
     def __init__(self, path: Path, file: Any) -> None:
@@ -110,7 +121,7 @@ class ExampleFile(Example):
             for name, array in sorted(group.items()):
                 if not hasattr(array, "dtype") or array.dtype.kind not in "biuf" or not array.size:
                     raise UsageError(f"{path}: /{prefix}{name} is not an array of numbers.")
-                # With one class on the last axis, the values themselves must be the classes.
+                # An array whose last axis has size 1 holds class values, even if it is marked as one-hot.
                 one_hot = prefix == LABEL and array.shape[-1:] > (1,) and bool(np.all(array.attrs.get("one_hot")))
                 self._arrays[prefix + name] = array
                 self.schema[prefix + name] = Entry(array.shape, one_hot)
@@ -121,18 +132,18 @@ class ExampleFile(Example):
         self.size: int = sum(array.nbytes for array in self._arrays.values())
 
     def require(self, schema: dict[str, Entry], first: Path) -> None:
-        """Refuses a file that differs from `first`, whose schema this is."""
+        """Raises `UsageError` if this file's schema differs from `schema`, which is that of the file `first`."""
         for key in sorted({*schema, *self.schema}):
             if (own := self.schema.get(key, "absent")) != (expected := schema.get(key, "absent")):
                 raise UsageError(f"{self._path}: /{key} is {own}, but in {first} it is {expected}.")
 
     def glimpse(self) -> bytes:
-        """Returns the middle slice of each input, which tells files apart without reading them whole."""
+        """Returns the bytes of each input's middle slice, to fingerprint the file without reading all of it."""
         arrays = (array for key, array in self._arrays.items() if key.startswith(INPUT))
         return b"".join(np.asarray(array[len(array) // 2 if array.ndim > 2 else ()]).tobytes() for array in arrays)
 
     def layout(self) -> Layout | None:
-        """Returns None unless every array is stored in this file in one piece, as NumPy would hold it."""
+        """Returns the layout, or None unless every array is stored contiguously in this file in NumPy's format."""
         from h5py import h5t
 
         places = []
@@ -148,11 +159,11 @@ class ExampleFile(Example):
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[ExampleFile]:
-    """Opens a file, and reports whatever is wrong with it as a UsageError that names it."""
+    """Opens an HDF5 file. Any problem with it is raised as a `UsageError` that names the file."""
     import h5py
 
     try:
-        # Many cluster file systems have no locks.
+        # Many cluster file systems do not support locking.
         with h5py.File(path, "r", locking=False) as file:
             yield ExampleFile(path, file)
     except (OSError, KeyError, RuntimeError) as error:

@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 _SPLITS = ("train", "validation", "test")
 _HELD_OUT = "held_out"
 _OVERHEAD = 1.05
-# An automatic cache stops growing when less than this is left: the model and other workers take memory after it began.
+# With cache='auto', caching stops when less memory than this is free, because the model and other workers keep
+# allocating memory after caching has started.
 _RESERVE_BYTES = 2**29
 
 
@@ -44,17 +45,20 @@ def hdf5(
 ) -> Source | Mapping[str, Source]:
     """A folder of HDF5 files for each split, with inputs under /feature and labels under /label.
 
-    An example has the float32 features `feature/<name>` and `label/<name>` as they are stored, and `file` and
-    `subject` as UTF-8 bytes padded with zeros. `DataInfo.facts` has `labels`, by name, and `class_weights`.
+    Each file holds one example. Its arrays become the float32 features `feature/<name>` and `label/<name>`, with their
+    values unchanged. The features `file` and `subject` hold UTF-8 bytes padded with zeros. `DataInfo.facts` has the
+    entries `labels`, which describes each label by name, and `class_weights`.
 
     Args:
-        path: Holds train/, and perhaps validation/, test/ and class_weights.json.
-        split: A folder's name. For evaluation, 'held_out' gives those of validation and test that exist: the first
-            under the name that it is bound to, and a second as 'test'.
-        repeat: How often an epoch holds each training example.
-        separate: Labels that are stacks of several, to be read as `<name>_0`, `<name>_1` and so on.
-        cache: Keep examples in memory once they are read. 'auto' does so if all splits fit.
-        scratch: Copy the files under this folder and read them there. It may name variables, as in '$TMPDIR'.
+        path: The folder that holds train/ and, optionally, validation/, test/ and class_weights.json.
+        split: The name of a subfolder. For evaluation, 'held_out' gives whichever of validation and test exist. The
+            first takes the name that it is bound to in `Experiment.eval_data`, and a second is named 'test'.
+        repeat: How many times each training example appears in an epoch.
+        separate: The names of labels that are stacks of several labels. Each is split into `<name>_0`, `<name>_1` and
+            so on.
+        cache: Whether to keep examples in memory after their first read. 'auto' does so if all splits fit.
+        scratch: A local folder to copy the files to and read them from. It may contain environment variables, as in
+            '$TMPDIR'.
     """
     path, separate = Path(path), tuple(separate)
     if repeat > 1 and split != "train":
@@ -125,12 +129,15 @@ class Hdf5Source(IndexedSource):
 
 
 def text_of(row: np.ndarray) -> str:
-    """Returns the text in an example's `file` or `subject`."""
+    """Decodes an example's `file` or `subject` feature into a string."""
     return row.astype(np.uint8).tobytes().rstrip(b"\0").decode()
 
 
 def _padded(texts: Sequence[str]) -> np.ndarray:
-    """Returns uint8 [texts, bytes]. Strings could go neither to an accelerator nor from one worker to another."""
+    """Returns the texts as zero-padded uint8 [texts, bytes].
+
+    String tensors cannot be copied to an accelerator or exchanged between workers.
+    """
     return np.array([text.encode(errors="backslashreplace") for text in texts]).view(np.uint8).reshape(len(texts), -1)
 
 
@@ -159,7 +166,7 @@ def _survey_splits(path: Path, split: str, separate: tuple[str, ...]) -> dict[st
 
 
 def _label_facts(own: Survey, surveys: Sequence[Survey]) -> dict[str, Any]:
-    """Describes each label. Its `classes` are those of all splits, or None, and `counts` are this split's."""
+    """Describes each label. `classes` lists the classes of all splits, or is None; `counts` covers this split only."""
     facts = {}
     for key, tally in own.labels.items():
         tallies = [found.labels[key] for found in surveys]
@@ -176,7 +183,7 @@ def _label_facts(own: Survey, surveys: Sequence[Survey]) -> dict[str, Any]:
 
 
 def _class_weights(path: Path) -> dict[str, list[list[float]] | None]:
-    """Returns the [class, weight] pairs of each column in class_weights.json, in the order of the classes."""
+    """Returns the [class, weight] pairs of each column in class_weights.json, sorted by class."""
     file = path / "class_weights.json"
     if not file.exists():
         return {}

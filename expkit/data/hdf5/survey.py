@@ -1,4 +1,4 @@
-"""Checks every file of a split before training starts, and notes what its labels hold."""
+"""Validates every file of a split before training starts, and collects statistics of its labels."""
 
 import collections
 import dataclasses
@@ -21,13 +21,13 @@ _MOST_CLASSES = 256
 
 @dataclasses.dataclass
 class Tally:
-    """What one label holds, over the files of a split.
+    """Statistics of one label over the files of a split.
 
     Attributes:
-        counts: The positions that have each class: its index if one-hot, or else its value. None if the values are
-            not whole, or too many to be classes.
-        missing: Whether -1 occurs.
-        times: Whether every file could hold (event, time).
+        counts: The number of positions that have each class. The class is the index for a one-hot label, and otherwise
+            the value. None if the values are not integers, or if there are too many distinct values to be classes.
+        missing: Whether the missing-label marker -1 occurs.
+        times: Whether the label is a valid survival pair (event, time) in every file.
     """
 
     shape: tuple[int, ...]
@@ -41,7 +41,7 @@ class Tally:
         self.missing |= bool(absent.any())
         self.times &= array.shape == (2,) and array[0] in (MISSING, 0, 1) and bool(array[1] >= 0 or absent[1])
         if self.one_hot:
-            # With the classes first, since NumPy is slow to reduce a short last axis.
+            # The class axis is moved first, because NumPy is slow to reduce a short last axis.
             rows = np.ascontiguousarray(array.reshape(-1, array.shape[-1]).T)
             ones = rows == 1
             single = (ones.sum(axis=0) == 1) & (ones | (rows == 0)).all(axis=0)
@@ -58,13 +58,14 @@ class Tally:
 
 @dataclasses.dataclass
 class Survey:
-    """One split.
+    """The result of scanning the files of one split.
 
     Attributes:
-        names: Of the files, sorted.
-        subjects: Of each file, as are `layouts`.
-        aliases: For each subject, as files or their attributes name it, a file that has it.
-        size: The bytes that all arrays take in memory.
+        names: The sorted file names.
+        subjects: The subject of each file.
+        aliases: Maps each subject name, whether from a file name or from an attribute, to a file of that subject.
+        size: The size of all arrays in memory, in bytes.
+        layouts: The layout of each file, or None for a file that must be read through h5py.
     """
 
     folder: Path
@@ -83,7 +84,7 @@ class Survey:
 
 
 def survey(folder: Path, separate: tuple[str, ...]) -> Survey:
-    """Returns the survey of the files in `folder`. A process repeats it only if they have changed."""
+    """Scans the files in `folder`. The result is cached in this process until the files change."""
     try:
         entries = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:

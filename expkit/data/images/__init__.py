@@ -1,4 +1,4 @@
-"""Image files: decoding, folders and tables of them, and their corruptions."""
+"""Image data: decoding files, reading folders and tables of them, and corrupted evaluation sets."""
 
 from expkit.data.images.decoding import SUFFIXES, Size, UnreadableImage, decode, encode_png
 

@@ -1,4 +1,4 @@
-"""Which image belongs to which class and split, whether folders or a table said so."""
+"""The assignment of images to classes and splits, as read from either folders or a table."""
 
 import collections
 import dataclasses
@@ -18,7 +18,7 @@ SPLIT_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Files:
-    """The images of one split, in columns. `labels` and `groups` are None if the split has none."""
+    """The images of one split, as parallel lists. `labels` and `groups` are None if the split has none."""
 
     paths: list[str]
     labels: list[str] | None = None
@@ -33,18 +33,21 @@ class Files:
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
-    """Splits by name: 'train', 'validation', 'test'. None is empty. Paths are absolute or relative to `root`."""
+    """The non-empty splits among 'train', 'validation' and 'test'. Paths are absolute or relative to `root`."""
 
     root: Path
     splits: dict[str, Files]
 
 
 def divide(files: Files, validation: float, test: float, seed: int) -> dict[str, Files]:
-    """Holds out these fractions of each class, rounded but at least one, as long as one is left for training.
+    """Holds out the fractions `validation` and `test` of each class, and returns the resulting splits by name.
 
-    With groups, whole groups are counted and moved, each under its commonest class. A hash of the seed and the name
-    ranks them, so neither the order of the listing nor a library's generator matters, and a new file displaces at
-    most one other from each split. The test split is taken first, so `validation` does not change it.
+    Each count is rounded, and is at least one for a non-zero fraction, but one example of each class always remains for
+    training. If there are groups, whole groups are counted and moved, and each belongs to its most common class.
+
+    Files or groups are ranked by a hash of the seed and their name. The result therefore depends neither on the listing
+    order nor on a library's random generator, and a new file displaces at most one other from each split. The test
+    split is taken first, so `validation` does not affect it.
     """
     units = files.groups or files.paths
     strata: dict[str, list[str]] = collections.defaultdict(list)
@@ -70,7 +73,7 @@ def divide(files: Files, validation: float, test: float, seed: int) -> dict[str,
 
 
 def share(fraction: float, count: float) -> int:
-    """Returns a fraction of a count, rounded to the nearest; 0 only for the fraction 0."""
+    """Returns `fraction * count` rounded to the nearest integer, and at least 1 unless `fraction` is 0."""
     return max(1, math.floor(fraction * count + 0.5)) if fraction else 0
 
 
@@ -79,4 +82,5 @@ def _labelled_units(files: Files) -> dict[str, str]:
     if not files.groups:
         return dict(zip(files.paths, labels, strict=True))
     counts = collections.Counter(zip(files.groups, labels, strict=True))
-    return dict(sorted(counts, key=lambda pair: (counts[pair], pair[1])))  # A group's last pair wins.
+    # The most common label sorts last and is kept.
+    return dict(sorted(counts, key=lambda pair: (counts[pair], pair[1])))

@@ -1,7 +1,7 @@
 """Seeded corruptions of any image data set, at five severities.
 
-The kinds are among those of Hendrycks and Dietterich (2019). The strengths are our own, so scores on these sets cannot
-be compared with scores on CIFAR-10-C or ImageNet-C.
+The corruption types are among those of Hendrycks and Dietterich (2019), but the strengths are specific to expkit.
+Scores on these sets therefore cannot be compared with scores on CIFAR-10-C or ImageNet-C.
 """
 
 import dataclasses
@@ -23,7 +23,8 @@ from expkit.registry import register
 Severity = Annotated[int, Range(at_least=1, at_most=5)]
 Seed = Annotated[int, Range(at_least=0, below=2**32)]
 
-# Each takes one float32 image [height, width, channels] in [0, 1], a strength, and a single stream. None clips.
+# A corruption takes one float32 image [height, width, channels] in [0, 1], a strength, and a `Random` with one row. It
+# does not clip its result.
 _Corruption = Callable[[tf.Tensor, float, Random], tf.Tensor]
 
 
@@ -84,7 +85,7 @@ def _jpeg_compression(image: tf.Tensor, quality: float, random: Random) -> tf.Te
     return tf.cast(tf.concat(restored, axis=2), tf.float32) / 255
 
 
-# With the strength at each severity. Those of the blurs are lengths, in multiples of `_unit`.
+# Each corruption's function and its strength at severities 1 to 5. Blur strengths are lengths, in multiples of `_unit`.
 CORRUPTIONS: dict[str, tuple[_Corruption, tuple[float, ...]]] = {
     "gaussian_noise": (_gaussian_noise, (0.04, 0.08, 0.12, 0.18, 0.26)),
     "shot_noise": (_shot_noise, (250, 60, 25, 12, 5)),
@@ -100,9 +101,10 @@ CORRUPTIONS: dict[str, tuple[_Corruption, tuple[float, ...]]] = {
 
 
 def corrupt(image: tf.Tensor, corruption: str, severity: int, seed: int) -> tf.Tensor:
-    """Corrupts one uint8 image [height, width, channels]. The result depends on the arguments and on nothing else."""
+    """Corrupts one uint8 image [height, width, channels]. The result is a deterministic function of the arguments."""
     function, strengths = CORRUPTIONS[corruption]
-    # Keyed by the pixels, since a streamed example has no index, and an index would change with the slice.
+    # The random key is a hash of the pixels, because a streamed example has no index, and an index would change when
+    # the split is sliced differently.
     random = Random(fold(seed, zlib.crc32(corruption.encode())), digest(image[None]))
     changed = function(tf.cast(image, tf.float32) / 255, strengths[severity - 1], random)
     return tf.ensure_shape(_to_pixels(changed), image.shape)
@@ -148,30 +150,31 @@ def corrupted(source: DatasetFactory, corruption: str, severity: Severity = 5, s
     """Another data set with one corruption applied. An image is corrupted in the same way every time it is read.
 
     Args:
-        source: One split with 8-bit images.
-        corruption: Such as 'gaussian_noise', 'motion_blur', 'contrast' or 'jpeg_compression'.
-        seed: Decides the noise and the direction of motion. `Experiment.seed` does not.
+        source: The data set to corrupt. It must give one split with uint8 images.
+        corruption: The corruption's name, such as 'gaussian_noise', 'motion_blur', 'contrast' or 'jpeg_compression'.
+        severity: The strength, from 1 (mildest) to 5.
+        seed: The seed for the noise and the direction of motion blur. `Experiment.seed` does not affect them.
     """
     return CorruptedSource(source(), corruption, severity, seed)
 
 
 def _seed(random: Random) -> tf.Tensor:
-    """Returns a seed for TensorFlow's stateless ops, which unlike `Random` take a shape that varies."""
+    """Returns a seed for TensorFlow's stateless random ops, which, unlike `Random`, accept a dynamic shape."""
     return tf.cast(random.uniform(2, high=2.0**24)[0], tf.int32)
 
 
 def _unit(image: tf.Tensor) -> tf.Tensor:
-    """Returns a 32nd of the shorter side, and at least one pixel."""
+    """Returns the unit of blur lengths, in pixels: 1/32 of the image's shorter side, and at least 1."""
     return tf.maximum(tf.cast(tf.reduce_min(tf.shape(image)[:2]), tf.float32) / 32, 1.0)
 
 
 def _within(distance: tf.Tensor, limit: tf.Tensor | float) -> tf.Tensor:
-    """Returns roughly the share of a pixel at `distance` that lies inside `limit`."""
+    """Returns the approximate fraction of a pixel at `distance` that lies within `limit`, for antialiased kernels."""
     return tf.clip_by_value(limit + 0.5 - tf.abs(distance), 0.0, 1.0)
 
 
 def _filtered(image: tf.Tensor, reach: tf.Tensor, weight: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
-    """Averages each pixel's neighbours by their `weight`, a symmetric function of the offset. Edges are repeated."""
+    """Convolves with the normalised kernel `weight`, a symmetric function of the offset. Edge pixels are repeated."""
     radius = tf.cast(tf.math.ceil(reach), tf.int32)
     offsets = tf.cast(tf.range(-radius, radius + 1), tf.float32)
     kernel = weight(offsets[:, None], offsets[None])
@@ -179,7 +182,7 @@ def _filtered(image: tf.Tensor, reach: tf.Tensor, weight: Callable[[tf.Tensor, t
     for axis in (1, 2):
         length = tf.shape(planes)[axis]
         planes = tf.gather(planes, tf.clip_by_value(tf.range(-radius, length + radius), 0, length - 1), axis=axis)
-    # The kernel grows with the image, so a direct convolution of a photograph would take minutes.
+    # An FFT is used because the kernel grows with the image: directly convolving a photograph would take minutes.
     size = tf.shape(planes)[1:]
     spectrum = tf.signal.rfft2d(planes, size) * tf.signal.rfft2d(kernel / tf.reduce_sum(kernel), size)
     return tf.transpose(tf.signal.irfft2d(spectrum, size)[:, 2 * radius :, 2 * radius :], [1, 2, 0])

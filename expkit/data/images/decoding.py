@@ -1,4 +1,4 @@
-"""Between image files and 8-bit pixels, in one way for training, evaluation and prediction."""
+"""Converts between image files and 8-bit pixels, identically for training, evaluation and prediction."""
 
 import io
 from pathlib import Path
@@ -10,7 +10,8 @@ from expkit.errors import UsageError
 
 Size = tuple[int, int]
 
-# HEIC and JPEG XL need a Pillow plug-in. They are listed so that such photos fail by name instead of being left out.
+# HEIC and JPEG XL need a Pillow plug-in. They are listed so that such files raise an error that names them, instead of
+# being skipped.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".jp2", ".pbm", ".pgm", ".ppm", ".pnm", ".tga", ".heic", ".heif", ".jxl"),
@@ -22,16 +23,24 @@ class UnreadableImage(UsageError):
 
 
 def decode(path: str | Path, channels: int, size: Size | None = None) -> np.ndarray:
-    """Returns a file's first frame as uint8 [height, width, 1 or 3]: upright, and on white where it is transparent.
+    """Reads an image file and returns its first frame as a uint8 array [height, width, channels].
 
-    The content decides the format, not the suffix. With `size`, (height, width), the image is scaled to cover that
-    size and cropped about its centre.
+    The format is detected from the file's contents, not its suffix. The EXIF orientation is applied, and transparent
+    areas are composited on white. 16-bit and floating-point greyscale images are scaled to 8 bits, from the ranges 0 to
+    65535 and 0 to 1. Raises `UnreadableImage`, a `UsageError`, if the file cannot be read or decoded.
+
+    Args:
+        path: The image file.
+        channels: 1 to convert the image to greyscale, or 3 to convert it to RGB.
+        size: The (height, width) of the result. The image is resized with a bicubic filter to cover this size, keeping
+            its aspect ratio, and is then centre-cropped. None keeps the original size.
     """
     try:
-        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is to be rotated.
+        # Given a path and not a file, Pillow memory-maps an uncompressed TIFF and scrambles it when rotating it.
         with Path(path).open("rb") as file, Image.open(file) as stored:
             if size:
-                # A large JPEG decodes much faster at a reduced scale. Twice the size keeps the final filter effective.
+                # A large JPEG decodes much faster at a reduced scale. Keeping at least twice the target size leaves the
+                # antialiasing to the final resize.
                 stored.draft(None, (2 * max(size), 2 * max(size)))
             ImageOps.exif_transpose(stored, in_place=True)
             image = _opaque(_eight_bits(stored)).convert("L" if channels == 1 else "RGB")
@@ -47,13 +56,13 @@ def decode(path: str | Path, channels: int, size: Size | None = None) -> np.ndar
 
 
 def encode_png(pixels: np.ndarray) -> bytes:
-    """Returns a PNG file of uint8 [height, width, 1 or 3]."""
+    """Encodes uint8 pixels [height, width, 1 or 3] as the bytes of a PNG file."""
     Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Scales deep grey images, which Pillow's own conversion would clip."""
+    """Scales integer and floating-point greyscale images to 8 bits. Pillow's own conversion would clip them."""
     if not image.mode.startswith(("I", "F")):
         return image
     values, white = np.asarray(image), 1 if image.mode == "F" else 65535

@@ -10,14 +10,15 @@ from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-# Paths by their first folder, without it. Those in no folder are under "".
+# Maps each top-level folder to the paths inside it, relative to that folder. Files in no folder are under "".
 _Tree = dict[str, list[str]]
 
 
 def read_folders(root: Path, labels: bool) -> Catalog:
     """Returns the images in `root`/[split/][class/]. Without split folders, all are in 'train'.
 
-    A folder that is the only thing in `root`, as unpacking an archive leaves it, is neither a split nor a class.
+    If all images are in a single subfolder, as after unpacking an archive, that subfolder is used as the root unless it
+    has the name of a split.
     """
     listing = list_images(root)
     root, tree = listing.root, _branch(listing.images)
@@ -42,7 +43,7 @@ def _branch(paths: list[str]) -> _Tree:
 
 
 def _split_folders(root: Path, tree: _Tree) -> dict[str, str]:
-    """Returns the folder of each split, or nothing if the folders are classes, of which one may be 'train'."""
+    """Returns the folder of each split, or an empty dict if the folders are classes. A class may be named 'train'."""
     named = [name for name in tree if name.lower() in SPLIT_NAMES]
     others = [name for name in tree if name not in named]
     folders = {SPLIT_NAMES[name.lower()]: name for name in named}

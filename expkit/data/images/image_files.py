@@ -29,7 +29,7 @@ _ADVICE = "Mend or remove it, or set dataset.image_folder.skip_unreadable = True
 
 
 class ImageFiles(IndexedSource):
-    """Decodes files as they are needed, and keeps the first `cache_bytes` of pixels for later epochs."""
+    """Decodes image files on demand, and caches up to `cache_bytes` of decoded pixels for later epochs."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class ImageFiles(IndexedSource):
         return self._labels
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        """Calls Python once a batch: for small images, a call for each would cost more than decoding it."""
+        """Calls Python once per batch, because for small images a call per example would cost more than decoding."""
 
         def load(indices: tf.Tensor) -> Features:
             fault, *values = tf.numpy_function(
@@ -95,7 +95,10 @@ class ImageFiles(IndexedSource):
         return pixels
 
     def _fingerprint(self, class_names: tuple[str, ...]) -> str:
-        """Covers every name, label and length, and the start of a sample of files. Times would change with a copy."""
+        """Hashes every file's name, label and size, and the first bytes of a sample of the files.
+
+        Modification times are left out, because copying the data changes them.
+        """
         digest = hashlib.sha256(repr(class_names).encode() + self._labels.tobytes())
         digest.update(composed("\0".join(self.paths)).encode(errors="surrogateescape"))
         folder = os.open(self.root, os.O_RDONLY)
@@ -115,7 +118,10 @@ class ImageFiles(IndexedSource):
 
 
 def readable(root: Path, files: Files, split: str, channels: int, size: decoding.Size | None) -> Files:
-    """Returns the files that decode, and names the rest. Trying all of them now keeps counts and order exact."""
+    """Returns the files that can be decoded, and logs a warning that lists the others.
+
+    All files are tried up front, so that the number of examples and their order are known exactly.
+    """
 
     def fault(path: str) -> str | None:
         try:

@@ -46,22 +46,30 @@ def image_folder(
     """Image files in [split/][class/] folders, or listed in a CSV or TSV table.
 
     Args:
-        path: A folder or a table. A folder that holds labels.csv or labels.tsv is read through that table.
-        split: 'held_out', for `Experiment.eval_data`, gives the labelled ones of validation and test that exist: the
-            first under the key '', and a second under 'test'. 'all' is every image, undivided.
-        size: One side or (height, width), to which images are scaled and centrally cropped. None keeps their sizes.
-        labels: False ignores class folders and the label column.
-        class_names: In the order of their indices. By default, the classes of all splits, sorted.
-        validation_fraction: Of each class in the training images. None is 0.2 for labelled data that has no labelled
-            validation or test split, and otherwise 0.
-        test_fraction: Likewise, for data without a test split.
-        split_seed: Chooses the images that the fractions hold out. `Experiment.seed` does not.
-        skip_unreadable: Decode every image at the start, and name, count and leave out those that fail.
-        path_column: A table's heading, like the next three. None looks for the usual ones.
-        group_column: Rows with one value, such as a patient, stay in one split. '' ignores such a column.
-        split_column: Holds train, validation or test. '' ignores such a column.
-        image_root: Where a table's relative paths start. By default, at the table.
-        cache_gib: Decoded pixels to keep in memory, for each split.
+        path: A folder or a table. If a folder contains labels.csv or labels.tsv, that table is read.
+        split: The split to read. 'held_out', for `Experiment.eval_data`, gives whichever of validation and test exist
+            and are labelled. The first takes the name that it is bound to, and a second is named 'test'. 'all' gives
+            every image.
+        size: The side length, or (height, width), to which images are resized and centre-cropped. None keeps their
+            original sizes.
+        channels: 1 converts images to greyscale, and 3 to RGB.
+        labels: Whether to read labels. False ignores class folders and the label column.
+        class_names: The class names in index order. The default is the sorted classes of all splits.
+        validation_fraction: The fraction of each class of the training images to hold out for validation. None means
+            0.2 for labelled data that has no validation split and no labelled test split, and otherwise 0.
+        test_fraction: The fraction of each class of the training images to hold out for testing, if the data has no
+            test split.
+        split_seed: The seed that selects the held-out images. `Experiment.seed` does not affect the selection.
+        skip_unreadable: Whether to decode every image at the start, and to list and skip those that fail.
+        path_column: The heading of the table's column of image paths. None looks for common headings such as 'path' and
+            'filename'.
+        label_column: The heading of the column of labels. None looks for common headings such as 'label' and 'class'.
+        group_column: The heading of a column of groups, such as patients. All rows of a group stay in the same split.
+            None looks for common headings such as 'group' and 'patient', and '' ignores such a column.
+        split_column: The heading of a column that holds train, validation or test. None looks for 'split', and ''
+            ignores such a column.
+        image_root: The folder that the table's relative paths start from. The default is the table's own folder.
+        cache_gib: The memory for caching decoded images, in GiB per split.
     """
     columns = tables.Columns(path_column, label_column, group_column, split_column)
     if not labels and (class_names or label_column):
@@ -133,7 +141,7 @@ def _class_names(catalog: Catalog, given: Sequence[str] | None) -> list[str]:
                 f"The split {split!r} of {catalog.root} shares no class with 'train': it has {min(classes)!r}. Name "
                 "the classes alike, or put images without labels directly in the split's folder."
             )
-    # Numbered classes keep their order, so that '10' does not come before '2'.
+    # Numeric class names are sorted by value, so that '10' does not come before '2'.
     return sorted(found, key=int) if all(name.isdecimal() for name in found) else found
 
 
@@ -147,7 +155,7 @@ def _joined(catalog: Catalog) -> Files:
 
 
 def _divided(catalog: Catalog, validation: float | None, test: float, seed: int) -> tuple[dict[str, Files], str]:
-    """Returns the splits once the fractions are held out, and their `DataInfo.division`."""
+    """Holds out the validation and test fractions, and returns all splits and their `DataInfo.division`."""
     stored = catalog.splits
     if validation is None:
         labelled = [name for name, files in stored.items() if files.labels]

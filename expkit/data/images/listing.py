@@ -1,4 +1,4 @@
-"""Lists the image files under a folder, without the clutter that operating systems leave among them."""
+"""Lists the image files under a folder, skipping hidden files and operating-system files such as Thumbs.db."""
 
 import dataclasses
 import logging
@@ -35,12 +35,12 @@ _latest: list[Listing] = []
 
 
 def composed(name: str) -> str:
-    """Returns the spelling by which names are compared: macOS stores 'é' as two characters, others as one."""
+    """Returns the NFC form of `name`, for comparisons: macOS stores 'é' as two code points, other systems as one."""
     return unicodedata.normalize("NFC", name)
 
 
 def list_images(root: Path) -> Listing:
-    """Lists `root` and all below it, through links. The latest listing is reused until one of its folders changes."""
+    """Lists `root` recursively, following symlinks. The latest listing is cached until one of its folders changes."""
     root = root.absolute()
     for listing in _latest:
         if listing.root == root and listing.is_current():
@@ -76,7 +76,7 @@ def _add_folder(listing: Listing, prefix: str, ancestors: frozenset[tuple[int, i
                 folders.append(entry.name)
             elif name.endswith(SUFFIXES):
                 listing.images.append(prefix + entry.name)
-            elif entry.is_symlink() and not Path(entry).exists():  # It may have been a whole class or split.
+            elif entry.is_symlink() and not Path(entry).exists():  # The target may be a whole class or split.
                 raise UsageError(f"{entry.path} links to something that does not exist.")
             else:
                 listing.others.append(prefix + entry.name)

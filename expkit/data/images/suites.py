@@ -12,7 +12,7 @@ from expkit.errors import UsageError
 from expkit.parameters import DatasetFactory, Operating
 from expkit.registry import register
 
-# TFDS has four more, which the benchmark sets aside for validation.
+# TFDS has four more corruptions, which the benchmark reserves for validation.
 CIFAR10_C = (
     *("brightness", "contrast", "defocus_blur", "elastic", "fog", "frost", "frosted_glass_blur", "gaussian_noise"),
     *("impulse_noise", "jpeg_compression", "motion_blur", "pixelate", "shot_noise", "snow", "zoom_blur"),
@@ -31,8 +31,11 @@ def corruption_suite(
     """Corrupted copies of another data set, as the evaluation sets `<name>.<corruption>`.
 
     Args:
-        source: One split with 8-bit images.
-        seed: Decides the noise and the direction of motion. `Experiment.seed` does not.
+        source: The data set to corrupt. It must give one split with uint8 images.
+        corruptions: The names of the corruptions. Each gives one evaluation set.
+        severity: The strength, from 1 (mildest) to 5.
+        seed: The seed for the noise and the direction of motion blur. `Experiment.seed` does not affect them.
+        name: The suite's name. The mean of each metric over its sets is reported as `<name>/<metric>`.
     """
     names = _set_names("dataset.corruption_suite", name, corruptions)
     clean = source()
@@ -51,15 +54,18 @@ def cifar10_c(
     """CIFAR-10-C from TFDS's `cifar10_corrupted`, as the evaluation sets `<name>.<corruption>`.
 
     Args:
+        corruptions: The TFDS names of the corruptions. Each gives one evaluation set.
+        severity: The strength, from 1 (mildest) to 5.
         split: 'test', or a slice of it.
-        data_dir: By default TFDS's own, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
-        download: Download and prepare whatever `data_dir` lacks.
+        data_dir: The TFDS data directory. The default is `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`.
+        download: Whether to download and prepare the sets that are not in `data_dir`.
+        name: The suite's name. The mean of each metric over its sets is reported as `<name>/<metric>`.
     """
     names = _set_names("dataset.cifar10_c", name, corruptions)
     sets = {}
     for corruption in corruptions:
         source = sets[names[corruption]] = tfds(f"cifar10_corrupted/{corruption}_{severity}", split, data_dir, download)
-        # TFDS numbers these classes and names those of `cifar10`, so the two would seem to disagree.
+        # TFDS gives these classes numbers but gives those of `cifar10` names, which would look like a mismatch.
         source.info = dataclasses.replace(source.info, class_names=_CIFAR10_CLASSES)
     return sets
 
@@ -75,10 +81,10 @@ def members(scores: Mapping[str, float]) -> dict[str, list[str]]:
 
 
 def means(scores: Mapping[str, float], skip_taken: bool = False) -> dict[str, float]:
-    """Returns `<suite>/<metric>`, the plain mean over a suite's sets, for each metric that all of them have.
+    """Returns `<suite>/<metric>`, the unweighted mean over a suite's sets, for each metric that all of them have.
 
-    `<suite>/examples` is their sum. Breakdowns, such as a figure per class, are left out. A suite that has the name of
-    a set is refused, or with `skip_taken` gets no mean.
+    `<suite>/examples` is a sum instead. Breakdowns, such as per-class scores, are left out. If a suite has the same
+    name as a set, this raises `UsageError`, or skips the suite if `skip_taken` is set.
     """
     summary = {}
     for suite, sets in members(scores).items():

@@ -1,4 +1,4 @@
-"""Reads tables of image paths as spreadsheets save them."""
+"""Reads CSV and TSV tables of image paths, including the dialects and encodings that spreadsheets write."""
 
 import collections
 import csv
@@ -29,7 +29,7 @@ _HEADINGS = {
     "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid", "slide", "slideid"),
     "split": ("split",),
 }
-# Among all code pages, a few accented labels are too little to tell the right one by.
+# Detection is limited to these encodings, because a few accented labels are not enough to choose among all code pages.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _SAMPLED_CHARACTERS = 2**15
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
@@ -37,7 +37,7 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """The headings to read. None looks for the usual ones, and '' reads no such column."""
+    """The heading of each column to read. None looks for the common headings, and '' ignores the column."""
 
     path: str | None = None
     label: str | None = None
@@ -79,7 +79,7 @@ class Table:
         return f"{self.file}, line {self._rows[row][0]}"
 
     def column(self, role: str, heading: str | None, blanks: bool = False) -> list[str] | None:
-        """Returns the cells under `heading`, or else under the usual heading for `role` if the table has one."""
+        """Returns the cells under `heading`, by default a common heading for `role`, or None if there is no column."""
         if heading == "":
             return None
         wanted = [_plain(heading)] if heading else _HEADINGS[role]
@@ -133,7 +133,7 @@ def read_table(file: Path, columns: Columns, root: Path | None, labels: bool, re
         )
     groups = table.column("group", columns.group)
     splits = _splits(table, table.column("split", columns.split))
-    # A group column under an unusual heading is not found, and this line is where a user sees that.
+    # Logged so that the user notices when a group column with an unusual heading was not detected.
     log.info("Columns of %s: %s.", file, ", ".join(f"{role} = {table.used.get(role)!r}" for role in _HEADINGS))
     _refuse_repeats(table)
     if groups:
@@ -202,7 +202,7 @@ def _refuse_shared_groups(table: Table, groups: list[str], splits: list[str]) ->
 
 
 def _files(table: Table, everything: Files, rows: list[int]) -> Files:
-    """Returns one split, which is labelled throughout or not at all."""
+    """Returns the files of one split. Raises `UsageError` if only some of them are labelled."""
     files = everything.select(rows)
     if not files.labels or not any(files.labels):
         return dataclasses.replace(files, labels=None)

@@ -1,4 +1,7 @@
-"""Brings arrays as people save them to the conventions of `DataInfo`. `where` names the array in messages."""
+"""Converts arrays from common storage formats to the conventions of `DataInfo`.
+
+The argument `where` names the array in error messages.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -15,7 +18,7 @@ _CHUNK_VALUES = 2**24
 
 
 def inputs(array: np.ndarray, where: str, layout: Layout, pixel_range: Sequence[float] | None) -> dict[str, np.ndarray]:
-    """Returns `image`, uint8 [examples, height, width, channels], or float32 `features` for anything else."""
+    """Returns images as uint8 `image` [examples, height, width, channels], and other data as float32 `features`."""
     if array.dtype.kind not in "biuf":
         raise UsageError(f"{where} must hold numbers, not {array.dtype}.")
     if layout == "features" or (layout == "auto" and array.ndim <= 2):
@@ -30,7 +33,7 @@ def inputs(array: np.ndarray, where: str, layout: Layout, pixel_range: Sequence[
 
 
 def label_values(array: np.ndarray, where: str) -> tuple[np.ndarray, int]:
-    """Returns one integer or string per example, and the width of one-hot labels (0 for any others)."""
+    """Returns one integer or string per example, and the number of columns if the labels are one-hot (otherwise 0)."""
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.dtype.kind in "SU" and array.ndim == 1:
@@ -54,7 +57,7 @@ def label_values(array: np.ndarray, where: str) -> tuple[np.ndarray, int]:
 
 
 def class_names(labels: dict[str, np.ndarray]) -> list[str]:
-    """Returns the classes of several label arrays, given by `where`. An integer label is its own index."""
+    """Returns the class names of several label arrays, keyed by `where`. An integer label is its own class index."""
     parsed = [label_values(array, where) for where, array in labels.items() if array.size]
     if len({values.dtype.kind for values, _ in parsed}) > 1:
         raise UsageError(f"Some of {', '.join(labels)} hold strings and others numbers, so their classes cannot match.")
@@ -66,7 +69,7 @@ def class_names(labels: dict[str, np.ndarray]) -> list[str]:
 
 
 def class_indices(values: np.ndarray, where: str, names: Sequence[str]) -> np.ndarray:
-    """Returns the places in `names` of the result of `label_values`."""
+    """Converts the values that `label_values` returned into indices into `names`."""
     if values.dtype.kind == "U":
         distinct, inverse = np.unique(values, return_inverse=True)
         index = {name: place for place, name in enumerate(names)}
@@ -134,7 +137,8 @@ def _pixels(array: np.ndarray, where: str, pixel_range: Sequence[float] | None) 
 def _evident_range(dtype: np.dtype, low: float, high: float) -> tuple[float, float] | None:
     if dtype.kind in "bf" and low > -1e-3 and high < 1 + 1e-3:  # Resizing leaves rounding errors.
         return 0, 1
-    # Dim values may be on another scale, such as 0 to 16. Bytes are trusted unless they look like a mask.
+    # A low maximum may indicate another scale, such as 0 to 16. uint8 is assumed to be 0 to 255 unless it looks like a
+    # binary mask.
     least_white = 2 if dtype == np.uint8 else 128
     if low > -0.5 and (least_white <= high < 255.5 or high == 0):
         return 0, 255

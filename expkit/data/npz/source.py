@@ -32,13 +32,16 @@ def npz(
     """Arrays in a NumPy .npz file, by default x_train, y_train, x_test and y_test.
 
     Args:
-        path: The file.
-        split: A name, which replaces `{split}` in the keys, with an optional slice: 'train[:80%]'.
-        image_key: The array of images or feature vectors.
-        label_key: The array of labels; None ignores them. The default may be absent from the file.
-        class_names: In the order of their indices. By default they come from the labels of all the file's splits.
-        layout: The axes of the inputs. 'features' takes them as they are, as float32 `features` instead of `image`.
-        pixel_range: The values of black and white, where the images do not make them evident.
+        path: The .npz file.
+        split: A split name, which replaces `{split}` in the keys, with an optional slice such as 'train[:80%]'.
+        image_key: The name of the array of images or feature vectors.
+        label_key: The name of the array of labels, or None to ignore labels. With the default key, a split without that
+            array is read as unlabelled.
+        class_names: The class names in index order. By default they come from the labels of all splits in the file.
+        layout: The axis order of the inputs. 'auto' infers it from the shape. 'features' keeps the shape and gives the
+            float32 feature `features` instead of `image`.
+        pixel_range: The pixel values of black and white, such as (-1, 1). Required if they cannot be inferred from the
+            images.
     """
     chosen = Split.parse(split)
     with _open(Path(path)) as file:
@@ -48,7 +51,7 @@ def npz(
         if not array.size:
             raise UsageError(f"{archive.where(key)} is empty: its shape is {list(array.shape)}.")
         rows = chosen.rows(len(array))
-        # Scale and classes are judged before slicing, so that all slices agree on them.
+        # The pixel range and the classes are inferred before slicing, so that all slices agree on them.
         converted = conversions.inputs(array, archive.where(key), layout, pixel_range)
         features = {name: values[rows] for name, values in converted.items()}
         if label_key is None or not (labels := archive.label_key(label_key, image_key, chosen.name, len(array))):
@@ -99,7 +102,10 @@ class _Archive:
             raise UsageError(f"{self.where(key)} is damaged: {error}") from None
 
     def splits(self, template: str) -> dict[str, str]:
-        """Returns the keys like `template` by split. In 'test_labels', the word 'test' stands for any split."""
+        """Returns the keys that match `template`, by split name.
+
+        In a template without `{split}`, such as 'test_labels', a split name such as 'test' acts as the placeholder.
+        """
         if "{split}" not in template:
             template = _SPLIT_WORD.sub("{split}", template, count=1)
         before, placeholder, after = template.partition("{split}")
@@ -123,7 +129,10 @@ class _Archive:
         return key
 
     def label_key(self, template: str, input_template: str, split: str, examples: int) -> str | None:
-        """Returns None for a split that has no labels under the default key, and none that seem to be under another."""
+        """Returns the key of the split's labels, or None if the split is unlabelled.
+
+        A missing key raises `UsageError`, unless it is the default key and no other array has one row per example.
+        """
         key = template.replace("{split}", split)
         if key in self._keys:
             return key

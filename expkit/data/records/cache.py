@@ -1,4 +1,4 @@
-"""Keeps a stream in memory."""
+"""Caches a streamed source in memory."""
 
 import functools
 
@@ -11,9 +11,13 @@ from expkit.data.source import Features, untuned
 
 
 class CachedSource(IndexedSource):
-    """Reads a stream once, when it is first needed, and from then on serves it in full permutations.
+    """Holds a `RecordSource` in memory, so that every training epoch is a full permutation.
 
-    Examples of one size are kept decoded. Those of varying size are kept as records, which are far smaller.
+    The files are read once, on first use. If every feature has a fixed shape, examples are stored decoded. Otherwise
+    they are stored as undecoded records, which are much smaller, and are decoded on each load.
+
+    Args:
+        source: The source to cache. Its `info` is used unchanged.
     """
 
     def __init__(self, source: RecordSource) -> None:
@@ -22,25 +26,31 @@ class CachedSource(IndexedSource):
         self._decoded = all(spec.shape.is_fully_defined() for spec in source.info.features.values())
 
     def load(self, reference: tf.Tensor) -> Features:
+        """Returns the example at a scalar index. If examples are stored decoded, it also accepts a batch of indices."""
         stored = tf.nest.map_structure(lambda values: tf.gather(values, reference), self._stored)
         return stored if self._decoded else self._source.load(stored)
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        """Turns batches of indices into batches of examples, gathering whole batches at once."""
         return gather_batches(self, references, batch_size)
 
     @property
     def only_copies(self) -> bool:
+        """True if examples are stored decoded, unless a subclass overrides `load`."""
         return self._decoded and type(self).load is CachedSource.load
 
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
+        """Fills the cache if necessary, and returns endless batches of shuffled indices from position `start`."""
         _ = self._stored  # Read now, outside any traced function.
         return super().shuffled(key, start, batch_size)
 
     def ordered(self, examples: int, batch_size: int) -> tf.data.Dataset:
+        """Fills the cache if necessary, and returns the indices from 0 to `examples - 1` in batches."""
         _ = self._stored
         return super().ordered(examples, batch_size)
 
     def find_damage(self) -> str | None:
+        """Returns the result of the wrapped source's `find_damage`."""
         return self._source.find_damage()
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Remembers what record files hold, in the user's cache directory, so that each is counted and checked once."""
+"""Caches the record counts of files in the user's cache directory, so that each file is scanned only once."""
 
 import contextlib
 import dataclasses
@@ -21,17 +21,19 @@ _FORMAT = 1
 
 
 def surveys(shards: Sequence[Path], schema: str, check: Callable[[Path, bytes], None]) -> list[Survey]:
-    """Returns what each of the files of one folder holds. Only those that are new or have changed are read.
+    """Returns a `Survey` of each file in `shards`, reading only the files that are new or have changed.
 
     Args:
-        schema: Describes all that `check` tests. Under another, files are read again.
-        check: Takes a file and its first record, and raises if the record is wrong.
+        shards: Files that are all in the same folder.
+        schema: A description of everything that `check` tests. It is part of the cache key, so files are read again if
+            it changes.
+        check: Takes a file and its first record, and raises if the record is invalid.
     """
     name = hashlib.sha256(repr((_FORMAT, str(shards[0].parent.resolve()), schema)).encode()).hexdigest()[:32]
     known = _read(name)
     found, new = [], {}
     for shard in shards:
-        stamp = _stamp(shard)  # Before the count, so that a change during it shows the next time.
+        stamp = _stamp(shard)  # Taken first, so that a change during the scan is detected next time.
         try:
             if stamp and known[shard.name]["stamp"] == stamp:
                 found.append(Survey(**known[shard.name]["survey"]))
@@ -67,7 +69,7 @@ def _read(name: str) -> dict[str, Any]:
 
 
 def _write(name: str, entries: dict[str, Any]) -> None:
-    """Replaces the file in one move. Of runs that write at once the last wins, which at worst costs a recount."""
+    """Replaces the cache file atomically. With concurrent writers the last one wins, which at worst costs a recount."""
     try:
         file = _file(name)
         file.parent.mkdir(parents=True, exist_ok=True)

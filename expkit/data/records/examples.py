@@ -26,13 +26,14 @@ def example_records(
     split: str | Sequence[str] = "",
     class_names: Sequence[str] = (),
 ) -> Source | dict[str, Source]:
-    """TFRecord files of `tf.train.Example`s, plain or gzipped, read by a description of their features.
+    """TFRecord files of `tf.train.Example`s, plain or gzipped, parsed according to a description of their features.
 
     Args:
-        features: By name, a dict of 'dtype', 'shape' (by default a scalar), 'encoding' (by default 'list'; or 'raw',
-            'image' or 'tensor') and 'key' (in the record; by default the name).
+        path: The folder that `split` is relative to. If `split` is empty, the folder, file or pattern to read.
+        features: Maps each feature's name to a dict with the entries 'dtype', 'shape' (by default a scalar), 'encoding'
+            ('list', the default, or 'raw', 'image' or 'tensor') and 'key' (its key in the record, by default its name).
         split: A folder, a shard or a pattern such as 'train-*', under `path`. A list gives several evaluation sets.
-        class_names: The classes that the feature `label`, an int32 scalar, counts from 0.
+        class_names: The class names in index order. They require a feature `label` that is an int32 scalar.
     """
     place = "dataset.example_records.features"
     fields = {name: parse_field(place, name, entry) for name, entry in sorted(features.items())}
@@ -46,7 +47,10 @@ def example_records(
 
 
 def open_splits(path: Path, split: str | Sequence[str], read: Callable[[Path], Source]) -> Source | dict[str, Source]:
-    """Reads one split, or a list as evaluation sets: the first takes the bound name, the others their own."""
+    """Reads one split, or a list of splits as evaluation sets.
+
+    The first set has the key '', so it takes the name that it is bound to. The others are named after their paths.
+    """
     if isinstance(split, str):
         return read(path / Path(split).expanduser())
     places = [path / Path(entry).expanduser() for entry in split]
@@ -57,10 +61,12 @@ def open_splits(path: Path, split: str | Sequence[str], read: Callable[[Path], S
 
 
 class ExampleSource(RecordSource):
-    """Shards whose records all hold `fields`. Each shard's first record is checked at once, the others when read.
+    """Shards whose records all contain `fields`.
+
+    The first record of each shard is validated on construction, and the others when they are read.
 
     Args:
-        described_in: Where `fields` come from, for messages.
+        described_in: The setting or file that defines `fields`, for error messages.
     """
 
     def __init__(
@@ -90,7 +96,7 @@ class ExampleSource(RecordSource):
         return self._decode(record, self._fields)
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        # A subclass may have its own way with one example.
+        # A subclass that overrides `decode` or `load` expects one example at a time.
         plain = (type(self).decode, type(self).load) == (ExampleSource.decode, ExampleSource.load)
         if not (plain and all(field.decodes_batches for field in self._fields.values())):
             return super().load_batches(references, batch_size)
@@ -119,7 +125,10 @@ class ExampleSource(RecordSource):
             raise UsageError(f"{file} cannot be decoded: record 1 {fault}")
 
     def _fault(self, record: bytes) -> str | None:
-        """Says what is wrong with a record, if anything. It tries each key alone: TensorFlow seldom names one."""
+        """Returns what is wrong with a record, or None if it is valid.
+
+        Each key is decoded separately, because TensorFlow's errors seldom name the key.
+        """
         with contextlib.suppress(tf.errors.OpError):
             self.decode(tf.constant(record))
             return None

@@ -1,4 +1,4 @@
-"""How one feature is stored in a `tf.train.Example`, and how to get it out."""
+"""Describes how a feature is stored in a `tf.train.Example`, and decodes it."""
 
 import dataclasses
 import math
@@ -23,9 +23,10 @@ class Field:
     """One feature, stored under `key`.
 
     Attributes:
-        shape: Of one example. None stands for a size that varies.
-        encoding: 'list' is the Example's own list of numbers or strings. The others are one byte string: 'raw' holds
-            little-endian values in C order, 'image' a PNG or JPEG, and 'tensor' what `tf.io.serialize_tensor` gives.
+        shape: The shape for one example. None stands for a dimension that varies.
+        encoding: 'list' is the Example's native list of numbers or strings. The others are a single byte string: 'raw'
+            holds little-endian values in C order, 'image' a PNG or JPEG, and 'tensor' the output of
+            `tf.io.serialize_tensor`.
     """
 
     key: str
@@ -45,7 +46,10 @@ class Field:
         return tf.io.FixedLenFeature(self.shape, kind)
 
     def decode(self, stored: tf.Tensor, batch: tuple[int, ...] = ()) -> tf.Tensor:
-        """Returns the value, or a batch of them. Another type or shape fails: nothing is wrapped, cut or padded."""
+        """Decodes one value, or a batch of shape `batch`.
+
+        A wrong dtype or shape is an error: values never overflow silently, and are never truncated or padded.
+        """
         shape = (*batch, *self.shape)
         if self.encoding == "tensor":
             value = tf.io.parse_tensor(stored, self.dtype)
@@ -66,18 +70,18 @@ class Field:
 
 
 def decode(record: tf.Tensor, fields: Mapping[str, Field]) -> Features:
-    """Returns the features of a serialised Example, by the names of `fields`. Other keys are passed over.
+    """Returns the features of a serialised Example, keyed like `fields`. Other keys in the record are ignored.
 
-    If all fields `decodes_batches`, `record` may be a batch.
+    `record` may be a batch if `decodes_batches` is true for every field.
     """
-    # By this name `faults.reading` knows that any error in here is one of the data.
+    # `faults.reading` recognises this scope name, and treats any error inside it as a data error.
     with tf.name_scope("ParseExample"):
         stored = tf.io.parse_example(record, {field.key: field.stored for field in fields.values()})
         return {name: field.decode(stored[field.key], tuple(record.shape)) for name, field in fields.items()}
 
 
 def parse_field(place: str, name: str, description: Mapping[str, Any]) -> Field:
-    """Returns the field that `description` gives by 'dtype' and, optionally, 'shape', 'encoding' and 'key'."""
+    """Validates a dict with 'dtype' and, optionally, 'shape', 'encoding' and 'key', and returns it as a `Field`."""
 
     def wrong(problem: str) -> UsageError:
         return UsageError(f"{place}: {name!r} {problem}")

@@ -23,11 +23,11 @@ _LARGEST_RECORD = 2**31  # Protocol buffers allow no more.
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """What one pass over a file found.
+    """The result of scanning one record file.
 
     Attributes:
-        length: The bytes of all records, uncompressed.
-        digest: Covers every record's checksum, so it changes with the content.
+        length: The uncompressed size of all records, in bytes.
+        digest: A hash of every record's checksum, which changes with the contents.
     """
 
     records: int
@@ -37,7 +37,7 @@ class Survey:
 
 
 def list_shards(path: Path) -> list[Path]:
-    """Returns the shards in a folder, the one that `path` is, or those that a pattern in its last part matches."""
+    """Returns the shards at `path`, which is a folder, a single file, or a path whose last part is a glob pattern."""
     if path.is_file():
         return [path]
     try:
@@ -59,15 +59,17 @@ def list_shards(path: Path) -> list[Path]:
 
 
 def survey(path: Path) -> tuple[Survey, bytes]:
-    """Returns what a file holds, and its first record. A file that is empty or ends within a record is a UsageError.
+    """Scans a file, and returns its `Survey` and its first record.
 
-    TensorFlow's own reader takes a file that ends within a header for a complete one.
+    Raises `UsageError` if the file is empty or ends within a record. TensorFlow's own reader does not notice when a
+    file ends within a record's header.
     """
     try:
         with path.open("rb") as file:
             start = file.read(_HEADER.size)
             file.seek(0)
-            # The checksum decides, since the length of a plain file's first record can spell gzip's magic number.
+            # The header's checksum is tested first, because the length of an uncompressed file's first record can equal
+            # gzip's magic number.
             gzipped = not _is_header(start) and start.startswith(b"\x1f\x8b")
             if not start:
                 raise UsageError(f"{path} is empty. Write it again, or delete it.")
@@ -97,7 +99,7 @@ def _walk(file: IO[bytes] | gzip.GzipFile, path: Path) -> tuple[Survey, bytes]:
 
 
 def _is_header(header: bytes) -> bool:
-    """Tells whether a length is followed by its CRC-32C, rotated and offset as the format has it."""
+    """Returns whether `header` is a TFRecord header: a length followed by its masked CRC-32C."""
     crc = 0xFFFFFFFF
     for byte in header[:8]:
         crc ^= byte
@@ -118,7 +120,7 @@ def _mention_others(folder: Path, entries: set[Path]) -> None:
 
 
 def _mention_gaps(path: Path, shards: list[Path]) -> None:
-    """Warns if the names show that a shard is absent, as after a copy that was cut short. It may be meant."""
+    """Warns if the numbering shows a missing shard, as after an interrupted copy. A gap may be intentional."""
     matches = [re.search(r"^(\d+)\.|-(\d+)-of-(\d+)", shard.name) for shard in shards]
     numbers = {int(match[1] or match[2]) for match in matches if match}
     if numbers:

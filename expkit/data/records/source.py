@@ -14,7 +14,7 @@ from expkit.errors import UsageError
 from expkit.randomness import fold
 from expkit.runtime import machine
 
-# These decide the order, so they are constants and owe nothing to the machine.
+# These affect the order of examples, so they must not depend on the machine.
 _BUFFER_BYTES = 512 * 2**20
 _MIN_BUFFER_RECORDS = 64
 _OPEN_FILES = 16
@@ -26,7 +26,14 @@ READ_BYTES = 2**18  # TensorFlow's default, which it announces on the console un
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """A file that holds exactly `records` records, of which those in `[start, stop)` belong to the split."""
+    """One file of a `RecordSource`, and the range of its records that belongs to the split.
+
+    Attributes:
+        path: The file's path.
+        records: The exact number of records in the whole file. Reading fails if the file holds more or fewer.
+        start: The index of the first record that belongs to the split.
+        stop: The index after the last record that belongs to the split. None means the end of the file.
+    """
 
     path: str
     records: int
@@ -35,27 +42,36 @@ class Shard:
 
     @property
     def examples(self) -> int:
+        """The number of records that belong to the split."""
         return (self.records if self.stop is None else self.stop) - self.start
 
 
 class RecordSource(Source):
-    """Streams files of records. Each epoch mixes the files in a fresh order and passes them through a buffer.
+    """Base class for data sets that are streamed from files of records.
 
-    Set `info` and `shards`, and write `decode`. Override `records` unless the files are uncompressed TFRecords.
+    A subclass sets `info` and `shards`, and implements `decode`. It also overrides `records` unless the files are
+    uncompressed TFRecords. References are undecoded records. Each training epoch interleaves the files in a new order,
+    and passes the records through a shuffle buffer of about 512 MiB.
+
+    Attributes:
+        shards: The files of the split. Their `examples` must add up to `info.examples`.
     """
 
     shards: Sequence[Shard]
 
     @abc.abstractmethod
     def decode(self, record: tf.Tensor) -> Features:
-        """Returns the example in a scalar string, as `info.features` describes it. Traced into a graph."""
+        """Decodes a scalar string into one example, as `info.features` describes it. Traced into a `tf.data` graph."""
 
     def records(self, path: tf.Tensor) -> tf.data.Dataset:
-        """Returns one file's records as scalar strings, always in the same order."""
+        """Returns the records of the file at the scalar string `path`, as scalar strings in a fixed order."""
         return tf.data.TFRecordDataset(path, buffer_size=READ_BYTES)
 
     def record_bytes(self) -> float:
-        """Returns the mean size of a record in memory, which sizes the buffer. Override it for compressed files."""
+        """Returns the mean size of a record in memory, in bytes, which determines the length of the shuffle buffer.
+
+        The default estimates it from the file sizes, so override it for compressed files.
+        """
         try:
             total = sum(tf.io.gfile.stat(str(shard.path)).length for shard in self.shards)
         except tf.errors.OpError as error:
@@ -63,6 +79,7 @@ class RecordSource(Source):
         return total / sum(shard.records for shard in self.shards)
 
     def load(self, reference: tf.Tensor) -> Features:
+        """Calls `decode`, and checks the names, dtypes and shapes of its result against `info.features`."""
         example, specs = self.decode(reference), self.info.features
         found = {name: value.dtype.name for name, value in example.items()}
         declared = {name: spec.dtype.name for name, spec in specs.items()}
@@ -71,6 +88,10 @@ class RecordSource(Source):
         return {name: tf.ensure_shape(example[name], spec.shape) for name, spec in specs.items()}
 
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
+        """Returns endless batches of shuffled records from position `start`.
+
+        Starting in the middle of an epoch reads that epoch's earlier records, but does not decode them.
+        """
         table, size = _columns(self._used_shards(), self.record_bytes()), self.info.examples
         files = len(table[0])
         buffer_size = min(size, max(_MIN_BUFFER_RECORDS, int(_BUFFER_BYTES / max(self.record_bytes(), 64))))
@@ -86,10 +107,12 @@ class RecordSource(Source):
         return records.batch(batch_size, drop_remainder=True)
 
     def ordered(self, examples: int, batch_size: int) -> tf.data.Dataset:
+        """Returns the first `examples` records in batches, in the order of `shards`. The last batch may be smaller."""
         return self._in_order(self._used_shards()).take(examples).batch(batch_size)
 
     def find_damage(self) -> str | None:
-        # Reading alone is much faster than decoding, and finds the commoner faults.
+        """Returns an error message that names a shard that cannot be read or decoded, or None if there is none."""
+        # All shards are read before any is decoded, because reading is much faster and finds the more common errors.
         for decoding, shard in itertools.product((False, True), self._used_shards()):
             records = self._in_order([shard])
             if decoding:
@@ -104,7 +127,7 @@ class RecordSource(Source):
         return None
 
     def explain(self, shard: Shard, error: tf.errors.OpError) -> str:
-        """Says why a shard that can be read failed to decode. Override it to name the record and the key."""
+        """Returns the reason why a readable shard failed to decode. Override it to name the record and the key."""
         return cause(error)
 
     def _used_shards(self) -> list[Shard]:
@@ -119,7 +142,7 @@ class RecordSource(Source):
     def _counted(
         self, path: tf.Tensor, records: tf.Tensor, start: tf.Tensor, examples: tf.Tensor, group: tf.Tensor
     ) -> tf.data.Dataset:
-        """Returns the split's share of one file, and fails if the file holds more or fewer than `records`."""
+        """Returns the records of one file that belong to the split. Fails unless the file holds exactly `records`."""
 
         def check(number: tf.Tensor, batch: tf.Tensor) -> tf.Tensor:
             found = tf.size(batch, tf.int64)
@@ -129,8 +152,8 @@ class RecordSource(Source):
             require(found == expected, tf.strings.join(words, " "))
             return batch
 
-        # The empty group exposes a file that ends early, just after a full group. Not `from_tensors`, for whose sake
-        # op determinism would take every thread and all reading ahead out of the pipeline.
+        # The appended empty group detects a file that ends early, exactly after a full group. `from_tensors` is avoided
+        # because, with op determinism, it makes TensorFlow remove all parallelism and prefetching from the pipeline.
         empty = tf.data.Dataset.from_tensor_slices(tf.zeros([1, 0], tf.string))
         groups = self.records(path).batch(group).concatenate(empty)
         return groups.enumerate().map(check).unbatch().skip(start).take(examples)
@@ -138,8 +161,9 @@ class RecordSource(Source):
 
 def _columns(shards: Sequence[Shard], record_bytes: float) -> tuple[tf.Tensor, ...]:
     """Returns the arguments of `RecordSource._counted`, with a row for each shard."""
-    # Records are counted in groups whose size does not divide their number. The last group is then short, so a
-    # surplus shows before the last record is handed on: no reader asks for one more after that.
+    # Records are counted in groups whose size does not divide the file's record count. The last group is then partial,
+    # so surplus records are detected before the last expected record is yielded. A later check would never run, because
+    # readers stop at that record.
     least = min(16, max(2, int(_GROUP_BYTES / max(record_bytes, 1))))
     groups = [next(size for size in itertools.count(least) if shard.records % size) for shard in shards]
     numbers = [s.records for s in shards], [s.start for s in shards], [s.examples for s in shards], groups

@@ -1,4 +1,4 @@
-"""Finds a prepared TensorFlow Datasets builder. This is the only module that imports the library."""
+"""Finds a prepared TensorFlow Datasets builder. This is the only module that imports `tensorflow_datasets`."""
 
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ from expkit.runtime import internals
 
 
 def prepared_builder(name: str, data_dir: Path | None, download: bool) -> Any:
-    """Returns the builder of a data set whose TFRecord files are on disk, after making them if `download` allows."""
-    # TFDS looks for cloud credentials when it reaches for its bucket or for its index of community data sets.
+    """Returns the builder of a data set that is prepared as TFRecord files, preparing it first if `download` allows."""
+    # TFDS looks for cloud credentials whenever it accesses its bucket or its index of community data sets.
     internals.keep_tfds_offline()
     with tfds.core.visibility.set_availables_tmp([tfds.core.visibility.DatasetType.TFDS_PUBLIC]):
         builder = _builder(name, data_dir)
@@ -48,7 +48,7 @@ def is_label(feature: Any) -> bool:
 
 
 def decoder(features: dict[str, Any]) -> Any:
-    """Returns a function that decodes these features of a record, and spends no time on the others."""
+    """Returns a function that decodes these features of a record and skips all others."""
     return tfds.features.FeaturesDict(features).deserialize_example
 
 
@@ -76,7 +76,11 @@ def _builder(name: str, data_dir: Path | None) -> Any:
 
 
 def _current_version(name: str) -> dict[str, str]:
-    """Given a version, TFDS describes the data from its files, and not from code that may have changed since."""
+    """Returns the builder's current version as a keyword argument, or nothing if it has none or has configs.
+
+    Given an explicit version, TFDS reads the metadata from the prepared files and not from the builder's code, which
+    may have changed since they were written.
+    """
     try:
         builder_class = tfds.builder_cls(name)
     except tfds.core.registered.DatasetNotFoundError:
@@ -90,7 +94,7 @@ def _prepare(name: str, builder: Any, data_dir: Path | None) -> Any:
     root = Path(builder.data_dir_root)
     try:
         root.mkdir(parents=True, exist_ok=True)
-        # A trainer, its watcher and the trials of a sweep may all start at once.
+        # A trainer, a separate evaluator and the trials of a sweep may all start at once.
         with filelock.FileLock(root / f".{builder.name}.lock"):
             if not builder.is_prepared():
                 builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))

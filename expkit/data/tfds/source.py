@@ -38,18 +38,19 @@ def tfds(
     """An image data set from TensorFlow Datasets, or from a builder of your own.
 
     Args:
-        name: As TFDS writes it: 'cifar10', 'imagenette/160px', 'mnist:3.0.1'.
-        split: As TFDS writes it: 'train', 'train[:10%]', 'train+validation'.
-        data_dir: By default TFDS's own, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`.
-        download: Download and prepare the data set if `data_dir` lacks it.
-        cache: Keep the split in memory. It is then shuffled in full, so the order differs from the stream's.
-        image_key: The feature to read as `image`, where there are several.
-        label_key: The feature to read as `label`, where there are several.
-        labels: False ignores the labels.
+        name: A TFDS name, such as 'cifar10', 'imagenette/160px' or 'mnist:3.0.1'.
+        split: A TFDS split, such as 'train', 'train[:10%]' or 'train+validation'.
+        data_dir: The TFDS data directory. The default is `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`.
+        download: Whether to download and prepare the data set if it is not in `data_dir`.
+        cache: Whether to keep the split in memory. Each epoch is then a full permutation, so the order differs from
+            that of streaming.
+        image_key: The feature to read as `image`, if the data set has several images.
+        label_key: The feature to read as `label`, if the data set has several labels.
+        labels: Whether to read the labels.
     """
     if label_key and not labels:
         raise UsageError(f"label_key = {label_key!r} has no effect while labels is False.")
-    # Importing TFDS takes seconds, which runs on other data should not pay.
+    # Imported here because TFDS takes seconds to import, and runs on other data do not need it.
     from expkit.data.tfds import builders
 
     info = builders.prepared_builder(name, data_dir, download).info
@@ -64,7 +65,11 @@ def tfds(
 
 
 class _Split(RecordSource):
-    """Records that TFDS wrote. It stores a missing label as -1: such a split has no `label`, and a mixture fails."""
+    """A split that TFDS prepared.
+
+    TFDS stores a missing label as -1. If all labels are missing, the split has no `label` feature. A mixture of
+    labelled and unlabelled examples is an error.
+    """
 
     def __init__(
         self,
@@ -111,7 +116,7 @@ class _Split(RecordSource):
 
 
 def _choose(info: Any, features: dict[str, Any], fits: Callable[[Any], bool], role: str, key: str | None) -> str | None:
-    """Returns the key of the feature that is to be the 'image' or the 'label', or None if no feature could be."""
+    """Returns the key of the feature to use in `role`, 'image' or 'label', or None if no feature is suitable."""
     candidates = [name for name, feature in features.items() if fits(feature)]
     choices = ", ".join(map(repr, candidates)) or "none"
     if key is not None:
@@ -134,7 +139,7 @@ def _shards(info: Any, split: str) -> list[Shard]:
         name, _, bounds = part.partition("[")
         if name not in (*names, "all"):
             raise UsageError(f"{info.name!r} has no split {name!r}; it has {', '.join(names)}.{suggest(name, names)}")
-        # TFDS would quietly read both bounds as percentages, or stop at the end.
+        # TFDS would silently read mixed bounds as percentages, and clip a bound that is past the end.
         if re.search(r"\d%:-?[\d_]+\]|\d:-?[\d.]+%", bounds):
             raise UsageError(f"The split {split!r} mixes a count with a percentage. Give both bounds in one unit.")
         size = info.splits[name].num_examples
@@ -154,7 +159,7 @@ def _shards(info: Any, split: str) -> list[Shard]:
 
 
 def _sample(shards: list[Shard]) -> list[tf.train.Example]:
-    """Returns the first few examples of a few shards, the first and the last shard among them."""
+    """Returns the first few examples of a few evenly spaced shards, including the first and the last shard."""
     sample = []
     for index in sorted({place * (len(shards) - 1) // (_SAMPLED_SHARDS - 1) for place in range(_SAMPLED_SHARDS)}):
         shard = shards[index]
@@ -177,6 +182,6 @@ def _fingerprint(shards: list[Shard], sample: list[tf.train.Example], meaning: o
         raise UsageError(f"Cannot read the data: {cause(error)}") from None
     digest = hashlib.sha256(repr((layout, meaning)).encode())
     for example in sample:
-        # Not the file's bytes: preparing the same data again may store a record's keys in another order.
+        # The raw bytes are not hashed, because preparing the data again may store a record's keys in another order.
         digest.update(example.SerializeToString(deterministic=True))
     return digest.hexdigest()[:16]
