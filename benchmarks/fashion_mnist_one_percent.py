@@ -4,7 +4,7 @@
     python benchmarks/fashion_mnist_one_percent.py runs/simclr_fm
 
 Both arms run simclr_finetune.gin with one architecture, and a seed gives both the same labelled images. The
-pretraining run's probe saw every label, so only its encoder is used, which the probe sent no gradient.
+pretraining run's probe saw every label, so only its encoder is used, which received no gradient from the probe.
 """
 
 import argparse
@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import expkit
 
 SCRATCH = [
-    "LEARNING_RATE = 0.008",  # Of 0.002 and 0.008, each arm has the rate that did better with --validate.
+    "LEARNING_RATE = 0.008",  # Each arm uses whichever of 0.002 and 0.008 did better with --validate.
     "task.classification.pretrained = None",
     "task.classification.classifier = 'random'",
     "model.convnet.widths = [32, 64, 128]",

@@ -21,7 +21,7 @@ STEPS_PER_KILL = 15
 
 
 def survive(folder: Path, kills: int, seed: int) -> dict[str, int]:
-    """Raises AssertionError on any loss. Returns how many kills there were of each kind."""
+    """Raises AssertionError if any work is lost. Returns the number of kills of each kind."""
     chance = random.Random(seed)
     total = STEPS_PER_KILL * kills
     settings = [

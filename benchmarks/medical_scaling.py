@@ -33,7 +33,7 @@ def measure(folder: Path) -> None:
 
     from expkit import data
 
-    tf.zeros([])  # Starts the runtime, which is no part of the reader's time.
+    tf.zeros([])  # Starts the runtime now, so that it is not counted in the reader's time.
     started = time.process_time()
     source = data.hdf5(folder, cache=False)
     seconds = time.process_time() - started

@@ -3,7 +3,7 @@
     python benchmarks/mt3_comparison.py RUNS --seeds 0 1 2
 
 All three take the data, encoder, optimizer, batch size and steps of mt3_fashion_mnist.gin. The baseline trains without
-augmentation. Runs are kept under RUNS, and a second call carries on from them.
+augmentation. Runs are kept under RUNS, and a second call resumes them.
 """
 
 import argparse

@@ -1,8 +1,8 @@
-"""Measures adapted images per second, beside the plain way of doing it.
+"""Measures adapted images per second, compared with a plain implementation.
 
     python benchmarks/mt3_speed.py
 
-The plain way takes one image per call: it copies the weights into a second model, runs the target and the copy on the
+The plain one takes one image per call: it copies the weights into a second model, runs the target and the copy on the
 views, takes an optimizer step, and classifies before and after. It is one compiled graph with the same views, and its
 logits must agree. The two take turns, and the medians over the rounds are reported.
 """
@@ -58,7 +58,8 @@ def compare(size: str, rounds: int) -> None:
         for own, trained in zip(copy.variables, model.variables, strict=True):
             own.assign(trained)
         views = task.adaptation_views(image, Random(0, tf.range(1)))
-        twice = to_unit(tf.stack([image, image]))  # As ours does, so that oneDNN's slow batches of one do not decide.
+        # The image is duplicated, as in expkit, so that oneDNN's slow path for a batch of one does not dominate.
+        twice = to_unit(tf.stack([image, image]))
         before, targets = model(twice)["logits"][0], model(views)["projection"]
         with tf.GradientTape() as tape:
             loss = byol_loss(copy(views)["prediction"], targets)

@@ -35,7 +35,7 @@ def measure(folder: Path) -> None:
 
     from expkit import data
 
-    tf.zeros([])  # Starts the runtime, which is no part of the reader's time.
+    tf.zeros([])  # Starts the runtime now, so that it is not counted in the reader's time.
     seconds = []
     for _ in range(2):
         started = time.process_time()

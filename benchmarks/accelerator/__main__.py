@@ -1,4 +1,4 @@
-"""Times expkit's lowered step under JAX beside the same training in PyTorch, in turns, on a GPU if there is one.
+"""Times expkit's lowered step under JAX against the same training in PyTorch, alternately, on a GPU if there is one.
 
     python -m benchmarks.accelerator FOLDER
 
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=300, help="In a round. PyTorch's loader runs two a core ahead.")
     arguments = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room on the same card.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory on the same GPU.
     from benchmarks.accelerator import lowered, peer
 
     step = lowered.LoweredStep(arguments.folder)

@@ -1,4 +1,4 @@
-"""Writes the whole step of simclr_cifar10.gin as StableHLO, with its first weights and TensorFlow's own first losses.
+"""Writes the whole step of simclr_cifar10.gin as StableHLO, with its initial weights and TensorFlow's first losses.
 
     python -m benchmarks.accelerator.lower FOLDER
 
@@ -20,8 +20,8 @@ from expkit.runtime import startup
 def lower(folder: Path, bindings: list[str], checked_steps: int) -> None:
     """Writes step.mlir, step.json and state.npz.
 
-    The program takes images, labels, the step's number, the rate and the state. It returns the logs, and then those
-    parts of the state that `updates` lists.
+    The program takes images, labels, the step number, the learning rate and the state. It returns the logs, followed by
+    the parts of the state that `updates` in step.json lists.
     """
     startup.load()
     import tensorflow as tf
@@ -42,7 +42,7 @@ def lower(folder: Path, bindings: list[str], checked_steps: int) -> None:
         variables = {id(variable.handle): variable for variable in traced.variables}
         state = [variables[id(handle)].numpy() for handle in traced.captured_inputs]
 
-        # Without XLA, so that the losses to compare with come by another road.
+        # The reference losses are computed without XLA, so that they are independent of the lowered program.
         loop.session.experiment = dataclasses.replace(loop.session.experiment, xla=False)
         plain = Stepper(loop.session, loop.update, 0)
         logs = [plain.run(step, 1, 1.0) for step in range(checked_steps)]

@@ -58,7 +58,7 @@ class Network(nn.Module):
 
 @torch.no_grad()
 def _scale_as_lars(weights: list[torch.Tensor]) -> None:
-    """Leaves to SGD only the momentum. A few fused calls serve all tensors."""
+    """Applies LARS's weight decay and trust ratio to the gradients in a few fused calls. SGD adds the momentum."""
     gradients = [weight.grad for weight in weights]
     torch._foreach_add_(gradients, weights, alpha=1e-4)
     own, theirs = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))

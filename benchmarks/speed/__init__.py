@@ -1,1 +1,1 @@
-"""What expkit's guarantees cost: each piece of work beside a baseline that gives none."""
+"""Measures what expkit's guarantees cost, by comparing each workload with a baseline that lacks them."""

@@ -1,4 +1,4 @@
-"""Measures each piece of work beside its baselines, in turns, and prints the median ratios with their range.
+"""Measures each workload alternately with its baselines, and prints the median ratios with their range.
 
     python -m benchmarks.speed [NAME ...] [--rounds 5]
 

@@ -1,4 +1,4 @@
-"""Lets contenders take turns, each in a process of its own, and compares their measurements round by round."""
+"""Runs competing implementations alternately, each in its own process, and compares them round by round."""
 
 import dataclasses
 import multiprocessing
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Lap:
-    """A contender calls `rate` or `report` after each stretch of work. The call returns at its next turn."""
+    """Reports a contender's measurements. `rate` and `report` block until the contender's next turn."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
@@ -37,11 +37,11 @@ Contender = Callable[[Path, Lap], object]
 
 @dataclasses.dataclass(frozen=True)
 class Baseline:
-    """What expkit is compared with.
+    """An implementation to compare expkit with.
 
     Attributes:
-        target: For expkit's measurement divided by this one's.
-        stock: Import TensorFlow anew, with its own defaults in place of expkit's.
+        target: The goal for the ratio of expkit's measurement to this baseline's.
+        stock: Whether to import TensorFlow in a new process, with its own defaults instead of expkit's.
     """
 
     name: str
@@ -52,12 +52,12 @@ class Baseline:
 
 @dataclasses.dataclass(frozen=True)
 class Contest:
-    """One piece of work. The contenders share a folder, which `prepare` fills.
+    """One workload and its contenders. The contenders share a folder, which `prepare` fills.
 
     Attributes:
-        unit: One that ends in '/s' is better when higher, and any other when lower.
-        warms_up: Each contender's first measurement is thrown away.
-        turns: In a round. Short ones are noisy, and cheap to repeat.
+        unit: The unit of the measurements. Higher is better if it ends in '/s', and otherwise lower is better.
+        warms_up: Whether to discard each contender's first measurement.
+        turns: The number of measurements per round. Short measurements are noisy, and cheap to repeat.
     """
 
     work: str
@@ -99,13 +99,13 @@ class Contest:
 
 
 def in_child(function: Callable[..., T], *arguments: Any) -> T:
-    """Calls `function` in a fork, so that this process runs no op and can be forked again."""
+    """Calls `function` in a forked child, so that this process runs no TensorFlow op and stays safe to fork."""
     with multiprocessing.get_context("fork").Pool(1) as pool:
         return pool.apply(function, arguments)
 
 
 class _Runner:
-    """Is frozen between turns, so that it neither takes a core from the others nor prefetches for free."""
+    """A contender's process. It is suspended between turns, so that it cannot use a core or prefetch while untimed."""
 
     def __init__(self, contender: Contender, folder: Path, environment: Mapping[str, str] | None) -> None:
         self._contender, self._folder = contender, folder
@@ -134,7 +134,7 @@ class _Runner:
             self._process.join()
 
     def _start(self) -> None:
-        # The pipe is made only now. A sibling that inherited its far end would hide this contender's death.
+        # The pipe is created this late because a sibling that inherited the child's end would hide the child's exit.
         context: Any = multiprocessing.get_context("fork" if self._environment is None else "spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_main, args=(self._contender, self._folder, theirs, self._log))

@@ -90,7 +90,7 @@ def _generator(folder: Path, batch_size: int) -> tf.data.Dataset:
 
 
 def _records(work: str, shape: tuple[int, ...], per_shard: int, batch: int, count: int) -> Contest:
-    """Both sides shuffle through 512 MiB, and an epoch is about three times that."""
+    """Returns a TFRecord contest. Both sides use a 512 MiB shuffle buffer, and an epoch is about three times that."""
 
     def ours(folder: Path, batch_size: int) -> tf.data.Dataset:
         return _batches(data.example_records(**samples.record_settings(folder / "shards", shape)), batch_size)

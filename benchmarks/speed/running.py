@@ -45,9 +45,10 @@ def _streamed(folder: Path, shape: tuple[int, ...]) -> Path:
 
 
 def _write_runs(folder: Path) -> None:
-    """Makes runs at steps 100 and 1,000,000. The second is the first with its step and its log moved on.
+    """Creates runs at steps 100 and 1,000,000. The second is a copy of the first, with its step and log advanced.
 
-    An epoch has 51,200 examples, so step 1,000,000 would fall on the start of one; with 51,210 it is seven eighths in.
+    With 51,200 examples, step 1,000,000 would fall on the start of an epoch. With the 51,210 used here, it is seven
+    eighths of the way through one.
     """
     samples.write_raw_images(folder / "data/shards", (32, 32, 3), per_shard=5121, shards=10)
     config = _streamed(folder / "data/shards", (32, 32, 3))
@@ -71,7 +72,7 @@ def _resume(folder: Path, step: int) -> float:
 
 
 def _peak(config: Path, bindings: list[str]) -> float:
-    """Returns the MiB that a run takes at most."""
+    """Returns the peak memory of a run, in MiB."""
     shutil.rmtree(run := config.with_name("run"), ignore_errors=True)
     expkit.run(config, bindings, "train", run)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

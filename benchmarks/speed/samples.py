@@ -1,4 +1,4 @@
-"""Made-up data of the usual sizes."""
+"""Synthetic data of typical sizes."""
 
 import io
 from collections.abc import Iterable, Mapping
@@ -29,7 +29,7 @@ def array_bindings(folder: Path) -> list[str]:
 
 
 def jpeg(seed: int, size: tuple[int, int]) -> bytes:
-    """Returns blobs of colour with grain, which at the size of a photo compress to about 80 kB."""
+    """Returns a JPEG of noisy colour blobs, which takes about 80 kB at the size `PHOTO`."""
     rng = np.random.default_rng(seed)
     blobs = Image.fromarray(rng.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize(size[::-1])
     grainy = np.clip(np.asarray(blobs) + rng.normal(0, 10, (*size, 1)), 0, 255).astype(np.uint8)

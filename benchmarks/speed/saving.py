@@ -48,7 +48,7 @@ def _background(folder: Path, lap: Lap) -> None:
 
 
 def _synchronous(folder: Path, lap: Lap) -> None:
-    """Neither checks that the values are finite, nor waits until they are on the disk."""
+    """The baseline. Unlike expkit, it neither checks that the values are finite nor flushes them to disk."""
 
     def save(step: int, variables: Variables) -> None:
         values = [variable.value for group in variables.values() for variable in group]

@@ -1,4 +1,4 @@
-"""Training from end to end: a network so small that the loop is all that counts, and one so large that it is not."""
+"""End-to-end training speed of a tiny network, where loop overhead dominates, and a large one, where it does not."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ def config(folder: Path, bindings: list[str]) -> Path:
 
 
 def _train(file: Path | str, bindings: list[str], folder: Path, lap: Lap, steps: int, units: float) -> None:
-    """Is an ordinary run, which an action times. A lap of `steps` steps does `units` of work."""
+    """Starts an ordinary run that is timed by an action. Each lap of `steps` steps counts as `units` of work."""
 
     @expkit.register("action", "lap")
     class Timer(expkit.Action):
@@ -51,7 +51,7 @@ def _mlp(folder: Path, lap: Lap) -> None:
 
 
 def _fit(folder: Path, lap: Lap, steps_per_execution: int, verbose: int | str) -> None:
-    """Neither logs to files nor saves."""
+    """The `Model.fit` baseline, which writes neither logs nor checkpoints."""
     images, labels = samples.arrays(folder)
     layers = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(64, activation="relu")]
     model = keras.Sequential([keras.Input(images.shape[1:], dtype="uint8"), *layers, keras.layers.Dense(10)])
@@ -116,7 +116,7 @@ def _usual_script(folder: Path, lap: Lap) -> None:
 
 
 def _simclr_flops(folder: Path, lap: Lap) -> None:
-    """Counts the products of convolutions and dense layers, once forwards and twice backwards, for two views."""
+    """Reports GFLOP/s, counting convolutions and dense layers for two views: once forwards and twice backwards."""
     layers = [layer for layer in internals.all_layers(_network(folder)) if hasattr(layer, "kernel")]
     products = sum(math.prod(layer.kernel.shape) * math.prod(layer.output.shape[1:-1]) for layer in layers)
     _simclr(folder, lap, per_pair=2 * products * 3 * 2 / 1e9)

@@ -14,14 +14,14 @@ from expkit.experiments.simclr import SimCLR
 from expkit.models.small import convnet
 from expkit.randomness import fold
 
-# The side, the jitter's strength and whether to blur, as in the published recipes; the batch and the batches in a lap.
+# Each is (side, jitter strength, blur, batch size, batches per lap). The first three follow the published recipes.
 _SMALL, _LARGE = (32, 0.5, False, 512, 8), (224, 1.0, True, 32, 6)
 
 
 def _ours(
     source: Source, lap: Lap, side: int, strength: float, blur: bool, batch_size: int, count: int, whole: bool = True
 ) -> None:
-    """Unless `whole`, leaves out what runs inside the step, and so on the accelerator if there is one."""
+    """Times expkit's views. With `whole` False, it skips the part in the step, which an accelerator would run."""
     keras.utils.set_random_seed(0)
     tf.config.experimental.enable_op_determinism()  # As in a run.
     task = SimCLR(convnet, functools.partial(SimclrViews, jitter_strength=strength, blur_probability=0.5 * blur), side)

@@ -1,9 +1,11 @@
 """Finds bindings that would have no effect.
 
-The rule: a binding must supply a value to the experiment, unless it did until a later statement in another source
-displaced it. So a file may swap the optimizer that its include configured, but may not configure one that it does not
-use. Each file is one source, and so are all `--gin_bindings` together. A file that it includes cannot
-displace a file's own statement: that is a setting written above the `include` that undoes it.
+Every binding must supply a value to the experiment. The exception is a binding that was in use until a later statement
+from another source displaced it. So a file may replace the optimizer that an included file configured, but may not
+configure an optimizer that it does not use. Each file is one source, and all `--gin_bindings` together are another.
+
+An included file does not count as displacing a statement of the file that includes it. That case is reported, because
+it means that a setting was written above an `include` that undoes it.
 """
 
 import functools
@@ -22,9 +24,11 @@ def problems(
     follow: Callable[[Sequence[Binding]], Graph],
     suspects: Collection[Binding] | None = None,
 ) -> list[str]:
-    """Returns a message for each of `bindings` that breaks the rule. `follow` builds the graph of some of them.
+    """Returns an error message for each of `bindings` that breaks the rule in this module's docstring.
 
-    Given `suspects`, only those are judged.
+    Args:
+        follow: Builds the `Graph` of a prefix of `bindings`.
+        suspects: If given, only these bindings are checked.
     """
     graph_of_first = functools.cache(lambda count: follow(bindings[:count]))
     graph = graph_of_first(len(bindings))

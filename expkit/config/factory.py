@@ -1,4 +1,4 @@
-"""A reference from a gin file, ready to be called."""
+"""`Factory`, the callable that a reference in a gin file becomes."""
 
 import dataclasses
 import inspect
@@ -14,9 +14,11 @@ from expkit.registry import Component
 
 @dataclasses.dataclass
 class Argument:
-    """One parameter's value, macros expanded and references made factories.
+    """The value of one parameter, with macros expanded and references replaced by factories.
 
-    Without a `binding` it is the default. A bound value `is_default` if it only spells that out.
+    Attributes:
+        binding: The binding that supplies the value, or None if the parameter's default is used.
+        is_default: Whether the value equals the default, even if a binding sets it explicitly.
     """
 
     value: Any
@@ -28,8 +30,8 @@ class Argument:
 class Factory:
     """Calls a component with the values bound to it.
 
-    Unlike a gin reference, it keeps the scope that it was written in, however late it is called, and it refuses a
-    caller's argument that would silently replace a bound value.
+    Unlike a gin reference, it always runs in the scope in which it was written, whenever it is called. It also raises
+    `UsageError` if the caller passes an argument that would override a bound value.
     """
 
     component: Component
@@ -80,7 +82,7 @@ class Factory:
         return Key(self.scope, self.component.selector, name)
 
     def walk(self, seen: set["Factory"] | None = None) -> Iterator["Factory"]:
-        """Yields this factory and, once each, all that its arguments lead to."""
+        """Yields this factory and every factory that is reachable through its arguments, once each."""
         seen = set() if seen is None else seen
         if self not in seen:
             seen.add(self)

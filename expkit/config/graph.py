@@ -1,4 +1,4 @@
-"""Follows references from the root to find what a list of bindings builds, and which bindings take part."""
+"""Follows references from the root component, to find which factories a config builds and which bindings it uses."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,10 +20,13 @@ class Graph:
 
     Attributes:
         root: The factory of the root component.
-        ambient: Factories for plain gin configurables that are bound but never referred to: Python code calls them.
+        ambient: Factories for plain gin configurables that have bindings but no references, because Python code calls
+            them directly.
         used: The bindings that supply some value.
-        outranked: For a binding that a sibling parameter overrides, that sibling's binding.
-        problems: What makes the config invalid. They are not raised, since unfinished configs are followed too.
+        outranked: Maps a binding that is overridden by a sibling parameter (see `OverriddenBy`) to that sibling's
+            binding.
+        problems: Error messages about the config. They are collected and not raised, because graphs are also built for
+            incomplete configs.
     """
 
     def __init__(self, root: Component, bindings: Sequence[Binding], components: Mapping[str, Component]) -> None:
@@ -78,7 +81,7 @@ class Graph:
         return next((self.latest[candidate] for candidate in keys if candidate in self.latest), None)
 
     def _default(self, leaf: Any, scope: str) -> Any:
-        """A registered component as a default stands for a reference to it, so that its bindings apply."""
+        """Resolves a default value. A registered component becomes a reference to it, so that its bindings apply."""
         if isinstance(leaf, Path):
             return absolute(leaf)
         component = self._named.get(id(leaf))

@@ -1,4 +1,4 @@
-"""Completes the selectors in a config, and rejects names that nothing has."""
+"""Expands the selectors in a config to their full names, and rejects unknown components and parameters."""
 
 from collections.abc import Mapping
 

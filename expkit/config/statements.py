@@ -1,4 +1,4 @@
-"""What gin text says, as plain data, and the way back to text."""
+"""Gin statements as plain data, and their conversion back to gin text."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """Where a statement stands. All `--gin_bindings` together count as one source, whose `file` is None.
+    """The location of a statement. All `--gin_bindings` together count as one source, whose `file` is None.
 
     `included_by` lists the sources whose `include` lines led to `file`.
     """
@@ -62,7 +62,7 @@ class Macro:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Binding:
-    """`key = value`. Two bindings are the same only if they are one statement."""
+    """`key = value`. Bindings compare by identity, so two statements with the same text are distinct."""
 
     key: Key
     value: Any
@@ -71,7 +71,7 @@ class Binding:
 
 @dataclasses.dataclass(frozen=True)
 class Import:
-    """`import module`. A stored config also says in which `folder` the module was found."""
+    """`import module`. A stored config also records the `folder` in which the module was found."""
 
     module: str
     origin: Origin
@@ -80,7 +80,7 @@ class Import:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A whole request with its includes expanded, in the order in which later bindings win."""
+    """All statements from the gin files and `--gin_bindings`, in order, with includes expanded. Later bindings win."""
 
     first_file: Path | None
     imports: list[Import]

@@ -32,7 +32,7 @@ def read(files: Sequence[str | Path], bindings: Sequence[str] = ()) -> Source:
 
 
 def find(name: str, asked_at: Origin | None) -> Path:
-    """Looks for a gin file beside the file that includes it, in the working directory, then among the shipped."""
+    """Finds a gin file next to the including file, then in the working directory, then among the shipped configs."""
     including = asked_at.file if asked_at else None
     folders = [*([including.parent] if including else []), Path.cwd(), SHIPPED]
     candidates = list(dict.fromkeys(folder / os.path.expanduser(name) for folder in folders))  # noqa: PTH111
@@ -57,7 +57,7 @@ class _Reader:
         try:
             if path.stat().st_size > MOST_BYTES:
                 raise UsageError(f"{path}: a gin file may have {MOST_BYTES:,} bytes at most.")
-            # Bytes that are not UTF-8 do no harm in a comment; in a value the parser refuses them.
+            # Invalid UTF-8 is harmless in a comment, and the parser rejects it in a value.
             text = path.read_text("utf-8-sig", errors="surrogateescape")
         except OSError as error:
             raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
@@ -108,7 +108,7 @@ class _Delegate(config_parser.ParserDelegate):
 
 
 class _Parser(config_parser.ConfigParser):
-    """Refuses two things that gin drops in silence: the sign of `-%MACRO`, and a repeated dict key."""
+    """Rejects two things that gin silently drops: the sign of `-%MACRO`, and a repeated dict key."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text, _Delegate())

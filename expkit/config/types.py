@@ -1,4 +1,4 @@
-"""Checks a bound value against its parameter's annotation, and converts what is only spelt differently."""
+"""Checks a bound value against its parameter's annotation, and converts equivalent forms, such as 1e3 to 1000."""
 
 import collections.abc
 import contextlib
@@ -23,7 +23,7 @@ _UNIONS = (typing.Union, types.UnionType)
 
 
 class Mismatch(Exception):
-    """Completes the sentence "<parameter> ..."."""
+    """A value does not match its annotation. The message is written to follow the parameter's name."""
 
 
 def marker(parameter: inspect.Parameter, kind: type[M]) -> M | None:
@@ -34,10 +34,11 @@ def marker(parameter: inspect.Parameter, kind: type[M]) -> M | None:
 
 
 def convert_argument(value: Any, parameter: inspect.Parameter) -> tuple[Any, bool]:
-    """Returns `value` as the parameter takes it and whether that is its default, or raises Mismatch.
+    """Returns `value` converted for `parameter`, and whether it equals the default. Raises `Mismatch` if it is invalid.
 
-    A default that is spelt out arrives exactly as the signature has it, even if the annotation does not admit it, as
-    in `name: str = None`. So a stored config makes the same calls as the one that it came from.
+    A value that equals the default is returned exactly as the signature has it, even if the annotation does not allow
+    it, as in `name: str = None`. A stored config, which lists the defaults explicitly, therefore makes the same calls
+    as the original config.
     """
     default = map_leaves(lambda leaf: absolute(leaf) if isinstance(leaf, Path) else leaf, parameter.default)
     if not _is_same(value, default):
@@ -51,7 +52,7 @@ def convert_argument(value: Any, parameter: inspect.Parameter) -> tuple[Any, boo
 
 
 def absolute(path: str | Path) -> Path:
-    # Not `resolve`: a link is often a stable name for data that moves.
+    # Symlinks are not resolved, because a link is often a stable name for data that moves.
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
@@ -64,7 +65,7 @@ def _is_same(value: Any, default: Any) -> bool:
 
 
 def _convert_for(value: Any, parameter: inspect.Parameter) -> Any:
-    """Without an annotation, the default's type guides the conversion and nothing is refused."""
+    """Converts `value`. Without an annotation, the default's type guides the conversion and no value is rejected."""
     guide = Path if isinstance(parameter.default, Path) else type(parameter.default)
     if parameter.annotation is Any and guide in (int, float, Path):
         try:
@@ -88,7 +89,7 @@ def _convert(value: Any, annotation: Any) -> Any:
     if origin in _UNIONS:
         value = _convert_union(value, args, wrong)
     elif isinstance(value, Factory) and value.evaluate:
-        return value  # Only the call can tell.
+        return value  # The type of the result is unknown until it is called.
     elif origin is Literal:
         if not any(type(value) is type(choice) and value == choice for choice in args):
             raise Mismatch(f"{wrong}{suggest(str(value), map(str, args))}")
@@ -126,13 +127,13 @@ def _convert_item(value: Any, annotation: Any) -> Any:
 
 def _convert_union(value: Any, options: tuple[Any, ...], wrong: Mismatch) -> Any:
     errors = []
-    # `int | float` must leave 1.0 alone: it may mean "all of it" where 1 means "one".
+    # The value's own type goes first: `int | float` must keep 1.0 a float, as it may mean "all" where 1 means "one".
     for option in sorted(options, key=lambda option: not (type(value) is _unwrap(option)[0] is not str)):
         try:
             return _convert(value, option)
         except Mismatch as error:
             errors.append(error)
-    # An error about an item, a spelling or parentheses says more than the list of options does.
+    # An error about an item, a misspelling or parentheses is more informative than the list of options.
     raise next((error for error in errors if not str(error).endswith(f", not {render(value)}.")), wrong)
 
 
