@@ -1,1 +1,1 @@
-"""One package per method. Each uses only what a user's own file could use."""
+"""The shipped methods, one package each. They use only what is also available to a user's own code."""

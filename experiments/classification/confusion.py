@@ -10,12 +10,14 @@ import numpy as np
 MOST_CLASSES = 25
 _LONGEST_NAME = 28
 
-Pairs = Mapping[tuple[int, int], int]  # Examples by label and prediction, which is -1 where there was none.
+# The number of examples for each (label, prediction). A prediction of -1 means that there was no valid one.
+Pairs = Mapping[tuple[int, int], int]
 
 
 def draw(pairs: Pairs, class_names: Sequence[str]) -> bytes:
     """Returns a PNG with a row for each label. Cells hold counts and are shaded by their share of the row."""
-    # Here, since it takes a second to import. Not pyplot, which would change a notebook's own figures.
+    # Matplotlib is imported here because that takes a second. pyplot is avoided because it would affect a notebook's
+    # own figures.
     from matplotlib import style
     from matplotlib.figure import Figure
 
@@ -50,9 +52,10 @@ def draw(pairs: Pairs, class_names: Sequence[str]) -> bytes:
 
 
 def condense(pairs: Pairs, classes: int) -> tuple[np.ndarray, list[int]]:
-    """Returns the counts to draw, and the classes that they are for: all, or those in the commonest confusions.
+    """Returns the matrix to draw and the indices of its classes.
 
-    Predictions of anything else are in one more column, so each row still adds up to its class's support.
+    If there are more than `MOST_CLASSES`, the classes in the most frequent confusions are kept. Predictions of any
+    other class go in an extra column, so each row still adds up to its class's support.
     """
     errors = collections.Counter({pair: count for pair, count in sorted(pairs.items()) if pair[0] != pair[1]})
     confused = [index for pair, _ in errors.most_common() for index in pair if index >= 0]
@@ -67,7 +70,7 @@ def condense(pairs: Pairs, classes: int) -> tuple[np.ndarray, list[int]]:
 
 
 def _legible(names: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Returns names short enough to draw, and installed fonts for them. A character that none has is escaped."""
+    """Returns the names shortened for drawing, and installed fonts that cover them. Other characters are escaped."""
     from matplotlib import font_manager
 
     half = _LONGEST_NAME // 2
@@ -77,7 +80,8 @@ def _legible(names: Sequence[str]) -> tuple[list[str], list[str]]:
     }
     lacking = set("".join(names))
     fonts: list[str] = []
-    # Matplotlib's last resort has a placeholder for every character, and its "cm" fonts hold symbols in odd places.
+    # Two kinds of font are skipped: "Last Resort" has a placeholder for every character, and the "cm" fonts map code
+    # points to unrelated symbols.
     for family in ["DejaVu Sans", *sorted(name for name in installed if not name.startswith(("Last Resort", "cm")))]:
         known = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family]))).get_charmap()
         found = {character for character in lacking if ord(character) in known}

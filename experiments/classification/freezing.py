@@ -1,4 +1,4 @@
-"""Keeps the first part of an encoder as it is."""
+"""Freezes the first layers of an encoder."""
 
 import re
 
@@ -13,7 +13,7 @@ _BLOCK = re.compile(r"stem_|(?:group|block)(\d+)[a-z]?_")
 def freeze(encoder: keras.Layer, last: int | str) -> None:
     """Freezes the layers up to and including `last`: a block's number (0 is the stem), a layer's name, or 'all'.
 
-    Keras runs frozen batch normalisation on its stored statistics, and leaves them alone.
+    In Keras, frozen batch normalisation uses its moving statistics and does not update them.
     """
     if last == "all":
         encoder.trainable = False

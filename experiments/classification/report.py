@@ -1,4 +1,4 @@
-"""Per-class figures and the confusion matrix."""
+"""Per-class metrics and the confusion matrix."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,8 @@ from expkit.export.spreadsheet import as_text, csv_file
 class ClassReport(Metric):
     """Precision, recall, F1 and support of each class, and their means, as scikit-learn defines them.
 
-    A ratio with nothing to divide by is 0. Macro means run over the classes that occur as a label or as a prediction,
-    and balanced accuracy over those that occur as a label. A `class_id` of -1 is a miss that counts against no class's
+    A ratio with a zero denominator is 0. Macro averages cover the classes that occur as a label or as a prediction, and
+    balanced accuracy covers those that occur as a label. A `class_id` of -1 is a miss that does not affect any class's
     precision.
     """
 
@@ -50,7 +50,7 @@ class ClassReport(Metric):
         }
 
     def _per_class(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Returns the figures, each [classes], and which classes occur."""
+        """Returns the metrics, each [classes], and a mask of the classes that occur as a label or a prediction."""
         hits, support, predicted = np.zeros((3, len(self._names)), np.int64)
         for (label, guess), count in self._pairs.items():
             support[label] += count

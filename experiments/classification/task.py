@@ -34,22 +34,26 @@ _BelowOne = Annotated[float, Range(at_least=0, below=1)]
 
 @register("task", "classification")
 class Classification(ImageTask):
-    """Gives each image one class, learning from scratch or from trained weights.
+    """Single-label image classification, from scratch or from pretrained weights.
 
     Args:
-        encoder: From images to features [batch, width].
-        pretrained: A `Pretrained`, which supplies the encoder and its first weights.
-        freeze: Keeps the encoder as it starts, normalisation statistics included, up to and including: a block by its
-            number (0 is the stem), a layer by its name, or 'all'.
-        augment: A `Views`, or None for no augmentation.
-        image_size: One side or (height, width). None takes that of the pretrained network, or else the data's own.
-        central_fraction: Evaluation and the export see this much of each side. 'simclr' is SimCLR's rule: 0.875, or 1
-            up to 32 pixels.
-        dropout: On the features, before the classifier.
-        classifier: How it starts: at random, at zero, or as the classifier of the parent run.
-        label_smoothing: This much of each target is spread evenly over all classes.
-        class_weights: Multiply each example's loss. Either by class name, where others weigh 1, or the data set whose
-            classes are to weigh the same in total.
+        encoder: A model that maps images to features [batch, width]. It is ignored if `pretrained` is set.
+        pretrained: A `Pretrained`, such as `@model.timm_resnet` or `@model.from_run`, which supplies the encoder and
+            its initial weights.
+        freeze: The last part of the encoder to freeze: a block number (0 is the stem), a layer name, or 'all'. All
+            earlier layers are frozen too, including their moving statistics.
+        augment: The training augmentation, a `Views`, or None for no augmentation.
+        image_size: The model's input size, as one side or (height, width). None uses the pretrained network's size, or
+            else the size of the data's images.
+        central_fraction: The fraction of each side that the central crop keeps in evaluation and in the export.
+            'simclr' means 0.875, or 1 for inputs of up to 32 pixels.
+        dropout: The dropout rate on the features, before the classifier.
+        classifier: How the final dense layer is initialised: randomly, with zeros, or from the classifier of the run in
+            `@model.from_run`.
+        classifier_bias: Whether the final dense layer has a bias.
+        label_smoothing: The fraction of each target's probability that is spread evenly over all classes.
+        class_weights: Weights that multiply each example's loss. Give either a dict by class name, in which omitted
+            classes have weight 1, or a data set, whose classes are then weighted by their inverse frequency.
     """
 
     selector = "task.classification"
@@ -86,7 +90,7 @@ class Classification(ImageTask):
         """Returns a model from float images to `features` and `logits`, both float32."""
         self._data, self._class_names = data, _class_names(data)
         if isinstance(self._class_weights, Mapping):
-            weighting.by_name(self._class_weights, self._class_names)  # For its errors, before any tracing.
+            weighting.by_name(self._class_weights, self._class_names)  # Validates the weights before any tracing.
         image = self.image_input(data, self._pretrained.size if self._pretrained else None)
         encoder = (self._pretrained.build if self._pretrained else self._encoder)(image.shape[1:])
         self.stages = [self.encode(encoder, image)]
@@ -116,7 +120,7 @@ class Classification(ImageTask):
         targets = tf.one_hot(labels, classes) * (1 - self._label_smoothing) + self._label_smoothing / classes
         losses = tf.nn.softmax_cross_entropy_with_logits(targets, logits)
         if self._class_weights:
-            # Dividing by the batch's total weight would make the result depend on how replicas share the batch.
+            # The sum is not divided by the batch's total weight, which would depend on how replicas split the batch.
             losses *= tf.gather(tf.constant(self._weights, tf.float32), labels)
         return tf.reduce_mean(losses), {"accuracy": accuracy(logits, labels)}
 
@@ -134,7 +138,7 @@ class Classification(ImageTask):
 
     @functools.cached_property
     def _weights(self) -> list[float]:
-        """Only the loss asks, so evaluation and export need no training data."""
+        """The class weights. Only the loss reads them, so evaluation and export need no training data."""
         assert self._class_weights
         if isinstance(self._class_weights, Mapping):
             return weighting.by_name(self._class_weights, self._class_names)

@@ -15,7 +15,7 @@ _KEY = "task.classification.class_weights"
 
 
 def by_name(weights: Mapping[str, float], class_names: Sequence[str]) -> list[float]:
-    """Classes that `weights` does not name weigh 1."""
+    """Returns a weight for each class. Classes that are not in `weights` get 1."""
     if unknown := sorted(weights.keys() - class_names):
         hint = suggest(unknown[0], class_names) or f" The first classes are {', '.join(map(repr, class_names[:10]))}."
         raise UsageError(f"{_KEY} names {unknown[0]!r}, which is not a class.{hint}")
@@ -26,7 +26,7 @@ def by_name(weights: Mapping[str, float], class_names: Sequence[str]) -> list[fl
 
 
 def balancing(source: Source, class_names: Sequence[str]) -> list[float]:
-    """Returns examples / (classes × count), as scikit-learn's 'balanced' does. A class with no example weighs 1."""
+    """Returns examples / (classes × count), like scikit-learn's 'balanced'. A class without examples gets 1."""
     if not isinstance(source, Source) or source.info.class_names != tuple(class_names):
         raise UsageError(f"{_KEY} must be weights by name, or one labelled split with the training data's classes.")
     with reading(source):

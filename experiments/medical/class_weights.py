@@ -23,7 +23,10 @@ _Pairs = Sequence[Sequence[float]]
 def weigh(
     outputs: Sequence[Output], losses: Mapping[str, Loss], setting: ClassWeights, file: Mapping[str, _Pairs | None]
 ) -> dict[str, list[float]]:
-    """Gives each loss its weights, and returns them. `file` serves the outputs that `setting` leaves out."""
+    """Sets the class weights of each output's loss, and returns the weights that were applied, by output.
+
+    Outputs that `setting` does not cover take their weights from `file`, the contents of class_weights.json.
+    """
     categorical = {output.name: output for output in outputs if output.classes}
     chosen: Mapping[str, Choice] = dict.fromkeys(categorical, setting) if isinstance(setting, str) else setting or {}
     require_known(chosen, categorical, f"{_SETTING} is for classes and masks")
@@ -60,7 +63,7 @@ def _configured(output: Output, choice: Choice) -> list[float] | None:
 
 def _by_output(file: Mapping[str, _Pairs | None], outputs: Sequence[Output]) -> dict[str, _Pairs]:
     entries = {column: pairs for column, pairs in file.items() if pairs is not None}
-    if len(entries) == len(outputs) == 1:  # A lone label is stored as 'label', whatever its column was called.
+    if len(entries) == len(outputs) == 1:  # A single label is stored as 'label', whatever its column's name.
         return {outputs[0].name: next(iter(entries.values()))}
     require_known(entries, [output.name for output in outputs], f"{_FILE} (which {_SETTING} can override)")
     return entries
@@ -70,7 +73,7 @@ def _from_file(output: Output, pairs: _Pairs) -> list[float]:
     weights = {value: weight for value, weight in pairs if value != MISSING}
     if not output.one_hot and set(output.classes) <= set(weights):
         return [weights[value] for value in output.classes]
-    # One-hot labels have lost the table's values, and keep only their order.
+    # One-hot labels do not record the original class values, so the weights are matched by order.
     if len(weights) == output.width and (output.one_hot or list(weights) == list(range(output.width))):
         return list(weights.values())
     raise UsageError(f"{_FILE} has weights for the classes {[f'{value:g}' for value in weights]}, not for {output}.")

@@ -1,6 +1,6 @@
 """Writes a small data set in the layout that medical.gin reads: python -m expkit.experiments.medical.example FOLDER
 
-The image is real: the stained colon tissue that scikit-image ships. The rest is synthetic. Its 64 tiles stand for
+The image is real: the stained colon tissue that scikit-image ships. The rest is synthetic. Its 64 tiles serve as
 subjects, the masks come from thresholding the brown DAB stain, and the class says whether a tile is mostly stained.
 """
 
@@ -15,7 +15,7 @@ import numpy.typing as npt
 from PIL import Image
 
 _TILE, _PATCH = 64, 32
-# By row of tiles, so that few patches have a neighbour in another split.
+# The split of each row of tiles. Splitting by rows leaves few patches with a neighbour in another split.
 _SPLITS = ("train", "train", "validation", "train", "train", "train", "test", "test")
 _UNLABELLED_EVERY = 7
 
@@ -27,7 +27,7 @@ def write_file(
     labels: Mapping[str, npt.ArrayLike],
     one_hot: Collection[str] = (),
 ) -> None:
-    """Writes one example, with those attributes that expkit reads. `one_hot` names the labels that are."""
+    """Writes one example with the HDF5 attributes that expkit reads. `one_hot` names the labels that are one-hot."""
     import h5py
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ def write_file(
 def write(folder: Path) -> None:
     from skimage import color, filters
 
-    # Not through skimage.data, which would download a file that it missed.
+    # skimage.data is avoided because it would download the file if it were missing.
     with (importlib.resources.files("skimage") / "data/ihc.png").open("rb") as file:
         pixels = np.asarray(Image.open(file).convert("RGB"))
     stain = filters.gaussian(color.rgb2hed(pixels)[..., 2], sigma=2)
@@ -67,7 +67,7 @@ def write(folder: Path) -> None:
 
 
 def main(arguments: list[str]) -> str | None:
-    """Returns a complaint, if there is one."""
+    """Returns an error message, or None on success."""
     if len(arguments) != 1 or arguments[0].startswith("-"):
         return __doc__
     folder = Path(arguments[0])

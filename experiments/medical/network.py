@@ -1,4 +1,4 @@
-"""Joins any inputs to a network, and gives it one head per output."""
+"""Builds the default medical model: networks for the inputs, and one head for each output."""
 
 import collections
 import functools
@@ -20,8 +20,9 @@ _SMALL_RESNET = functools.partial(resnet, depth=18, width_multiplier=0.25)
 def assemble(network: Callable[..., Any] | None, shapes: Mapping[str, Shape], outputs: Sequence[Output]) -> keras.Model:
     """Returns a model from inputs by name to float32 outputs by name.
 
-    Images of one size are stacked as channels, and each size has a network of its own. A mask or an image is read from
-    the maps of its size. Other outputs are read from all networks' features and all inputs that are plain numbers.
+    Images of the same size are stacked as channels, and each size gets its own network. The head of a mask or image
+    output reads the feature maps of its size. The other heads read the features of all networks, concatenated with all
+    scalar and vector inputs.
     """
     inputs = {name: keras.Input(shape, name=name) for name, shape in shapes.items()}
     images, features, maps = collections.defaultdict(list), [], {}

@@ -1,4 +1,4 @@
-"""Decides from the data what each label is, and brings it to the form that losses and scores take."""
+"""Infers the kind of each label from the data, and converts labels to the format that losses and scores take."""
 
 import dataclasses
 import re
@@ -14,7 +14,7 @@ from expkit.errors import UsageError, suggest
 Kind = Literal["class", "mask", "survival", "values"]
 Shape = tuple[int, ...]
 
-# More whole values than this may as well be ages or grey levels.
+# A label with more distinct integer values than this is not assumed to hold classes: it could be ages or grey levels.
 _MOST_EVIDENT_CLASSES = 20
 
 
@@ -23,11 +23,11 @@ class Output:
     """One label, and the model's output of the same name.
 
     Attributes:
-        space: The sides of a mask or an image; otherwise empty.
-        width: The last axis of the model's output.
-        classes: What stands for each class in the files: its value, or if one-hot its index.
-        counts: Of each class in the training split.
-        missing: Whether the training split lacks any of these labels.
+        space: The spatial shape of a mask or an image. Empty for other outputs.
+        width: The size of the last axis of the model's output.
+        classes: How each class is represented in the files: by its value, or by its index if the label is one-hot.
+        counts: The number of examples, or mask positions, of each class in the training split.
+        missing: Whether this label is missing anywhere in the training split.
     """
 
     name: str
@@ -48,7 +48,7 @@ class Output:
         return (*self.space, self.width)
 
     def target(self, stored: tf.Tensor) -> tf.Tensor:
-        """Returns a batch of labels as `Loss.kinds` describes them. A class that is not known becomes all zeros."""
+        """Converts a batch of stored labels to the format that `Loss` describes. An unknown class becomes all zeros."""
         if self.one_hot or self.kind == "survival":
             return stored
         if not self.classes:
@@ -58,7 +58,7 @@ class Output:
         return tf.where(tf.equal(values, MISSING), float(MISSING), one_hot)
 
     def labelled(self, target: tf.Tensor) -> tf.Tensor:
-        """Returns float32 [batch]: 1 for an example that has a label, or part of a mask."""
+        """Returns float32 [batch]: 1 for an example that has this label, even if only for part of a mask."""
         known = tf.reduce_all if self.kind == "survival" else tf.reduce_any
         return tf.cast(known(tf.not_equal(target, MISSING), list(range(1, target.shape.rank))), tf.float32)
 
@@ -99,7 +99,7 @@ def require_known(names: Collection[str], known: Collection[str], setting: str) 
 
 
 def identifier(name: str) -> str:
-    """Returns `name` as TensorFlow accepts it for a layer or an argument."""
+    """Converts `name` to a form that TensorFlow accepts as the name of a layer or an argument."""
     plain = re.sub(r"[^A-Za-z0-9_]", "_", name)
     return plain if plain[0].isalpha() else f"x{plain}"
 

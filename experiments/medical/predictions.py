@@ -21,9 +21,9 @@ _DIFFERING = "differs"
 
 
 class Predictions(Metric):
-    """Stores patches.csv and subjects.csv, and refuses examples that would make the scores wrong.
+    """Writes patches.csv and subjects.csv. Raises `UsageError` for a repeated file or a class that the model lacks.
 
-    A subject's prediction is the mean over its patches, and its mask is all its patches together.
+    A subject's prediction is the mean over its patches. Its mask statistics are pooled over all of its patches.
     """
 
     def __init__(self, outputs: Sequence[Output]) -> None:
@@ -36,7 +36,7 @@ class Predictions(Metric):
         self.inputs = ("file", "subject", *parts)
 
     def measure(self, targets: Mapping[str, tf.Tensor], predictions: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """Returns the inputs other than `file` and `subject`."""
+        """Returns the results that `update` reads, except for `file` and `subject`."""
         results: dict[str, tf.Tensor] = {}
         for output in self._outputs:
             target, prediction = targets[output.name], predictions[output.name]
@@ -98,7 +98,8 @@ class Masks(Metric):
             classes = np.array(output.classes, np.result_type(*map(np.min_scalar_type, output.classes)))
             for file, mask in zip(results["file"], results[key], strict=True):
                 np.save(member := io.BytesIO(), classes[mask])
-                name = zipfile.ZipInfo(f"{text_of(file)}/{output.name}.npy")  # Undated, so that it repeats.
+                # A ZipInfo has a fixed date, which makes the archive reproducible.
+                name = zipfile.ZipInfo(f"{text_of(file)}/{output.name}.npy")
                 self._archive.writestr(name, member.getvalue(), zipfile.ZIP_DEFLATED)
 
     def result(self) -> dict[str, float]:

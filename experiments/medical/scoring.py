@@ -13,7 +13,7 @@ from expkit.losses import Loss
 
 
 class Labelled(Scored):
-    """Keeps examples without a label from a score, whose figures it names `<output>_<figure>`."""
+    """Computes a score over the labelled examples only, and reports it as `<output>_<score>`."""
 
     def __init__(self, score: Score, output: Output) -> None:
         super().__init__(score, f"{output.name}_")
@@ -32,7 +32,7 @@ class Labelled(Scored):
 
 
 class LossScore(Score):
-    """A loss and the count of examples behind it. One that spans its batch takes the whole set as one batch."""
+    """Reports a loss and the number of labelled examples. With `Loss.spans_batch`, the whole set is one batch."""
 
     name = "loss"
 

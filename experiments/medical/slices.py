@@ -14,7 +14,10 @@ _SHOWN = 8
 
 
 def fullest_slices(target: tf.Tensor, *others: tf.Tensor) -> list[tf.Tensor]:
-    """Cuts volumes across their last axis where the one-hot `target` has most foreground, or else in the middle."""
+    """Slices volumes along their last spatial axis where the one-hot `target` has the most foreground.
+
+    Without foreground, the middle slice is taken. 2D images are returned unchanged.
+    """
     if target.shape.rank == 4:
         return [target, *others]
     foreground = tf.reduce_sum(tf.nn.relu(target[..., 1:]), axis=[1, 2, 4])
@@ -23,7 +26,7 @@ def fullest_slices(target: tf.Tensor, *others: tf.Tensor) -> list[tf.Tensor]:
 
 
 def grey(image: tf.Tensor) -> tf.Tensor:
-    """Returns the first channel, of a volume's middle slice, stretched to [0, 1]: [batch, height, width, 1]."""
+    """Returns the first channel, scaled to [0, 1], as [batch, height, width, 1]. A volume gives its middle slice."""
     plane = (image[:, :, :, image.shape[3] // 2] if image.shape.rank == 5 else image)[..., :1]
     plane -= tf.reduce_min(plane, axis=[1, 2], keepdims=True)
     return tf.math.divide_no_nan(plane, tf.reduce_max(plane, axis=[1, 2], keepdims=True))

@@ -47,22 +47,26 @@ _SCORES: dict[Kind, Sequence[Callable[[], Score]]] = {
 
 @register("task", "medical")
 class Medical(Task):
-    """Predicts the classes, masks, survival and values that HDF5 files hold, from their images or volumes.
+    """Predicts classes, masks, survival and continuous values from the images or volumes in HDF5 files.
 
-    The dicts among the settings are by output, and those that they leave out get what suits their kind.
+    Each label in the files is one output of the model. Settings that are dicts are keyed by the output's name, and an
+    output that is left out gets the default for its kind.
 
     Args:
-        network: From the stacked images to features, maps, or a dict of both; the heads are added. None takes a small
-            U-Net for masks and otherwise a small ResNet-18.
-        model: A whole model instead. It is called with two dicts, the shapes of the inputs and of the outputs, and
-            must map a dict of inputs to a dict of outputs: logits, for classes and masks.
-        augment: Changes an example's images and masks alike.
-        kinds: What a label is, where the data does not show it or misleads.
-        losses: A `@loss` for an output.
-        loss_weights: Multiply the outputs' losses in their sum. The default is 1.
-        class_weights: 'balanced', 'none', or by output one of those or a list. None takes class_weights.json.
-        metrics: A list of `@metric`s for an output.
-        store_masks: Store each predicted mask with the result of an evaluation.
+        network: The backbone, which maps the stacked images to features, feature maps, or a dict with `features` and
+            `maps`. The task adds the heads. None uses a small U-Net for mask and image outputs, and otherwise a small
+            ResNet-18.
+        model: A complete model, to use instead of `network`. It is called with two dicts, the shapes of the inputs and
+            of the outputs. The model must map a dict of inputs to a dict of outputs, with logits for classes and masks.
+        augment: An augmentation that transforms an example's images and masks together.
+        kinds: The kind of each label, 'class', 'mask', 'survival' or 'values', where it cannot be inferred from the
+            data or is inferred wrongly.
+        losses: The `@loss` for each output.
+        loss_weights: The weight of each output's loss in the total loss. The default is 1.
+        class_weights: 'balanced', 'none', or a dict that gives each output one of those or a list of weights. None uses
+            the data's class_weights.json.
+        metrics: A list of `@metric` references for each output.
+        store_masks: Whether to store every predicted mask with the result of an evaluation, in masks.npz.
     """
 
     def __init__(
@@ -102,7 +106,7 @@ class Medical(Task):
         }
         self._scores = {output.name: self._make_scores(output) for output in self._outputs}
         self._weighed = weigh(self._outputs, self._losses, self._class_weights, data.facts["class_weights"])
-        # A mean over the labelled examples of a batch is not the mean of such means over its parts.
+        # With missing labels, the mean over a batch's labelled examples is not the mean of its micro-batches' means.
         self.loss_spans_batch = any(out.missing or self._losses[out.name].spans_batch for out in self._outputs)
         if self._model:
             return self._model(dict(self._shapes), {output.name: output.shape for output in self._outputs})
@@ -146,7 +150,7 @@ class Medical(Task):
         ]
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
-        """Adds each set's `loss`: the weighted sum over the outputs of which it has labels."""
+        """Adds each set's `loss`: the weighted sum of the losses of the outputs that have labels in that set."""
         totals = {}
         for name in sorted({key.partition("/")[0] for key in scores}):
             terms = [
@@ -217,7 +221,7 @@ class Medical(Task):
             {out.name: targets[out.name] for out in self._outputs if out.kind == "values" and out.space},
             random,
         )
-        # Padding is background, but must not give labels to an example that lacks them.
+        # Padding becomes background, except in examples with missing labels, where it is marked as missing too.
         for name, mask in masks.items():
             lacking = tf.reduce_any(targets[name] < 0, list(range(1, mask.shape.rank)), keepdims=True)
             padding = tf.where(lacking, float(MISSING), tf.one_hot(0, mask.shape[-1]))
@@ -234,7 +238,7 @@ class Medical(Task):
         if given != expected:
             raise UsageError(f"task.medical.model must give a dict with the shapes {expected}, and gives {given}.")
         for output in self._outputs:
-            # Keras notes on the result of a softmax or a sigmoid what went into it.
+            # Keras sets this attribute on the output of a softmax or a sigmoid.
             if output.classes and hasattr(predictions[output.name], "_keras_logits"):
                 raise UsageError(
                     f"task.medical.model must give logits for {output.name!r}. Remove its last activation."

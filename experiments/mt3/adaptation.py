@@ -8,13 +8,13 @@ from expkit.experiments.mt3.objective import byol_loss
 
 Weights = list[tf.Tensor]  # One for each of a model's trainable variables.
 
-# The loop scales only the outer loss. A fixed factor keeps these gradients clear of float16's underflow, and leaves
-# room for entries of up to 500, where meta-training clips whole tensors to a norm of 10.
+# The training loop applies loss scaling only to the outer loss. This fixed scale keeps the inner gradients from
+# underflowing in float16. It allows entries of up to about 500, and meta-training clips each tensor to a norm of 10.
 _FLOAT16_SCALE = 128.0
 
 
 def read(model: keras.Model) -> Weights:
-    """Returns the model's present weights. Gradients pass through them to the variables."""
+    """Returns the model's current weights as tensors. Gradients flow through them to the variables."""
     return [tf.convert_to_tensor(variable.value) for variable in model.trainable_variables]
 
 
@@ -36,13 +36,15 @@ def adapt(
 ) -> tuple[Weights, tf.Tensor]:
     """Takes one step of plain gradient descent on the BYOL loss, and returns the new weights and the targets used.
 
-    Weights on which that loss does not depend, the classifier's, come back as they are.
+    The classifier's weights do not affect that loss, and are returned unchanged.
 
     Args:
         views: All first views, then all second views.
-        targets: The projections of `views` to predict. None takes those of `weights`, from the same forward pass.
-        clip_norm: Limits the norm of each tensor of the gradient.
-        second_order: Let an outer tape differentiate the gradient. Otherwise it sees a constant step.
+        rate: The learning rate of the step.
+        targets: The projections of `views` to predict. None uses the projections from this step's own forward pass.
+        clip_norm: The maximum norm of each gradient tensor.
+        second_order: Whether an outer tape can differentiate through the gradient. Otherwise the gradient is treated as
+            a constant.
     """
     scale = _FLOAT16_SCALE if model.compute_dtype == "float16" else 1.0
     with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -71,7 +73,7 @@ def adapted_logits(
 
     def step(weights: Weights, targets: tf.Tensor | None) -> tuple[Weights, tf.Tensor, tf.Tensor]:
         weights, targets = adapt(model, weights, views, rate, targets=targets)
-        # Twice, since for a batch of one oneDNN falls back on a convolution that is many times slower.
+        # The image is duplicated because, for a batch of one, oneDNN falls back to a much slower convolution.
         return weights, targets, forward(model, weights, tf.stack([image, image]))["logits"][:1]
 
     weights, targets, first = step(weights, None)

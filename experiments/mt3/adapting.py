@@ -1,4 +1,4 @@
-"""What joint training and meta-training share: the network, the inputs, and evaluation with adaptation."""
+"""The base class of joint training and meta-training: their network, inputs, and evaluation with adaptation."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -22,9 +22,9 @@ log = logging.getLogger(__name__)
 
 
 class AdaptingTask(ImageTask):
-    """A classifier with BYOL heads, which adapts to each evaluation image. Write `training_inputs` and `loss`.
+    """A classifier with BYOL heads, which adapts to each evaluation image.
 
-    `Meta` describes the arguments.
+    A subclass implements `training_inputs` and `loss`. The arguments are described in `Meta`.
     """
 
     view_names = ("view_a", "view_b", "supervised")
@@ -87,9 +87,10 @@ class AdaptingTask(ImageTask):
         return {"image": self._resized(example["image"][None])[0], **label}
 
     def adaptation_views(self, image: tf.Tensor, rng: Random) -> tf.Tensor:
-        """Returns 2 × `adapt_pairs` views of one uint8 image of the model's size.
+        """Returns 2 × `adapt_pairs` views of one uint8 image of the model's input size.
 
-        They are keyed by its pixels and not by its place, so reordering or slicing a set changes no image's result.
+        The random streams are keyed by the image's pixels and not by its position, so reordering or slicing a set does
+        not change any image's result.
         """
         count = 2 * self._adapt_pairs
         streams = rng.at(fold(digest(image[None]), tf.range(count)))
@@ -97,20 +98,23 @@ class AdaptingTask(ImageTask):
         return tf.ensure_shape(views, [count, *image.shape])
 
     def logits_by_step(self, model: keras.Model, images: tf.Tensor, rng: Random) -> tf.Tensor:
-        """Returns [batch, adapt_steps + 1, classes] for uint8 images. Each starts from the model's weights."""
+        """Returns logits [batch, adapt_steps + 1, classes] for uint8 images: before adaptation and after each step.
+
+        Each image is adapted separately, starting from the model's weights.
+        """
         images = self._resized(images)
         unadapted = model(to_unit(images), training=False)["logits"][:, None]
         if not self._adapt_steps:
             return unadapted
         weights = adaptation.read(model)
 
-        # In a graph the body runs once, so each image gets the same stream of `rng`; eagerly it would not.
+        # The body is traced once, so every image uses the same key from `rng`. Eagerly, each call would advance it.
         @tf.function(autograph=False)
         def one(image: tf.Tensor) -> tf.Tensor:
             views = self.adaptation_views(image, rng)
             return adaptation.adapted_logits(model, weights, to_unit(image), views, self._adapt_rate, self._adapt_steps)
 
-        # Strictly one at a time: with iterations that overlap, TensorFlow with oneDNN has crashed here.
+        # Iterations must not overlap: with parallel iterations, TensorFlow with oneDNN can crash here.
         adapted = tf.map_fn(one, images, fn_output_signature=unadapted.dtype, parallel_iterations=1)
         return tf.concat([unadapted, adapted], axis=1)
 
@@ -149,7 +153,10 @@ class AdaptingTask(ImageTask):
         return [features, network.head(features, *self._head_widths, "projector")]
 
     def _augmented(self, images: tf.Tensor, own: Random, shared: Random) -> list[tf.Tensor]:
-        """Returns inputs for each of `view_names` from uint8 images. See `BatchAugment` for the streams."""
+        """Returns the model's input for each of `view_names`, from uint8 images.
+
+        `BatchAugment.__call__` describes the random streams `own` and `shared`.
+        """
         images = self._resized(images)
         first, second, supervised, noise = (own.fork() for _ in range(4))
         inputs = [self._pair_views.view(images, self._size, stream) for stream in (first, second)]

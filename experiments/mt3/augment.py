@@ -22,10 +22,11 @@ class Mt3Views(Views):
     """MT3's crop with bilinear resizing, vertical flip, colour jitter and greyscale, in that order.
 
     Args:
-        min_side: Of the crop, as a fraction of the image's. Its height is a uniformly drawn whole number of pixels, by
-            default 20 to 31 out of 32, and it has the image's proportions.
-        jitter_strength: Brightness shifts, and contrast and saturation scale, by up to 0.8 times this. Hue turns by
-            up to 0.2 times this.
+        min_side: The smallest side of a crop, as a fraction of the image's side. The crop keeps the image's aspect
+            ratio, and its height is a uniformly drawn number of pixels, by default 20 to 31 out of 32.
+        max_side: The largest side of a crop, as a fraction of the image's side.
+        jitter_strength: The strength s of the colour jitter. Brightness is shifted by up to ±0.8s, contrast and
+            saturation are scaled by up to 1 ± 0.8s, and hue is rotated by up to 0.2s of the circle.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Mt3Views(Views):
                 f"augment.mt3_views can change the colours of grey and RGB images, and these have {channels} "
                 "channels. Set its jitter_probability and greyscale_probability to 0."
             )
-        # Every stage takes its stream whether it runs or not, so that an ablation leaves the others' draws alone.
+        # Streams are forked for disabled stages too, so that disabling one does not change the others' random numbers.
         flips, jitters, greys = (random.fork() for _ in range(3))
         if self._vertical_flip_probability:
             planes = geometry.flip_up_down(planes, flips.bernoulli(self._vertical_flip_probability))
@@ -86,11 +87,13 @@ class Mt3Views(Views):
 
 @register("augment", "mt3_batch")
 class BatchAugment:
-    """Shifts the distribution of a whole task or batch: flips, a 3×3 blur with σ 1, brightness, then noise.
+    """A distribution shift shared by a whole task or batch: flips, a 3×3 blur with σ = 1, brightness, then noise.
 
     Args:
-        max_brightness: The offset is uniform within this much either way.
-        max_noise: The σ of the Gaussian noise is uniform up to this. The noise itself is fresh for every image.
+        flip_probability: The probability of a horizontal flip.
+        max_brightness: The largest brightness offset in either direction, for pixel values in [0, 1].
+        max_noise: The largest standard deviation of the Gaussian noise. The standard deviation is drawn uniformly and
+            is shared, but each image gets its own noise.
     """
 
     def __init__(
@@ -106,11 +109,12 @@ class BatchAugment:
         self._max_noise = max_noise
 
     def __call__(self, batches: Sequence[tf.Tensor], shared: Random, own: Random) -> list[tf.Tensor]:
-        """Changes each of several float `batches` [rows, height, width, channels] in [0, 1] in the same way.
+        """Applies the same shift to each of `batches`, which are float [rows, height, width, channels] in [0, 1].
 
         Args:
-            shared: Decides the changes. It has a single row, or equal rows for the examples that share them.
-            own: Has a stream for each row, for the noise.
+            shared: The random streams that choose the shift. It has either a single row, or identical rows for the
+                examples that share a shift.
+            own: One random stream for each row, for the noise.
         """
         upturned, mirrored, blurred = map(shared.bernoulli, self._probabilities)
         offset = per_example(shared.uniform(low=-self._max_brightness, high=self._max_brightness))

@@ -31,17 +31,19 @@ class Joint(AdaptingTask):
     """MT3's baseline without meta-learning: a classifier trained together with BYOL, and adapted as MT3 is.
 
     Args:
-        encoder: From images to features [batch, width], without batch normalisation or dropout.
-        augment: The `Views` that BYOL compares, in training and in adaptation.
-        supervised_augment: A `Views` for the image that is classified in training.
-        batch_augment: A `BatchAugment`, drawn once for each batch.
-        image_size: One side or (height, width). None takes the data's own.
-        hidden_width: Of the projector and the predictor.
-        byol_weight: Of the BYOL loss, beside the cross-entropy.
-        target_momentum: At the first step. It rises to 1 along half a cosine.
-        adapt_rate: Of the unclipped steps that evaluation takes on each image.
-        adapt_steps: Accuracy is reported after each number of steps from 0 to this.
-        adapt_pairs: The pairs of views that evaluation draws of each image.
+        encoder: A model that maps images to features [batch, width]. It must not use batch normalisation or dropout.
+        augment: The `Views` that draws the pairs for the BYOL loss, in training and in adaptation.
+        supervised_augment: The `Views` for the images that are classified in training, or None for no such views.
+        batch_augment: A `BatchAugment`, whose distribution shift is drawn once for each batch.
+        image_size: The model's input size, as one side or (height, width). None uses the size of the data's images.
+        hidden_width: The width of the hidden layer in the projector and in the predictor.
+        projection_width: The output width of the projector and the predictor.
+        byol_weight: The weight of the BYOL loss, which is added to the cross-entropy.
+        target_momentum: The initial momentum of the target network's moving average. It rises to 1 on a cosine
+            schedule.
+        adapt_rate: The learning rate of test-time adaptation on each image. Its gradients are not clipped.
+        adapt_steps: The number of adaptation steps. Accuracy is reported before adaptation and after each step.
+        adapt_pairs: The number of pairs of views of each image that adaptation uses.
     """
 
     selector = "task.joint"
@@ -77,7 +79,7 @@ class Joint(AdaptingTask):
         self._target_momentum = target_momentum
 
     def build(self, data: DataInfo) -> keras.Model:
-        """The model also holds `target`, a separately initialised encoder and projector that it never calls."""
+        """Adds `model.target`, a separately initialised encoder and projector outside the model's forward pass."""
         model = super().build(data)
         online = keras.Model(model.input, model.output["projection"])
         with keras.name_scope("target"):

@@ -33,22 +33,25 @@ class Meta(AdaptingTask):
     """MT3 (Bartler et al., 2022): a classifier that is meta-trained to adapt to each test image without its label.
 
     Args:
-        encoder: From images to features [batch, width], without batch normalisation or dropout.
-        augment: The `Views` that BYOL compares, in training and in adaptation.
-        supervised_augment: A `Views` for the image that is classified in training.
-        batch_augment: A `BatchAugment`, drawn once for each task.
-        image_size: One side or (height, width). None takes the data's own.
-        hidden_width: Of the projector and the predictor.
-        byol_weight: β, the weight of the BYOL loss beside the cross-entropy in the outer loss.
-        task_size: The images in a task. A batch holds Experiment.batch_size / task_size tasks.
-        repeat_image: Make a task of each image, repeated `task_size` times. A batch then holds batch_size tasks.
-        inner_steps: The self-supervised steps that training differentiates through.
-        inner_rate: Of those steps.
-        inner_clip_norm: Limits the norm of each tensor of the inner gradient. Experiment.clip_norm limits the outer.
-        second_order: Differentiate through the inner gradient. False treats it as a constant.
-        adapt_rate: Of the unclipped steps that evaluation takes on each image.
-        adapt_steps: Accuracy is reported after each number of steps from 0 to this.
-        adapt_pairs: The pairs of views that evaluation draws of each image.
+        encoder: A model that maps images to features [batch, width]. It must not use batch normalisation or dropout.
+        augment: The `Views` that draws the pairs for the BYOL loss, in training and in adaptation.
+        supervised_augment: The `Views` for the images that are classified in training, or None for no such views.
+        batch_augment: A `BatchAugment`, whose distribution shift is drawn once for each meta-learning task.
+        image_size: The model's input size, as one side or (height, width). None uses the size of the data's images.
+        hidden_width: The width of the hidden layer in the projector and in the predictor.
+        projection_width: The output width of the projector and the predictor.
+        byol_weight: The weight β of the BYOL loss, which is added to the cross-entropy in the outer loss.
+        task_size: The number of images in a meta-learning task. A batch holds Experiment.batch_size / task_size tasks.
+        repeat_image: Whether each task is a single image, repeated `task_size` times. A batch then holds
+            Experiment.batch_size tasks.
+        inner_steps: The number of self-supervised steps in the inner loop.
+        inner_rate: The learning rate of the inner loop.
+        inner_clip_norm: The maximum norm of each tensor of the inner gradient. Experiment.clip_norm clips the outer
+            gradient.
+        second_order: Whether to differentiate through the inner gradient. False treats it as a constant.
+        adapt_rate: The learning rate of test-time adaptation on each image. Its gradients are not clipped.
+        adapt_steps: The number of adaptation steps. Accuracy is reported before adaptation and after each step.
+        adapt_pairs: The number of pairs of views of each image that adaptation uses.
     """
 
     selector = "task.mt3"
@@ -94,7 +97,7 @@ class Meta(AdaptingTask):
         )
 
     def training_inputs(self, batch: Features, rng: Random) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Each `task_size` rows in turn are a task."""
+        """Returns the views and the labels. Each group of `task_size` consecutive rows is one meta-learning task."""
         images, labels, positions, size = batch["image"], batch["label"], rng.positions, self._task_size
         if self._repeat_image:
             images, labels = tf.repeat(images, size, axis=0), tf.repeat(labels, size)

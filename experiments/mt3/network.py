@@ -16,5 +16,5 @@ def classifier(features: keras.KerasTensor, classes: int) -> keras.KerasTensor:
 
 
 def _full_precision() -> str:
-    """Returns float32 under mixed precision: near 1, a cosine in 16 bits is mostly rounding."""
+    """Returns the variables' dtype, float32 under mixed precision. In 16 bits, cosines near 1 are too imprecise."""
     return keras.config.dtype_policy().variable_dtype

@@ -18,7 +18,10 @@ def accuracy_after(steps: int) -> str:
 
 
 def rows(scores: Mapping[str, float], steps: int) -> list[Row]:
-    """Returns the sets that stand alone, then each suite's sets followed by their mean. `scores` holds the means."""
+    """Returns a row for each set outside a suite, then rows for each suite's sets followed by the suite's mean.
+
+    `scores` must already include the suites' means.
+    """
     grouped = [name for suite, sets in suites.members(scores).items() for name in (*sets, suite)]
     alone = sorted({key.partition("/")[0] for key in scores} - set(grouped))
     return [

@@ -18,8 +18,8 @@ from expkit.experiments.restoration.records import SHAPES, TYPES
 
 Example = dict[str, np.ndarray]
 
-# The photographs are cut into ten upright strips, so that no pixel is in two splits. Their edges are mostly sky and
-# blur, which would flatter a split taken from one side.
+# The photographs are cut into ten vertical strips, so that no pixel is in two splits. The splits are interleaved
+# because the edges are mostly sky and blur, which would inflate the scores of a split taken from one side.
 STRIPS = {"train": (0, 1, 3, 5, 7, 9), "valid": (2, 6), "test": (4, 8)}
 _DAYS = {"tm1": -5, "t": 0, "tp1": 5}
 
@@ -64,7 +64,7 @@ def _tiles(strips: Sequence[np.ndarray], side: int, count: int, rng: np.random.G
 
 
 def _observe(rgb: np.ndarray, rng: np.random.Generator) -> Example:
-    """Returns what the satellites might see of one tile of ground on three dates."""
+    """Simulates the satellite observations of one ground tile on three dates."""
     side = len(rgb)
     red, green, blue = np.moveaxis(rgb, -1, 0)
     ground = 0.5 * np.stack([blue, green, red, 0.7 * green + 0.3 * red], axis=-1)
@@ -84,7 +84,7 @@ def _observe(rgb: np.ndarray, rng: np.random.Generator) -> Example:
 
 
 def _smooth_noise(side: int, rng: np.random.Generator) -> np.ndarray:
-    """Returns [side, side, 1] with a deviation of about 1, most of it at large scales."""
+    """Returns [side, side, 1] of mostly low-frequency noise, with a standard deviation of about 1."""
     octaves = [
         np.asarray(Image.fromarray(rng.standard_normal((cells, cells), np.float32)).resize((side, side))) * 3 / cells
         for cells in (3, 6, 12)

@@ -19,7 +19,7 @@ class Previews(Metric):
 
     def __init__(self, inputs: Sequence[str], targets: Sequence[str], count: int) -> None:
         self._count = count
-        # A prediction is stretched as its target is: on its own range, a wrong brightness or tint would not show.
+        # A prediction is displayed in its target's range. Using its own would hide a wrong brightness or tint.
         self._ranges = {f"input_{key}": f"input_{key}" for key in inputs}
         self._ranges |= {f"{role}_{key}": f"target_{key}" for key in targets for role in ("target", "prediction")}
         self._kept: dict[str, list[np.ndarray]] = {name: [] for name in self._ranges}
@@ -56,7 +56,7 @@ def _bands(key: str, count: int) -> list[int]:
 
 
 def _stretch(tile: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Returns uint8 pixels that span the reference's range if it is grey, and otherwise each band's mean ± 2σ."""
+    """Maps `tile` to uint8. The display range is the reference's min to max if grey, or else each band's mean ± 2σ."""
     if tile.shape[-1] == 1:
         low, span = reference.min(), np.ptp(reference)
     else:

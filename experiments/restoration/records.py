@@ -26,9 +26,11 @@ def tensor_records(
     """Shards of serialised tensors beside output_types.json and output_shape.json, as decloud writes them.
 
     Args:
+        path: The folder that `split` and `like` are relative to.
         split: A folder, a shard or a pattern such as '1*.records', under `path`. A list gives several evaluation sets.
-        keys: Read only these. By default, all that the JSON files list.
-        like: A folder under `path` whose keys, types and bands the split must have, if that folder is present.
+        keys: The keys to read. The default is all keys that the JSON files list.
+        like: A folder under `path`, such as 'train'. If it exists, the split must have its keys, with the same dtypes
+            and numbers of bands.
     """
     if like is not None and not (path / like).is_dir():
         log.info("%s is absent, so other splits are not compared with it.", path / like)
@@ -61,7 +63,7 @@ def read_fields(folder: Path, keys: Sequence[str] | None = None) -> dict[str, Fi
                 f"{folder / SHAPES}: {key!r} has the shape {json.dumps(shape)}. It must be a list that starts with "
                 "null for the batch, as in [null, 256, 256, 4]."
             )
-        # In two steps, so that a fault is laid to the file that holds it.
+        # The dtype is validated separately first, so that an error names the file that is wrong.
         entry = {"dtype": types[key], "encoding": "tensor"}
         parse_field(str(folder / TYPES), key, entry)
         fields[key] = parse_field(str(folder / SHAPES), key, {**entry, "shape": shape[1:]})
@@ -87,7 +89,7 @@ def _read_table(file: Path) -> dict[str, Any]:
 
 
 def _require_alike(folder: Path, fields: dict[str, Field], model: Path, wanted: dict[str, Field]) -> None:
-    """Allows more keys and another tile size."""
+    """Raises `UsageError` unless `fields` is compatible with `wanted`. Extra keys and other tile sizes are allowed."""
     for key, field in wanted.items():
         if key not in fields:
             name, problem = TYPES, f"lacks {key!r}"

@@ -10,13 +10,14 @@ _SENTINEL = {"s1_": 65535.0, "s2_": 10000.0, "dem": 10000.0}
 
 
 def resolve(specs: Mapping[str, tf.TensorSpec], given: Mapping[str, float]) -> dict[str, float]:
-    """Returns each key's scale: that of its longest prefix in `given`, or else decloud's."""
+    """Returns each key's scale: the value for its longest prefix in `given`, or else decloud's default."""
     scales, used = {}, set()
     for key, spec in specs.items():
         if prefix := _longest_prefix(key, given):
             scales[key] = given[prefix]
             used.add(prefix)
-        # Floats and bytes may have been scaled already, and dividing them again would add tens of dB to the PSNR.
+        # Float and 8-bit data get no default. They may be scaled already, and dividing again would inflate the PSNR by
+        # tens of dB.
         elif (prefix := _longest_prefix(key, _SENTINEL)) and spec.dtype.is_integer and spec.dtype.size > 1:
             scales[key] = _SENTINEL[prefix]
         else:

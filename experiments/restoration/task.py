@@ -38,16 +38,23 @@ class Restoration(Task):
     """Image restoration: predicts target tiles from input tiles, each [height, width, bands] and matched by key.
 
     Args:
-        network: Takes the shapes of the inputs on offer and of the targets, as `expkit.models.tiles` describes.
+        network: An image-to-image model. It is called with the shapes of the available inputs and of the targets, as
+            `expkit.models.tiles` describes.
         targets: The keys to predict. Their losses are added.
-        inputs: The keys that the network must use. By default it chooses among the tiles not named `*_target`.
-        scales: By the start of a key, what its raw values are divided by. Integer `s1_*`, `s2_*` and `dem` have
-            decloud's by default.
-        flips: Mirror and transpose each training example at random, all its keys alike.
-        metrics: They compare scaled values, except that the MSE is in the data's own units.
-        baselines: By target, a key that is scored as if it were the prediction. By default the cloudy image `s2_t`.
-        previews: How many examples of each evaluation set are drawn.
-        borders: For each, the export adds `<target>_pad<border>`: raw values without that many pixels on each side.
+        inputs: The keys that the network must use. By default the network chooses among the tiles that are not targets
+            and are not named `*_target`.
+        scales: Maps a key prefix to the number by which the raw values of such keys are divided. Integer `s1_*`, `s2_*`
+            and `dem` of 16 bits or more default to decloud's scales: 65535, 10000 and 10000.
+        loss: The loss for each target, computed on scaled values.
+        flips: Whether to flip each training example at random, and to transpose it if it is square. All of its tiles
+            get the same transformation.
+        metrics: The metrics for each target. They are computed on scaled values, except for the MSE, which is in the
+            data's own units.
+        baselines: Maps a target to a key that is also scored as if it were the prediction, as `input_<metric>`. The
+            default is the cloudy image `s2_t`.
+        previews: The number of examples of each evaluation set to draw in preview images.
+        borders: Border widths in pixels. For each, the export has an output `<target>_pad<border>`: the prediction in
+            raw units, with that border cropped from every side.
     """
 
     def __init__(
@@ -184,7 +191,7 @@ class Restoration(Task):
         return rows
 
     def _raw(self, batch: Features, keys: Sequence[str]) -> Features:
-        """Returns `keys` as float32. The scales were chosen for the training set's types, so others are refused."""
+        """Returns `keys` as float32. The scales depend on the training set's dtypes, so other dtypes are rejected."""
         for key in keys:
             spec, tile = self._specs[key], batch.get(key)
             if tile is None or tile.dtype != spec.dtype or tile.shape[3:] != spec.shape[2:]:
@@ -244,7 +251,7 @@ def _select(tiles: Mapping[str, tuple[int, ...]], keys: Sequence[str], setting: 
 
 
 def _flip(tiles: Features, rng: Random) -> Features:
-    """Gives each example one of the eight symmetries of a square, or of the four of a rectangle."""
+    """Applies one of the eight symmetries of a square to each example, or one of four if the tiles are not square."""
     vertical, horizontal, diagonal = tf.unstack(rng.bernoulli(0.5, 3, 1, 1, 1), axis=1)
     square = all(tile.shape[1] == tile.shape[2] for tile in tiles.values())
 

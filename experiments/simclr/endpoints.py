@@ -1,4 +1,4 @@
-"""Makes an export callable as those of google-research/simclr are."""
+"""Gives an exported model the call interface of the SavedModels from google-research/simclr."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ from expkit.models.resnet import ENDPOINTS
 def attach(module: Any, model: keras.Model, encoder: keras.Layer, encoded: keras.KerasTensor) -> None:
     """Adds `module(images, trainable)` and `module.trainable_variables_list`.
 
-    The call takes float32 [batch, height, width, channels] in [0, 1], uncropped, and returns the reference's named
-    tensors. With `trainable`, normalisation uses the batch's statistics and updates its own. Only a ResNet has the
-    endpoints before `final_avg_pool`, and takes images of any size.
+    The call takes float32 [batch, height, width, channels] in [0, 1], does not crop it, and returns tensors under the
+    reference implementation's names. With `trainable`, batch normalisation uses the batch's statistics and updates its
+    moving statistics. Only a ResNet encoder has the endpoints before `final_avg_pool` and accepts images of any size.
 
     Args:
         encoded: The output of `encoder` within `model`.

@@ -26,6 +26,6 @@ def linear_probe(features: keras.KerasTensor, classes: int) -> keras.KerasTensor
 
 
 def _dense(width: int, name: str, *, use_bias: bool, dtype: str | None) -> keras.layers.Dense:
-    # A new initializer each time: one that is shared gives layers of one shape the same weights.
+    # Each layer gets a new initializer, because a shared one gives identical weights to layers of the same shape.
     initializer = keras.initializers.RandomNormal(stddev=0.01)
     return keras.layers.Dense(width, use_bias=use_bias, kernel_initializer=initializer, dtype=dtype, name=name)

@@ -13,9 +13,9 @@ class Contrast(NamedTuple):
     """Float32 scalars, each a mean over this replica's examples.
 
     Attributes:
-        loss: NT-Xent.
-        accuracy: How often a first view is nearest to its partner, among all second views.
-        entropy: Of the softmax over those second views, in nats.
+        loss: The NT-Xent loss.
+        accuracy: The fraction of first views whose most similar second view is their own partner.
+        entropy: The entropy of the softmax over the second views, in nats.
     """
 
     loss: tf.Tensor
@@ -24,22 +24,29 @@ class Contrast(NamedTuple):
 
 
 def nt_xent(view_a: tf.Tensor, view_b: tf.Tensor, temperature: float, normalize: bool = True) -> tf.Tensor:
-    """Returns the scalar loss for projections [batch, width], whose rows i are two views of one example.
+    """Returns SimCLR's contrastive loss, NT-Xent, as a float32 scalar.
 
-    Each view must pick out its partner among the other 2B − 1 views of the global batch. The two directions are
-    summed, as in google-research/simclr, so chance is 2 ln(2B − 1): twice the figure of the paper's equation.
+    For a global batch of B examples, each view must identify its partner among the other 2B − 1 views. The two
+    directions are summed, as in google-research/simclr, so the loss is twice that of the paper's equation, and is 2
+    ln(2B − 1) at chance.
 
-    In replica context the negatives come from all replicas, which must hold equal shares, and gradients flow back to
-    them. The mean of the replicas' losses is then the loss of the global batch.
+    In replica context, negatives are gathered from all replicas, and gradients flow back to them. Every replica must
+    call it with the same batch size. The mean of the replicas' losses is then the loss of the global batch. A task that
+    uses it must set `Task.loss_spans_batch`.
+
+    Raises `ValueError` if the views do not both have the shape [batch, width], or if `temperature` is not positive.
 
     Args:
-        normalize: Compare by cosine. Otherwise, by dot product.
+        view_a: The projections of each example's first view, [batch, width].
+        view_b: The projections of the second views, in the same order.
+        temperature: The number by which similarities are divided before the softmax.
+        normalize: Whether to use cosine similarity. False uses the dot product.
     """
     return contrast(view_a, view_b, temperature, normalize).loss
 
 
 def contrast(view_a: tf.Tensor, view_b: tf.Tensor, temperature: float, normalize: bool = True) -> Contrast:
-    """Returns `nt_xent` with the figures that are logged beside it."""
+    """Returns the loss of `nt_xent`, together with the contrastive accuracy and entropy for logging."""
     view_a, view_b = tf.cast(view_a, tf.float32), tf.cast(view_b, tf.float32)
     if view_a.shape.rank != 2 or not view_a.shape.is_compatible_with(view_b.shape):
         raise ValueError(f"The views must both be [batch, width], and are {view_a.shape} and {view_b.shape}.")
@@ -68,7 +75,7 @@ def contrast(view_a: tf.Tensor, view_b: tf.Tensor, temperature: float, normalize
 
 
 def _gather(view_a: tf.Tensor, view_b: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Returns both views of the global batch, and the rows of it that are this replica's."""
+    """Returns both views of the global batch, and the indices of this replica's rows in it."""
     count = tf.shape(view_a)[0]
     context = tf.distribute.get_replica_context()
     if context is None or context.num_replicas_in_sync == 1:

@@ -24,18 +24,22 @@ class SimCLR(ImageTask):
     """SimCLR: learns features by matching two random views of each image.
 
     Args:
-        encoder: From images to features [batch, width].
-        augment: A `Views`.
-        image_size: Of the views, as one side or (height, width). None takes the data's own.
-        temperature: Divides the similarities in NT-Xent.
-        normalize: Compare projections by cosine. Otherwise, by dot product.
-        projection_layers: 0 contrasts the encoder's output itself.
-        projection_hidden_width: None takes the encoder's width.
-        feature_layer: What the probe reads and the export calls `features`: 0 is the encoder's output, k that of
-            projection layer k, and -1 the projection.
-        probe: If the data has labels, train a linear classifier on the features. It sends them no gradient.
-        weight_decay: Adds weight_decay × Σw²/2 to the loss, apart from any decay in the optimizer.
-        decayed: The variables in that sum: the probe's kernel, or all but normalisation scales and offsets.
+        encoder: A model that maps images to features [batch, width].
+        augment: The `Views` that draws the two views of each image.
+        image_size: The size of the views, as one side or (height, width). None uses the size of the data's images.
+        temperature: The temperature of the NT-Xent loss, by which similarities are divided.
+        normalize: Whether to compare projections by cosine similarity. False uses the dot product.
+        projection_layers: The number of layers in the projection head. With 0, the loss applies to the encoder's
+            output.
+        projection_hidden_width: The width of the head's hidden layers. None uses the width of the encoder's output.
+        projection_width: The width of the head's output.
+        feature_layer: The layer that the probe reads and that is exported as `features`. 0 is the encoder's output, k
+            is the output of projection layer k, and -1 is the final projection.
+        probe: Whether to train a linear classifier on the features, if the data has labels. Its gradient does not reach
+            the encoder or the head.
+        weight_decay: Adds weight_decay × Σw²/2 to the loss, in addition to any weight decay in the optimizer.
+        decayed: The variables that `weight_decay` applies to: the probe's kernel, or all trainable variables except
+            normalisation scales and offsets.
     """
 
     loss_spans_batch = True
@@ -99,7 +103,7 @@ class SimCLR(ImageTask):
         views = self.training_views(batch, step.random)
         if views[0].shape[0] == 1 and tf.distribute.get_strategy().num_replicas_in_sync == 1:
             raise UsageError("Experiment.batch_size must be at least 2: SimCLR's negatives are the other examples.")
-        # One pass, so that batch normalisation cannot tell a view from its partner by their statistics.
+        # Both views go through one forward pass, so that batch normalisation uses the same statistics for them.
         outputs = model(tf.concat(views, axis=0), training=True)
         view_a, view_b = tf.split(outputs["projection"], 2)
         contrasted = contrast(view_a, view_b, self._temperature, self._normalize)

@@ -16,12 +16,12 @@ from expkit.registry import register
 _Tensors = dict[str, tf.Tensor]
 _Degrees = NonNegativeFloat | tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat]
 
-# The planes of the rotations about axes 0, 1 and 2. An image has only the last.
+# The pairs of axes that rotations about axes 0, 1 and 2 act on. A 2D image uses only the last pair.
 _PLANES = ((1, 2), (2, 0), (0, 1))
 
 
 class _Moves(NamedTuple):
-    """The draws for each example, [batch, 3] by axis, but `cropped` [batch]."""
+    """The random geometry of each example. `cropped` is [batch], and the others are [batch, 3], one value per axis."""
 
     flipped: tf.Tensor
     cropped: tf.Tensor
@@ -31,17 +31,20 @@ class _Moves(NamedTuple):
 
 @register("augment", "aligned")
 class Aligned:
-    """Brightness, contrast, flips, a crop and rotation, in that order, then centred zero padding to the first size.
+    """Random brightness, contrast, flips, cropping and rotation of images or volumes together with their masks.
 
-    Each has its own probability for each example. All arrays of an example move alike.
+    The steps run in that order, and each is applied to each example with its own probability. A crop is centred and
+    zero-padded back to the original size. All arrays of an example get the same geometric transformation.
 
     Args:
-        max_brightness: The largest shift of a channel either way, in the data's units.
-        contrast_range: Of the factor by which a channel is stretched about its mean.
-        flip_probability: For each of `flip_axes`; None takes them all.
-        crop_fraction: Of each side.
-        max_degrees: Either way. For volumes, about every axis or about each of the three. Pixels count as cubes.
-        interpolation: In rotating images. Masks take the nearest pixel.
+        max_brightness: The largest offset added to or subtracted from a channel, in the data's units.
+        contrast_range: The range of the factor by which each channel is scaled about its mean.
+        flip_probability: The probability of a flip, drawn separately for each of `flip_axes`.
+        flip_axes: The spatial axes that may be flipped. None means all of them.
+        crop_fraction: The fraction of each side that a crop keeps.
+        max_degrees: The largest rotation in either direction. For volumes, give one value for all axes or one per axis.
+            Voxels are assumed to be isotropic.
+        interpolation: The interpolation for rotating images. Masks always use the nearest neighbour.
     """
 
     def __init__(
@@ -78,7 +81,10 @@ class Aligned:
     def __call__(
         self, images: _Tensors, masks: _Tensors, targets: _Tensors, random: Random
     ) -> tuple[_Tensors, _Tensors, _Tensors]:
-        """Takes and returns float32 [batch, *space, channels] by name. `targets` are images that keep their values."""
+        """Returns the augmented `images`, `masks` and `targets`, each float32 [batch, *space, channels] by name.
+
+        `targets` are interpolated like `images`, but their brightness and contrast are not changed.
+        """
         if all(image.shape.rank < 5 for image in images.values()):
             if isinstance(self._max_degrees, Sequence):
                 raise UsageError("augment.aligned.max_degrees must be one number: the data has no volumes.")
@@ -111,7 +117,7 @@ class Aligned:
         return image
 
     def _move(self, values: tf.Tensor, moves: _Moves, interpolation: Interpolation) -> tf.Tensor:
-        """Follows each pixel of the result back to where it came from, so that it is interpolated once."""
+        """Applies the flips, the crop and the rotation. Each output pixel is mapped back and interpolated only once."""
         sides = values.shape[1:-1].as_list()
         axes = range(len(sides))
 
@@ -127,7 +133,7 @@ class Aligned:
             for side in sides
         ]
         grid = tf.meshgrid(*(tf.range(side, dtype=tf.float32) for side in sides), indexing="ij")
-        # From the centre of the crop.
+        # Coordinates relative to the centre of the crop.
         padded = [grid[axis] - tf.floor((sides[axis] - kept[axis]) / 2) - (kept[axis] - 1) / 2 for axis in axes]
         points = list(padded)
         for about, (one, other) in enumerate(_PLANES):

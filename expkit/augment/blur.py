@@ -20,7 +20,7 @@ def _blur_all(planes: tf.Tensor, chosen: tf.Tensor, sigma: tf.Tensor, radius: in
 
 
 def _blur_in_strips(planes: tf.Tensor, chosen: tf.Tensor, sigma: tf.Tensor, radius: int) -> tf.Tensor:
-    """Leaves out the other examples, and most products with the zeros that lie off the band of weights."""
+    """A faster `_blur_all` for CPUs. It skips unchosen examples and most zeros of the banded weight matrices."""
     rows, columns = (_weights(sigma, radius, length)[0] for length in planes.shape[2:])
 
     def strips(length: int) -> list[tuple[slice, slice]]:

@@ -1,6 +1,7 @@
-"""Colour changes for grey or RGB planes, with one amount per example, [batch].
+"""Colour adjustments for greyscale or RGB planes, with one amount per example, [batch].
 
-Contrast, saturation, hue and greyscale follow their namesakes in `tf.image`. Only `jitter` clips.
+Contrast, saturation, hue and greyscale match the corresponding ops in `tf.image`. Only `jitter` and `adjust_in_order`
+clip their results.
 """
 
 import itertools
@@ -11,7 +12,7 @@ from expkit.augment.fusion import fused, one_by_one
 from expkit.augment.planes import choose, clip, per_example
 from expkit.randomness import Random
 
-# For each of the 24 orders of four operations, the turn that each operation takes.
+# The 24 orders of the four operations. Each entry gives the position of each operation in the order.
 _TURNS = list(itertools.permutations(range(4)))
 
 
@@ -79,19 +80,20 @@ def jitter(planes: tf.Tensor, random: Random, strength: float, probability: floa
 
 
 def adjust_in_order(planes: tf.Tensor, factors: tf.Tensor, shift: tf.Tensor, turns: tf.Tensor) -> tf.Tensor:
-    """Applies four adjustments, in an order of each example's own, and clips after each.
+    """Applies four adjustments in a separate order for each example, and clips after each.
 
     Args:
-        factors: [batch, 3], for brightness, contrast and saturation.
-        shift: [batch], for hue.
-        turns: [batch, 4], when each of the four is applied: each row is a permutation of 0..3, or all -1 for never.
+        factors: The factors for brightness, contrast and saturation, [batch, 3].
+        shift: The hue shift as a fraction of the circle, [batch].
+        turns: The position of each of the four adjustments in the order, [batch, 4]. Each row is a permutation of 0..3,
+            or all -1 to skip the adjustments.
     """
     return (_adjust_colours if planes.shape[1] == 3 else _adjust_all)(planes, factors, shift, turns)
 
 
 def _adjust_all(planes: tf.Tensor, factors: tf.Tensor, shift: tf.Tensor, turns: tf.Tensor) -> tf.Tensor:
     for turn in range(4):
-        # The whole batch passes through every operation, with a neutral amount wherever it is not that one's turn.
+        # Every operation runs on the whole batch, with a neutral amount for examples that do not apply it in this turn.
         brightness, contrast, saturation = tf.unstack(tf.where(turns[:, :3] == turn, factors, 1.0), axis=1)
         planes = shift_hue(scale_saturation(planes, saturation), tf.where(turns[:, 3] == turn, shift, 0.0))
         planes = clip(scale_contrast(scale_brightness(planes, brightness), contrast))

@@ -1,6 +1,6 @@
-"""Compiles pieces of augmentation with XLA where the step as a whole is not compiled, as on a CPU.
+"""Compiles parts of the augmentation with XLA when the step as a whole is not compiled, as on a CPU.
 
-Op by op, each of the dozens of passes over a large batch goes through main memory.
+Without fusion, each of the dozens of ops reads and writes the whole batch in main memory.
 """
 
 import functools
@@ -12,14 +12,16 @@ import tensorflow as tf
 from expkit.runtime import internals
 from expkit.runtime.tracing import graph, op_by_op_on_cpu
 
-_LEAST_VALUES = 2**17  # A smaller batch stays in the cache, and would not repay the half second of compiling.
+# A smaller batch fits in the CPU cache, so fusing it would not repay the half second that compilation takes.
+_LEAST_VALUES = 2**17
 
 
 def fused(function: Callable[..., tf.Tensor], instead: Callable[..., tf.Tensor] | None = None) -> Callable[..., Any]:
-    """Returns `function`, which takes a batch first and then tensors or hashable values, compiled where that pays.
+    """Wraps `function` so that it is compiled with XLA for large batches in an uncompiled step on a CPU.
 
     Args:
-        instead: Gives the same result, and is compiled in its place.
+        function: Takes a batch, followed by tensors or hashable values.
+        instead: An equivalent function to compile in place of `function`.
     """
     compiled = graph(instead or function, jit_compile=True)
 
@@ -34,9 +36,10 @@ def fused(function: Callable[..., tf.Tensor], instead: Callable[..., tf.Tensor] 
 
 
 def one_by_one(change: Callable[..., tf.Tensor], planes: tf.Tensor, *draws: tf.Tensor) -> tf.Tensor:
-    """Calls `change` with each example, as a batch of one, and its row of each of `draws`, [batch or 1, ...].
+    """Calls `change` on each example, as a batch of one, with its row of each of `draws`, [batch or 1, ...].
 
-    An example then stays in the cache, and can branch past what it does not need. An accelerator would crawl.
+    On a CPU this keeps the example in the cache and lets it skip operations that it does not need. It would be very
+    slow on an accelerator.
     """
     rows = [tf.broadcast_to(draw, [planes.shape[0], *draw.shape[1:]]) for draw in draws]
     return tf.map_fn(lambda row: change(row[0][None], *row[1:])[0], [planes, *rows], fn_output_signature=planes.dtype)

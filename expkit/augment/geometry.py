@@ -23,14 +23,16 @@ class Boxes(NamedTuple):
 
 
 def random_boxes(image_size: tf.Tensor, random: Random, min_area: float, aspects: tuple[float, float]) -> Boxes:
-    """Draws an aspect ratio, then a height, then a place, each uniformly.
+    """Draws a crop box for each example: an aspect ratio, then a height, then a position, each uniformly.
 
-    Sizes follow `tf.image.sample_distorted_bounding_box`, which favours small boxes more than torchvision's crop
-    does. Places do not: that op never lets a smaller box touch the bottom or the right edge.
+    Sizes are distributed as in `tf.image.sample_distorted_bounding_box`, which favours small boxes more than
+    torchvision's crop does. Positions differ from that op, which never lets a box smaller than the image touch its
+    bottom or right edge.
 
     Args:
-        image_size: Height and width.
-        min_area: As a fraction of the image. An example for which no attempt gives such a box gets the whole image.
+        image_size: The height and width of the images.
+        min_area: The smallest area of a box, as a fraction of the image. If none of 20 attempts gives a valid box, the
+            whole image is used.
         aspects: The range of width / height.
     """
     full_height, full_width = tf.unstack(tf.cast(image_size, tf.float32), num=2)
@@ -42,7 +44,7 @@ def random_boxes(image_size: tf.Tensor, random: Random, min_area: float, aspects
     widths = tf.round(heights * aspect)
     fits = (heights * widths >= tf.maximum(least, 1.0)) & (heights <= full_height) & (widths <= full_width)
 
-    # An attempt that does not fit is numbered past the end, where one_hot gives a row of zeros.
+    # If no attempt fits, `first` is out of range and one_hot gives a row of zeros.
     first = tf.reduce_min(tf.where(fits, tf.range(_ATTEMPTS), _ATTEMPTS), axis=1)
     chosen = tf.one_hot(first, _ATTEMPTS)
     height = tf.where(first < _ATTEMPTS, tf.reduce_sum(chosen * heights, axis=1), full_height)
@@ -62,16 +64,16 @@ def central_box(image_size: tf.Tensor, aspect: float, fraction: float) -> Boxes:
 
 
 def crop_and_resize(planes: tf.Tensor, boxes: Boxes, size: Size) -> tf.Tensor:
-    """Resizes each example's box to `size` as `tf.image.resize` does bicubically without antialiasing, and clips."""
+    """Crops each example's box, resizes it to `size` like bicubic `tf.image.resize` without antialiasing, and clips."""
     rows = _bicubic_weights(boxes.top, boxes.height, tf.shape(planes)[2], size[0])
     columns = _bicubic_weights(boxes.left, boxes.width, tf.shape(planes)[3], size[1])
     return clip(resample(planes, rows, columns))
 
 
 def crop_and_resize_example(image: tf.Tensor, box: Boxes, size: Size) -> tf.Tensor:
-    """`crop_and_resize` for one uint8 image [height, width, channels], giving uint8.
+    """Crops and resizes one uint8 image [height, width, channels] like `crop_and_resize`, and returns uint8.
 
-    It is for `tf.data`: it reads only the box, which matters for large images, but XLA cannot compile it.
+    Use it in `tf.data`. It reads only the box, which matters for large images, but XLA cannot compile it.
     """
     top, left, height, width = (tf.cast(field[0], tf.int32) for field in box)
     resized = tf.image.resize(image[top : top + height, left : left + width], size, method="bicubic")

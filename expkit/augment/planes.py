@@ -1,6 +1,7 @@
-"""Converts images to and from planes: float32 [batch, channels, height, width] in [0, 1].
+"""Converts images to and from "planes": float32 [batch, channels, height, width] in [0, 1].
 
-With the channels apart, resampling is a matrix product and arithmetic between channels runs over contiguous memory.
+In this channels-first layout, resampling is a matrix product, and arithmetic between channels runs over contiguous
+memory.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Reads batches of images or volumes between their pixels."""
+"""Interpolates batches of images or volumes at fractional coordinates."""
 
 import functools
 import itertools
@@ -12,9 +12,9 @@ Interpolation = Literal["nearest", "linear", "cubic"]
 
 
 def sample(values: tf.Tensor, points: Sequence[tf.Tensor], interpolation: Interpolation) -> tf.Tensor:
-    """Returns `values` [batch, *space, channels] at `points`: for each axis, float32 indices [batch, *space].
+    """Interpolates `values` [batch, *space, channels] at `points`, one float32 tensor [batch, *space] per axis.
 
-    Whole indices give the pixels exactly, and beyond the edges the last pixel repeats.
+    Integer coordinates give the pixels exactly. Coordinates outside the image give the nearest edge pixel.
     """
     sides = values.shape[1:-1].as_list()
     flat = tf.reshape(values, [-1, math.prod(sides), values.shape[-1]])
@@ -28,7 +28,7 @@ def sample(values: tf.Tensor, points: Sequence[tf.Tensor], interpolation: Interp
     total = tf.zeros_like(values)
     for corner in itertools.product(*taps):
         offsets, weights = zip(*corner, strict=True)
-        # One corner at a time: all 64 of a large volume at once would not fit.
+        # Neighbours are gathered in sequence: for a large volume, all 64 at once would not fit in memory.
         with tf.control_dependencies([total]):
             total += (
                 tf.gather(flat, tf.add_n(offsets), batch_dims=1) * functools.reduce(tf.multiply, weights)[..., None]

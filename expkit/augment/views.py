@@ -23,31 +23,51 @@ def _cropped(images: tf.Tensor, boxes: Boxes, size: Size) -> tf.Tensor:
 
 
 class Views(abc.ABC):
-    """Draws one view of each image per call. Write `boxes` and `distort`.
+    """Base class for augmentations that draw a random view of each image: a resized crop, followed by distortions.
 
-    Images of one size go through `view`, inside the step. Images of varying size cannot be batched until they are
-    cropped, so they go through `crop_example` in the input pipeline and `view_of_crops` in the step.
+    A subclass implements `boxes` and `distort`, and draws all of its random numbers from the `random` argument.
+
+    If all images have the same size, `view` processes whole batches inside the training step. Images of varying size
+    cannot be batched until they are cropped, so they go through `crop_example` in the input pipeline and then
+    `view_of_crops` in the step.
     """
 
     @abc.abstractmethod
     def boxes(self, image_size: tf.Tensor, size: Size, random: Random) -> Boxes:
-        """Returns the part of each image that will be resized to `size`."""
+        """Returns the box to crop from each image, as `expkit.augment.geometry.Boxes` in whole pixels.
+
+        Args:
+            image_size: The height and width of the source images, an int32 tensor [2].
+            size: The (height, width) to which the crops will be resized.
+            random: One random stream for each image.
+        """
 
     @abc.abstractmethod
     def distort(self, planes: tf.Tensor, random: Random) -> tf.Tensor:
-        """Returns distorted planes of the same shape, in [0, 1]."""
+        """Distorts resized crops, and returns a tensor of the same shape with values in [0, 1].
+
+        Args:
+            planes: The crops with channels first, float32 [batch, channels, height, width] in [0, 1].
+            random: One random stream for each image.
+        """
 
     def view(self, images: tf.Tensor, size: Size, random: Random) -> tf.Tensor:
-        """From uint8 [batch, height, width, channels] to float32 [batch, *size, channels] in [0, 1]."""
+        """Returns a view of each image, as float32 [batch, *size, channels] in [0, 1].
+
+        `images` is uint8 [batch, height, width, channels]. The crops are resized bicubically.
+        """
         boxes = self.boxes(tf.shape(images)[1:3], size, random)
         return to_images(self.distort(_cropped(images, boxes, tuple(size)), random))
 
     def crop_example(self, image: tf.Tensor, size: Size, random: Random) -> tf.Tensor:
-        """From uint8 [height, width, channels] to uint8 [*size, channels]; `random` has one row."""
+        """Crops and resizes one uint8 image [height, width, channels] to uint8 [*size, channels].
+
+        It runs in the input pipeline, where `random` has one row.
+        """
         return geometry.crop_and_resize_example(image, self.boxes(tf.shape(image)[:2], size, random), size)
 
     def view_of_crops(self, crops: tf.Tensor, random: Random) -> tf.Tensor:
-        """Finishes a batch of results of `crop_example`, giving what `view` gives."""
+        """Distorts a uint8 batch of results of `crop_example`, and returns views in the same format as `view`."""
         return to_images(self.distort(_planes(crops), random))
 
 
@@ -56,12 +76,16 @@ class SimclrViews(Views):
     """SimCLR's random crop, flip, colour jitter, greyscale and blur, in that order.
 
     Args:
-        min_area: The smallest crop, as a fraction of the image. The reference implementation asks for 0.08 and then
-            rejects whatever is under 0.1.
-        max_stretch: A crop's aspect ratio is within this factor of the view's.
-        jitter_strength: See `colour.jitter`. Grey images change in brightness and contrast only.
-        blur_probability: The radius is a twentieth of the height, rounded down, so views under 20 pixels high stay
-            sharp. σ is uniform in [0.1, 2] pixels and shared by the batch.
+        min_area: The smallest area of a crop, as a fraction of the image. The reference implementation requests 0.08,
+            but then rejects crops under 0.1.
+        max_stretch: The largest factor by which a crop's aspect ratio differs from the output's.
+        flip_probability: The probability of a horizontal flip.
+        jitter_strength: The strength s of the colour jitter. Brightness, contrast and saturation are scaled by up to 1
+            ± 0.8s, and hue is rotated by up to 0.2s of the circle. Greyscale images change only in brightness and
+            contrast.
+        blur_probability: The probability of a Gaussian blur. The kernel's radius is 1/20 of the view's height, rounded
+            down, so views under 20 pixels high are never blurred. σ is uniform in [0.1, 2] pixels and shared by the
+            batch.
     """
 
     def __init__(
@@ -83,18 +107,23 @@ class SimclrViews(Views):
         self._blur_probability = blur_probability
 
     def boxes(self, image_size: tf.Tensor, size: Size, random: Random) -> Boxes:
+        """Returns a random box for each example, within the limits of `min_area` and `max_stretch`."""
         aspect = size[1] / size[0]
         aspects = (aspect / self._max_stretch, aspect * self._max_stretch)
         return geometry.random_boxes(image_size, random, self._min_area, aspects)
 
     def distort(self, planes: tf.Tensor, random: Random) -> tf.Tensor:
+        """Applies the flip, colour jitter, greyscale conversion and blur, each with its own probability.
+
+        Raises `UsageError` if jitter or greyscale is enabled for images that have neither 1 nor 3 channels.
+        """
         _, channels, height, _ = planes.shape
         if channels not in (1, 3) and (self._jitter_probability or self._greyscale_probability):
             raise UsageError(
                 f"augment.simclr_views can change the colours of grey and RGB images, and these have {channels} "
                 "channels. Set its jitter_probability and greyscale_probability to 0."
             )
-        # Every stage takes its stream whether it runs or not, so that an ablation leaves the others' draws alone.
+        # Streams are forked for disabled stages too, so that disabling one does not change the others' random numbers.
         flips, jitters, greys, blurs = (random.fork() for _ in range(4))
         if self._flip_probability:
             planes = geometry.flip_left_right(planes, flips.bernoulli(self._flip_probability))

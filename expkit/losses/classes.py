@@ -10,7 +10,7 @@ from expkit.registry import register
 
 @register("loss", "cross_entropy")
 class CrossEntropy(Loss):
-    """Softmax cross-entropy, times the weight of the true class. A mask's is the mean over its labelled positions."""
+    """Softmax cross-entropy, times the weight of the true class. For a mask, the mean over its labelled positions."""
 
     kinds = ("class", "mask")
 
@@ -30,11 +30,14 @@ class CrossEntropy(Loss):
 
 @register("loss", "soft_dice")
 class SoftDice(Loss):
-    """1 − 2Σyp / Σ(y + p) for each example and class, zero for a class that the example lacks, averaged over classes.
+    """The soft Dice loss 1 − 2Σyp / Σ(y + p), computed for each example and class and averaged over classes.
+
+    A class that is absent from an example's target has a loss of zero.
 
     Args:
-        background: Count class 0. Without it, nothing penalises a false finding in an example that is all background.
-        inverse_volume: Weigh an example's classes by the inverse of their volumes, normalised to a sum of 1.
+        background: Whether to include class 0. Without it, false positives in an example that is all background are not
+            penalised.
+        inverse_volume: Whether to weight an example's classes by the inverse of their volumes, normalised to sum to 1.
     """
 
     kinds = ("mask",)
@@ -50,7 +53,7 @@ class SoftDice(Loss):
         overlap, volume, found = (
             tf.reduce_sum(values, axis=1)[:, self._first :] for values in (truth * predicted, truth, predicted)
         )
-        # The maximum only spares absent classes a division by nearly zero, whose gradient would overflow.
+        # The maximum affects only absent classes, where dividing by nearly zero would overflow the gradient.
         losses = tf.sign(volume) * (1 - 2 * overlap / tf.maximum(volume + found, 1.0))
         shares = tf.math.divide_no_nan(1.0, volume) if self._inverse_volume else tf.ones_like(volume)
         values = tf.math.divide_no_nan(tf.reduce_sum(shares * losses, axis=1), tf.reduce_sum(shares, axis=1))

@@ -1,4 +1,4 @@
-"""What a loss is, and its mean over a batch that several replicas share."""
+"""The `Loss` interface, and the weighted mean of a loss over a batch that is split across replicas."""
 
 import abc
 from collections.abc import Sequence
@@ -8,11 +8,14 @@ import tensorflow as tf
 
 
 class Terms(NamedTuple):
-    """The loss of some examples is Σ(values × weights) / Σ weights, and zero if no example counts.
+    """The per-example losses that a `Loss` returns, and their weights.
+
+    The loss of a batch is Σ(values × weights) / Σ weights, or zero if all weights are zero. `batch_mean` computes it.
 
     Attributes:
-        values: Finite float32 [batch].
-        weights: Float32 [batch], without a gradient: 1 for an example that counts, 0 for one whose label is missing.
+        values: The loss of each example, float32 [batch]. It must be finite even where the weight is 0.
+        weights: The weight of each example, float32 [batch], without a gradient. It is 1 for a labelled example and 0
+            for one whose label is missing.
     """
 
     values: tf.Tensor
@@ -20,16 +23,22 @@ class Terms(NamedTuple):
 
 
 class Loss(abc.ABC):
-    """Compares one output of a model with its target. A `loss.<name>` factory takes no arguments from its caller.
+    """Base class for a loss that compares one output of a model with its target.
+
+    Register a subclass as `loss.<name>` to select it in gin files. Tasks construct it without arguments.
+
+    The kind of an output determines the format of `target` and `prediction`:
+
+    - 'values': Both hold numbers, and have the same shape.
+    - 'class': `target` is one-hot [batch, classes], with a row of -1 where the label is missing. `prediction` holds
+      logits of the same shape.
+    - 'mask': Like 'class', but for each position, with shape [batch, *space, classes].
+    - 'survival': `target` is (event, time) [batch, 2], negative where missing. `prediction` is the log risk [batch, 1].
 
     Attributes:
-        kinds: The kinds of output that it suits, which say what `target` and `prediction` hold:
-
-            - 'values': numbers of any one shape, in both.
-            - 'class': one-hot [batch, classes], all -1 where the label is missing; and logits.
-            - 'mask': the same at each position, [batch, *space, classes].
-            - 'survival': (event, time) [batch, 2], negative where missing; and the log of the risk [batch, 1].
-        spans_batch: An example's value depends on the others. A task that uses it must set `loss_spans_batch`.
+        kinds: The kinds of output that the loss supports.
+        spans_batch: Whether an example's loss depends on the other examples in the batch. A task that uses such a loss
+            must set `Task.loss_spans_batch`.
     """
 
     kinds: tuple[str, ...] = ("values", "class", "mask", "survival")
@@ -37,18 +46,24 @@ class Loss(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, target: tf.Tensor, prediction: tf.Tensor) -> Terms:
-        """Takes float32 tensors with a batch axis. Runs in replica context."""
+        """Returns the loss and weight of each example, from float32 tensors [batch, ...]. Runs in replica context."""
 
     def weigh_classes(self, weights: Sequence[float]) -> bool:
-        """Adopts a weight for each class, or returns False if this loss has no use for them."""
+        """Sets a weight for each class, in index order, and returns whether the loss supports class weights.
+
+        The default ignores the weights and returns False.
+        """
         return False
 
 
 def batch_mean(terms: Terms) -> tf.Tensor:
-    """Returns this replica's part of the loss, such that the mean over replicas is the loss of the global batch.
+    """Returns this replica's scalar loss, scaled so that the mean over replicas is the global batch's weighted mean.
 
-    Where weights differ between examples, parts of a batch cannot be averaged afterwards, so the task must set
-    `loss_spans_batch`.
+    Every replica must call it, in replica context, because it all-reduces the weights. The result is zero if all
+    weights are zero.
+
+    If weights differ between examples, the mean of the losses of micro-batches is not the loss of the whole batch. The
+    task must then set `Task.loss_spans_batch`, which rules out gradient accumulation.
     """
     weight = tf.stop_gradient(tf.reduce_sum(terms.weights))
     context = tf.distribute.get_replica_context()

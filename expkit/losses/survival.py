@@ -1,4 +1,4 @@
-"""The loss for times to an event, some of them censored."""
+"""The Cox loss for right-censored survival data."""
 
 import tensorflow as tf
 
@@ -10,7 +10,8 @@ from expkit.registry import register
 class Cox(Loss):
     """Cox's negative partial log-likelihood within the global batch, with Breslow's treatment of ties.
 
-    For example i it is −eventᵢ (hᵢ − ln Σ exp hⱼ), summed over the labelled j whose time is at least that of i.
+    The loss of example i is −eventᵢ (hᵢ − ln Σⱼ exp hⱼ), where h is the predicted log risk. The sum runs over the
+    labelled examples j whose time is at least that of i.
     """
 
     kinds = ("survival",)
@@ -18,14 +19,14 @@ class Cox(Loss):
 
     def __call__(self, target: tf.Tensor, prediction: tf.Tensor) -> Terms:
         labelled = tf.reduce_all(target >= 0, axis=1)
-        # A negative time keeps an example without a label out of every risk set that counts.
+        # A negative time keeps an unlabelled example out of the risk sets of all labelled examples.
         time = tf.where(labelled, target[:, 1], -1.0)
         risk = tf.where(labelled, prediction[:, 0], 0.0)
         times, risks = time, risk
         context = tf.distribute.get_replica_context()
         if context and context.num_replicas_in_sync > 1:
             times, risks = tf.unstack(context.all_gather(tf.stack([time, risk], axis=1), axis=0), 2, axis=1)
-        # Sorted, since a matrix of pairs would not fit for a whole evaluation set.
+        # Sorting avoids a matrix of all pairs, which would not fit in memory for a whole evaluation set.
         order = tf.argsort(-times)
         at_risk = tf.math.cumulative_logsumexp(tf.gather(risks, order))
         last = tf.searchsorted(tf.gather(-times, order), -time, side="right") - 1

@@ -1,7 +1,7 @@
-"""Networks: encoders from float images in [0, 1] to features, and those that map images to images.
+"""Networks: encoders from float images in [0, 1] to features, and image-to-image networks.
 
-Each is a functional model of standard Keras layers. Every layer is named, so that variable paths are the same in
-every process.
+Each is a functional model of standard Keras layers. Every layer is named, so that variable paths are the same in every
+process.
 """
 
 from expkit import _moved

@@ -24,8 +24,8 @@ def densenet(
     """DenseNet-121 to DenseNet-264, ending in global average pooling.
 
     Args:
-        growth: The channels that each layer adds.
-        dropout: On those channels.
+        growth: The growth rate: the number of channels that each layer adds.
+        dropout: The dropout rate on each layer's new channels.
     """
     image = spatial_input(input_shape, "model.densenet")
     x = _activated(conv(image, 2 * growth, 7, "stem_conv", stride=2), "stem")

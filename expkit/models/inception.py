@@ -9,7 +9,7 @@ from expkit.models.spatial import Dropout, WidthMultiplier, averaged, conv, drop
 from expkit.parameters import PositiveInt
 from expkit.registry import register
 
-# Convolutions in a row, each as (width, size).
+# A sequence of convolutions, each given as (channels, kernel size).
 _Branch = Sequence[tuple[int, int | tuple[int, ...]]]
 
 
@@ -21,11 +21,14 @@ def inception_resnet(
     width_multiplier: WidthMultiplier = 1.0,
     dropout: Dropout = 0.0,
 ) -> keras.Model:
-    """Inception-ResNet-v2, ending in global average pooling. A factorised convolution has one factor for each axis.
+    """Inception-ResNet-v2 for images or volumes, ending in global average pooling.
+
+    A factorised convolution has one factor for each spatial axis.
 
     Args:
-        blocks: How many there are of the kinds A, B and C.
-        dropout: On the last maps.
+        blocks: The numbers of Inception-ResNet blocks of types A, B and C.
+        width_multiplier: Scales the number of channels in every layer.
+        dropout: The dropout rate on the last feature maps, before pooling.
     """
     image = spatial_input(input_shape, "model.inception_resnet")
     rank, net = len(input_shape) - 1, _Builder(width_multiplier)
@@ -55,7 +58,7 @@ def inception_resnet(
 
 
 def _smoothed(x: keras.KerasTensor) -> keras.KerasTensor:
-    # TensorFlow cannot average a volume over a window that is longer than its side.
+    # TensorFlow cannot average-pool a volume with a window that is longer than the volume's side.
     sizes = [min(3, side or 3) for side in x.shape[1:-1]]
     return pooling("Average", x, sizes, 1, "same", "mixed_pool")
 
@@ -86,7 +89,7 @@ class _Builder:
     def residual(
         self, x: keras.KerasTensor, plans: Sequence[_Branch], scale: float | None, name: str
     ) -> keras.KerasTensor:
-        """Without a `scale`, the block is neither scaled nor activated."""
+        """Applies a residual block. If `scale` is None, the residual is not scaled and no ReLU follows."""
         joined = keras.layers.Concatenate(name=f"{name}_join")(self.branches(x, plans, name))
         change = conv(joined, x.shape[-1], 1, f"{name}_conv", bias=True)
         if scale is None:
@@ -97,7 +100,7 @@ class _Builder:
     def reduction(
         self, x: keras.KerasTensor, plans: Sequence[_Branch], widths: Sequence[int], name: str
     ) -> keras.KerasTensor:
-        """Ends each branch in a strided convolution of its own width."""
+        """Applies a reduction block. Each branch ends in a strided convolution with its entry of `widths`."""
         ends = [
             self.unit(end, width, 3, f"{name}_branch{branch}_last", stride=2, padded=False)
             for branch, (end, width) in enumerate(zip(self.branches(x, plans, name), widths, strict=True), start=1)

@@ -11,7 +11,7 @@ from expkit.runtime import onednn
 
 
 def image_input(input_shape: Sequence[int | None], selector: str) -> keras.KerasTensor:
-    """Returns the input for images of `input_shape`; any other shape is a UsageError that names `selector`."""
+    """Returns a `keras.Input` for 2D images. Any other shape raises a `UsageError` that names `selector`."""
     if len(input_shape) != 3 or input_shape[-1] is None:
         raise UsageError(f"{selector} needs images [height, width, channels], and the data has {list(input_shape)}.")
     return keras.Input(tuple(input_shape), name="image")

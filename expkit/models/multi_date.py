@@ -23,15 +23,15 @@ def multi_date_unet(
     dates: Sequence[Sequence[str]] | None = None,
     static: Sequence[str] | None = None,
 ) -> keras.Model:
-    """A U-Net with one encoder for all dates, and a decoder that sees the skips of them all.
+    """A U-Net with one encoder shared by all dates, and a decoder that receives the skip connections of every date.
 
-    Inputs and outputs that are smaller than the largest by a power of two join and leave at their own resolution.
+    An input or output that is smaller than the largest tile by a power of two enters or leaves at its own resolution.
 
     Args:
-        widths: The channels at each resolution. Tile sides must be multiples of 2 ** (len(widths) - 1).
-        dates: The keys of each date. By default whichever of `s1_<date>` and `s2_<date>` exist, and `s2_20m_<date>`
-            too if an output is named `s2_20m_*`.
-        static: Keys that hold for all dates. By default `dem`, if it exists.
+        widths: The number of channels at each resolution. Tile sides must be multiples of 2 ** (len(widths) - 1).
+        dates: A list of input keys for each date. The default is whichever of `s1_<date>` and `s2_<date>` exist, and
+            also `s2_20m_<date>` if an output is named `s2_20m_*`.
+        static: The keys of inputs that are the same for all dates. The default is the elevation `dem`, if it exists.
     """
     dates = _present_dates(inputs, outputs) if dates is None else dates
     static = ([ELEVATION] if ELEVATION in inputs else []) if static is None else static
@@ -62,7 +62,7 @@ def multi_date_unet(
             name = f"date{date}_level{level}"
             parts = [shared(f"down{level}", channels, 3, 2)(encoded[date])] if level else []
             if arriving := [tiles[key] for key in keys if levels[key] == level]:
-                # A date that lacks a sensor has other bands, and so a first convolution of its own.
+                # A date that lacks a sensor has different bands, so it needs its own first convolution.
                 bands = "_".join(str(tile.shape[-1]) for tile in arriving)
                 stem = shared(f"stem{level}_bands_{bands}", channels, 3 if level else 5)
                 parts.append(stem(joined(arriving, f"{name}_bands")))
@@ -74,7 +74,7 @@ def multi_date_unet(
     for level in reversed(range(min(levels[key] for key in outputs), len(widths) - 1)):
         up = keras.layers.Conv2DTranspose(widths[level], 3, 2, "same", activation="relu", name=f"up{level}")
         decoded[level] = joined([up(decoded[level + 1]), *skips[level]], f"up{level}_skips")
-    # In float32: bfloat16 has 8 bits, which alone would hold the PSNR under about 60 dB.
+    # The heads use float32, because bfloat16's 8 significant bits would limit the PSNR to about 60 dB.
     heads = {
         key: keras.layers.Conv2D(shape[2], 5, padding="same", dtype="float32", name=f"{key}_head")(decoded[levels[key]])
         for key, shape in sorted(outputs.items())

@@ -17,7 +17,8 @@ def alexnet(
     """AlexNet (Krizhevsky et al., 2012) in one tower, without local response normalisation.
 
     Args:
-        dropout: After each dense layer.
+        width_multiplier: Scales the widths of all convolutions and dense layers.
+        dropout: The dropout rate after each dense layer.
     """
     x = image = spatial_input(input_shape, "model.alexnet", fixed=True)
     for index, (width, size) in enumerate(((96, 11), (256, 5), (384, 3), (384, 3), (256, 3)), start=1):
@@ -40,7 +41,8 @@ def vgg(
     """VGG-16 or VGG-19 (Simonyan and Zisserman, 2015).
 
     Args:
-        dropout: After each dense layer.
+        width_multiplier: Scales the widths of all convolutions and dense layers.
+        dropout: The dropout rate after each dense layer.
     """
     x = image = spatial_input(input_shape, "model.vgg", fixed=True)
     for block, width in enumerate((64, 128, 256, 512, 512), start=1):
@@ -55,10 +57,11 @@ def vgg(
 def ddsnet(
     input_shape: Sequence[int | None], /, width_multiplier: WidthMultiplier = 1.0, dropout: Dropout = 0.0
 ) -> keras.Model:
-    """PrognosAIs's DDSNet: three blocks of two unpadded 5-wide convolutions and pooling, then a dense layer.
+    """PrognosAIs's DDSNet: three blocks, each with two unpadded convolutions of size 5 and pooling, then a dense layer.
 
     Args:
-        dropout: After the dense layer.
+        width_multiplier: Scales the widths of all convolutions and of the dense layer.
+        dropout: The dropout rate after the dense layer.
     """
     x = image = spatial_input(input_shape, "model.ddsnet", fixed=True)
     space = list(range(1, len(input_shape)))

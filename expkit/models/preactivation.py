@@ -19,13 +19,16 @@ def preact_resnet(
     groups: PositiveInt = 16,
     features: PositiveInt = 256,
 ) -> keras.Model:
-    """MT3's ResNet-26 for small images, ending in a dense layer with ReLU. It keeps no batch statistics.
+    """MT3's pre-activation ResNet-26 for small images, ending in a dense layer with ReLU.
+
+    It uses group normalisation, so it has no moving statistics.
 
     Args:
-        units: In each of the three stages. The depth is 6 × units + 2.
-        width: Of the stem and the first stage. Each later stage doubles it and halves the resolution.
-        groups: Of the group normalisation.
-        features: The width of the output.
+        units: The number of residual blocks in each of the three stages. The depth is 6 × units + 2.
+        width: The number of channels in the stem and the first stage. Each later stage doubles it and halves the
+            resolution.
+        groups: The number of groups in group normalisation.
+        features: The number of output features.
     """
     if width % groups or width % 2:
         raise UsageError(f"model.preact_resnet.width ({width}) must be even, and a multiple of groups ({groups}).")
@@ -51,8 +54,8 @@ def _activate(x: keras.KerasTensor, groups: int, name: str) -> keras.KerasTensor
 
 
 def _widen(x: keras.KerasTensor, name: str) -> keras.KerasTensor:
-    """Halves the resolution by averaging, and doubles the channels with zeros on both sides."""
+    """Halves the resolution by average pooling, and doubles the channels by zero-padding them on both sides."""
     x = keras.layers.AveragePooling2D(2, padding="same", name=f"{name}_shortcut_pool")(x)
-    # Told that channels come first, the layer takes the last axis for a width and pads that.
+    # With "channels_first", the layer treats the last axis as the width, so it pads the channels.
     padding = (0, x.shape[-1] // 2)
     return keras.layers.ZeroPadding2D(padding, data_format="channels_first", name=f"{name}_shortcut_pad")(x)

@@ -36,9 +36,9 @@ def resnet(
     `initial_max_pool`, `block_group1` to `block_group4` and `final_avg_pool` are layers without weights.
 
     Args:
-        width_multiplier: Scales the groups' widths of 64, 128, 256 and 512.
+        width_multiplier: Scales the width of the stem and the four groups' base widths of 64, 128, 256 and 512.
         stem: "large" is a 7×7 convolution and max pooling, each of stride 2. "small" is a 3×3 convolution that keeps
-            the resolution; "auto" takes it when no side is over 32 pixels.
+            the resolution. "auto" chooses "small" if no side is over 32 pixels.
     """
     image = spatial_input(input_shape, "model.resnet")
     if stem == "auto":
@@ -66,7 +66,10 @@ def _stem(x: keras.KerasTensor, width: int, *, small: bool) -> keras.KerasTensor
 def residual_block(
     x: keras.KerasTensor, widths: Sequence[int], stride: int, project: bool, name: str
 ) -> keras.KerasTensor:
-    """Applies a basic block, given two `widths`, or a bottleneck, given three. `project` convolves the shortcut."""
+    """Applies a basic block if there are two `widths`, or a bottleneck block if there are three.
+
+    With `project`, the shortcut is a 1×1 convolution with batch normalisation instead of the identity.
+    """
     sizes_and_strides = [(1, 1), (3, stride), (1, 1)] if len(widths) == 3 else [(3, stride), (3, 1)]
     plan = [(width, *rest) for width, rest in zip(widths, sizes_and_strides, strict=True)]
     shortcut = x
@@ -75,7 +78,7 @@ def residual_block(
     for index, convolution in enumerate(plan, start=1):
         last = index == len(plan)
         x = convolve(x, *convolution, f"{name}_conv{index}")
-        # A last scale of zero starts the block as its shortcut alone (Goyal et al., 2017).
+        # With the last scale initialised to zero, the block starts out equal to its shortcut (Goyal et al., 2017).
         x = batch_norm(f"{name}_bn{index}", gamma_initializer="zeros" if last else "ones")(x)
         if last:
             x = keras.layers.Add(name=f"{name}_add")([x, shortcut])

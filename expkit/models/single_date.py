@@ -27,8 +27,12 @@ def single_date_resnet(
     """Residual blocks at full resolution, whose result is added to the input image. It takes tiles of any size.
 
     Args:
-        image: The key to correct. The one output has its shape.
-        guides: Further inputs, enlarged to the image's size. By default whichever of `s1_t` and `dem` exist.
+        blocks: The number of residual blocks.
+        width: The number of channels in the residual blocks.
+        residual_scale: The factor applied to each block's residual before it is added.
+        image: The key of the input to correct. The single output has the same shape.
+        guides: The keys of further inputs, which are upsampled to the image's size. The default is whichever of `s1_t`
+            and `dem` exist.
     """
     guides = [key for key in ("s1_t", ELEVATION) if key in inputs and key != image] if guides is None else guides
     tiles = tile_inputs(_SELECTOR, inputs, [image, *guides])
@@ -52,7 +56,7 @@ def single_date_resnet(
         change = convolve(convolve(x, f"block{block}_conv1", "relu"), f"block{block}_conv2")
         change = keras.layers.Rescaling(residual_scale, name=f"block{block}_scale")(change)
         x = keras.layers.Add(name=f"block{block}_sum")([x, change])
-    # In float32, or the image would be rounded on its way to the output.
+    # These layers use float32, so that mixed precision does not round the input image that is added to the output.
     correction = keras.layers.Conv2D(inputs[image][2], 3, padding="same", dtype="float32", name="correction")(x)
     corrected = keras.layers.Add(dtype="float32", name="corrected")([tiles[image], correction])
     return keras.Model(tiles, dict.fromkeys(outputs, corrected), name="single_date_resnet")

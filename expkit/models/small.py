@@ -43,7 +43,11 @@ def convnet(
 
 @register("model")
 def mlp(input_shape: Sequence[int | None], /, widths: Sequence[PositiveInt] = (256, 128)) -> keras.Model:
-    """Dense layers with ReLU on the flattened input, which may have any rank."""
+    """Dense layers with ReLU on the flattened input, which may have any rank.
+
+    Args:
+        widths: The number of units in each dense layer.
+    """
     if None in input_shape:
         raise UsageError(f"model.mlp needs inputs of one size, and the data has {list(input_shape)}.")
     inputs = keras.Input(tuple(input_shape), name="image")

@@ -1,4 +1,7 @@
-"""Layers for images and volumes alike. An axis that has become too short to shrink keeps its length."""
+"""Layers that work on both images and volumes.
+
+`conv` and `pool` do not downsample an axis that would become shorter than 2.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -15,7 +18,10 @@ _SHORTEST = 2
 
 
 def spatial_input(input_shape: Sequence[int | None], selector: str, *, fixed: bool = False) -> keras.KerasTensor:
-    """Returns the input for images or volumes; any other shape is a UsageError that names `selector`."""
+    """Returns a `keras.Input` for images or volumes. With `fixed`, every dimension must be known.
+
+    Any other shape raises a `UsageError` that names `selector`.
+    """
     if len(input_shape) not in (3, 4) or input_shape[-1] is None or (fixed and None in input_shape):
         raise UsageError(
             f"{selector} needs images [height, width, channels] or volumes [x, y, z, channels]"
@@ -25,7 +31,7 @@ def spatial_input(input_shape: Sequence[int | None], selector: str, *, fixed: bo
 
 
 def ranked(kind: str, x: keras.KerasTensor) -> Any:
-    """Returns the class of layer that suits `x`: for 'Conv', Conv2D or Conv3D."""
+    """Returns the Keras layer class for the rank of `x`, such as Conv2D or Conv3D for 'Conv'."""
     return getattr(keras.layers, f"{kind}{len(x.shape) - 2}D")
 
 
@@ -39,7 +45,7 @@ def conv(
     padded: bool = True,
     bias: bool = False,
 ) -> keras.KerasTensor:
-    """Convolves. A window with a stride or without padding must have one odd `size` for all axes."""
+    """Applies a convolution. If it is strided or unpadded, `size` must be a single odd integer."""
     settings = {"use_bias": bias, "kernel_initializer": "he_normal", "name": name}
     if padded and stride == 1:
         return ranked("Conv", x)(width, size, padding="same", **settings)(x)
@@ -53,7 +59,7 @@ def conv(
 def pool(
     x: keras.KerasTensor, size: int, stride: int, name: str, *, kind: str = "Max", padded: bool = False
 ) -> keras.KerasTensor:
-    """Pools, to the shape that `conv` gives for the same window."""
+    """Applies pooling. The output has the spatial shape that `conv` gives for the same size, stride and padding."""
     shrinks = _shrinks(x, size, stride, padded)
     if not any(shrinks):
         return x
@@ -64,7 +70,7 @@ def pool(
 def pooling(
     kind: str, x: keras.KerasTensor, size: int | Sequence[int], stride: int | Sequence[int], padding: str, name: str
 ) -> keras.KerasTensor:
-    """Applies 'Max' or 'Average' pooling, whatever the size of `x`."""
+    """Applies 'Max' or 'Average' pooling. Unlike `pool`, it makes no exception for short axes."""
     # TensorFlow cannot pool float16 volumes on a CPU. The next layer casts back.
     dtype = "float32" if len(x.shape) == 5 else None
     return ranked(f"{kind}Pooling", x)(size, stride, padding, dtype=dtype, name=name)(x)
@@ -75,7 +81,7 @@ def dropped(x: keras.KerasTensor, rate: float, name: str) -> keras.KerasTensor:
 
 
 def averaged(x: keras.KerasTensor, name: str = "features") -> keras.KerasTensor:
-    """Returns the float32 mean over space."""
+    """Applies global average pooling in float32."""
     return ranked("GlobalAveragePooling", x)(dtype="float32", name=name)(x)
 
 

@@ -1,7 +1,8 @@
-"""What networks from tiles to tiles share.
+"""Helpers for image-to-image networks, which map input tiles to output tiles.
 
-Such a factory takes the shapes of the available inputs and of the wanted outputs, each [height, width, bands] by name.
-Its model takes a dict of those inputs that it uses, at any tile size, and returns a dict of float32 outputs.
+The factory of such a network takes two dicts: the shapes of the available inputs and those of the required outputs,
+each [height, width, bands] by name. The model takes a dict of the inputs that it uses, at any tile size, and returns a
+dict of float32 outputs.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,7 +27,7 @@ def tile_inputs(selector: str, shapes: Shapes, keys: Iterable[str]) -> dict[str,
 
 
 def halvings(selector: str, shapes: Shapes, most: int) -> dict[str, int]:
-    """Returns how often the largest tile must be halved to give each one."""
+    """Returns, for each tile, how many times the largest tile must be halved to reach its size."""
     height, width = max(tuple(shape[:2]) for shape in shapes.values())
     levels = {(height / 2**level, width / 2**level): level for level in range(most + 1)}
     for key, shape in shapes.items():

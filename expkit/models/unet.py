@@ -19,13 +19,15 @@ def unet(
     normalize: bool = True,
     dropout: Dropout = 0.0,
 ) -> keras.Model:
-    """A U-Net that gives `maps` of the input's size, and as `features` the mean of its lowest level.
+    """A U-Net for images or volumes, with the outputs `maps` and `features`.
+
+    `maps` has the input's spatial size. `features` is the global average of the lowest-resolution level.
 
     Args:
-        depth: The levels, each of two 3-wide convolutions.
-        width: The channels of the top level. They double with each level.
-        normalize: Put batch normalisation after each convolution.
-        dropout: After each level on the way down.
+        depth: The number of resolution levels. Each has two convolutions of size 3.
+        width: The number of channels at full resolution. It doubles at each lower level.
+        normalize: Whether to apply batch normalisation after each convolution.
+        dropout: The dropout rate after each level of the encoder.
     """
     x = image = spatial_input(input_shape, "model.unet", fixed=True)
 
@@ -48,7 +50,7 @@ def unet(
 
 
 def _enlarged(x: keras.KerasTensor, sides: Sequence[int], name: str) -> keras.KerasTensor:
-    """Undoes the pooling, which padded the end of each odd side."""
+    """Upsamples `x` to `sides`, and crops the padding that pooling added at the end of each odd side."""
     factors = tuple(1 if own == side else 2 for own, side in zip(x.shape[1:-1], sides, strict=True))
     if 2 in factors:
         x = ranked("UpSampling", x)(factors, name=f"{name}_enlarge")(x)

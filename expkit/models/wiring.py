@@ -1,4 +1,4 @@
-"""Takes functional models apart. Results share their layers, and so their variables, with the original."""
+"""Cuts and resizes functional models. The results share their layers, and so their variables, with the original."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +9,14 @@ from expkit.errors import UsageError, suggest
 
 
 def leaves(layer: keras.Layer) -> list[keras.Layer]:
-    """Returns the layers of a model, with those of nested models in their place. Each follows all that feed it."""
+    """Returns the layers of a model in topological order, with nested models replaced by their own layers."""
     if not _is_graph(layer):
         return [layer]
     return list({id(leaf): leaf for inner in layer.layers for leaf in leaves(inner)}.values())
 
 
 def fixed_size(model: keras.Model) -> tuple[int, int] | None:
-    """Returns the height and width of the model's input, unless it takes any."""
+    """Returns the height and width of the model's input, or None if either can vary."""
     height, width = model.inputs[0].shape[1:3]
     return (height, width) if height and width else None
 
@@ -33,9 +33,10 @@ def tapped(model: keras.Model, names: Sequence[str], size: Sequence[int | None])
 
 
 def cut(model: keras.Model, layer: str | None, key: str) -> keras.Model:
-    """Returns the part of an image model that ends at `layer`. `key` is the setting that errors name.
+    """Returns the part of an image model that ends at `layer`. `key` is the setting to name in error messages.
 
-    None takes the output named `features`, or else the only output, provided that it is not a classifier's.
+    If `layer` is None, the part ends at the output named `features`, or else at the only output, provided that the
+    model does not end in a classifier.
     """
     if not _is_graph(model) or len(model.inputs) != 1 or len(model.inputs[0].shape) != 4:
         raise UsageError(f"{key}: the model must be functional or sequential, with one input that takes images.")
@@ -76,7 +77,7 @@ def _rewire(model: keras.Model, shape: Sequence[int | None]) -> tuple[keras.Mode
     outputs = {}
 
     def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        # A nested model would insist on the shape that it was made with.
+        # A nested model is rewired too, because it would reject any input shape but its original one.
         if _is_graph(layer) and len(args) == 1 and isinstance(args[0], keras.KerasTensor):
             layer = _rewire(layer, args[0].shape[1:])[0]
         outputs[layer.name] = layer(*args, **kwargs)

@@ -28,7 +28,7 @@ class Exclusions:
             raise UsageError(f"{self._key}: {error.pattern!r} is not a regular expression: {error}.") from None
 
     def select(self, variables: Sequence[keras.Variable]) -> tuple[bool, ...]:
-        """Returns whether each variable is excluded. A pattern that matches none of them is a UsageError."""
+        """Returns whether each variable is excluded. Raises `UsageError` if a pattern matches none of them."""
         paths = [variable.path for variable in variables]
         for pattern in self._patterns:
             if not any(map(pattern.search, paths)):

@@ -22,18 +22,21 @@ def lars(
     exclude_vectors: bool = True,
     exclude: Sequence[str] = (),
 ) -> keras.optimizers.Optimizer:
-    """Momentum with each variable's step scaled to its norm, for large batches; L2 decay joins the gradient.
+    """LARS: momentum SGD for large batches, with each variable's step scaled to its norm, and L2 weight decay.
 
     For each variable w with gradient g:
 
         g += weight_decay * w
         ratio = trust_coefficient * |w| / |g|, or 1 if either norm is zero
-        v = momentum * v + rate * ratio * g
+        v = momentum * v + learning_rate * ratio * g
         w -= v
 
     Args:
-        exclude_vectors: Biases and normalisation parameters get no decay and a ratio of 1.
-        exclude: So do variables whose path matches one of these regular expressions.
+        trust_coefficient: Scales the ratio of the weight norm to the gradient norm.
+        weight_decay: The coefficient of the L2 term that is added to the gradient.
+        exclude_vectors: Whether variables of rank 0 or 1, such as biases and normalisation parameters, get no weight
+            decay and a ratio of 1.
+        exclude: Regular expressions. Variables whose path matches one get no weight decay and a ratio of 1.
     """
     exclusions = Exclusions("optimizer.lars", exclude_vectors, exclude)
     return _Lars(float(learning_rate), momentum, trust_coefficient, weight_decay, exclusions)

@@ -15,13 +15,13 @@ from expkit.registry import register
 
 log = logging.getLogger(__name__)
 
-# From the int64 count of steps already taken to the float32 rate of the next one.
+# Maps the int64 number of completed steps to the float32 learning rate of the next step.
 Schedule = Callable[[tf.Tensor], tf.Tensor]
 
 
 @register("schedule")
 def constant(learning_rate: float, budget: Budget, /) -> Schedule:
-    """The same rate at every step."""
+    """The same learning rate at every step."""
     return lambda step: tf.constant(learning_rate, tf.float32)
 
 
@@ -33,11 +33,12 @@ def warmup_cosine(
     warmup_epochs: NonNegativeFloat = 0.0,
     scaling: Literal["none", "linear", "sqrt"] = "none",
 ) -> Schedule:
-    """A linear rise from zero to the peak, then half a cosine down to zero at the end of the run.
+    """A linear warm-up from zero to the peak learning rate, then cosine decay to zero at the end of the run.
 
     Args:
-        warmup_epochs: In a run too short for them, the rise ends at the last step.
-        scaling: The peak is the learning rate times 1, batch size / 256, or the square root of the batch size.
+        warmup_epochs: The length of the warm-up. If the run is shorter, the warm-up ends at its last step.
+        scaling: How the peak depends on the global batch size. The peak is the learning rate times 1 ('none'), batch
+            size / 256 ('linear'), or the square root of the batch size ('sqrt').
     """
     peak = learning_rate * {"none": 1, "linear": budget.batch_size / 256, "sqrt": math.sqrt(budget.batch_size)}[scaling]
     total = max(budget.total_steps, 1)
@@ -61,11 +62,12 @@ def piecewise(
     epochs: Sequence[PositiveFloat] = (30, 60, 80),
     factors: Sequence[NonNegativeFloat] = (1.0, 0.1, 0.01, 0.001),
 ) -> Schedule:
-    """The rate times a factor that changes after given numbers of epochs.
+    """The learning rate times a factor that changes after given numbers of epochs.
 
     Args:
-        epochs: Increasing. The factor changes once this many epochs are done.
-        factors: One more than `epochs`. Each multiplies the learning rate itself, not the previous piece.
+        epochs: The numbers of completed epochs at which the factor changes, in increasing order.
+        factors: The factor for each interval, so one more value than `epochs` has. Each multiplies the base learning
+            rate; they are not cumulative.
     """
     if len(factors) != len(epochs) + 1:
         raise UsageError(
@@ -93,7 +95,11 @@ def halving(
     every_steps: PositiveInt = 10_000,
     floor: NonNegativeFloat = 1e-5,
 ) -> Schedule:
-    """Halves the rate at `start_step` and every `every_steps` after it, down to `floor`."""
+    """Halves the learning rate at `start_step` and every `every_steps` after it, down to `floor`.
+
+    Args:
+        floor: The lowest learning rate.
+    """
     if floor > learning_rate:
         raise UsageError(f"schedule.halving.floor ({floor}) is above the learning rate ({learning_rate}).")
 

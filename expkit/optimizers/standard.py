@@ -25,14 +25,16 @@ def sgd(
     exclude_vectors: bool = True,
     exclude: Sequence[str] = (),
 ) -> keras.optimizers.Optimizer:
-    """Gradient descent with momentum; L2 decay joins the gradient.
+    """SGD with momentum, and L2 weight decay that is added to the gradient.
 
-    The rate is inside the velocity, as in Keras and unlike PyTorch: v = momentum * v - rate * g.
+    The learning rate is part of the velocity, as in Keras and unlike in PyTorch:
+    `v = momentum * v - learning_rate * g`.
 
     Args:
-        weight_decay: g += weight_decay * w, before momentum and after any clipping.
-        exclude_vectors: Biases and normalisation parameters get no decay.
-        exclude: Nor do variables whose path matches one of these regular expressions.
+        weight_decay: The L2 coefficient. `g += weight_decay * w` is applied after any clipping and before momentum.
+        exclude_vectors: Whether variables of rank 0 or 1, such as biases and normalisation parameters, get no weight
+            decay.
+        exclude: Regular expressions. Variables whose path matches one get no weight decay.
     """
     if nesterov and not momentum:
         raise UsageError("optimizer.sgd.nesterov has no effect while optimizer.sgd.momentum is 0.")
@@ -57,14 +59,15 @@ def adam(
     exclude_vectors: bool = True,
     exclude: Sequence[str] = (),
 ) -> keras.optimizers.Optimizer:
-    """Adam; L2 decay joins the gradient.
+    """Adam, with L2 weight decay that is added to the gradient.
 
     Args:
-        epsilon: Added to the root of the second moment before its bias is corrected, as in Keras.
-        weight_decay: g += weight_decay * w, before the moments and after any clipping. Keras's argument of this name
-            is decoupled instead, which here is `adamw`.
-        exclude_vectors: Biases and normalisation parameters get no decay.
-        exclude: Nor do variables whose path matches one of these regular expressions.
+        epsilon: Added to the square root of the second moment before bias correction, as in Keras.
+        weight_decay: The L2 coefficient. `g += weight_decay * w` is applied after any clipping and before the moments
+            are updated. Keras's argument of this name is decoupled decay; for that, use `optimizer.adamw`.
+        exclude_vectors: Whether variables of rank 0 or 1, such as biases and normalisation parameters, get no weight
+            decay.
+        exclude: Regular expressions. Variables whose path matches one get no weight decay.
     """
     return _Adam(
         weight_decay,
@@ -88,13 +91,14 @@ def adamw(
     exclude_vectors: bool = True,
     exclude: Sequence[str] = (),
 ) -> keras.optimizers.Optimizer:
-    """Adam with decoupled weight decay, which follows the learning rate.
+    """Adam with decoupled weight decay, which is scaled by the learning rate.
 
     Args:
-        epsilon: Added to the root of the second moment before its bias is corrected, as in Keras.
-        weight_decay: w -= rate * weight_decay * w, before Adam's step.
-        exclude_vectors: Biases and normalisation parameters get no decay.
-        exclude: Nor do variables whose path matches one of these regular expressions.
+        epsilon: Added to the square root of the second moment before bias correction, as in Keras.
+        weight_decay: The decay coefficient. `w -= learning_rate * weight_decay * w` is applied before Adam's update.
+        exclude_vectors: Whether variables of rank 0 or 1, such as biases and normalisation parameters, get no weight
+            decay.
+        exclude: Regular expressions. Variables whose path matches one get no weight decay.
     """
     return _AdamW(
         Exclusions("optimizer.adamw", exclude_vectors, exclude),

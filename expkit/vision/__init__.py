@@ -1,4 +1,4 @@
-"""What image methods share. Importing this package registers the pretrained encoders."""
+"""Building blocks for image tasks. Importing this package registers the pretrained encoders."""
 
 from expkit.vision import pretrained
 from expkit.vision.task import ImageTask

@@ -1,4 +1,4 @@
-"""What every classifier reports and exports, from its logits [batch, classes]."""
+"""The loss, metrics and export outputs of a classifier, computed from its logits [batch, classes]."""
 
 import tensorflow as tf
 
@@ -9,26 +9,30 @@ CLASSIFIER = "classifier"  # The name of the layer that gives the logits.
 
 
 def evaluation_labels(batch: Features) -> tf.Tensor:
+    """Returns the batch's `label`. Raises `UsageError` if the evaluation set has no labels."""
     if "label" not in batch:
         raise UsageError("Experiment.eval_data has a set without labels, on which a classifier cannot be scored.")
     return batch["label"]
 
 
 def cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    """Returns the mean over the batch."""
+    """Returns the scalar mean softmax cross-entropy of `logits` [batch, classes] and integer `labels` [batch].
+
+    In replica context, this is the mean over the replica's own examples, as `Task.loss` requires.
+    """
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
 
 
 def accuracy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    """Returns the mean top-1 accuracy over the batch."""
+    """Returns the scalar mean top-1 accuracy of `logits` [batch, classes] for integer `labels` [batch]."""
     return tf.reduce_mean(top_k_hits(logits, labels, 1))
 
 
 def top_k_hits(logits: tf.Tensor, labels: tf.Tensor, k: int) -> tf.Tensor:
-    """Returns float32 [batch]: 1 where the label is among the `k` highest of `logits`.
+    """Returns float32 [batch]: 1 where the label is among the `k` highest of `logits`, and otherwise 0.
 
-    Ties go to the lower class, as in an arg-max; `tf.math.in_top_k` would count all of them as hits. A row with a NaN
-    is a miss.
+    Ties go to the lower class index, as in an arg-max, whereas `tf.math.in_top_k` counts every tied class as a hit. A
+    row that contains NaN is a miss.
     """
     labels = tf.cast(labels, tf.int32)[:, None]
     own = tf.gather(logits, labels, batch_dims=1)
@@ -38,12 +42,20 @@ def top_k_hits(logits: tf.Tensor, labels: tf.Tensor, k: int) -> tf.Tensor:
 
 
 def accuracies(logits: tf.Tensor, labels: tf.Tensor) -> Features:
-    """Returns the per-example results that average to top-1 and top-5 accuracy."""
+    """Returns each example's top-1 and top-5 hit, for `Task.evaluate` to return.
+
+    `logits` is [batch, classes] and `labels` is integer [batch]. The results, `label_top_1_accuracy` and
+    `label_top_5_accuracy`, are float32 [batch] with values 0 or 1, and the evaluation averages them. Ties go to the
+    lower class index, and a row that contains NaN is a miss.
+    """
     return {f"label_top_{k}_accuracy": top_k_hits(logits, labels, k) for k in (1, 5)}
 
 
 def predictions(logits: tf.Tensor) -> Features:
-    """Returns `logits`, `probabilities` and the int32 `class_id`."""
+    """Returns a classifier's outputs for `Task.serve`, from `logits` [batch, classes].
+
+    They are `logits`, the softmax `probabilities` [batch, classes], and the int32 arg-max `class_id` [batch].
+    """
     return {
         "logits": logits,
         "probabilities": tf.nn.softmax(logits),

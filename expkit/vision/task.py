@@ -1,4 +1,4 @@
-"""What tasks share whose model turns one image into features."""
+"""The base class for tasks whose model turns one image into features."""
 
 from collections.abc import Callable, Mapping
 from typing import ClassVar
@@ -19,24 +19,32 @@ from expkit.vision.classifier import predictions
 
 ImageSize = PositiveInt | tuple[PositiveInt, PositiveInt] | None
 
-# `prepare` replaces `image` by one of these, so a batch tells whether it has been cropped.
+# `prepare` replaces `image` with one of these keys, so a batch's keys show whether it has already been cropped.
 _TRAINING_CROPS = "training_crops"
 _EVALUATION_CROP = "evaluation_crop"
 
 
 class ImageTask(Task):
-    """Brings images of any size to a model that takes floats in [0, 1] and returns `features` and perhaps `logits`.
+    """Base class for image tasks. It provides resizing, augmentation, previews and the export's signature.
+
+    The data must have a uint8 `image` [height, width, channels], whose size may vary. The model takes float images in
+    [0, 1], and returns a dict with `features` and, if it classifies, `logits`.
+
+    A subclass sets `selector`, and implements `build`, which starts by calling `image_input`, and `loss`, which gets
+    the model's inputs from `training_views`. In `evaluate`, it gets them from `evaluation_view`.
 
     Args:
-        augment: Makes the `Views` for training. With None, training sees what evaluation does.
-        image_size: One side or (height, width).
-        central_fraction: See `evaluation_crop`.
+        augment: A factory for the `Views` to use in training. With None, training uses the evaluation crop.
+        image_size: The model's input size, as one side or (height, width). With None, `image_input` chooses it.
+        central_fraction: The fraction of each side that the central evaluation crop keeps. None is SimCLR's rule:
+            0.875, or 1 if neither side of the model's input is over 32 pixels.
 
     Attributes:
-        selector: Names the task in messages.
-        view_names: One for each view that training takes of an image.
-        stages: Set by `build`: the encoder's output, then that of each layer of a head. Another run can start from any.
-        feature_layer: The stage that `features` is.
+        selector: The task's name in gin files, such as 'task.simclr', for error messages.
+        view_names: A name for each view that training draws of an image. The names label the previews.
+        stages: The encoder's output, followed by the output of each layer of a head. `build` must set it, so that
+            another run can start from any stage with `model.from_run`.
+        feature_layer: The index in `stages` of the model's `features`.
     """
 
     selector: ClassVar[str]
@@ -54,7 +62,11 @@ class ImageTask(Task):
         self._central_fraction = central_fraction
 
     def image_input(self, data: DataInfo, default_size: Size | None = None) -> keras.KerasTensor:
-        """Settles the size of the views and returns the model's input. Call it first in `build`."""
+        """Determines the input size, and returns the model's `keras.Input`. Call it first in `build`.
+
+        The size is `image_size` if that is set, or else `default_size`, or else the size of the data's images. Raises
+        `UsageError` if the data has no uint8 `image`, or if its size varies and no other is given.
+        """
         spec = data.features.get("image")
         if spec is None or spec.dtype != tf.uint8 or spec.shape.rank != 3 or spec.shape[2] is None:
             found = ", ".join(f"{name} {item.dtype.name} {item.shape}" for name, item in data.features.items())
@@ -69,14 +81,14 @@ class ImageTask(Task):
         return keras.Input((height, width, spec.shape[2]), name="image")
 
     def encode(self, encoder: keras.Layer, image: keras.KerasTensor) -> keras.KerasTensor:
-        """Applies `encoder`, which must give [batch, width]."""
+        """Returns `encoder(image)`. Raises `UsageError` unless the result has the shape [batch, width]."""
         encoded = encoder(image)
         if not isinstance(encoded, keras.KerasTensor) or len(encoded.shape) != 2:
             raise UsageError(f"{self.selector}.encoder must give features [batch, width], and gives {encoded}.")
         return encoded
 
     def training_views(self, batch: Features, rng: Random) -> list[tf.Tensor]:
-        """Returns a batch of the model's inputs for each of `view_names`."""
+        """Returns an augmented view for each of `view_names`, as float32 [batch, height, width, channels] in [0, 1]."""
         if not self._views:
             return [self.evaluation_view(batch)] * len(self.view_names)
         if _TRAINING_CROPS in batch:
@@ -84,13 +96,21 @@ class ImageTask(Task):
         return [self._views.view(batch["image"], self._size, rng) for _ in self.view_names]
 
     def evaluation_view(self, batch: Features) -> tf.Tensor:
-        """Returns the model's input for evaluation and for the export."""
+        """Returns the resized central crop for evaluation and export, float32 [batch, height, width, channels].
+
+        Its values are in [0, 1].
+        """
         return to_unit(batch[_EVALUATION_CROP] if _EVALUATION_CROP in batch else self._central(batch["image"]))
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
+        """Adds the mean scores of each suite of evaluation sets, such as `dataset.corruption_suite` gives."""
         return suites.means(scores, skip_taken=True), {}
 
     def prepare(self, example: Features, rng: Random, training: bool) -> Features:
+        """Crops an image of varying size in the input pipeline, so that it can be batched.
+
+        Only the crops and `label` are kept. `training_views` and `evaluation_view` accept the resulting batches.
+        """
         image = example["image"]
         if training and self._views:
             views = [self._views.crop_example(image, self._size, rng) for _ in self.view_names]
@@ -100,13 +120,16 @@ class ImageTask(Task):
         return crops | ({"label": example["label"]} if "label" in example else {})
 
     def preview(self, batch: Features, step: Step) -> Features:
+        """Returns the training views by name. Views that are not RGB show only their first channel."""
         views = zip(self.view_names, self.training_views(batch, step.random), strict=True)
         return {name: view if view.shape[-1] == 3 else view[..., :1] for name, view in views}
 
     def serving_inputs(self, data: DataInfo) -> dict[str, tf.TensorSpec]:
+        """Returns the export's one input: `image`, uint8 [batch, height, width, channels] of any height and width."""
         return {"image": tf.TensorSpec([None, None, None, data.features["image"].shape[-1]], tf.uint8)}
 
     def serve(self, model: keras.Model, inputs: Features) -> Features:
+        """Returns `features` of the central crop and, for a classifier, `logits`, `probabilities` and `class_id`."""
         outputs = model(self.evaluation_view(inputs), training=False)
         return {"features": outputs["features"]} | (predictions(outputs["logits"]) if "logits" in outputs else {})
 

@@ -1,4 +1,4 @@
-"""Figures for one output of a model. Importing this package registers them as `metric.<name>`."""
+"""Metrics for one output of a model. Importing this package registers them as `metric.<name>`."""
 
 from expkit.evaluation.scores.classes import Accuracy, Auc, Dice, Sensitivity, Specificity
 from expkit.evaluation.scores.fidelity import MSE, PSNR, SSIM, SpectralAngle

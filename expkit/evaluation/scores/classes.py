@@ -11,9 +11,10 @@ from expkit.registry import register
 
 
 def class_counts(target: tf.Tensor, prediction: tf.Tensor, rounded: bool = False) -> tf.Tensor:
-    """Returns int32 [batch, 3, classes]: of the labelled positions, those found rightly, those true, and those found.
+    """Returns int32 [batch, 3, classes]: the numbers of true positives, actual positives and predicted positives.
 
-    The likeliest class is the one found, or with `rounded` only one whose probability is over a half.
+    Only labelled positions are counted. The predicted class is the arg-max of the logits. With `rounded`, a class is
+    predicted only where its probability is above 0.5.
     """
     truth = target > 0
     if rounded:
@@ -26,7 +27,10 @@ def class_counts(target: tf.Tensor, prediction: tf.Tensor, rounded: bool = False
 
 
 def dice_of(counts: np.ndarray) -> np.ndarray:
-    """Returns [..., classes] from `class_counts` [..., 3, classes]. A class that is neither true nor found scores 1."""
+    """Returns Dice coefficients [..., classes] from `class_counts` [..., 3, classes].
+
+    A class that is absent from both the target and the prediction scores 1.
+    """
     hits, true, found = np.moveaxis(counts, -2, 0)
     return np.where(true + found > 0, 2 * hits / np.maximum(true + found, 1), 1.0)
 
@@ -62,7 +66,7 @@ class _Counting(Score):
 
 @register("metric", "accuracy")
 class Accuracy(_Counting):
-    """The share of labelled examples, or positions of masks, whose likeliest class is the true one."""
+    """The fraction of labelled examples, or of labelled mask positions, whose most probable class is correct."""
 
     name = "accuracy"
 
@@ -72,7 +76,7 @@ class Accuracy(_Counting):
 
 @register("metric", "sensitivity")
 class Sensitivity(_Counting):
-    """The share of class 1 that is found. With more than two classes, the mean of each against the rest."""
+    """The true positive rate (recall) of class 1. With more than two classes, the one-vs-rest mean over classes."""
 
     name = "sensitivity"
 
@@ -83,7 +87,7 @@ class Sensitivity(_Counting):
 
 @register("metric", "specificity")
 class Specificity(_Counting):
-    """The share of class 0 that is not taken for class 1. With more classes, the mean of each against the rest."""
+    """The true negative rate, with class 1 as positive. With more classes, the one-vs-rest mean over classes."""
 
     name = "specificity"
 
@@ -95,14 +99,15 @@ class Specificity(_Counting):
 
 @register("metric", "dice")
 class Dice(_Counting):
-    """The Dice coefficient of each labelled mask, averaged over masks and classes. Empty against empty scores 1.
+    """The Dice coefficient of each labelled mask, averaged over masks and classes.
 
-    `dice/pooled` treats the whole set as one mask, so small and empty masks weigh less.
+    A class that is absent from both the target and the prediction scores 1. `dice/pooled` treats the whole set as one
+    mask, which gives small and empty masks less weight.
 
     Args:
-        background: Count class 0.
-        rounded: Find a class only where its probability is over a half, not wherever it is the likeliest. With two
-            classes these are the same.
+        background: Whether to include class 0.
+        rounded: Whether to predict a class only where its probability is above 0.5, instead of taking the most probable
+            class. With two classes, this makes no difference.
     """
 
     name = "dice"
@@ -121,7 +126,7 @@ class Dice(_Counting):
 
 @register("metric", "auc")
 class Auc(Score):
-    """The exact area under the ROC curve of class 1. With more than two classes, the mean of each against the rest."""
+    """The exact area under the ROC curve of class 1. With more than two classes, the one-vs-rest mean over classes."""
 
     name = "auc"
     parts = ("target", "logits")
@@ -137,7 +142,7 @@ class Auc(Score):
 
 
 def _area(truth: np.ndarray, scores: np.ndarray) -> float:
-    """The chance that a positive outranks a negative, with ties counting a half."""
+    """Returns the probability that a positive scores higher than a negative, with ties counting as 0.5."""
     if not np.isfinite(scores).all():
         return math.nan
     positives, negatives = scores[truth], np.sort(scores[~truth])

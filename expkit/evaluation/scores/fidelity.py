@@ -1,4 +1,4 @@
-"""How close a predicted image is to its target. Nothing is clipped first."""
+"""Scores for how close a predicted image is to its target. Predictions are not clipped before they are scored."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ class _SquaredError(Score):
 
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
         errors = tf.square(tf.ensure_shape(prediction, target.shape) - target)
-        # The examples of a set have one size, so the mean of their means is that of all values.
+        # All examples of a set have the same size, so the mean of their means equals the mean over all values.
         return {"error": tf.reduce_mean(errors, axis=list(range(1, errors.shape.rank)))}
 
 
@@ -35,7 +35,13 @@ class MSE(_SquaredError):
 
 @register("metric", "psnr")
 class PSNR(_SquaredError):
-    """10·log₁₀(peak² / MSE) in dB, from the MSE of the whole set. The mean of each image's PSNR would be higher."""
+    """The peak signal-to-noise ratio in dB, 10·log₁₀(peak² / MSE), computed from the MSE of the whole set.
+
+    The mean of per-image PSNRs, which is also in common use, would be higher.
+
+    Args:
+        peak: The largest possible pixel value.
+    """
 
     name = "psnr"
 
@@ -49,7 +55,11 @@ class PSNR(_SquaredError):
 
 @register("metric", "ssim")
 class SSIM(Score):
-    """Structural similarity in 11×11 Gaussian windows (σ = 1.5), averaged over positions, bands and examples."""
+    """Structural similarity in 11×11 Gaussian windows (σ = 1.5), averaged over positions, bands and examples.
+
+    Args:
+        peak: The dynamic range of the pixel values.
+    """
 
     name = "ssim"
     kinds = ("values",)
@@ -86,7 +96,7 @@ class SpectralAngle(Score):
             raise UsageError(f"metric.spectral_angle needs several bands, and the target is {target.shape[1:]}.")
         prediction = tf.ensure_shape(prediction, target.shape)
         true_norm, norm = (tf.norm(values, axis=-1, keepdims=True) for values in (target, prediction))
-        # 1 − cosine, in a form that keeps its digits at small angles.
+        # This is 1 − cosine, in a form that stays accurate at small angles.
         gap = tf.reduce_sum(tf.square(target / true_norm - prediction / norm), axis=-1, keepdims=True) / 2
         counted = tf.not_equal(true_norm, 0)
         gap = tf.where(counted, tf.where(tf.equal(norm, 0), 1.0, gap), 0.0)

@@ -1,4 +1,4 @@
-"""What a score is: a part that runs in the evaluation step, and a part that sees the whole set on the host."""
+"""The `Score` interface for metrics of one model output, and `Scored`, which turns a score into a `Metric`."""
 
 import abc
 from collections.abc import Mapping
@@ -10,14 +10,18 @@ from expkit.evaluation.metrics import Metric
 
 
 class Score(abc.ABC):
-    """Compares one output of a model with its target. A `metric.<name>` factory takes no arguments from its caller.
+    """Base class for a metric that compares one output of a model with its target.
 
-    It holds settings and no state. A task uses it through `Scored`.
+    A score has two parts. `measure` runs in the evaluation step and reduces each example to a few numbers. `summarize`
+    runs on the host and computes the final values from those numbers for the whole set. A score holds only its
+    settings: a task wraps it in `Scored`, which accumulates the results.
+
+    Register a subclass as `metric.<name>` to select it in gin files. Tasks construct it without arguments.
 
     Attributes:
-        name: Of the figure.
-        parts: The keys of what `measure` returns.
-        kinds: The kinds of output that it suits, as `Loss.kinds` defines them.
+        name: The name under which the score is reported.
+        parts: The keys of the dict that `measure` returns.
+        kinds: The kinds of output that the score supports. `Loss.kinds` defines them.
     """
 
     name: str
@@ -26,23 +30,29 @@ class Score(abc.ABC):
 
     @abc.abstractmethod
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Returns a few numbers for each example, [batch, ...], from float32 tensors. They are kept for a whole set."""
+        """Returns a tensor [batch, ...] for each key in `parts`, from a float32 `target` and `prediction`.
+
+        It runs in replica context. The results for the whole set are held in memory, so keep them small.
+        """
 
     @abc.abstractmethod
     def summarize(self, parts: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """Returns figures, under `name` and `<name>/<detail>`, from float64 parts [examples, ...].
+        """Returns the scores of a set, under the key `name` and optionally under keys `<name>/<detail>`.
 
-        The keys must not depend on the values. A figure that the examples leave undefined is NaN.
+        `parts` holds the results of `measure` for the whole set, as float64 arrays [examples, ...]. The returned keys
+        must not depend on the values. Return NaN for a score that is undefined on these examples.
         """
 
 
 class Scored(Metric):
-    """One pass of a score over one output.
+    """A `Metric` that accumulates a `Score` for one model output over one pass through an evaluation set.
 
-    Return `measure` among the results of `Task.evaluate`, and a fresh instance from `Task.metrics`.
+    Include the result of `measure` in the results of `Task.evaluate`, and return a new instance with the same arguments
+    from `Task.metrics`.
 
     Args:
-        prefix: Goes before the names of the figures, as in 'tumour/'. It keeps the outputs of a model apart.
+        score: The score to compute.
+        prefix: Prepended to the names of the scores, as in 'tumour/', to distinguish the outputs of a model.
     """
 
     def __init__(self, score: Score, prefix: str = "") -> None:
@@ -52,12 +62,15 @@ class Scored(Metric):
         self.inputs = tuple(self._keys.values())
 
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Returns the results of `Score.measure` under the keys that `update` reads. Call it in `Task.evaluate`."""
         return {self._keys[part]: values for part, values in self._score.measure(target, prediction).items()}
 
     def update(self, results: Mapping[str, np.ndarray]) -> None:
+        """Stores the measurements of one batch."""
         for part, key in self._keys.items():
             self._batches[part].append(np.array(results[key], np.float64))
 
     def result(self) -> dict[str, float]:
+        """Returns `Score.summarize` of all stored measurements, with `prefix` added to the names."""
         figures = self._score.summarize({part: np.concatenate(rows) for part, rows in self._batches.items()})
         return {self._prefix + name: float(value) for name, value in figures.items()}

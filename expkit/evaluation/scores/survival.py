@@ -1,4 +1,4 @@
-"""The score for times to an event, some of them censored."""
+"""The concordance index for right-censored survival data."""
 
 import math
 from collections.abc import Mapping
@@ -12,9 +12,10 @@ from expkit.registry import register
 
 @register("metric", "concordance")
 class Concordance(Score):
-    """Harrell's C: of the pairs in which one had the event first, the share in which that one has the higher risk.
+    """Harrell's concordance index: the fraction of comparable pairs in which the earlier event has the higher risk.
 
-    Equal risks count a half. At equal times an event precedes a censoring, and two events are no pair.
+    A pair is comparable if one example has its event before the other's event or censoring. Tied risks count as 0.5. At
+    equal times, an event counts as earlier than a censoring, and two events are not comparable.
     """
 
     name = "concordance"

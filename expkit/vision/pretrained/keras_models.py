@@ -1,4 +1,4 @@
-"""Starts from a Keras model: one of `keras.applications`, or one in a file."""
+"""Pretrained encoders from `keras.applications` or from a Keras model file."""
 
 import abc
 import functools
@@ -27,13 +27,16 @@ from expkit.vision.pretrained.source import Pretrained, Weights, sha256
 
 
 class _KerasModel(Pretrained):
-    """Remembers the config of the trained model that `_open` returns, and builds from that."""
+    """Stores the config of the model that `_open` returns with the run, and builds the network from that config."""
 
     _scaling: Scaling
 
     @abc.abstractmethod
     def _open(self) -> tuple[keras.Model, Weights]:
-        """Returns the part of the model to use, and where it is from, without `values`. Unloaded variables are NaN."""
+        """Returns the part of the trained model to use, and a `Weights` without `values` that describes its origin.
+
+        Variables that could not be loaded are NaN.
+        """
 
     @property
     def size(self) -> Size | None:
@@ -61,19 +64,21 @@ class _KerasModel(Pretrained):
 
     @functools.cached_property
     def _untrained(self) -> keras.Model:
-        # As text, so that no writer of JSON can reorder it.
+        # The config is stored as a string, so that no JSON writer can reorder its keys.
         config = remembered(self.selector, lambda: json.dumps(_portable_config(self._opened[0])))
         return keras.saving.deserialize_keras_object(json.loads(config))
 
 
 @register("model", "keras_application")
 class KerasApplication(_KerasModel):
-    """A network of keras.applications, without its top and with its preprocessing. For task.classification.pretrained.
+    """A network from keras.applications, for task.classification.pretrained.
+
+    It includes the network's input preprocessing, and leaves out its classification head (`include_top=False`).
 
     Args:
-        name: As in 'ResNet50V2' or 'EfficientNetB0'.
-        weights: 'imagenet', which Keras downloads, or a file of weights for the network without its top.
-        exclude: Regular expressions for the paths of variables that keep their fresh values.
+        name: The name in keras.applications, such as 'ResNet50V2' or 'EfficientNetB0'.
+        weights: 'imagenet', which Keras downloads, or a weights file for the network without its classification head.
+        exclude: Regular expressions. Variables whose path matches one are not loaded, and keep their initial values.
     """
 
     selector = "model.keras_application"
@@ -112,16 +117,17 @@ class KerasApplication(_KerasModel):
 
 @register("model", "from_file")
 class FromFile(_KerasModel):
-    """A model in a .keras file, or weights in a .weights.h5 file. For task.classification.pretrained.
+    """A model in a .keras file, or weights in a .weights.h5 file, for task.classification.pretrained.
 
     Args:
-        inputs: What the model was trained on, which the file does not say. 'torch' is standardised by ImageNet's mean
-            and deviation, 'caffe' is BGR from 0 to 255 less ImageNet's mean. expkit's own models take '0..1'.
-        layer: The layer whose output is the features; maps are averaged. None takes the model's output, or that named
-            `features`.
-        architecture: For .weights.h5: makes the model that the file was saved from.
-        input_shape: For .weights.h5: that model's height, width and channels.
-        exclude: Regular expressions for the paths of variables that keep their fresh values.
+        inputs: The input scaling that the model was trained with, which the file does not record. 'torch' standardises
+            by ImageNet's mean and standard deviation. 'caffe' is BGR from 0 to 255, minus ImageNet's mean. expkit's own
+            models take '0..1'.
+        layer: The layer whose output gives the features. Feature maps are average-pooled. None uses the output named
+            `features`, or else the model's only output.
+        architecture: For a .weights.h5 file, the model that the weights were saved from.
+        input_shape: For a .weights.h5 file, the height, width and channels of that model's input.
+        exclude: Regular expressions. Variables whose path matches one are not loaded, and keep their initial values.
     """
 
     selector = "model.from_file"
@@ -172,7 +178,7 @@ def _require_file(path: Path, key: str) -> None:
 
 
 def _load_what_fits(model: keras.Model, path: Path) -> list[str]:
-    """Loads a .weights.h5 file, leaving NaN in what it lacks, and names its arrays that found no place."""
+    """Loads a .weights.h5 file, and returns the names of its unused arrays. Variables that it lacks become NaN."""
     for variable in model.weights:
         if keras.backend.is_float_dtype(variable.dtype):
             variable.assign(np.full(variable.shape, np.nan))
@@ -191,9 +197,10 @@ def _is_adapted(layer: keras.Layer) -> bool:
 
 
 def _portable_config(model: keras.Model) -> dict[str, Any]:
-    """Returns the config of `model`, unfrozen, following the run's precision, and holding adapted statistics.
+    """Returns the config of `model` without `trainable` flags or dtype policies, so that the run's own apply.
 
-    A `Normalization` layer copies its variables when it is built, so a restored checkpoint would not reach it.
+    The statistics of adapted `Normalization` layers are written into the config. Such a layer copies its variables when
+    it is built, so restoring them from a checkpoint would have no effect.
     """
     adapted = [layer for layer in wiring.leaves(model) if _is_adapted(layer)]
 

@@ -1,4 +1,4 @@
-"""Starts from the model of another run."""
+"""A pretrained encoder from another expkit run, called the parent run."""
 
 import functools
 import logging
@@ -25,13 +25,15 @@ log = logging.getLogger(__name__)
 
 @register("model", "from_run")
 class FromRun(Pretrained):
-    """The encoder of another run, with its weights. For task.classification.pretrained.
+    """The encoder of another run with its weights, for task.classification.pretrained.
 
     Args:
-        checkpoint: 'latest', 'best' or a step.
-        feature_layer: Where the parent's model is cut: 0 is its encoder's output, k that of SimCLR's projection layer
-            k, and -1 the projection. For a task of your own, the name of a layer.
-        exclude: Regular expressions for the paths of variables that keep their fresh values.
+        run_dir: The directory of the parent run.
+        checkpoint: The parent's checkpoint to load: 'latest', 'best' or a step number.
+        feature_layer: The layer of the parent's model that gives the features. 0 is the encoder's output, k is the
+            output of SimCLR's projection layer k, and -1 is the final projection. For a task of your own, give the name
+            of a layer.
+        exclude: Regular expressions. Variables whose path matches one are not loaded, and keep their initial values.
     """
 
     selector = "model.from_run"
@@ -57,7 +59,8 @@ class FromRun(Pretrained):
 
     def read(self, network: keras.Model) -> Weights:
         parent = self._parent
-        # By identity in the untrained copy, and by place from there: paths need not be unique.
+        # Paths need not be unique, so variables are matched by identity to the rebuilt model, and by position from
+        # there to the parent's model.
         values = {id(own): other for own, other in zip(self._rebuilt[1].weights, parent.model.weights, strict=True)}
         return Weights(
             values=[values.pop(id(variable)).numpy() for variable in network.weights],

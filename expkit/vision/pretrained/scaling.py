@@ -1,4 +1,4 @@
-"""Layers that turn images in [0, 1] into what a pretrained network was trained on."""
+"""Layers that convert images in [0, 1] to the input scaling that a pretrained network expects."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, get_args
@@ -9,7 +9,7 @@ import numpy as np
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
-# 'torch' standardises by ImageNet's mean and deviation; 'caffe' is BGR from 0 to 255, less ImageNet's mean.
+# 'torch' standardises by ImageNet's mean and standard deviation. 'caffe' is BGR from 0 to 255, minus ImageNet's mean.
 Scaling = Literal["0..1", "0..255", "-1..1", "torch", "caffe"]
 
 _MEAN_AND_STD: dict[Scaling, tuple[Sequence[float], Sequence[float]]] = {
@@ -33,7 +33,7 @@ def apply(image: keras.KerasTensor, scaling: Scaling) -> keras.KerasTensor:
 
 
 def identify(preprocess: Callable[[np.ndarray], np.ndarray]) -> Scaling | None:
-    """Returns the scaling that does what `preprocess` does to pixels from 0 to 255."""
+    """Returns the scaling that is equivalent to `preprocess`, which takes pixels from 0 to 255, or None if none is."""
     pixels = np.array([[[[0, 60, 200], [255, 130, 10]]]], np.float32)
     wanted = preprocess(pixels.copy())
     for scaling in get_args(Scaling):

@@ -1,4 +1,4 @@
-"""What a source of weights provides, and the checked copy of its values into a model."""
+"""The interface for sources of pretrained weights, and the code that validates the weights and loads them."""
 
 import abc
 import dataclasses
@@ -22,13 +22,14 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """The contents of a source.
+    """The pretrained weights that `Pretrained.read` returns, and where they came from.
 
     Attributes:
-        values: One for each of the network's `weights`, in order; None where the source lacks it.
-        unused: Names what else the source holds.
-        description: Names the source in messages.
-        record: Identifies the source in run.json.
+        values: One array for each variable in the network's `weights`, in the same order, or None where the source
+            lacks that variable.
+        unused: The names of the source's other arrays, which are listed in the log.
+        description: The name of the source in messages.
+        record: JSON values that identify the source, such as a path and a hash. They are stored in run.json.
     """
 
     values: Sequence[np.ndarray | None]
@@ -38,13 +39,20 @@ class Weights:
 
 
 class Pretrained(abc.ABC):
-    """An architecture and its weights. Write `network` and `read`.
+    """Base class for a pretrained encoder: an architecture and a source of weights for it.
 
-    Only `read` may depend on the source's files, since it alone is skipped once a run has a checkpoint. Whatever
-    `network` and `size` need from them goes through `expkit.remembered`.
+    A subclass sets `selector`, and implements `network` and `read`. Register it as a `model` to select it with
+    `task.classification.pretrained`.
+
+    A run that has a checkpoint must be able to resume without the source's files. `read` is skipped then, so it may use
+    the files freely. `network` and `size` are always called, so they must get anything that they need from the files
+    through `expkit.remembered`.
 
     Args:
-        exclude: Regular expressions for the paths of variables that keep their fresh values.
+        exclude: Regular expressions. Variables whose path matches one are not loaded, and keep their initial values.
+
+    Attributes:
+        selector: The component's name in gin files, such as 'model.timm_resnet', for error messages.
     """
 
     selector: ClassVar[str]
@@ -57,23 +65,34 @@ class Pretrained(abc.ABC):
 
     @property
     def size(self) -> Size | None:
-        """The height and width that the weights were trained at, if known."""
+        """The (height, width) of the images that the weights were trained on, or None if it is unknown."""
         return None
 
     @abc.abstractmethod
     def network(self, size: Size) -> keras.Model:
-        """Returns an untrained functional model from images in [0, 1] to features, its normalisation inside."""
+        """Returns an untrained functional model for images of `size`, (height, width), with values in [0, 1].
+
+        The model must include its own input normalisation. It outputs either features [batch, width] or feature maps
+        [batch, height, width, channels], which `build` average-pools.
+        """
 
     @abc.abstractmethod
     def read(self, network: keras.Model) -> Weights:
-        """Returns the weights for what `network` returned."""
+        """Reads the weights for the model that `network` returned, without assigning them."""
 
     def read_classifier(self, class_names: Sequence[str]) -> dict[str, np.ndarray]:
-        """Returns the `kernel` and `bias` that the source had on these features, for exactly these classes."""
+        """Returns the `kernel` and `bias` of the source's classifier on these features, for exactly `class_names`.
+
+        It is called for `task.classification.classifier = 'parent'`. The default raises `UsageError`.
+        """
         raise UsageError(f"task.classification.classifier = 'parent' needs @model.from_run, not @{self.selector}.")
 
     def build(self, input_shape: Sequence[int]) -> keras.Model:
-        """Returns the encoder for images [height, width, channels], untrained and with nothing frozen."""
+        """Returns the untrained encoder for images [height, width, channels], with every layer trainable.
+
+        Greyscale images are repeated to three channels for an RGB network. Raises `UsageError` if the network cannot
+        take this size or number of channels.
+        """
         height, width, channels = input_shape
         try:
             self._network = self.network((height, width))
@@ -82,7 +101,7 @@ class Pretrained(abc.ABC):
                 f"{self.selector} cannot take images of {height}×{width}. Change task.classification.image_size. "
                 f"Keras says: {error}"
             ) from None
-        # TensorFlow skips the assignment of an unchanged value, so True alone would leave inner layers frozen.
+        # Assigning an unchanged value is skipped, so setting only True would leave frozen inner layers frozen.
         self._network.trainable = False
         self._network.trainable = True
         wanted = self._network.inputs[0].shape[-1]
@@ -97,7 +116,17 @@ class Pretrained(abc.ABC):
         return keras.Model(image, wiring.pooled(self._network(x)), name="pretrained")
 
     def initialize(self, classifier: keras.Layer, data: DataInfo, start: str) -> dict[str, Any]:
-        """Loads the encoder, and `classifier` too if `start` is 'parent'. Logs and returns what it did."""
+        """Loads the weights into the encoder from `build`, logs a report, and returns a JSON record for run.json.
+
+        Raises `UsageError` if a variable that is not excluded is missing from the source, has another shape there or is
+        not finite. It also raises if an `exclude` pattern matches nothing, or if nothing is left to load.
+
+        Args:
+            classifier: The task's classification layer.
+            data: The description of the training data.
+            start: How the classifier is initialised: 'random', 'zeros' or 'parent'. Only 'parent' loads it from the
+                source.
+        """
         weights = self.read(self._network)
         pairs = list(zip(self._network.weights, weights.values, strict=True))
         unused = list(weights.unused)

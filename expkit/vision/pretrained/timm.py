@@ -1,4 +1,4 @@
-"""Starts from an ImageNet ResNet in the safetensors format of timm (PyTorch Image Models)."""
+"""Pretrained ImageNet ResNets in the safetensors format of timm (PyTorch Image Models)."""
 
 import functools
 import importlib
@@ -23,7 +23,7 @@ from expkit.vision.pretrained.source import Pretrained, Weights, sha256
 
 _WEIGHTS = "model.safetensors"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
-# Variants such as resnetblur50 have the same tensors and compute something else.
+# Variants such as resnetblur50 have the same tensors but compute a different function, so the name is checked.
 _ARCHITECTURES = re.compile(r"(wide_)?resnet\d+(_2)?")
 _KEYS = re.compile(r"(layer[1-4]\.\d+\.)?(conv[1-3]|bn[1-3]|downsample\.[01])\.\w+|fc\.\w+")
 _VARIABLES = {
@@ -37,15 +37,15 @@ _VARIABLES = {
 
 @register("model", "timm_resnet")
 class TimmResnet(Pretrained):
-    """A plain or wide ResNet with timm's weights. For task.classification.pretrained.
+    """A plain or wide ResNet with timm's weights, for task.classification.pretrained.
 
-    Depth and widths come from the tensors. The input's size, mean and deviation come from the config.json beside
-    them, and are ImageNet's if there is none.
+    The depth and widths are inferred from the tensors. The input size, mean and standard deviation are read from the
+    config.json next to the weights, and default to ImageNet's.
 
     Args:
-        weights: A Hugging Face name, optionally with `@revision`; a .safetensors file; or a folder with
+        weights: A Hugging Face model name, optionally with `@revision`; a .safetensors file; or a folder that contains
             model.safetensors.
-        exclude: Regular expressions for the paths of variables that keep their fresh values.
+        exclude: Regular expressions. Variables whose path matches one are not loaded, and keep their initial values.
     """
 
     selector = "model.timm_resnet"
@@ -63,7 +63,7 @@ class TimmResnet(Pretrained):
         image = keras.Input((*size, len(layout["mean"])), name="image")
         x = scaling.standardise(image, layout["mean"], layout["std"])
         x = keras.layers.ReLU(name="stem_relu")(batch_norm("stem_bn")(convolve(x, layout["stem"], 7, 2, "stem_conv")))
-        # PyTorch pads evenly. After a ReLU, zeros do for its minus infinity.
+        # PyTorch pads symmetrically, with minus infinity. After a ReLU, padding with zeros is equivalent.
         x = keras.layers.MaxPooling2D(3, 2, name="stem_pool")(keras.layers.ZeroPadding2D(1, name="stem_pool_pad")(x))
         for group, blocks in enumerate(layout["groups"], start=1):
             for block, widths in enumerate(blocks, start=1):
@@ -167,7 +167,7 @@ def _key(path: str) -> str:
 def _download(name: str, revision: str | None) -> Path:
     hub = _optional("huggingface_hub")
     try:
-        # The config first: its folder is named after the commit, which the weights must share.
+        # The config's cache folder is named after its commit, which pins the weights to the same commit.
         commit = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent.name
         return Path(hub.hf_hub_download(name, _WEIGHTS, revision=commit))
     except Exception as error:  # Its errors, and those of its HTTP client, have no common base.
