@@ -1,15 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CODE := run.py expkit experiments gin_configs tests benchmarks
+CODE := run.py expkit experiments gin_configs tests benchmarks tools
 
-.PHONY: quickstart test lint reference
+.PHONY: quickstart test test-quick lint reference
 
 quickstart: $(VENV)/.installed
 	$(BIN)/python run.py --gin_file=simclr.gin --mode=train_then_eval
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m 'not slow'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check $(CODE)
@@ -19,6 +22,7 @@ lint: $(VENV)/.installed-dev
 
 reference: $(VENV)/.installed
 	$(BIN)/python -c 'from expkit.commands import listing; from expkit.runtime import startup; startup.import_components(); print(listing.markdown(), end="")' >docs/components.md
+	$(BIN)/python -m tools.api_page >docs/api.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

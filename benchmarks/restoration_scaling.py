@@ -34,12 +34,13 @@ def measure(folder: Path) -> None:
     import tensorflow as tf
 
     from expkit import data
+    from expkit.experiments.restoration.records import tensor_records
 
     tf.zeros([])  # Starts the runtime now, so that it is not counted in the reader's time.
     seconds = []
     for _ in range(2):
         started = time.process_time()
-        source = data.tensor_records(folder)
+        source = tensor_records(folder)
         seconds.append(time.process_time() - started)
     batches = data.training_batches(
         source, seed=0, batch_size=4, first_step=0, context=tf.distribute.InputContext(), prepare=lambda x, *_: x

@@ -1,6 +1,7 @@
 """TensorFlow experiments from gin files. Importing this package does not load TensorFlow."""
 
 import importlib
+import random
 from typing import TYPE_CHECKING, Any
 
 from expkit import _moved
@@ -64,7 +65,11 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'expkit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"expkit.{_HOMES[name]}"), name)
+    state = random.getstate()  # Importing some libraries draws from the caller's generator.
+    try:
+        return getattr(importlib.import_module(f"expkit.{_HOMES[name]}"), name)
+    finally:
+        random.setstate(state)
 
 
 _moved.keep_old_names(__name__)

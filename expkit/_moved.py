@@ -7,6 +7,7 @@ imported until it is asked for.
 import importlib
 import importlib.abc
 import importlib.util
+import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -108,9 +109,7 @@ class _WithOldNames(ModuleType):
         own_paths = [self.__name__, *(old for old, new in MOVED.items() if new == self.__name__)]
         for old in (f"{path}{separator}{name}" for separator in ":." for path in own_paths):
             if old in MOVED:
-                module, _, attribute = MOVED[old].partition(":")
-                found = importlib.import_module(module)
-                return getattr(found, attribute) if attribute else found
+                return pkgutil.resolve_name(MOVED[old]) if ":" in old else importlib.import_module(old)
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class ExpkitError(Exception):
-    """An error whose message is all that a user needs."""
+    """The base of the errors that expkit raises. The message is complete, so no traceback is printed."""
 
     exit_code = 1
 
@@ -17,7 +17,7 @@ class UsageError(ExpkitError):
 
 
 class RunError(ExpkitError):
-    """The run failed although the request was valid."""
+    """The run failed although the request was valid, as when the loss is NaN or the disk is full."""
 
 
 class Preempted(ExpkitError):

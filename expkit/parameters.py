@@ -1,4 +1,4 @@
-"""Annotations for the parameters of components: ranges, kinds of reference, and what a setting decides.
+"""Annotations for the parameters of components: ranges, kinds of reference, and what a setting affects.
 
 They are checked when a config is read, so a wrong value is reported with its file and line. A parameter that the
 caller supplies, such as a model's input shape, goes before a `/` in the signature and cannot be bound.
@@ -13,11 +13,11 @@ T = TypeVar("T")
 
 
 class Role(enum.IntEnum):
-    """What a setting decides. A component inherits the role of the parameter that refers to it."""
+    """What a setting affects. A component inherits the role of the parameter that refers to it."""
 
-    LAUNCH = -1  # How runs are started. It is no part of any run's config.
+    LAUNCH = -1  # How runs are started. It is not part of any run's config.
     OPERATING = 0  # Neither weights nor scores.
-    EVALUATION = 1  # Scores alone.
+    EVALUATION = 1  # Only the scores.
     TRAINING = 2  # The weights. This is the default.
 
 

@@ -1,7 +1,7 @@
 """Stateless random numbers for whole batches, with a stream of its own for each example.
 
-An example's numbers depend on the run's seed and on where the example stands in the run. They do not depend on the
-batch that carries it, the number of replicas, the device or XLA, which TensorFlow's stateless ops cannot offer for a
+An example's numbers depend on the run's seed and on the example's position in the run. They do not depend on the
+batch that holds it, the number of replicas, the device or XLA, which TensorFlow's stateless ops cannot offer for a
 batch in one call. The generator is SplitMix64 (Steele, Lea and Flood, 2014), used as a hash of a counter.
 """
 
@@ -15,7 +15,7 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
 class Purpose(enum.IntEnum):
-    """Keeps apart the streams that one seed feeds. Changing a value changes the course of stored runs."""
+    """Separates the streams that are derived from one seed. Changing a value would change stored runs."""
 
     ORDER = 1
     TRAINING = 2
@@ -27,7 +27,7 @@ class Purpose(enum.IntEnum):
 
 def fold(key: tf.Tensor | int, *values: tf.Tensor | int) -> tf.Tensor:
     """Hashes non-negative integers into a uint64 key. Arguments broadcast against each other."""
-    # Python's integers are hashed at once, and raw ops skip the dispatch of operators: both shorten every trace.
+    # Python integers are hashed without ops, and raw ops skip operator dispatch. Both make tracing faster.
     ops = tf.raw_ops
     for value in values:
         if isinstance(key, int) and isinstance(value, int):
@@ -75,12 +75,12 @@ class Random:
         return Random(fold(self._next_key(), index), self._positions)
 
     def shared(self) -> "Random":
-        """Returns a single stream, the same on every replica, for draws that a whole batch shares: rows number 1."""
+        """Returns a stream for draws that the whole batch shares. They have one row, the same on every replica."""
         return Random(self._next_key(), tf.zeros([1], tf.int64))
 
     @property
     def positions(self) -> tf.Tensor:
-        """The integers [batch] that tell the streams apart."""
+        """The integers [batch] that identify the examples' streams."""
         return self._positions
 
     def at(self, positions: tf.Tensor) -> "Random":

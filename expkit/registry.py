@@ -16,7 +16,7 @@ from expkit.parameters import Role
 
 KINDS = ("task", "model", "dataset", "augment", "optimizer", "schedule", "strategy", "loss", "metric", "action")
 
-# How many leading arguments the loop passes: the rate to an optimizer, the rate and the budget to a schedule.
+# How many leading arguments the loop passes: the learning rate, and for a schedule also the budget.
 _PASSED_BY_LOOP = {"optimizer": 1, "schedule": 2}
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,7 +27,7 @@ class Component:
     """A function or class that gin files can configure.
 
     Attributes:
-        kind: None unless `register` named it.
+        kind: One of `KINDS`, or None for a component that `register` did not make.
         module: The module whose import registers it.
         fixed: Parameters that cannot be bound, besides the positional-only ones.
     """
@@ -79,9 +79,9 @@ def register(kind: str, name: str | None = None, *, operating: bool = False) -> 
     The target itself is left untouched, so calling it from Python ignores every binding.
 
     Args:
-        kind: One of `KINDS`.
+        kind: One of task, model, dataset, augment, optimizer, schedule, strategy, loss, metric and action.
         name: Defaults to the target's own name.
-        operating: The component cannot change weights or scores, so adding it to a run does not make a new run.
+        operating: The component cannot change weights or scores, so adding it to a config keeps the same run.
     """
     if callable(kind):
         raise UsageError('@expkit.register needs a kind, as in @expkit.register("task").')

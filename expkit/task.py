@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """What a loss may know about the step that it belongs to.
+    """The training step for which a loss is computed.
 
     Attributes:
-        number: Scalar int64, the count of steps before this one.
-        total: The count of steps in the run.
-        random: Streams for this replica's examples, fixed by the seed, the step and the place in the global batch.
+        number: Scalar int64, the number of steps before this one.
+        total: The number of steps in the run.
+        random: Streams for this replica's examples, fixed by the seed, the step and the position in the global batch.
     """
 
     number: tf.Tensor
@@ -33,7 +33,7 @@ class Step:
 
 
 class Task(abc.ABC):
-    """A method. Write `build` and `loss`; the other hooks are optional.
+    """A training method. Write `build` and `loss`; the other hooks are optional.
 
     Gradients, replicas, loss scaling, the update, checkpoints and summaries belong to the loop. Hooks that take
     tensors are traced into graphs, and draw random numbers only from the `Random` that they are given or from Keras
@@ -59,13 +59,13 @@ class Task(abc.ABC):
         """
 
     def initialize(self, model: keras.Model) -> dict[str, Any] | None:
-        """Sets a fresh run's weights, and returns a JSON description of where they came from. A resume skips it."""
+        """Sets a new run's initial weights, and returns a JSON description of their source. A resume skips it."""
         return None
 
     def after_update(self, model: keras.Model, step: Step) -> None:
-        """Changes variables that gradients do not, such as a moving-average network. Runs in replica context.
+        """Updates variables that gradients do not, such as a momentum encoder, after each optimizer step.
 
-        Every replica must assign the same values.
+        Runs in replica context. Every replica must assign the same values.
         """
         return
 
@@ -82,7 +82,7 @@ class Task(abc.ABC):
         return ()
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
-        """Returns further scores and files from those of all sets, such as a mean over several sets."""
+        """Returns more scores, and files by name, computed from the scores of all sets, such as their mean."""
         return {}, {}
 
     def prepare(self, example: Features, rng: Random, training: bool) -> Features:

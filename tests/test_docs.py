@@ -3,11 +3,13 @@
 Each page starts in an empty directory, and its fenced blocks are taken in order:
 
 - A block whose first line is a comment with only a file name, such as `# spirals.py`, is written to that file.
-- In a `bash` block, or any that opens with one, each `expkit ...` or `python run.py ...` command is run and must exit
+- In a `bash` block, each `expkit ...` or `python run.py ...` command is run and must exit
   with 0. One that ends in `&` runs beside those after it, to the end of the block. Commands that install, or that start
   other programs (`SKIPPED`), are left out. Any other, such as `cp` or `rm`, runs in bash.
 - A `python` block is executed in a process of its own, after the page's earlier `python` blocks.
 - Other blocks, such as gin fragments and sample output, are not run.
+
+A page fails if it has no example and is not listed in `WITHOUT_EXAMPLES`, or has one in a form that would be missed.
 
 A config that is or includes a shipped one is made small by its row in tests/shrunk.py, in commands and in `expkit.run`.
 The row's bindings come first, so the example's own win.
@@ -28,7 +30,9 @@ from pathlib import Path
 
 import pytest
 
+import expkit
 from expkit import experiment, registry
+from expkit._moved import MOVED
 from expkit.commands import listing
 from expkit.commands.cli import _define_flags
 from expkit.commands.request import MODES
@@ -38,9 +42,12 @@ from expkit.config.statements import render
 from expkit.config.types import marker
 from expkit.parameters import Role
 from tests import shrunk
+from tools import api_page
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
+WITHOUT_EXAMPLES = {f"docs/{name}.md" for name in ("api", "architecture", "components", "simclr-flags", "speed")}
+LANGUAGES = ("bash", "python", "gin", "text", "mermaid")
 SKIPPED = re.compile(r"(\S*/)?(make|pip|git|tensorboard|source|\.|python3? -m (venv|pip))\s|\.ci/run")
 EXPKIT = re.compile(r"(\S*/)?(expkit|python3? run\.py)\s")
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n+)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -67,6 +74,10 @@ class Block:
         return named and Path(named[1])
 
     @property
+    def is_run(self):
+        return self.language == "python" or (self.language == "bash" and bool(self.commands))
+
+    @property
     def commands(self):
         lines = (line.strip() for line in self.text.replace("\\\n", " ").splitlines())
         return [line for line in lines if line and not line.startswith("#") and not SKIPPED.match(line)]
@@ -77,7 +88,7 @@ def blocks(page):
         note, _, detail = comment.partition(": ")
         assert not comment or (note in ("fails", "not run") and detail), f"{page}: unknown comment {comment!r}"
         if note != "not run":
-            yield Block("bash" if EXPKIT.match(text) and language != "python" else language, text, detail or None)
+            yield Block(language, text, detail or None)
 
 
 def run_commands(block, start):
@@ -103,7 +114,46 @@ def run_commands(block, start):
         process.wait(0)
 
 
+def missed_examples(text):
+    """Returns what looks like an example and would not be run, without a comment that says why."""
+    missed = re.findall(
+        r"^[ \t>]*(?:```|~~~).*|^(?: {4,}|\t)(?:\$ )?(?:expkit --|python ).*", BLOCK.sub("", text), re.MULTILINE
+    )
+    for comment, language, code in BLOCK.findall(text):
+        block = Block(language, code, None)
+        if language not in LANGUAGES or "```" in code:
+            missed.append(f"```{language}")
+        elif language not in ("bash", "python") and not (block.file or comment):
+            missed += re.findall(r"^(?:\$ )?(?:expkit --|python |import expkit|from expkit).*", code, re.MULTILINE)
+    return missed
+
+
 @pytest.mark.parametrize("page", PAGES)
+def test_every_example_is_found(page):
+    assert missed_examples((ROOT / page).read_text("utf-8")) == []
+    runs = [block for block in blocks(page) if not block.file and block.is_run]
+    assert bool(runs) == (page not in WITHOUT_EXAMPLES)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```sh\nexpkit --mode=list\n```\n",
+        "```py\nprint()\n```\n",
+        "```bash title\nexpkit --mode=list\n```\n",
+        "- Then:\n  ```bash\n  expkit --mode=list\n  ```\n",
+        "~~~bash\nexpkit --mode=list\n~~~\n",
+        "```bash\nexpkit --mode=list\n",
+        "```text\n$ expkit --mode=list\n```\n",
+        "Run:\n\n    expkit --mode=list\n",
+    ],
+)
+def test_an_example_in_another_form_is_noticed(text):
+    assert missed_examples(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in WITHOUT_EXAMPLES])
 def test_the_examples_work(page, start):
     code = ""
     for block in blocks(page):
@@ -142,8 +192,34 @@ def test_the_reference_has_every_flag_mode_and_setting():
         assert f"| `{name}` | {default} | {'training' if role is None else role.name.lower()} |" in text
 
 
+def test_the_architecture_page_names_every_part_of_the_tree_and_no_other():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    named = set(re.findall(r"^\| `.*?` \|", text, re.MULTILINE))
+    parts = {name for row in named for name in re.findall(r"`expkit/(\w+(?:\.py|/))`", row)}
+    present = {path.name for path in ROOT.glob("expkit/*.py")} - {"__init__.py"}
+    present |= {f"{path.parent.name}/" for path in ROOT.glob("expkit/*/__init__.py") if not path.parent.is_symlink()}
+    assert parts == present
+    for name in re.findall(r"`([\w/]+\.py)`", text):
+        assert [*ROOT.glob(name), *ROOT.glob(f"expkit/**/{name}")], name
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_path_that_a_page_names_exists_and_is_current(page):
+    text = (ROOT / page).read_text("utf-8")
+    for path in re.findall(r"(?<![\w/])(?:tests|benchmarks|tools)/[\w/]+\.(?:py|sh)", text):
+        assert (ROOT / path).exists(), path
+    assert not set(re.findall(r"expkit(?:\.\w+)+(?=\.\w| import)", text)) & set(MOVED)
+
+
 def test_the_component_reference_is_current():
     assert (ROOT / "docs/components.md").read_text("utf-8") == listing.markdown(), "Run `make reference`."
+
+
+def test_the_api_page_is_current_and_has_every_top_level_name():
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    assert text == api_page.page(), "Run `make reference`."
+    for name in set(expkit.__all__) - api_page.ELSEWHERE:
+        assert f"### `expkit.{name}`" in text
 
 
 @pytest.mark.parametrize("page", PAGES)

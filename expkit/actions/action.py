@@ -18,8 +18,11 @@ class Control:
     """What an action can see and change.
 
     Attributes:
+        run: The paths of the run directory.
+        session: The built parts of the experiment, such as its `task`.
+        step: The number of steps that have been trained.
         events: Writes scalars, images and text for TensorBoard.
-        rate_scale: Multiplies the schedule's rate from the next step on. It is part of the checkpoint.
+        rate_scale: Multiplies the schedule's learning rate from the next step on. It is part of the checkpoint.
     """
 
     run: RunDirectory
@@ -31,6 +34,7 @@ class Control:
 
     @property
     def model(self) -> keras.Model:
+        """The model that is being trained. With `Experiment.ema_decay`, it has the averaged weights."""
         return self.session.model
 
     def stop(self, reason: str) -> None:
@@ -39,8 +43,9 @@ class Control:
 
 
 class Action(abc.ABC):
-    """Is called with the results of each logged step, or, if it names a `metric`, of each step that has that metric.
+    """A callback between blocks of steps, such as early stopping.
 
+    It is called with the results of each logged step or, if it names a `metric`, of each step that has that metric.
     A resume calls it again for the step of the checkpoint, with the state that it had before that call.
 
     Attributes:
@@ -54,7 +59,7 @@ class Action(abc.ABC):
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
-        """JSON values that are saved in each checkpoint. Anything else is forgotten by a resume."""
+        """JSON values that are saved in each checkpoint. Anything else is lost in a resume."""
         return {}
 
     @abc.abstractmethod

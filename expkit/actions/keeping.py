@@ -13,7 +13,13 @@ log = logging.getLogger(__name__)
 
 @register("action", "keep_best", operating=True)
 class KeepBest(Watching):
-    """Keeps the checkpoint with the best `metric`, and its export, in best/. Of equal scores the earliest wins."""
+    """Keeps the checkpoint with the best `metric`, and its export, in best/. Of equal scores the earliest wins.
+
+    Args:
+        metric: A score such as 'eval/loss', where 'eval/' can be left out, or a log such as 'train/total_loss'.
+        direction: Whether the highest or the lowest value is best.
+        export: Also write the best checkpoint's SavedModel.
+    """
 
     follows_watcher = True
 

@@ -14,7 +14,12 @@ log = logging.getLogger(__name__)
 
 @register("action", "early_stopping")
 class EarlyStopping(Watching):
-    """Stops training once `patience` scores in a row have not beaten the best by more than `min_delta`."""
+    """Stops training once `patience` scores in a row have not beaten the best by more than `min_delta`.
+
+    Args:
+        metric: A score such as 'eval/loss', where 'eval/' can be left out, or a log such as 'train/total_loss'.
+        direction: Whether the highest or the lowest value is best.
+    """
 
     def __init__(
         self, metric: str, direction: Direction, patience: PositiveInt = 10, min_delta: NonNegativeFloat = 0.0
@@ -29,7 +34,13 @@ class EarlyStopping(Watching):
 
 @register("action", "reduce_on_plateau")
 class ReduceOnPlateau(Watching):
-    """Multiplies the rate by `factor` after `patience` scores without gain, down to `min_scale` of the schedule's."""
+    """Multiplies the learning rate by `factor` after `patience` scores without improvement.
+
+    Args:
+        min_delta: How much better than the best a score must be to count as an improvement.
+        cooldown: How many scores after a reduction are not counted towards `patience`.
+        min_scale: The learning rate never falls below this fraction of the schedule's.
+    """
 
     def __init__(
         self,
@@ -51,4 +62,4 @@ class ReduceOnPlateau(Watching):
         elif stale >= self.patience and control.rate_scale > self.min_scale:
             control.rate_scale = max(self.min_scale, control.rate_scale * self.factor)
             self.state.update(cooling=self.cooldown, stale=0)
-            log.info("%s has stalled: the rate is now %.3g of the schedule's.", self.metric, control.rate_scale)
+            log.info("%s has stalled: learning rate now at %.3g of the schedule's.", self.metric, control.rate_scale)

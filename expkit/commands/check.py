@@ -1,4 +1,4 @@
-"""`--mode=check`: a short real run in a temporary directory, for a job that is about to wait in a queue."""
+"""`--mode=check`: a short real run in a temporary directory, which finds errors before a job waits in a queue."""
 
 import logging
 import tempfile
@@ -47,7 +47,7 @@ def check(spec: Spec) -> Result:
         log.info("Exported and loaded again: %s -> %s", _shapes(inputs), _shapes(outputs))
 
         pause = whole.step // 2
-        _mention_still_averages(_train(spec, Path(scratch, "interrupted"), pause), whole)
+        _warn_of_constant_statistics(_train(spec, Path(scratch, "interrupted"), pause), whole)
         resumed = _train(spec, Path(scratch, "interrupted"), whole.step)
         differences = [_differing(trained, _values(resumed)), "the logs" if whole.state != resumed.state else ""]
         listed = "; ".join(filter(None, differences))
@@ -71,7 +71,7 @@ def _train(spec: Spec, folder: Path, last_step: int) -> Loop:
     return loop
 
 
-def _mention_still_averages(earlier: Loop, later: Loop) -> None:
+def _warn_of_constant_statistics(earlier: Loop, later: Loop) -> None:
     first, last = (
         [
             layer.moving_variance.numpy()

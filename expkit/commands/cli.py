@@ -31,7 +31,7 @@ _MODES = (
 
 
 def _define_flags() -> flags.FlagValues:
-    # Not absl's global flags, where a module that a gin file imports may define the same names.
+    # absl's global flags are avoided, since a module that a gin file imports may define the same names there.
     values = flags.FlagValues()
     own: dict[str, Any] = {"flag_values": values, "module_name": "flags"}
     flags.DEFINE_multi_string("gin_file", [], "A path, or the name of a shipped config", **own)
@@ -107,7 +107,7 @@ def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does: a job's locale may be ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")  # A job's locale may be ASCII. stderr does this already.
     startup.owns_process = True
     signals.leave_on_second_interrupt()
     sys.exit(execute(sys.argv[1:]))

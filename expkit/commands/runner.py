@@ -1,4 +1,4 @@
-"""From a request to a checked config, its run directory and its mode."""
+"""`expkit.run`: checks a request's config, finds its run directory, and calls its mode."""
 
 import contextlib
 import logging
@@ -61,6 +61,7 @@ def run(
         jobs=jobs,
     )
     with console.logging_to_console(), signals.deferred(), process_state.restored(), gin_state.suspended():
+        process_state.preserve_generators()
         try:
             return _dispatch(request)
         except OSError as error:

@@ -106,7 +106,7 @@ def _submit(ledger: Ledger, jobs: list[tuple[Slurm, Job]]) -> None:
 
 
 def _visit(ledger: Ledger, trials: dict[str, Trial]) -> Result:
-    """Evaluates or exports `trials`, or without any each trial on record under its own config and the bindings."""
+    """Evaluates or exports `trials`. Given none, it takes each recorded trial, with its own config and the bindings."""
     request, jobs = ledger.request, []
     if request.mode == "predict":
         raise UsageError("--mode=predict takes one run. Name a trial's directory with --run_dir.")

@@ -45,7 +45,7 @@ def constant_name(value: Any) -> str | None:
 
 @contextlib.contextmanager
 def importing(module: str) -> Iterator[None]:
-    """Lets `module` define again what an earlier import of it, even one that failed halfway, has left with gin."""
+    """Lets `module` redefine the configurables and constants of an earlier import, even one that failed."""
     table = gin.config._CONSTANTS
     earlier = {name: table.pop(name) for name in _constants_by_module.pop(module, ()) if name in table}
     others = {name for name, _ in table.items()}
@@ -119,7 +119,7 @@ def was_injected(key: Key) -> bool:
 
 
 def _clear() -> None:
-    # `clear_config` would register the constants again, and trip over one whose name ends like another's.
+    # `clear_config` would register the constants again, and fail on one whose name is a suffix of another's.
     kept = dict(gin.config._CONSTANTS.items())
     gin.clear_config(clear_constants=True)
     for name, value in kept.items():

@@ -82,14 +82,14 @@ def _sha256(source: Path) -> str:
 def _import(statement: Import) -> Module:
     package = statement.module.partition(".")[0]
     beside = statement.origin.file.parent if statement.origin.file else None
-    # A stored config names the folder, which must win over a namesake in today's working directory.
+    # A stored config names the folder, which must win over a module of the same name in the working directory.
     folders = [folder for folder in (statement.folder, beside, Path.cwd()) if folder]
     folder = None if package == "expkit" else next((f for f in folders if _source(f, statement.module)), None)
     module = Module(statement.module, None, "")
     if folder and (source := _source(folder, statement.module)):
         module = Module(statement.module, folder, _sha256(source))
         sys.path.insert(0, str(folder))
-        # One process may run several configs: a namesake from another folder, or an older edit, must not answer.
+        # One process may run several configs: so a module from another folder, or an older edit, is unloaded.
         if (earlier := _loaded.get(module.name, module)) != module:
             stale = module.name if earlier.folder == folder else package
             _unload([name for name in sys.modules if f"{name}.".startswith(f"{stale}.")])

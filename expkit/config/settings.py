@@ -41,7 +41,7 @@ class Change:
 
 
 def flatten(roots: Sequence[Factory]) -> Settings:
-    """Lists every value that `roots` lead to. A component used in several roles has the weightiest."""
+    """Lists every value that `roots` lead to. A component that is used in several roles gets the highest."""
     settings: Settings = {}
 
     def put(key: str, value: str, role: Role, default: bool) -> None:
@@ -87,7 +87,7 @@ def digest(settings: Settings, salt: str = "") -> str:
     """Returns eight hex digits that name the training settings.
 
     Defaults are left out, so that a parameter added by a later release does not rename a run. Paths below the working
-    directory, where the runs are too, count as relative, so that moving a project does not either.
+    directory, where the runs are too, count as relative, so that moving a project keeps the names too.
     """
     here = f"{Path.cwd()}{os.sep}"
     named = {
@@ -99,7 +99,7 @@ def digest(settings: Settings, salt: str = "") -> str:
 
 
 def changes(old: Mapping[str, Setting], new: Mapping[str, Setting], at_least: Role = Role.OPERATING) -> list[Change]:
-    """Lists the settings of this role and above that differ. One side's absence equals the other's default."""
+    """Lists the settings of this role and above that differ. A missing setting equals a default one."""
     found = []
     for key in sorted({*old, *new}):
         present = [side[key] for side in (old, new) if key in side]
@@ -111,7 +111,7 @@ def changes(old: Mapping[str, Setting], new: Mapping[str, Setting], at_least: Ro
 
 
 def _named(leaf: Any) -> Any:
-    """Stands in for an object from a `gin.constant`, whose own `repr` may hold an address that never repeats."""
+    """Replaces an object from a `gin.constant` by its name, since its `repr` may hold a memory address."""
     if is_literal(leaf):
         return leaf
     return Macro(gin_state.constant_name(leaf) or re.sub(r" at 0x\w+", "", repr(leaf)))

@@ -34,7 +34,7 @@ class Spec:
         root: Builds the root component.
         settings: Every value, defaults included.
         idle: The source's bindings that supply no value.
-        launchers: What says how to start the run. Their bindings are in neither `settings` nor `text`.
+        launchers: The factories that say how to start the run. Their bindings are in neither `settings` nor `text`.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class Spec:
         return names.complete(binding, self._components).key
 
     def explain(self, key: Key) -> str:
-        """Says why a binding of `key` is idle."""
+        """Says why a binding of `key` has no effect."""
         return effect.explain(key, self._graph)
 
     def effect_problems(self, suspects: Collection[Binding]) -> list[str]:
@@ -127,7 +127,7 @@ class Spec:
         ]
 
     def locate(self, message: str) -> str:
-        """Puts before a component's complaint the place where the setting that it names first was bound."""
+        """Prefixes a component's error message with the file and line of the first setting that it names."""
         named = [b for b in self._located if b.key.selector and f"{b.key.selector}.{b.key.name}" in message]
         if not named or any(str(binding.origin) in message for binding in self._located):
             return message

@@ -47,9 +47,9 @@ class Evaluator:
             examples = min(limit for limit in (source.info.examples, *limits) if limit)
             metrics = self._session.task.metrics()
             with data.reading(source):
-                figures = _aggregate(self._results(name, examples), metrics)
-            scores |= {f"{name}/{metric}": value for metric, value in {**figures, "examples": examples}.items()}
-            if most_examples is None:  # Drawing takes time, and a sample's files would be thrown away.
+                values = _aggregate(self._results(name, examples), metrics)
+            scores |= {f"{name}/{metric}": value for metric, value in {**values, "examples": examples}.items()}
+            if most_examples is None:  # Drawing plots takes time, and a sample's files would be discarded.
                 files |= {f"{name}/{file}": content for metric in metrics for file, content in metric.files().items()}
         summary, more_files = self._session.task.summarize(scores)
         return Evaluation(scores | summary, files | more_files)
@@ -112,7 +112,7 @@ def _gather(strategy: tf.distribute.Strategy, values: Any) -> tf.Tensor:
     dtype = strategy.experimental_local_results(values)[0].dtype
     if strategy.num_replicas_in_sync == 1 or dtype in (tf.float32, tf.float64, tf.int32, tf.int64):
         return strategy.gather(values, axis=0)
-    # Workers can exchange few types.
+    # Collective ops between workers support only a few dtypes.
     wide = strategy.run(lambda part: tf.cast(part, tf.float32 if dtype.is_floating else tf.int64), (values,))
     return tf.cast(strategy.gather(wide, axis=0), dtype)
 

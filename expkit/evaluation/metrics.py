@@ -1,4 +1,4 @@
-"""Turns per-example results into the numbers of an evaluation set."""
+"""Turns per-example results into the scores of an evaluation set."""
 
 import abc
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Metric(abc.ABC):
-    """A figure over a whole evaluation set that is not a mean of per-example numbers, such as F1 or AUC.
+    """A score over a whole evaluation set that is not a mean of per-example numbers, such as F1 or AUC.
 
     It runs on the host and sees each example once, in order, with padding removed and all replicas gathered.
 
@@ -23,7 +23,7 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def result(self) -> dict[str, float]:
-        """Returns figures by name, without the name of the set. A breakdown is named as in `recall/<class>`."""
+        """Returns scores by name, without the name of the set. Name a per-class score like `recall/<class>`."""
 
     def files(self) -> dict[str, bytes]:
         """Returns pictures and tables by file name. They are stored with the result, and PNGs go to TensorBoard."""

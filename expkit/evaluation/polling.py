@@ -1,4 +1,4 @@
-"""How a watcher waits."""
+"""Lets a watcher wait for a trainer."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.25
 
 
 class Poller:
-    """Waits for as long as a trainer lives, and for `timeout` seconds without one."""
+    """Polls for as long as a trainer is running, and for `timeout` seconds without one."""
 
     def __init__(self, run: RunDirectory, timeout: float) -> None:
         self._run, self._timeout = run, timeout
@@ -21,6 +21,7 @@ class Poller:
         self._said = ""
 
     def wait(self, awaited: str, otherwise: str) -> None:
+        """Sleeps briefly, saying once what is `awaited`. After the timeout it raises RunError with `otherwise`."""
         signals.check()
         if self._run.has_trainer():
             self._seen, news = time.monotonic(), f"Waiting for {awaited}."

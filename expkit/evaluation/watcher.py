@@ -45,7 +45,7 @@ def watch(run: RunDirectory, scorer: Scorer, timeout: float) -> Result:
         run.unwatch(EARLY)
         while True:
             with results.lock():
-                # The record first: if it says completed, the list that follows is final.
+                # The record is read first: if it says completed, the list of checkpoints read after it is final.
                 idle, record = not run.has_trainer(), Record.read(run)
                 if settings.changes(started_with, record.settings, Role.EVALUATION):
                     raise Reconfigured
@@ -71,7 +71,7 @@ def _score_next(run: RunDirectory, record: Record, scorer: Scorer, damaged: dict
     for step in sorted(set(checkpoints.steps(run)) - set(scorer.results.steps())):
         folder = checkpoints.path(run, step)
         try:
-            # The trainer may replace a damaged checkpoint with a sound one of the same step.
+            # The trainer may replace a damaged checkpoint with an intact one of the same step.
             identity = step, folder.stat().st_mtime_ns
         except FileNotFoundError:
             continue

@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 
 
 class Exporter:
-    """Exports the weights that `trained` has at the time.
+    """Exports the current weights of the model `trained`.
 
-    They are copied into `model`, a second one of the same task in float32 and outside any strategy, so that the
+    They are copied into `model`, a second model of the same task in float32 and outside any strategy, so that the
     export is the same file however it was trained.
     """
 
@@ -40,7 +40,7 @@ class Exporter:
         self._signature = self._module.serve.get_concrete_function(**inputs)
 
     def write(self, folder: Path, step: int) -> None:
-        """Replaces `folder` in one move, and model.keras beside it. The caller is their only writer."""
+        """Atomically replaces `folder`, and model.keras beside it. The caller must be their only writer."""
         for copy, variable in zip(self._model.variables, self._trained.variables, strict=True):
             copy.assign(variable.numpy())
         atomic.recover(folder.parent, folder.name)
@@ -55,7 +55,7 @@ class Exporter:
 
     def _write_keras(self, path: Path) -> None:
         atomic.recover(path.parent, path.name)
-        with tempfile.TemporaryDirectory() as scratch:  # Keras insists on the suffix, which a draft does not have.
+        with tempfile.TemporaryDirectory() as scratch:  # Keras requires the suffix, which a temporary name lacks.
             try:
                 self._model.save(saved := Path(scratch, path.name))
             except (NotImplementedError, TypeError):

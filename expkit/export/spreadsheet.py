@@ -1,4 +1,4 @@
-"""Writes CSV files that a spreadsheet opens as they were meant."""
+"""Writes CSV files that a spreadsheet opens correctly and safely."""
 
 import csv
 import io

@@ -30,7 +30,8 @@ class Trained:
     """A task and its model, with the weights of one checkpoint.
 
     Attributes:
-        model: The Keras model that the task built. It takes what the task gives it, not raw data: see `predict`.
+        model: The Keras model that the task built. It takes preprocessed inputs; `predict` takes raw ones.
+        step: The step of the checkpoint.
         data: Describes the training set, class names included.
         blueprint: A JSON value from which `rebuild` makes the same architecture without the run.
         run_is_complete: False while its training is under way, stopped or failed.
@@ -48,6 +49,7 @@ class Trained:
 
     @property
     def class_names(self) -> tuple[str, ...]:
+        """The classes of the training set, in the order of the model's outputs."""
         return self.data.class_names
 
     @property
@@ -56,7 +58,7 @@ class Trained:
         return self.task.serving_inputs(self.data)
 
     def predict(self, **inputs: npt.ArrayLike) -> dict[str, np.ndarray]:
-        """Returns what the export would for one batch of raw inputs, as in `predict(image=pixels)`."""
+        """Returns the export's outputs for one batch of raw inputs, as in `predict(image=pixels)`."""
         if inputs.keys() != self.inputs.keys():
             raise UsageError(
                 f"This model takes {', '.join(self.inputs)}, and was given {', '.join(inputs) or 'nothing'}."
@@ -82,8 +84,9 @@ def load(run_dir: str | Path, checkpoint: int | str = "latest") -> Trained:
 
 
 def restore(run: RunDirectory, checkpoint: str, config: str) -> Trained:
-    """Is `load` with the text of another config."""
+    """Does what `load` does, with the text of another config in place of the run's own."""
     with process_state.restored():
+        process_state.preserve_generators()
         stored = Checkpoint.read(checkpoints.find(run, checkpoint), WEIGHTS)
     blueprint = {"config": config, "data": data_to_json(stored.data), "memory": stored.memory}
     task, model, root = _build(blueprint, run)
@@ -102,6 +105,7 @@ def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[
     # Restoring the generators also matters within a run. Keras seeds its initialisers from Python's generator, and a
     # task must get the same initial values whether or not it has had to load a parent's model first.
     with process_state.restored(), gin_state.suspended():
+        process_state.preserve_generators()
         startup.begin_run()
         with spec.load(syntax.read([], [blueprint["config"]]), experiment.COMPONENT) as checked:
             if run:

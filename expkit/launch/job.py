@@ -1,4 +1,4 @@
-"""A request that is frozen, to be carried out later or elsewhere."""
+"""A request with a copy of its config, to be carried out later or in another process."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Job:
     """Runs `config`, a resolved copy without launcher or sweep, so that editing the user's files changes nothing.
 
     Attributes:
-        config: None takes the run's own.
+        config: None means the run's own stored config.
         modules: The hash of each of the user's modules at launch. A run whose code differs says so and records it.
     """
 

@@ -53,10 +53,10 @@ def _supervise(workers: list[processes.Child]) -> int | None:
     """Waits for all, and returns the index of the first that failed."""
     failed, patience, stopped = None, 50, False
     while True:
-        codes = [worker.code for worker in workers]  # Read once, or a worker could end between two looks.
+        codes = [worker.code for worker in workers]  # Read once, since a worker could end between two reads.
         if failed is None:
             failed = next((i for i, code in enumerate(codes) if code not in (None, 0, Preempted.exit_code)), None)
-        # The others get a moment to record the failure. One that still waits to join them would wait for long.
+        # The others get five seconds to record the failure. One that has not joined yet would wait far longer.
         patience -= any(codes)
         if None not in codes or not patience:
             return failed

@@ -27,7 +27,7 @@ class Child:
     """
 
     def __init__(self, job: Callable[[], object], environment: Mapping[str, str], output: Path | None = None) -> None:
-        # A fork is safe only until TensorFlow has started threads or a GPU, as it will have in a notebook.
+        # A fork is unsafe once TensorFlow has started threads or a GPU, as it usually has in a notebook.
         context: Any = multiprocessing.get_context("forkserver" if startup.runtime_started() else "fork")
         if context.get_start_method() == "forkserver":
             context.set_forkserver_preload(["expkit.launch.preload"])
@@ -57,7 +57,7 @@ def wait(children: Sequence[Child], seconds: float) -> None:
 
 
 def share_gpus(shares: int) -> list[dict[str, str]]:
-    """Returns an environment for each of `shares` processes, dealing out the GPUs. Too few are used in turn."""
+    """Returns an environment for each of `shares` processes, with its share of the GPUs, which may overlap."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     present = [str(index) for index, _ in enumerate(Path("/proc/driver/nvidia/gpus").glob("*"))]
     gpus = present if visible is None else [gpu for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]

@@ -83,7 +83,7 @@ def multi_date_unet(
 
 
 def _present_dates(inputs: Shapes, outputs: Shapes) -> list[list[str]]:
-    sensors = ["s1", "s2", *["s2_20m"] * any(key.startswith("s2_20m_") for key in outputs)]
+    sensors = ["s1", "s2", "s2_20m"] if any(key.startswith("s2_20m_") for key in outputs) else ["s1", "s2"]
     dates = [[key for sensor in sensors if (key := f"{sensor}_{date}") in inputs] for date in _DATES]
     if not any(dates):
         raise UsageError(

@@ -44,7 +44,7 @@ def warmup_cosine(
     total = max(budget.total_steps, 1)
     warmup = min(budget.steps(warmup_epochs), total - 1)
     if 0 < budget.total_steps <= budget.steps(warmup_epochs):
-        log.info("The run is no longer than its warm-up of %g epoch(s), so the rate only rises.", warmup_epochs)
+        log.info("The run ends within its warm-up of %g epoch(s), so the learning rate only rises.", warmup_epochs)
 
     def rate(step: tf.Tensor) -> tf.Tensor:
         rise = tf.cast(step, tf.float32) / max(warmup, 1)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def write(folder: Path) -> dict[str, float]:
     """Prints a comparison of the runs in `folder`, and writes report.csv and report.html there.
 
-    Returns the final metrics as `<run>/<metric>`. A number cannot carry a flag, so those that are not final are absent.
+    Returns the final metrics as `<run>/<metric>`. Values that are not final are left out.
     """
     folder = folder.absolute()
     if not folder.is_dir():

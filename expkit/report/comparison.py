@@ -1,4 +1,4 @@
-"""Everything that a report says, before it takes a form."""
+"""The content of a report, independent of its output format."""
 
 import collections
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ class Comparison:
 
     Attributes:
         settings: The keys and swept macros that differ.
-        metrics: The headline metrics: goals, then other scores, then what training logs.
+        metrics: The headline metrics: goals, then other scores, then the training logs.
         scores: Those of them that are goals or come from an evaluation; if there are none, the training logs.
-        problems: What concerns no single run.
+        problems: Messages that concern no single run.
     """
 
     def __init__(self, runs: Sequence[Run], problems: Sequence[str]) -> None:

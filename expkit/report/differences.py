@@ -8,7 +8,7 @@ from expkit.report.run import SEED, Run
 
 
 def differing(runs: Sequence[Run]) -> list[str]:
-    """Returns the keys of run.json that differ. As on a resume, one run's absence equals another's default."""
+    """Returns the keys of run.json that differ. As on a resume, a missing setting equals a default one."""
     started = [run for run in runs if run.settings]
     values, holders, chosen = collections.defaultdict(set), collections.Counter[str](), set()
     for run in started:
@@ -30,7 +30,7 @@ def columns(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
     started = [run for run in runs if run.settings]
     macros = [[parsed(run.value(key)) for run in started] for key in swept if key not in keys]
     others = [key for key in keys if key not in swept and [parsed(run.value(key)) for run in started] not in macros]
-    # A setting that only some runs have follows from a choice of component, which says more.
+    # A setting that only some runs have follows from a choice of component, so that choice comes first.
     others.sort(key=lambda key: sum(key not in run.settings for run in started))
     return sorted([*swept, *others], key=lambda key: (key not in swept, key == SEED))
 

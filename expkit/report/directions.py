@@ -17,12 +17,12 @@ _CERTAIN = {
 
 
 def is_score(metric: str) -> bool:
-    """Whether `metric` comes from an evaluation, and is more than its count of examples."""
+    """Whether `metric` comes from an evaluation, and is not the number of examples."""
     return "/" in metric and not metric.startswith("train/") and not metric.endswith("/examples")
 
 
 def goals(runs: Sequence[Run], metrics: Iterable[str]) -> tuple[dict[str, Goal], list[str]]:
-    """Returns the goals by metric, the weightiest first, and the metrics about which the runs disagree."""
+    """Returns the goals by metric, the most important first, and the metrics about which the runs disagree."""
     declared = sorted((goal for run in runs for goal in run.goals), key=lambda goal: goal.source == "keep_best")
     found: dict[str, Goal] = {}
     disputed = {goal.metric for goal in declared if found.setdefault(goal.metric, goal).direction != goal.direction}

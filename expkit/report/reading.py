@@ -1,4 +1,4 @@
-"""Reads one run directory, which may be at work, damaged or read-only. It creates nothing there."""
+"""Reads one run directory, which may be in use, damaged or read-only. It creates nothing there."""
 
 import ast
 import collections
@@ -100,7 +100,7 @@ def _take_record(run: Run, folder: RunDirectory) -> None:
         metric, direction = (str(ast.literal_eval(record.settings[key]["value"])) for key in keys)
         run.goals.append(Goal(metric, direction, "keep_best"))
 
-    # An attempt that starts at step 0 starts afresh, so the weights owe nothing to those before it.
+    # An attempt that starts at step 0 starts afresh, so earlier attempts have no effect on the weights.
     fresh = max((place for place, attempt in enumerate(record.attempts) if not attempt["first_step"]), default=0)
     attempts = record.attempts[fresh:]
     # A resume from the checkpoint of step 0 does not load the parent again.
@@ -117,7 +117,7 @@ def _take_record(run: Run, folder: RunDirectory) -> None:
 
 
 def _add_history(rows: Rows, folder: RunDirectory, may_be_torn: bool) -> None:
-    """Adds every sound line, then raises if there were others. Only a last line without its end can be torn."""
+    """Adds every valid line, then raises if there were others. A running trainer's last line may be incomplete."""
     *lines, tail = folder.metrics.read_text("utf-8", errors="replace").split("\n")
     unsound = []
     for number, line in enumerate([*lines, tail] if tail else lines, 1):

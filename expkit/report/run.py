@@ -24,7 +24,7 @@ class Curve(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """A metric, whether its 'max' or 'min' is best, and who says so."""
+    """A metric, whether its 'max' or 'min' is best, and the source of that direction."""
 
     metric: str
     direction: str
@@ -51,7 +51,7 @@ class Run:
         changes: The step, key and earlier value of each training setting that was changed on the way.
         code: Tells runs apart whose git commit or own modules differ.
         last: The newest value of every metric.
-        curves: Breakdowns have one only if they are a goal.
+        curves: Each metric over the steps. A per-class score has a curve only if it is a goal.
     """
 
     name: str

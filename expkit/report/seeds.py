@@ -28,15 +28,15 @@ class Group:
 
     @property
     def seeds(self) -> int:
-        """How many there will be once every run is complete."""
+        """The number of seeds once every run is complete."""
         return len({run.value(SEED) or run.name for run in self.runs})
 
     def counted(self, metric: str) -> list[Run]:
-        """Returns the first run of each seed with a final value. A repeat would shrink the deviation."""
+        """Returns the first run of each seed with a final value. A repeat would shrink the standard deviation."""
         return list({run.value(SEED): run for run in self.runs[::-1] if run.is_final(metric)}.values())[::-1]
 
     def spread(self, metric: str) -> Spread | None:
-        """A seed that ended on NaN makes the mean NaN: leaving it out would flatter the settings."""
+        """A seed that ended on NaN makes the mean NaN: leaving it out would make the settings look better."""
         values = [run.last[metric].value for run in self.counted(metric)]
         if not values:
             return None
@@ -46,7 +46,7 @@ class Group:
 
 
 def groups(runs: Sequence[Run], differing: Sequence[str]) -> list[Group]:
-    """Puts each run in one group. Sweeps are kept apart, and so are runs with another parent or another past."""
+    """Puts each run in one group. Sweeps are kept apart, and so are runs with other parents or histories."""
 
     def identity(run: Run) -> tuple:
         parent = run.parent or {}

@@ -1,4 +1,4 @@
-"""report.csv: a row for each run, with every digit."""
+"""report.csv: a row for each run, with numbers at full precision."""
 
 from expkit.export.spreadsheet import as_text, csv_file
 from expkit.report import differences, tables
@@ -48,6 +48,6 @@ def _means(run: Run, spreads: dict[str, Spread | None]) -> dict[str, object]:
 
 
 def _cell(value: object) -> object:
-    """A negative number is no formula."""
+    """Escapes text that a spreadsheet would run, but not a negative number."""
     is_text = isinstance(value, str) and not (value.startswith("-") and isinstance(differences.parsed(value), float))
     return as_text(str(value)) if is_text else value

@@ -105,7 +105,7 @@ def _verdicts(comparison: Comparison, ranking: Ranking) -> list[Verdict]:
     found = [Verdict(f"Best {kind}{where}", number(ranking.run.last[metric].value), ranking.run.name, remark)]
     if ranking.group:
         group, spread = ranking.group
-        remark = f"Mean ± sample deviation over {spread.seeds} of {group.seeds} seeds."
+        remark = f"Mean ± standard deviation over {spread.seeds} of {group.seeds} seeds."
         found.append(Verdict(f"Best mean{where}", _spread(spread), label(group, comparison.settings), remark))
     return found
 

@@ -36,7 +36,7 @@ def show(comparison: Comparison) -> None:
         _print("", "Notes", *(f"  {note}" for note in notes[:_MOST_ROWS]))
         _print_rest(len(notes))
     if (means := tables.seeds(comparison, settings, scores)).rows:
-        _print("", "Mean ± sample deviation over seeds")
+        _print("", "Mean ± standard deviation over seeds")
         _print_table(means)
     for verdict in tables.verdicts(comparison):
         outcome = f": {verdict.value}  {verdict.subject}" if verdict.subject else ""

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all, also when the process is killed or the power fails."""
+"""Atomic writes, which happen completely or not at all, even when the process is killed or the power fails."""
 
 import contextlib
 import ctypes
@@ -56,12 +56,12 @@ def json_numbers(numbers: dict[str, float]) -> dict[str, float | None]:
 
 
 def remove(path: Path) -> None:
-    """Deletes a file or folder, so that nobody ever sees a part of it under its name."""
+    """Deletes a file or folder, after renaming it, so that no reader sees it half deleted."""
     _delete(path.rename(_draft(path)))
 
 
 def recover(folder: Path, name: str = "*") -> None:
-    """Clears up after a killed writer of `name` in `folder`. No other writer of it may be at work."""
+    """Cleans up after a killed writer of `name` in `folder`. No other process may be writing it."""
     for previous in folder.glob(f".{name}.previous"):
         target = previous.with_name(previous.name[1:].removesuffix(".previous"))
         if not target.exists():
@@ -78,7 +78,7 @@ def _exchange(draft: Path, target: Path) -> None:
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     if rename and rename(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
         return
-    # NFS and Lustre cannot swap two folders. Between these renames the old one is whole, and `recover` puts it back.
+    # NFS and Lustre cannot swap two folders. Between these renames the old one is intact, and `recover` puts it back.
     previous = target.with_name(f".{target.name}.previous")
     _delete(previous)
     target.rename(previous)

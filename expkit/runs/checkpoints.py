@@ -45,12 +45,12 @@ def best_step(run: RunDirectory) -> int | None:
 
 
 def prune(run: RunDirectory, keep: int | None, keep_for_watchers: int) -> None:
-    """Deletes all but the newest `keep` checkpoints, sparing the newest `keep_for_watchers` that a watcher awaits."""
+    """Deletes all but the newest `keep` checkpoints, and up to `keep_for_watchers` that a watcher still needs."""
     old = steps(run)[:-keep] if keep else []
     watchers = [Results(run, name) for name in run.watched()]
     awaited = [step for step in old if any(not results.path(step).exists() for results in watchers)]
     for step in sorted(set(old) - set(awaited[::-1][:keep_for_watchers])):
-        # Noted first, so that a watcher can account for every checkpoint that there ever was.
+        # Recorded first, so that a watcher can account for every checkpoint that ever existed.
         with _ledger(run).open("a") as ledger:
             ledger.write(f"{step}\n")
         atomic.remove(path(run, step))

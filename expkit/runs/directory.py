@@ -12,7 +12,7 @@ import filelock
 from expkit.errors import UsageError
 from expkit.runs import atomic
 
-# Names of evaluations: the run's own, and that of a watcher which came before the trainer and cannot tell yet.
+# Names of evaluations: the run's own, and a placeholder for a watcher that started before the trainer.
 MAIN = "main"
 EARLY = "early"
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".ipynb_checkpoints"}
@@ -21,7 +21,7 @@ _LOCK_PATIENCE_SECONDS = 2
 
 
 class RunDirectory:
-    """The paths of one run. Making this object touches nothing."""
+    """The paths of one run. Constructing it creates no files."""
 
     def __init__(self, path: str | Path) -> None:
         if "://" in str(path):
@@ -91,7 +91,7 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """Holds the directory as its one trainer."""
+        """Locks the directory for its only trainer."""
         if self.sweep.exists():
             raise UsageError(f"--run_dir: {self} holds a sweep, and this config is a single run.")
         with self._held():
@@ -99,7 +99,7 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def sweeping(self) -> Iterator[None]:
-        """Holds the directory as the one process that starts its trials."""
+        """Locks a sweep's directory for the only process that starts its trials."""
         if self.exists():
             raise UsageError(f"--run_dir: {self} holds a single run, and this config is a sweep.")
         with self._held():
@@ -121,18 +121,18 @@ class RunDirectory:
                 self.discard_if_unused()
 
     def has_trainer(self) -> bool:
-        """Needs no right to write. The lock is tried as a shared one, so that two who ask do not see each other."""
+        """Needs no write permission. It tries a shared lock, so that two callers do not block each other."""
         try:
             with self._lock_file("trainer").open("rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except (FileNotFoundError, NotADirectoryError):
             return False
-        except OSError:  # It is held, or there is no telling.
+        except OSError:  # The lock is held, or its state cannot be found out.
             return True
         return False
 
     def watch(self, name: str) -> None:
-        """Asks the trainer to keep checkpoints until the evaluation `name` has them. This outlives a kill."""
+        """Asks the trainer to keep checkpoints until the evaluation `name` has scored them, even after a kill."""
         self.watchers.mkdir(parents=True, exist_ok=True)
         (self.watchers / name).touch()
 

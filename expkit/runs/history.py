@@ -1,4 +1,4 @@
-"""metrics.jsonl, and what happens to a run's past when training goes back."""
+"""metrics.jsonl, and the setting aside of later files when training goes back to an earlier step."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ def flush(run: RunDirectory) -> None:
 
 
 def read(run: RunDirectory) -> list[dict[str, Any]]:
-    """Returns the whole lines. A kill or a full disk can leave a torn one."""
+    """Returns the complete lines. A kill or a full disk can leave an incomplete one."""
     rows = []
     for line in run.metrics.read_bytes().splitlines() if run.metrics.exists() else []:
         try:

@@ -20,7 +20,7 @@ def default_directory(spec: Spec, is_sweep: bool = False) -> RunDirectory:
 
 
 def near_matches(spec: Spec, wanted: RunDirectory) -> str:
-    """Lists the runs beside `wanted` that are most like `spec`, each with its differences. Empty if there are none."""
+    """Lists the runs beside `wanted` whose settings are closest to `spec`, with their differences, if there are any."""
     found = []
     for record in wanted.path.parent.glob(f"*/{wanted.record.name}"):
         try:

@@ -20,7 +20,7 @@ class Record:
     """The contents of run.json. Only the trainer writes it.
 
     Attributes:
-        step: Of the newest checkpoint.
+        step: The step of the newest checkpoint.
         message: Why the run failed or stopped early.
         id: Tells this run from another of the same name.
     """

@@ -13,11 +13,11 @@ class Entry:
     """One trial.
 
     Attributes:
-        name: Of its directory.
+        name: The name of its directory.
         settings: The gin text of each swept value.
         config: Its frozen config, relative to the sweep's directory.
         identity: A hash of all its settings, by which it is found again if a new axis changes its name.
-        outcome: 'pruned', or 'failed' with its last exit code in `code`; otherwise its own run.json tells.
+        outcome: 'pruned', or 'failed' with its last exit code in `code`; otherwise see its run.json.
     """
 
     name: str

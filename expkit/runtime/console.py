@@ -26,13 +26,13 @@ class _Console(rich.console.Console):
 
 
 def _discard(stream: IO[str]) -> None:
-    """A run outlives its reader: Ctrl-C also ends a `tee`, and the run has yet to save."""
+    """Redirects a closed pipe to nowhere. Ctrl-C also ends a `tee`, and the run must still save its state."""
     with Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def show(text: str) -> None:
-    """Prints an outcome on the standard output, if anything still reads that."""
+    """Prints to the standard output, and ignores a closed pipe."""
     try:
         print(text, flush=True)
     except BrokenPipeError:
@@ -78,7 +78,7 @@ class _ConsoleHandler(logging.Handler):
 
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[None]:
-    """Shows expkit's log, and remembers it until `log_to_file` names a file."""
+    """Shows expkit's log, and buffers it until `log_to_file` names a file."""
     handlers, level, propagate = log.handlers, log.level, log.propagate
     log.handlers = [_ConsoleHandler(), logging.handlers.MemoryHandler(capacity=1, flushOnClose=False)]
     log.setLevel(logging.INFO)
@@ -146,9 +146,9 @@ def inline(numbers: Mapping[str, float]) -> str:
 
 
 def headline(scores: Mapping[str, float]) -> dict[str, float]:
-    """Leaves out what would not fit on a console.
+    """Returns the main scores, which fit on a console.
 
-    That is breakdowns, `<set>/<metric>/<part>`, and the sets `<suite>.<member>` of which `<suite>` is the mean.
+    It leaves out per-class scores, `<set>/<metric>/<part>`, and the sets `<suite>.<member>` that `<suite>` averages.
     """
     sizes = {name.removesuffix("/examples"): count for name, count in scores.items() if name.endswith("/examples")}
     hidden = set()

@@ -1,4 +1,4 @@
-"""Has batch normalisation train in one op each way on a CPU.
+"""Trains batch normalisation on a CPU with one fused op for each of the forward and backward passes.
 
 Keras makes a dozen passes over the activations, which only XLA would fuse. They take three times as long.
 """

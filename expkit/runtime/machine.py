@@ -1,4 +1,4 @@
-"""What this process has to work with."""
+"""The CPU cores that this process may use."""
 
 import os
 

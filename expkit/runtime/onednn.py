@@ -1,4 +1,4 @@
-"""Steers around a fault of TensorFlow's oneDNN kernels.
+"""Works around a bug in TensorFlow's oneDNN kernels.
 
 For a strided convolution of size 1 on few channels, they give a wrong gradient of the kernel, or write past their
 buffers. With TensorFlow 2.22 and AVX2 that happens below 8 channels, the width of a vector; AVX-512's is 16.
@@ -20,7 +20,7 @@ def is_at_fault(kernel_shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def mend(layer: keras.Layer) -> None:
-    """Has a built layer that the fault would strike pick out its pixels first. Its function and weights stay."""
+    """Makes a built layer that the bug affects subsample its input first. It computes the same function."""
     if type(layer) in _CONVOLUTIONS and layer.built and is_at_fault(layer.kernel.shape, layer.strides):
         layer.convolution_op = functools.partial(_subsampled, layer.strides, layer.data_format)
 

@@ -1,4 +1,4 @@
-"""Chooses the number format for the devices at hand."""
+"""Chooses the floating-point precision for the devices at hand."""
 
 import logging
 from collections.abc import Sequence

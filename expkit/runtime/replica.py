@@ -7,7 +7,7 @@ from expkit.randomness import Purpose, fold
 
 
 def positions(first: tf.Tensor | int, count: int) -> tf.Tensor:
-    """Returns the places of this replica's `count` examples, in a global batch that begins at `first`."""
+    """Returns the positions of this replica's `count` examples, in a global batch that begins at `first`."""
     return tf.cast(first, tf.int64) + _replica_id() * count + tf.range(count, dtype=tf.int64)
 
 
@@ -18,7 +18,7 @@ def is_seed_state(variable: keras.Variable) -> bool:
 def reseed_layers(model: keras.Model, seed: int, purpose: Purpose, moment: tf.Tensor) -> None:
     """Sets the seeds of layers such as Dropout from the step and the replica.
 
-    Left alone, every replica would draw the same mask, and an evaluation that draws would shift those of training.
+    Otherwise every replica would draw the same mask, and random draws in an evaluation would change those of training.
     """
     for index, state in enumerate(filter(is_seed_state, model.variables)):
         words = fold(seed, Purpose.LAYERS, purpose, moment, _replica_id(), index, tf.range(2))

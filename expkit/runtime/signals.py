@@ -29,7 +29,7 @@ def check() -> None:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Notes the stop signals instead of dying of them. A second Ctrl-C raises KeyboardInterrupt."""
+    """Records the stop signals instead of exiting on them. A second Ctrl-C raises KeyboardInterrupt."""
     if threading.current_thread() is not threading.main_thread():  # Python lets no other thread handle signals.
         yield
         return
@@ -67,7 +67,7 @@ def blocked() -> Iterator[None]:
 
 @contextlib.contextmanager
 def inherited() -> Iterator[None]:
-    """Is `deferred` for a child process, which must not share its parent's signals or their listener."""
+    """Does what `deferred` does, for a child process, which must not share its parent's signals or their listener."""
     signal.set_wakeup_fd(-1)
     _received.clear()
     with deferred():

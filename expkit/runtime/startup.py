@@ -69,8 +69,7 @@ def import_components() -> None:
 
 
 def begin_run() -> None:
-    """Imports the components, and has the global state that a run changes put back when it ends."""
-    process_state.preserve_generators()
+    """Imports the components, and has the global state of TensorFlow and Keras put back when the run ends."""
     import_components()
     _internals().preserve_global_state()
 
@@ -85,9 +84,9 @@ def load() -> None:
 
 
 def _close_pipelines() -> None:
-    """Frees the iterators that runs have left, while their threads can still finish a read in Python.
+    """Frees the dataset iterators that runs have left, while their threads can still finish a read in Python.
 
-    A moment later Python ends every thread that calls it, and freeing an iterator would wait for those for ever.
+    During shutdown Python kills every thread that calls into it, and freeing an iterator would wait for those forever.
     """
     for name in ("last_exc", "last_value", "last_traceback"):  # An uncaught error holds the frames of its run.
         vars(sys).pop(name, None)
@@ -106,9 +105,9 @@ def _internals() -> Any:
 
 @contextlib.contextmanager
 def _never_collected() -> Iterator[None]:
-    """Keeps the cycle collector from searching the modules that the block imports, then and later.
+    """Keeps the garbage collector from scanning the modules that the block imports, during the import and the run.
 
-    They live as long as the process does, and searching them again and again takes a third of TensorFlow's import.
+    They live as long as the process does, and scanning them repeatedly takes a third of TensorFlow's import time.
     """
     enabled = gc.isenabled()
     if not owns_process and not gc.get_freeze_count():  # The caller's own objects are frozen too.

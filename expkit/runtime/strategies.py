@@ -1,4 +1,4 @@
-"""Where a run computes. The experiment means the same under each strategy."""
+"""Distribution strategies. An experiment gives the same result under each, up to rounding."""
 
 import contextlib
 import contextvars
@@ -119,7 +119,7 @@ def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strate
 def tpu(name: str | None = None, zone: str | None = None, project: str | None = None) -> tf.distribute.Strategy:
     """Uses the cores of a TPU: the one called `name` or $TPU_NAME, or else this machine's own."""
     name = name or os.environ.get("TPU_NAME") or "local"
-    # Checked first, since the resolver would wait for a cloud that is not there.
+    # Checked first, since the resolver would wait for a cloud metadata server that may not exist.
     if name == "local" and not any(_TPU_FILES.glob("accel*")) and not any(_TPU_FILES.glob("vfio/[0-9]*")):
         raise UsageError("Experiment.strategy is @strategy.tpu, but this machine has no TPU. Set strategy.tpu.name.")
     try:
@@ -144,7 +144,7 @@ def _split_cpu(replicas: int) -> tuple[str, ...]:
 
 
 def _find(device: str, setting: str) -> str:
-    """Returns TensorFlow's name for a device, which it would otherwise replace in silence if it is absent."""
+    """Returns TensorFlow's name for a device, and raises if it is absent. TensorFlow would silently use another."""
     present = [logical.name.removeprefix("/device:") for logical in tf.config.list_logical_devices()]
     name = device.upper().removeprefix("/").removeprefix("DEVICE:")
     name = name if ":" in name else f"{name}:0"

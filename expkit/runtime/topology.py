@@ -14,7 +14,7 @@ _ROLES = ("chief", "worker")
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
-    """The `host:port` of each worker, chief first; this process's place among them; and who said so."""
+    """The `host:port` of each worker, chief first, this process's index among them, and where that was read."""
 
     addresses: tuple[str, ...]
     index: int

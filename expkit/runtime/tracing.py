@@ -17,10 +17,10 @@ def graph(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def user_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a hook branch and loop on tensors as in any `tf.function`, although its caller is not rewritten."""
+    """Applies AutoGraph to a user's hook, so that it can branch and loop on tensors as in any `tf.function`."""
     return internals.with_autograph(function)
 
 
 def op_by_op_on_cpu() -> bool:
-    """Whether the ops that are being made will run as they are: not compiled by XLA, and not on a GPU."""
+    """Whether the ops that are being traced will run one by one on a CPU, and not be compiled by XLA."""
     return not internals.in_xla() and not tf.config.get_visible_devices("GPU")

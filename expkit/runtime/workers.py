@@ -44,7 +44,7 @@ class Workers:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Leaves the block with all others, since a worker that exits first takes the chief down in mid-write."""
+        """Ends the block on all workers together, since an early exit would crash the chief while it writes."""
         try:
             try:
                 yield
@@ -59,8 +59,8 @@ class Workers:
             raise RunError(f"A worker has failed or stopped answering. Run again to resume. ({cause})") from error
 
     def _part(self) -> None:
-        # Leaving one barrier does not mean that the others have: an exit can still cut off what they are fetching.
-        # Whoever leaves a second knows that all have left the first, so that one may fail.
+        # One worker can pass a barrier and exit while others still fetch data from it. After a second barrier, all
+        # have passed the first, so errors in the second are harmless.
         self.from_chief()
         with contextlib.suppress(*_LOST_PEER):
             self.from_chief()

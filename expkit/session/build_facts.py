@@ -1,4 +1,4 @@
-"""Lets a model be built again after the files that described it are gone."""
+"""Stores facts that a task looks up while it builds, so that its model can be rebuilt once their source is gone."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ _current: contextvars.ContextVar[Memory] = contextvars.ContextVar("memory")
 
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
-    """Returns the JSON value of `compute()`, which runs once in the life of a run: checkpoints keep the answer.
+    """Returns the JSON value of `compute()`, which is called only once for a run. Checkpoints store it under `key`.
 
     Call it while a task builds, for facts from outside the config such as the architecture of a parent run.
     """

@@ -36,10 +36,10 @@ class Damaged(RunError):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """A moment of a run, in memory.
+    """The state of a run at one step, in memory.
 
     Attributes:
-        data: The training set that it has seen.
+        data: Describes the training set.
         state: What the loop and its actions remember, as JSON values.
         tensors: For each group of variables, such as `model`, their paths and values in order.
         memory: What the task has asked to be `remembered`.
@@ -152,7 +152,7 @@ def _read_group(folder: Path, group: str, entries: list[dict[str, Any]]) -> list
 
 
 def _numbered(items: Sequence[tuple[str, Any]]) -> dict[tuple[str, int], Any]:
-    """Tells apart variables of one path, which two submodels can have, by their order."""
+    """Numbers variables that have the same path, as those of two submodels can, in their order."""
     counts: collections.Counter[str] = collections.Counter()
     numbered = {}
     for name, item in items:

@@ -1,4 +1,4 @@
-"""Raises before the first step the errors that would otherwise come after hours."""
+"""Checks before the first step, for errors that would otherwise appear only after hours of training."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def check_before_training(
     for name, action in actions.items():
         if action.metric in scores and not cadence.eval_every and not action.follows_watcher:
             raise UsageError(f"{name[1:]}.metric is {action.metric}, which needs Experiment.eval_every to be set.")
-    if spec.unconsumed():  # The export may be what reads them.
+    if spec.unconsumed():  # The export may be the only code that reads those bindings.
         _ = session.exporter
     if idle := spec.unconsumed():
         raise UsageError("\n".join(idle))

@@ -38,7 +38,7 @@ def stateful_random_ops(function: Any) -> list[str]:
 
 
 def faulty_convolutions(graph: tf.Graph) -> list[str]:
-    """Names the gradients that `expkit.models.onednn` describes. It has mended those of Keras's own layers."""
+    """Names the gradient ops that the bug in `expkit.runtime.onednn` affects."""
     gradients = (op for op in graph.get_operations() if re.fullmatch(r"Conv\dDBackpropFilter\w*", op.type))
     known = (op for op in gradients if op.outputs[0].shape.is_fully_defined())
     return [op.name for op in known if onednn.is_at_fault(op.outputs[0].shape, op.get_attr("strides"))]

@@ -32,7 +32,8 @@ class Session:
     """Builds each part when it is first needed.
 
     Args:
-        memory: From a checkpoint, as is `data`.
+        memory: The build facts stored in a checkpoint.
+        data: A checkpoint's description of the training set, which saves opening it.
         trains: Join the other workers, if there are any. Every other mode works alone.
         on_cpu: Ignore the strategy, whose hardware need not be present.
     """
@@ -49,7 +50,7 @@ class Session:
         startup.load()
         self.spec = spec
         self.experiment: Experiment = spec.root()
-        # First, since devices can be arranged only until TensorFlow runs an op.
+        # First, since devices can be configured only until TensorFlow runs an op.
         with contextlib.nullcontext() if trains else strategies.alone():
             self.strategy = (
                 strategies.one_device("CPU") if on_cpu else expect(self.experiment.strategy, tf.distribute.Strategy)
@@ -116,7 +117,7 @@ class Session:
 
     @property
     def prefers_xla(self) -> bool:
-        """On a CPU XLA's convolutions are slower, a TPU compiles in any case, and replicas must talk mid-step."""
+        """'auto' uses XLA on one GPU only: it is slower on a CPU, a TPU always compiles, and it cannot all-reduce."""
         if self.experiment.xla != "auto":
             return self.experiment.xla
         return self.replicas == 1 and self.experiment.accumulation_steps == 1 and "GPU" in self.devices[0]
@@ -168,7 +169,7 @@ class Session:
         return distribution.distribute(self.strategy, batches)
 
     def describe(self) -> dict[str, Any]:
-        """Returns what, besides the config, decides the last bits of a result."""
+        """Returns the facts besides the config on which bit-identical results depend."""
         pool = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
         return {
             "strategy": type(self.strategy).__name__,

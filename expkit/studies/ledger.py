@@ -44,7 +44,7 @@ class Ledger:
         return RunDirectory(self.folder.path / name)
 
     def recognise(self, trial: Trial) -> Trial:
-        """Gives a trial the name under which it has run before."""
+        """Returns the trial under the name with which it has run before, if it has."""
         return dataclasses.replace(trial, name=self._by_identity.get(trial.identity, trial.name))
 
     def is_finished(self, trial: Trial) -> bool:
@@ -52,7 +52,7 @@ class Ledger:
         return resume.is_finished(self.run(trial.name), trial.spec, self.request)
 
     def enter(self, trial: Trial) -> Job:
-        """Freezes a trial's config and returns its job. `save` makes the entry last."""
+        """Freezes a trial's config and returns its job. The entry is written by the next `save`."""
         text = trial.spec.text(defaults=False)
         # Named by content, so that a queued job keeps its own when the sweep is launched again.
         config = Path("configs", f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.gin")

@@ -71,7 +71,7 @@ class Plan:
                 yield {**case, **dict(zip(axes, values, strict=True))}
 
     def bindings(self, point: Point) -> list[Binding]:
-        """Returns a point as statements to put after `base`."""
+        """Returns a point's values as bindings to apply after `base`."""
         return [Binding(self._key(key), value, self.origin(key)) for key, value in point.items()]
 
     def origin(self, key: str) -> Origin:

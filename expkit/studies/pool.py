@@ -41,7 +41,7 @@ def output(run: RunDirectory) -> Path:
 
 
 class Pool(contextlib.ExitStack):
-    """Has `size` slots, each with its share of the cores and GPUs. Leaving it stops what runs, once that is saved."""
+    """Has `size` slots, each with its share of the cores and GPUs. On exit, running trials save and stop."""
 
     def __init__(self, size: int, total: int) -> None:
         super().__init__()

@@ -60,7 +60,7 @@ class Space:
         return {key: self._choices[key][value] if key in self._choices else value for key, value in parameters.items()}
 
     def corners(self) -> Iterator[Point]:
-        """Yields points that among them have every choice and both ends of every range."""
+        """Yields points that together cover every choice and both ends of every range."""
         ends = {key: list(self._choices.get(key) or (d.low, d.high)) for key, d in self.distributions.items()}
         first = {key: values[0] for key, values in ends.items()}
         for key, values in ends.items():
@@ -129,7 +129,7 @@ class Search:
             raise UsageError(f"sweep.search has changed too much to go on ({error}). Choose a new --run_dir.") from None
 
     def _start(self, asked: Any, slots: pool.Pool) -> None:
-        if asked.params.keys() != self._space.distributions.keys():  # Killed in mid-draw, or the keys have changed.
+        if asked.params.keys() != self._space.distributions.keys():  # A kill interrupted the sampling, or keys changed.
             self._study.tell(asked, state=self._optuna.trial.TrialState.FAIL)
             return
         trial = self._expander.trial(self._space.point({key: asked.params[key] for key in self._space.distributions}))

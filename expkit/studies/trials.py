@@ -78,7 +78,7 @@ class Expander:
             if rivals := [later for later in self.plan.later_than_sweep(key) if trial.spec.key(later) == full]:
                 raise UsageError(f"{rivals[0].origin}: {key} has no effect, since {binding.origin} sweeps it.")
 
-        # The usual rule, for what no trial uses: it may have been swapped out by a later file or by the sweep.
+        # A binding that no trial uses is excused if a later file or the sweep has replaced its component.
         idle = set.intersection(*(trial.spec.idle for trial in trials))
         excused = swept | {Key.macro(name) for name in self.plan.macros}
         first = trials[0].spec

@@ -8,13 +8,13 @@ from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.optimizers.budget import Budget
 
-# Long enough to hide the cost of a call; short enough for signals and the progress bar.
+# A block is long enough to hide the cost of a call from Python, and short enough to answer signals promptly.
 _BLOCK_SECONDS = 0.5
 _DEFAULT_LOG_STEPS = 100
 
 
 class Cadence:
-    """Steps are counted from the start of the run, so a resume keeps to the same ones."""
+    """Intervals are counted from the start of the run, so a resumed run logs, evaluates and saves at the same steps."""
 
     def __init__(self, experiment: Experiment, budget: Budget, evaluates: bool) -> None:
         def interval(steps: int | None, epochs: float | None) -> Fraction | None:

@@ -24,7 +24,7 @@ class _Silent:
 
 
 def follow(session: Session, run: RunDirectory, will_evaluate: bool) -> None:
-    """Keeps step with `modes.train` on the chief."""
+    """Makes the same collective calls, in the same order, as `commands.train` does on the chief."""
     start = int(session.workers.from_chief(0)[0])
     if start == FINISHED:
         return

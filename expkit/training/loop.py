@@ -27,7 +27,7 @@ class Loop:
     review. So training can be interrupted anywhere, in a long evaluation too, and nothing is skipped.
 
     Attributes:
-        evaluation: Of the current step, if it had one.
+        evaluation: The evaluation of the current step, if it had one.
         parent: Where a fresh run's weights came from, as its task says.
     """
 

@@ -1,4 +1,4 @@
-"""What a trainer tells: metrics.jsonl, TensorBoard and the console."""
+"""A trainer's output: metrics.jsonl, TensorBoard and the console."""
 
 import contextlib
 import datetime
@@ -61,7 +61,7 @@ class Reporter(contextlib.ExitStack):
             try:
                 diagram = keras.utils.model_to_dot(model, show_shapes=True, expand_nested=True, dpi=60)
                 atomic.write_text(self._run.path / "model.svg", diagram.create_svg().decode())
-            except Exception as error:  # A picture is not worth a run.
+            except Exception as error:  # A missing diagram must not fail the run.
                 log.warning("The model's diagram could not be drawn: %s", error)
 
     @contextlib.contextmanager
@@ -87,7 +87,7 @@ class Reporter(contextlib.ExitStack):
         self.events.pictures(step, files)
         line, numbers = f"step {step}/{budget.total_steps}  {console.inline(logs)}", logs | scores
         if self._steps:
-            # Not in metrics.jsonl, which is the same file whenever and wherever the run was made.
+            # Speed stays out of metrics.jsonl, so that that file is identical for identical runs.
             speed = self._steps / self._seconds
             numbers["examples_per_second"] = speed * budget.batch_size
             left = datetime.timedelta(seconds=round((budget.total_steps - step) / speed))

@@ -22,7 +22,7 @@ class TrainStep:
 
     Attributes:
         names: The logs, once the step has been traced.
-        buffers: Variables that hold nothing between steps.
+        buffers: The gradient accumulators. They are zero between steps, so no checkpoint has them.
     """
 
     def __init__(self, session: Session, update: Update, xla: bool) -> None:
@@ -39,7 +39,7 @@ class TrainStep:
         def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
             return graph(function, jit_compile=True) if wanted else function
 
-        # XLA cannot compile what crosses replicas, as the optimizer does.
+        # XLA cannot compile communication between replicas, which the optimizer needs.
         alone = session.replicas == 1 and self._passes == 1
         self.whole = compiled(self._whole, xla and alone)
         self._differentiate = compiled(self._gradients, xla and not alone)
@@ -129,7 +129,7 @@ class TrainStep:
         def one_pass(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             return index + 1, total + strategy.reduce("MEAN", strategy.run(add, (batch, index)), axis=None)
 
-        # Around `strategy.run`, since batch norm cannot be synchronised inside a replica's own loop.
+        # The loop is outside `strategy.run`, since batch norm cannot be synchronised inside a replica's own loop.
         shapes = (tf.TensorShape([]), tf.TensorShape([None]))
         start = (tf.constant(0), tf.zeros([1]))
         _, total = tf.while_loop(lambda index, _: index < self._passes, one_pass, start, shapes, parallel_iterations=1)
@@ -143,7 +143,7 @@ class TrainStep:
 
 
 def _buffer(like: Any) -> tf.Variable:
-    """Returns zeros of which each replica has its own."""
+    """Returns a variable of zeros, with a separate copy on each replica."""
     return tf.Variable(
         tf.zeros(like.shape, like.dtype),
         trainable=False,

@@ -74,7 +74,7 @@ class Stepper:
         if not np.isfinite(logs[LOSS]):
             raise RunError(
                 f"The loss is {logs[LOSS]} at step {int(reached)}, so training has stopped; earlier checkpoints are "
-                "untouched. Look for a rate that is too high, or NaN in the data."
+                "untouched. Look for a learning rate that is too high, or NaN in the data."
             )
         return logs
 
@@ -119,7 +119,7 @@ class Stepper:
             logs, gradients = self.step(next(iterator), number, rate)
             return number + 1, tf.concat([logs, [rate]], 0), gradients
 
-        # Logs travel as one vector of unknown length. Their names would take a second trace of the step to learn.
+        # The logs are one vector of unknown length, since learning their names in advance would take a second trace.
         gradients = [tf.zeros(variable.shape, variable.dtype) for variable in self.step.watched]
         shapes = (tf.TensorShape([]), tf.TensorShape([None]), [gradient.shape for gradient in gradients])
         return tf.while_loop(unfinished, take_step, (first, tf.zeros([1]), gradients), shapes, parallel_iterations=1)

@@ -21,7 +21,7 @@ _OURS_ON_REPLICAS = {"clipnorm": "clip_norm", "clipvalue": "clip_norm", "global_
 
 
 class Update:
-    """Owns the optimizer, its rate, the loss scale and the average of the weights."""
+    """Owns the optimizer, the learning rate, the loss scale and the moving average of the weights."""
 
     def __init__(self, session: Session) -> None:
         self._experiment = experiment = session.experiment
@@ -58,8 +58,8 @@ class Update:
         present = [gradient for gradient, _ in pairs if gradient is not None]
         clips = self._experiment.clip_norm or self._experiment.global_clip_norm
         if clips or (self._scaled and self._replicas > 1):
-            # Both must see the whole gradient: Keras looks for an overflow on the first replica alone. The optimizer
-            # then sums over the replicas once more.
+            # Clipping and the overflow check need the summed gradient: Keras looks for an overflow on the first replica
+            # alone. The optimizer then sums over the replicas once more.
             whole = tf.distribute.get_replica_context().all_reduce("SUM", list(map(tf.convert_to_tensor, present)))
             present = [gradient / self._replicas for gradient in self._clipped(whole)]
         self._optimizer.learning_rate = rate
@@ -78,7 +78,7 @@ class Update:
 
     def average(self, step: tf.Tensor) -> None:
         """Moves the average towards the weights after the step with this number. Runs in replica context."""
-        # Lower at first, or the initial weights would linger for 1 / (1 - decay) steps.
+        # The decay starts lower, or the initial weights would dominate for 1 / (1 - decay) steps.
         count = tf.cast(step, tf.float32)
         decay = tf.minimum(self._experiment.ema_decay or 0.0, count / (count + 9))
         for average, variable in zip(self._averages, self._model.variables, strict=False):

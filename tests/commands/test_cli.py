@@ -12,7 +12,9 @@ import expkit
 from expkit import registry
 from expkit.commands.cli import execute
 from expkit.runtime import startup
+from tests.data import pictures
 from tests.runs_on_disk import TOY, assert_same_run, toy
+from tests.shrunk import CONVNET
 
 RUN = Path(__file__).parents[2] / "run.py"
 SHORT = "Experiment.train_steps=2"
@@ -122,12 +124,41 @@ def test_list_shows_every_name_with_the_users_own(workdir, capsys):
     assert set(workdir.rglob("*")) <= {workdir / "runs"}
 
 
+def test_version(capsys):
+    assert execute(["--version"]) == 0
+    assert capsys.readouterr().out == f"expkit {expkit.__version__}\n"
+
+
+def test_the_final_scores_are_printed_once_and_all_are_logged(cli, workdir):
+    def scores(process):
+        return (process.stdout + process.stderr).count("eval/accuracy")
+
+    assert scores(cli(*toy("Experiment.eval_every=10", mode="train_then_eval"))) == 2  # Steps 10 and 20.
+    assert "step 20  eval/accuracy" in (workdir / "run/logs/train.log").read_text()
+    assert scores(cli("--run_dir=run", "--mode=eval")) == 4  # One for each checkpoint.
+    assert scores(cli("--run_dir=run", "--mode=eval", "--checkpoint=10")) == 1
+    assert scores(cli(*toy("Experiment.eval_every=20", run_dir="only-trained"))) == 1
+
+
+@pytest.mark.parametrize("size", [None, 16])
+def test_only_the_message_is_printed_about_a_damaged_image(cli, workdir, size):
+    pictures.classes(workdir / "photos", lambda place: (20, 30), cat=20, dog=20)
+    damaged = sorted(workdir.glob("photos/cat/*"))[3]
+    damaged.write_bytes(damaged.read_bytes()[:60])
+    bindings = ["DATA_DIR='photos'", "Experiment.batch_size=2", f"dataset.image_folder.size={size}", *CONVNET]
+    printed = cli("--gin_file=classify_folder.gin", *(f"--gin_bindings={b}" for b in bindings), code=2).stderr
+    *log, message = printed.splitlines()
+    assert message.startswith(f"Error: {damaged} cannot be read")
+    assert all(line.startswith(("Run directory", "Found no GPU", "Training", "step")) for line in log), printed
+
+
 def test_list_works_in_an_ascii_locale(cli):
     assert "3\\xd73" in cli("--mode=list", setup="import sys; sys.stdout.reconfigure(encoding='ascii')").stdout
 
 
 @pytest.mark.parametrize(
-    ("arguments", "code"), [(["--help"], 0), (toy("DATA_DIR=/data"), 2), (["--gin_file=absent.gin"], 2)]
+    ("arguments", "code"),
+    [(["--help"], 0), (["--version"], 0), (toy("DATA_DIR=/data"), 2), (["--gin_file=absent.gin"], 2)],
 )
 def test_help_and_syntax_errors_do_not_load_tensorflow(workdir, arguments, code):
     process = cold(*arguments, cwd=workdir, python=["-X", "importtime"])
@@ -157,6 +188,8 @@ def test_a_run_outlives_the_reader_of_its_output(cli, workdir):
     """
     cli(*toy(SHORT, mode="train_then_eval"), setup=closed)
     assert (workdir / "run/result_2.json").exists()
+    cli("--mode=report", "--run_dir=run", setup=closed)
+    assert (workdir / "run/report.html").exists()
 
 
 SLOW_READER = """

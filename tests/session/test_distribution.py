@@ -1,5 +1,6 @@
 import tensorflow as tf
 
+from expkit.runtime import patches, process_state
 from expkit.session.distribution import distribute
 
 
@@ -8,5 +9,7 @@ def test_no_replica_has_an_autotuner_to_wait_for(monkeypatch):
     batches, tuned = distribute(strategy, lambda context: tf.data.Dataset.range(4).batch(2)), []
     iterate = tf.data.Dataset.__iter__
     monkeypatch.setattr(tf.data.Dataset, "__iter__", lambda d: tuned.append(d.options().autotune.enabled) or iterate(d))
-    assert [part.numpy().tolist() for part in next(iter(batches)).values] == [[0, 1], [2, 3]]
+    with process_state.restored():
+        patches.apply_to_tensorflow(["replica_iterators"])
+        assert [part.numpy().tolist() for part in next(iter(batches)).values] == [[0, 1], [2, 3]]
     assert tuned == [False, False]

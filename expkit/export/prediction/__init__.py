@@ -14,7 +14,7 @@ __all__ = ["check_paths", "predict"]
 
 
 def predict(trained: Trained, input: Path, output: Path, batch_size: int) -> int:
-    """Writes a row for each example in `input` to `output`, whole or not at all, and returns their count.
+    """Writes a row for each example in `input` to `output`, atomically, and returns their count.
 
     Args:
         input: An image, a folder of images, a table of their paths, or raw arrays in an .npz or .npy file.
@@ -39,7 +39,7 @@ def predict(trained: Trained, input: Path, output: Path, batch_size: int) -> int
 
 
 def check_paths(input: Path, output: Path) -> None:
-    """Refuses what can be refused before a model is loaded."""
+    """Checks the two paths, which is possible before a model is loaded."""
     if output.suffix.lower() not in WRITERS:
         raise UsageError(f"--output must end in {' or '.join(WRITERS)}, and {output} does not.")
     if output.is_dir():

@@ -16,7 +16,7 @@ from expkit.export.trained import Trained
 
 Arrays = dict[str, np.ndarray]
 
-# Photos that keep their own size go to the model as soon as they fill this much, however large the batch.
+# Decoded photos of varying size go to the model once they take this many bytes, however large the batch.
 _PENDING_BYTES = 2**26
 _DECODED_AT_ONCE = 16
 
@@ -102,7 +102,7 @@ class ArrayInputs:
 def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs:
     """Returns the examples at `path`. Their `paths` are relative to a folder, or as a table spells them."""
     if path.is_dir():
-        _image_input(trained)  # First, since a folder of other files would be told to hold images.
+        _image_input(trained)  # First, so that a model that takes no images says so.
         listing = list_images(path)
         return ImageInputs(trained, listing.root, listing.images, listing.images)
     if path.suffix.lower() in (".npz", ".npy"):

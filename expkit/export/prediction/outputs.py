@@ -60,7 +60,7 @@ def _numbers(outputs: Arrays) -> dict[str, Sequence[object]]:
 
 @contextlib.contextmanager
 def _archive(file: Path, paths: list[str] | None, class_names: Sequence[str]) -> Iterator[Write]:
-    """Writes every output, `paths` and `class_names`. A zip takes one member at a time, so outputs wait on disk."""
+    """Writes every output, `paths` and `class_names`. A zip is written in sequence, so outputs are spooled first."""
     known = {name: np.array(values) for name, values in (("paths", paths), ("class_names", class_names)) if values}
     spools: dict[str, IO[bytes]] = {}
     headers: dict[str, dict] = {}
