@@ -46,7 +46,7 @@ from tools import api_page
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
-WITHOUT_EXAMPLES = {f"docs/{name}.md" for name in ("api", "architecture", "components", "simclr-flags", "speed")}
+WITHOUT_EXAMPLES = {f"docs/{name}.md" for name in ("api", "architecture", "components", "report", "speed")}
 LANGUAGES = ("bash", "python", "gin", "text", "mermaid")
 SKIPPED = re.compile(r"(\S*/)?(make|pip|git|tensorboard|source|\.|python3? -m (venv|pip))\s|\.ci/run")
 EXPKIT = re.compile(r"(\S*/)?(expkit|python3? run\.py)\s")

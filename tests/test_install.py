@@ -11,6 +11,8 @@ import pytest
 
 from tests.shrunk import SHRUNK
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 HOMES = {"expkit": "expkit", "experiments": "expkit/experiments", "gin_configs": "expkit/gin_configs"}
 

@@ -25,6 +25,7 @@ def test_the_length_and_the_rate_can_be_set_alone(workdir, name):
     assert load_config(*required, "LEARNING_RATE=0.125", files=[name]).root().learning_rate == 0.125
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED_EXPERIMENTS)
 def test_it_trains_evaluates_and_exports(cli, workdir, name):
     printed = cli(f"--gin_file={name}", "--mode=train_then_eval", *SHRUNK[name].flags(workdir / "data")).stderr
@@ -40,6 +41,7 @@ def test_it_trains_evaluates_and_exports(cli, workdir, name):
         assert_same_run(workdir / "again", run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("sweeps/*.gin")))
 def test_a_shipped_sweep_runs(cli, workdir, name):
     few = ["sweep.trials=2"] if "search" in name else ["sweep.seeds=None", "sweep.grid={'LEARNING_RATE': [0.1, 0.2]}"]

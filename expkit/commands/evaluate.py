@@ -19,5 +19,6 @@ def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
         console.log_to_file(run.logs / "eval.log")
         if not folder:
             return watcher.watch(run, scorer, request.eval_timeout)
+        scorer.printed_step = checkpoints.step_of(folder)
         with scorer.results.lock():
             return scorer.score(folder)

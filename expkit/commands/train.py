@@ -74,6 +74,7 @@ def _evaluate_last_step(trainer: Trainer, spec: Spec, run: RunDirectory) -> Resu
     loop = trainer.loop
     try:
         with Scorer(spec, run, loop.session if loop else None) as scorer, scorer.results.lock():
+            scorer.printed_step = trainer.step
             done = trainer.step in scorer.results.steps()
             if loop:
                 loop.session.workers.from_chief(not done and not loop.evaluation)

@@ -46,6 +46,7 @@ class Scorer(contextlib.ExitStack):
             raise NothingToEvaluate
         self._spec, self._run, self._session = spec, run, session
         self._overrides = settings.changes(Record.read(run).settings, spec.settings, Role.EVALUATION) + list(edits)
+        self.printed_step: int | None = None  # The command ends by printing this step's scores.
         self.results = Results(run, _name(self._overrides))
         if self._overrides:
             log.info("Evaluating with overrides, into %s:\n  %s", self.results.folder, self._listed("\n  "))
@@ -76,7 +77,10 @@ class Scorer(contextlib.ExitStack):
         self._events.scalars(step, scores)
         self._events.pictures(step, files)
         result = self.results.write(step, scores, files)
-        log.info("Evaluated step %d  %s", step, console.inline(console.headline(scores)), extra={"file_only": True})
+        shown = console.inline(console.headline(scores))
+        log.info("Evaluated step %d  %s", step, shown, extra={"file_only": step == self.printed_step})
+        if step == self.printed_step:
+            log.info("Evaluated step %d.", step)
         return result
 
     @functools.cached_property

@@ -15,7 +15,7 @@ from expkit.runs import checkpoints
 from expkit.runs.directory import EARLY, RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result
-from expkit.runtime import console, signals
+from expkit.runtime import signals
 from expkit.session.checkpoint import Damaged
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,8 @@ def watch(run: RunDirectory, scorer: Scorer, timeout: float) -> Result:
                 idle, record = not run.has_trainer(), Record.read(run)
                 if settings.changes(started_with, record.settings, Role.EVALUATION):
                     raise Reconfigured
-                if _score_next(run, record, scorer, damaged):
+                scorer.printed_step = record.step if record.status == "completed" else record.total_steps
+                if _score_next(run, scorer, damaged):
                     continue
                 reasons = dict.fromkeys(checkpoints.deleted(run), "It was deleted before it could be evaluated.")
                 missed = results.record_missed(reasons | {step: why for (step, _), why in damaged.items()})
@@ -67,7 +68,7 @@ def watch(run: RunDirectory, scorer: Scorer, timeout: float) -> Result:
     return results.read(record.step)
 
 
-def _score_next(run: RunDirectory, record: Record, scorer: Scorer, damaged: dict[tuple[int, int], str]) -> bool:
+def _score_next(run: RunDirectory, scorer: Scorer, damaged: dict[tuple[int, int], str]) -> bool:
     for step in sorted(set(checkpoints.steps(run)) - set(scorer.results.steps())):
         folder = checkpoints.path(run, step)
         try:
@@ -78,10 +79,7 @@ def _score_next(run: RunDirectory, record: Record, scorer: Scorer, damaged: dict
         if identity in damaged:
             continue
         try:
-            result = scorer.score(folder)
-            if step != record.total_steps:  # The command ends by printing the last step's scores.
-                scores = {name: value for name, value in console.headline(result).items() if name != "global_step"}
-                console.errors.print(f"Evaluated step {step}  {console.inline(scores)}")
+            scorer.score(folder)
         except Damaged as error:
             if folder.exists():
                 damaged[identity] = str(error)

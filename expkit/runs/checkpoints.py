@@ -39,6 +39,12 @@ def find(run: RunDirectory, choice: str) -> Path:
     return path(run, step) if step in have else find(run, "best")
 
 
+def step_of(folder: Path) -> int:
+    """Returns the step of a checkpoint that `find` has returned."""
+    name = re.fullmatch(r"ckpt-(\d+)", folder.name)
+    return int(name[1]) if name else atomic.read_json(folder.parent / "best.json")["step"]
+
+
 def best_step(run: RunDirectory) -> int | None:
     record = run.best / "best.json"
     return atomic.read_json(record)["step"] if record.exists() else None

@@ -14,6 +14,7 @@ def pixels(*shape):
     return np.random.default_rng(0).integers(256, size=shape, dtype="uint8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_view_is_the_same_in_any_batch_and_under_xla(channels):
     def view(images, positions):
@@ -28,6 +29,7 @@ def test_a_view_is_the_same_in_any_batch_and_under_xla(channels):
     np.testing.assert_allclose(compiled(images[5:], tf.range(5, 8)), whole[5:], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_batch_large_enough_to_be_compiled_piece_by_piece_has_the_same_views():
     def view(images, first):
         return SimclrViews().view(images, (60, 130), Random(3, first + tf.range(images.shape[0])))

@@ -23,6 +23,7 @@ def loss_plus(term):
     return task(f"def loss(self, model, batch, step):\n    return super().loss(model, batch, step)[0] * {term}, {{}}")
 
 
+@pytest.mark.slow
 def test_check_reports_and_leaves_nothing(cli, workdir):
     stderr = cli(*toy(f"Experiment.mirror='{workdir}/copy'", mode="check", run_dir=None)).stderr
     for line in (
@@ -58,6 +59,7 @@ FORGETFUL_ACTION = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("component", "cause"),
     [
@@ -78,6 +80,7 @@ def test_check_names_what_breaks_exact_resume(workdir, component, cause):
         with_component(workdir, *component, "check")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("component", "message"),
     [
@@ -105,6 +108,7 @@ def test_a_task_that_breaks_its_contract_fails_before_the_first_step(workdir, co
     assert not list(workdir.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_a_wrong_training_flag_draws_a_warning(workdir, capsys):
     evaluate = "def evaluate(self, model, batch, rng):\n    return {'x': model(batch['point'], training=True)[:, 0]}"
     with_component(workdir, *task(evaluate), "train_then_eval")

@@ -76,6 +76,7 @@ def test_a_wrong_request_exits_2_and_leaves_nothing(workdir, capsys, arguments, 
     assert set(workdir.rglob("*")) <= {workdir / "runs"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bindings", "message"),
     [
@@ -92,6 +93,7 @@ def test_a_binding_that_no_call_receives_stops_the_run_before_its_first_step(cli
     assert not (workdir / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_binding_for_another_mode_is_fine_and_the_run_finds_its_module_from_anywhere(cli, workdir):
     (workdir / "project").mkdir()
     (workdir / "project/own.py").write_text(OWN)
@@ -101,6 +103,7 @@ def test_a_binding_for_another_mode_is_fine_and_the_run_finds_its_module_from_an
     assert re.search(r"eval/noise +0.25", evaluation.stdout)
 
 
+@pytest.mark.slow
 def test_run_can_be_called_repeatedly(workdir):
     first = expkit.run(TOY, SHORT, run_dir="first")
     other = expkit.run([TOY], [SHORT, "LEARNING_RATE = 0.5", "Experiment.precision = 'mixed_bfloat16'"])
@@ -168,6 +171,7 @@ def test_help_and_syntax_errors_do_not_load_tensorflow(workdir, arguments, code)
     assert not imported & {"tensorflow", "keras"}
 
 
+@pytest.mark.slow
 def test_a_cold_start_prints_only_the_log_and_real_warnings(workdir):
     (workdir / "careful.py").write_text("import tensorflow as tf\ntf.get_logger().warning('Mind the gap.')")
     process = cold(*toy(SHORT, "import careful", mode="train_then_eval"), cwd=workdir)
@@ -206,6 +210,7 @@ class Slow(expkit.data.IndexedSource):
 """
 
 
+@pytest.mark.slow
 def test_the_process_ends_although_files_are_still_being_read(workdir):
     (workdir / "slow.py").write_text(SLOW_READER)
     process = cold(*toy("import slow", "Experiment.train_data=@dataset.slow"), cwd=workdir)
@@ -213,6 +218,7 @@ def test_the_process_ends_although_files_are_still_being_read(workdir):
     assert "The loss is nan at step 1" in process.stderr
 
 
+@pytest.mark.slow
 def test_edited_code_is_named_and_leaves_the_result_alone(cli, workdir):
     code = "import expkit\nfrom tests.toy import Toy\n@expkit.register('task', 'own')\nclass Own(Toy):\n    pass\n"
     (workdir / "own.py").write_text(code)

@@ -57,6 +57,7 @@ def source(request, tmp_path):
     return Reader() if request.param == "reader" else ArraySource({"id": np.arange(SIZE)})
 
 
+@pytest.mark.slow
 def test_epochs_are_fresh_permutations_fixed_by_seed_and_position(source):
     ids = train(source, 39)["id"]
     epochs = ids[: 3 * SIZE].reshape(3, SIZE)

@@ -60,6 +60,7 @@ def test_beyond_the_cap_losses_are_recorded(start, cli, workdir):
     assert list(load(workdir / "run/missed.json")) == ["5", "10"]
 
 
+@pytest.mark.slow
 def test_a_killed_watcher_and_its_two_successors_share_the_work(start, workdir):
     slow = ("Experiment.train_steps=100", "Experiment.keep_checkpoints=1", "Experiment.actions=[@action.pause]")
     first = start(*WATCH).until("No trainer is running")

@@ -10,6 +10,8 @@ import tensorflow as tf
 import expkit
 from tests.runs_on_disk import load, tensors
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

@@ -25,6 +25,7 @@ def until(condition, run):
         time.sleep(0.2)
 
 
+@pytest.mark.slow
 def test_two_tasks_requeue_before_the_time_limit_and_finish(cli, workdir):
     run = workdir / "my run"
     settings = ("Experiment.train_steps=40", "Experiment.actions=[@action.gate]", "Experiment.keep_checkpoints=1")
@@ -63,6 +64,7 @@ def test_what_would_fail_after_the_queue_fails_at_once(cli):
     assert "nothing to launch" in cli(*toy(), *submit).stderr
 
 
+@pytest.mark.slow
 def test_a_sweep_becomes_a_job_array(cli, workdir):
     command = [*toy("sweep.seeds=2", mode="train_then_eval", run_dir="array"), "--gin_file=slurm.gin"]
     job = cli(*command).stderr.split("Submitted job ")[1].split(".")[0]

@@ -12,6 +12,8 @@ from expkit.runtime.topology import Topology
 from tests.processes import Process
 from tests.runs_on_disk import assert_same_run, load, rows, steps, tensors, toy
 
+pytestmark = pytest.mark.slow
+
 SLOW = ("Experiment.train_steps=40", "Experiment.eval_every=10", "Experiment.actions=[@action.pause]")
 MIRRORED = ["Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2"]
 

@@ -18,6 +18,7 @@ ENCODERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoder", ENCODERS)
 def test_an_encoder_takes_a_volume_that_is_too_thin_to_shrink(encoder):
     features = encoder((40, 5, 2, 2), **ENCODERS[encoder])(np.ones((2, 40, 5, 2, 2), np.float32))

@@ -27,6 +27,7 @@ def test_a_sweep_of_format_1_is_found_evaluated_and_resumed(cli, workdir):
         np.testing.assert_allclose(value, weights[name], atol=1e-4, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["parent", "child"])
 def test_a_run_that_names_released_modules_is_evaluated_and_resumed(cli, workdir, name):
     shutil.copytree(STORED / "with_modules", workdir, dirs_exist_ok=True)

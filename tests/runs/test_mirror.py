@@ -35,6 +35,7 @@ def s3():
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_s3(start, cli, workdir, whole, s3):
     files, environment = s3
     command = toy(*SLOW, "Experiment.mirror='s3://bucket/runs/'", mode="train_then_eval")
@@ -52,6 +53,7 @@ def test_a_run_resumes_from_s3(start, cli, workdir, whole, s3):
     assert len([name for name in copied if name.startswith("tensorboard/train/")]) == 2
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_copy_leaves_a_mirror_that_resumes(cli, workdir, whole):
     setup = """
         import os, signal

@@ -4,6 +4,7 @@ import signal
 
 import optuna
 import psutil
+import pytest
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from tensorboard.context import RequestContext
 from tensorboard.plugins import base_plugin
@@ -28,6 +29,7 @@ def hparams_view(folder):
     return {g.name: (dict(g.hparams), {value.name.tag: value.value for value in g.metric_values}) for g in groups}
 
 
+@pytest.mark.slow
 def test_a_grid_runs_survives_a_failure_grows_and_is_evaluated(cli, workdir):
     sweep = workdir / "run"
     failed = cli(*grid(1e38, 0.02), code=1, environment=ONE_THREAD).stderr
@@ -49,6 +51,7 @@ def test_a_grid_runs_survives_a_failure_grows_and_is_evaluated(cli, workdir):
     assert {"eval/accuracy", "train/total_loss"} <= set(metrics)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_every_trial_and_edits_do_not_reach_queued_ones(start, cli, workdir):
     config = workdir / "sweep.gin"
     config.write_text("sweep.seeds = 3\nExperiment.actions = [@action.gate]\n")
@@ -74,12 +77,14 @@ def test_ctrl_c_saves_every_trial_and_edits_do_not_reach_queued_ones(start, cli,
     assert [load(trial / "export/saved_model/export.json")["step"] for trial in trials] == [5] * 3
 
 
+@pytest.mark.slow
 def test_check_lists_the_trials_and_writes_nothing(cli, workdir):
     checked = cli(*grid(0.1, 0.2, mode="check"))
     assert "LEARNING_RATE=0.2  LEARNING_RATE = 0.2" in checked.stdout
     assert not list(workdir.iterdir())
 
 
+@pytest.mark.slow
 def test_a_search_keeps_to_its_budget_across_launches_and_prunes(cli, workdir):
     folder = workdir / "a? 100%"
     search = ["sweep.metric='loss'", "sweep.direction='min'", "sweep.pruning=True", "Experiment.eval_every=2"]

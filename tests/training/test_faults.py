@@ -33,6 +33,7 @@ def run(workdir, whole):
     return shutil.copytree(whole, workdir / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "marker", "condition"),
     [
@@ -79,6 +80,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_newest_checkpoint_falls_back_loudly(cli, run, whole, damage):
     DAMAGE[damage](run / "checkpoints/ckpt-20")
@@ -96,6 +98,7 @@ def test_without_a_sound_checkpoint_the_run_does_not_start_over(cli, run):
     assert steps(run) == [5, 10, 15, 20]
 
 
+@pytest.mark.slow
 def test_a_failed_background_write_exits_1_and_deletes_nothing(cli, workdir):
     # A limit on file size makes the operating system refuse writes, as a full disk does.
     setup = """
@@ -118,6 +121,7 @@ def test_a_failed_background_write_exits_1_and_deletes_nothing(cli, workdir):
     assert "Resuming from step 5" in cli(*command).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("poison", "message"),
     [("loss + tf.where(step.number == 12, float('nan'), 0.0)", "The loss is nan at step 13"),
@@ -178,6 +182,7 @@ def test_a_second_trainer_is_refused(start, cli):
     assert first.code is None
 
 
+@pytest.mark.slow
 def test_eight_launches_at_once_get_eight_directories(start, workdir):
     commands = [toy(f"Experiment.seed={seed}", "Experiment.train_steps=1", run_dir=None) for seed in range(8)]
     for process in [start(*command) for command in commands]:
@@ -198,6 +203,7 @@ def test_saves_can_be_timed(cli, workdir):
     assert len(steps(workdir / "run")) >= 3
 
 
+@pytest.mark.slow
 def test_random_kills_of_trainer_and_watcher(tmp_path):
     tally = faults.survive(tmp_path, kills=5, seed=5)
     assert tally["trainer"] and tally["watcher"]

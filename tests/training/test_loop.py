@@ -55,6 +55,7 @@ def test_training_stops_exactly_and_keeps_its_cadence(run):
     assert load(run / "result.json")["few/examples"] == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [[], MIRRORED], ids=["one", "two"])
 @pytest.mark.parametrize("batch_size", [1, 16, 200])
 def test_each_example_counts_once(run, batch_size, replicas):
@@ -111,6 +112,7 @@ def test_the_run_directory_says_what_ran(run):
     assert (run / "model.svg").exists() == bool(shutil.which("dot"))
 
 
+@pytest.mark.slow
 def test_two_replicas_train_as_one(workdir):
     bindings = ["task.toy.dropout=0", "Experiment.optimizer=@optimizer.sgd"]
     expkit.run(TOY, bindings, "train", "one")
@@ -120,6 +122,7 @@ def test_two_replicas_train_as_one(workdir):
     assert rows("two")[-1] == pytest.approx(rows("one")[-1], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_takes_the_same_step(workdir, precision):
     bindings = ["task.toy.dropout=0", "Experiment.optimizer=@optimizer.sgd", "Experiment.train_steps=3"]

@@ -27,6 +27,7 @@ def test_killed_twice_mid_epoch_and_resumed(start, cli, workdir, whole):
     assert (record["status"], record["step"], record["format_version"]) == ("completed", 60, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_saves_and_exits_75(start, cli, workdir, whole, stop):
     process = start(*toy(*SLOW, "Experiment.checkpoint_every=1000")).until("step 8/60")
@@ -40,6 +41,7 @@ def test_a_signal_saves_and_exits_75(start, cli, workdir, whole, stop):
     assert_same_run(workdir / "run", whole)
 
 
+@pytest.mark.slow
 def test_a_signal_during_evaluation_saves_and_the_resume_evaluates(start, cli, workdir, whole):
     setup = """
         import os, signal
@@ -83,6 +85,7 @@ def test_cadence_evaluation_and_histograms_never_change_the_weights(cli, workdir
     assert all(row["train/total_loss"] == losses[row["step"]] for row in shared)
 
 
+@pytest.mark.slow
 def test_the_operative_config_alone_repeats_the_run(cli, workdir, whole):
     (workdir / "copy.gin").write_text((whole / "operative_config.gin").read_text())
     cli("--gin_file=copy.gin", "--mode=train", "--run_dir=run")
@@ -94,6 +97,7 @@ def test_another_seed_gives_another_run(cli, workdir, whole):
     assert rows(workdir / "run")[0]["train/input"] != rows(whole)[0]["train/input"]
 
 
+@pytest.mark.slow
 def test_two_replicas_resume_exactly(start, cli, workdir):
     mirrored = (*SLOW, "Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2")
     cli(*toy(*mirrored, run_dir="whole"))

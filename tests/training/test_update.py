@@ -53,6 +53,7 @@ def test_clipping_acts_on_the_gradient_of_all_replicas(workdir, binding, clip):
     np.testing.assert_allclose(train(*SGD, *TWO, f"Experiment.{binding}=0.3"), descend(4, clip)[-1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_three_accumulated_batches_of_4_equal_one_of_12(workdir):
     everything = [
         "Experiment.optimizer=@optimizer.adamw",
@@ -122,6 +123,7 @@ def test_xla_takes_the_same_steps(workdir, replicas):
     np.testing.assert_allclose(train(*SGD, *replicas, "Experiment.xla=True"), descend(4)[-1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_xla_by_default_gives_way_to_what_it_cannot_compile(workdir, monkeypatch, capsys):
     monkeypatch.setattr(Session, "prefers_xla", True)  # As on one GPU.
     np.testing.assert_allclose(train(*SGD), descend(4)[-1], atol=1e-6)
@@ -148,6 +150,7 @@ def test_a_checkpoint_from_two_replicas_resumes_on_one(workdir):
     assert [attempt["replicas"] for attempt in load("run/run.json")["attempts"]] == [2, 1]
 
 
+@pytest.mark.slow
 def test_all_of_it_resumes_exactly(workdir):
     everything = ["precision='mixed_float16'", "accumulation_steps=2", "ema_decay=0.9", "clip_norm=0.5", "eval_every=5"]
     bindings = [f"Experiment.{binding}" for binding in everything]

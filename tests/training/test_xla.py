@@ -9,6 +9,8 @@ from expkit.session.session import Session
 from expkit.training.loop import Loop
 from tests.config.configs import loading
 
+pytestmark = pytest.mark.slow
+
 COMMON = [
     "Experiment.train_data = @dataset.npz",
     "dataset.npz.path = 'images.npz'",

@@ -168,6 +168,7 @@ def parent(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_linear_evaluation_changes_no_bit_of_the_backbone_and_outlives_its_parent(parent, workdir, cli):
     shutil.copytree(parent, "parent")
     bindings = [*SHORT, "PRETRAINED='parent'", "model.from_run.checkpoint=2", "model.from_run.feature_layer=1"]

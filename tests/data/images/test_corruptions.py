@@ -87,6 +87,7 @@ def test_noise_depends_on_the_seed_and_the_example_alone():
     assert abs(np.corrcoef(noise[0].ravel(), noise[1].ravel())[0, 1]) < 0.1
 
 
+@pytest.mark.slow
 def test_a_stream_of_varying_sizes_is_corrupted_and_resumes(tmp_path):
     write_tfds(tmp_path, "photos", {"train": 6}, None, classes=3)
     stream = tfds("photos", data_dir=tmp_path, download=False)

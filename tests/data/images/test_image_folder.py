@@ -163,6 +163,7 @@ def test_one_listing_serves_all_splits_until_a_folder_changes(tmp_path, monkeypa
     assert image_folder(write(root, "a/new.png"), "all").info.examples == 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bindings",
     [

@@ -178,6 +178,7 @@ def test_a_faulty_folder_is_refused_at_once(folder, damage, message):
         tensor_records(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [None, np.zeros((2, 2, 4), np.uint16), np.zeros((2, 4, 2), np.int16)])
 @pytest.mark.parametrize("place", [1, 2])
 def test_a_record_of_another_schema_is_named_with_its_file_and_key(tmp_path, value, place):

@@ -79,6 +79,7 @@ def table(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_scores_and_tables_agree_with_the_export(trained):
     inputs, labels = zip(*(subject(number, patch) for number in range(6, 13) for patch in (0, 1)), strict=True)
     serve = tf.saved_model.load(trained / "export/saved_model").signatures["serving_default"]
@@ -120,6 +121,7 @@ def test_scores_and_tables_agree_with_the_export(trained):
     assert (details / "mask.png").exists()
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_without_the_cache_and_from_scratch_storage(samples, trained, tmp_path):
     copy = shutil.copytree(trained, tmp_path / "run")
     shutil.rmtree(copy / "checkpoints/ckpt-4")
@@ -127,6 +129,7 @@ def test_a_resume_is_exact_without_the_cache_and_from_scratch_storage(samples, t
     assert_same_run(copy, trained)
 
 
+@pytest.mark.slow
 def test_two_replicas_train_and_score_as_one(samples, trained, tmp_path):
     two = ["Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2", "Experiment.eval_batch_size=6"]
     result = run(samples, tmp_path / "run", *two, mode="train_then_eval")

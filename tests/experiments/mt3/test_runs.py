@@ -11,6 +11,8 @@ import expkit
 from tests.experiments.mt3 import tiny
 from tests.runs_on_disk import assert_same_run, bits, load, tensors
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 Experiment.task = @task.{task}
 task.{task}.encoder = @model.mt3_tiny

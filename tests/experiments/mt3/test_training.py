@@ -71,6 +71,7 @@ def reference():
     return loss, directions, [(meta_loss(1e-7 * d) - meta_loss(-1e-7 * d)) / 2e-7 for d in directions]
 
 
+@pytest.mark.slow
 def test_the_meta_gradient_matches_finite_differences(reference):
     expected, directions, slopes = reference
     task, model = build(Meta, "float64", **INNER)

@@ -73,6 +73,7 @@ def whole(data, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_every_set_is_scored_as_numpy_scores_the_export(data, whole):
     result, (loaded, keys) = load(whole / "result.json"), serve(whole)
     assert keys == ["dem", "s1_t", "s1_tm1", "s1_tp1", "s2_t", "s2_tm1", "s2_tp1"]
@@ -96,6 +97,7 @@ def test_the_export_takes_other_tile_sizes(data, whole):
     assert (outputs["s2_target"].shape, outputs["s2_target_pad32"].shape) == ((3, 80, 96, 4), (3, 16, 32, 4))
 
 
+@pytest.mark.slow
 def test_a_resume_mid_epoch_ends_with_the_same_bits(data, whole, tmp_path):
     resumed = shutil.copytree(whole, tmp_path / "run")
     record = (resumed / "run.json").read_text()
@@ -106,6 +108,7 @@ def test_a_resume_mid_epoch_ends_with_the_same_bits(data, whole, tmp_path):
     assert_same_run(resumed, whole)
 
 
+@pytest.mark.slow
 def test_two_replicas_equal_one(data, whole, tmp_path):
     run(data, tmp_path / "run", "Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2")
     for one, two in zip(tensors(whole).values(), tensors(tmp_path / "run").values(), strict=True):

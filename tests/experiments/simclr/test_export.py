@@ -2,6 +2,7 @@ import functools
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from expkit import DataInfo
@@ -10,6 +11,7 @@ from expkit.export.saved_model import Exporter
 from expkit.models.resnet import resnet
 
 
+@pytest.mark.slow
 def test_the_export_is_callable_as_the_references_is(tmp_path):
     keras.utils.set_random_seed(0)
     features = {"image": tf.TensorSpec([16, 16, 3], tf.uint8), "label": tf.TensorSpec([], tf.int32)}

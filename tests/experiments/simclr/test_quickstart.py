@@ -1,8 +1,11 @@
 """The README's first command, at full length."""
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.runs_on_disk import load
+
+pytestmark = pytest.mark.slow
 
 
 def test_simclr_learns_the_digits_and_says_where_everything_is(cli, workdir):

@@ -93,6 +93,7 @@ def assert_same(actual, expected):
     tf.nest.map_structure(functools.partial(np.testing.assert_allclose, rtol=2e-3, atol=2e-4), actual, expected)
 
 
+@pytest.mark.slow
 def test_two_replicas_equal_one():
     task, single = build(weight_decay=0.1)
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
@@ -112,6 +113,7 @@ def test_two_replicas_equal_one():
     assert_same(means, loss_and_gradients(task, single, BATCH, range(8)))
 
 
+@pytest.mark.slow
 def test_xla_equals_eager():
     compute = functools.partial(loss_and_gradients, *build())
     compiled = tf.function(compute, jit_compile=True, autograph=False)
