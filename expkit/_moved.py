@@ -5,13 +5,10 @@ imported until it is asked for.
 """
 
 import importlib
-import importlib.abc
-import importlib.util
-import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 # From a released path to today's. A colon separates a module from a name in it.
 MOVED = {
@@ -94,6 +91,9 @@ MOVED = {
     "expkit.training.watcher": "expkit.evaluation.watcher",
     "expkit.training.workers": "expkit.runtime.workers",
     "expkit.data:tensor_records": "expkit.experiments.restoration.records:tensor_records",
+    "expkit.runs.history:move_aside": "expkit.runs.set_aside:move",
+    "expkit.runs.history:new_aside_folder": "expkit.runs.set_aside:new_folder",
+    "expkit.runs.history:set_aside_after": "expkit.runs.set_aside:after_step",
     "expkit.runs.patience:Patience": "expkit.evaluation.polling:Poller",
     "expkit.training.rehearsal:rehearse": "expkit.session.checks:check_before_training",
 }
@@ -109,7 +109,10 @@ class _WithOldNames(ModuleType):
         own_paths = [self.__name__, *(old for old, new in MOVED.items() if new == self.__name__)]
         for old in (f"{path}{separator}{name}" for separator in ":." for path in own_paths):
             if old in MOVED:
-                return pkgutil.resolve_name(MOVED[old]) if ":" in old else importlib.import_module(old)
+                module, _, attribute = MOVED[old].partition(":")
+                return (
+                    getattr(importlib.import_module(module), attribute) if attribute else importlib.import_module(old)
+                )
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -119,9 +122,14 @@ class _WithOldNames(ModuleType):
             super().__setattr__(name, value)
 
 
-class _Redirection(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _Redirection:
+    """A finder and loader. Their base classes in `importlib.abc` would add a tenth to the time of `import expkit`."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return importlib.util.spec_from_loader(name, self) if name in MOVED else None
+        return ModuleSpec(name, cast(Any, self)) if name in MOVED else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever is in `sys.modules` once the loader is done.

@@ -123,6 +123,12 @@ def forget(modules: Collection[str]) -> None:
             gin.config._REGISTRY.pop(component.selector)
 
 
+def reset(earlier: dict[str, Component]) -> None:
+    """Goes back to an earlier result of `components`."""
+    _components.clear()
+    _components.update(earlier)
+
+
 def redefining() -> contextlib.AbstractContextManager[None]:
     """Lets gin accept a name that it already knows. Unlike gin's own context, it can be nested."""
     return contextlib.nullcontext() if gin.config._INTERACTIVE_MODE else gin.config.interactive_mode()

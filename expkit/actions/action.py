@@ -23,6 +23,7 @@ class Control:
         step: The number of steps that have been trained.
         events: Writes scalars, images and text for TensorBoard.
         rate_scale: Multiplies the schedule's learning rate from the next step on. It is part of the checkpoint.
+        saved_step: The step of the trainer's latest checkpoint, which may still be being written.
     """
 
     run: RunDirectory
@@ -31,6 +32,7 @@ class Control:
     step: int
     rate_scale: float = 1.0
     stop_reason: str | None = None
+    saved_step: int = 0
 
     @property
     def model(self) -> keras.Model:

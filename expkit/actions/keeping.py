@@ -5,8 +5,12 @@ from collections.abc import Mapping
 
 from expkit.actions.action import Action, Control
 from expkit.actions.watching import Direction, Watching
+from expkit.experiment import MAIN_SET
 from expkit.registry import register
-from expkit.runs import atomic, history
+from expkit.runs import atomic, best, checkpoints, origin, set_aside
+from expkit.runs.best import Best
+from expkit.runs.directory import RunDirectory
+from expkit.session.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -28,26 +32,37 @@ class KeepBest(Watching):
         self.export = export
 
     def __call__(self, results: Mapping[str, float], control: Control) -> None:
-        run, session, score = control.run, control.session, results[self.metric]
+        run, session, step, score = control.run, control.session, control.step, results[self.metric]
         # The score to beat lives beside the weights that earned it, so the two cannot part, whoever writes them.
         with run.lock("best"):
             atomic.recover(run.path, run.best.name)
-            best = atomic.read_json(run.best / "best.json") if run.best.exists() else None
-            if best and (best["metric"], best["direction"]) != (self.metric, self.direction):
-                folder = history.new_aside_folder(run, "best-by-another-metric")
-                log.warning("The best checkpoint so far was chosen by %s. It is now in %s.", best["metric"], folder)
-                history.move_aside(run, run.best, folder)
-                best = None
-            if not self.improves(score, best and best["value"]):
+            incumbent = Best.read(run.best)
+            if incumbent and not self.can_compare(incumbent, session):
+                folder = set_aside.new_folder(run, "best-by-another-metric")
+                log.warning("The best checkpoint so far was chosen by another score. It is now in %s.", folder)
+                set_aside.move(run, run.best, folder)
+                incumbent = None
+            if not self.improves(score, incumbent.value if incumbent else None):
                 return
-            with atomic.staged(run.best) as draft:
-                weights = session.capture(control.step, {}, {"model": session.model.variables})
-                weights.write(draft / "checkpoint")
-                if self.export:
-                    session.exporter.write(draft / "saved_model", control.step)
-                record = {"step": control.step, "metric": self.metric, "direction": self.direction, "value": score}
-                atomic.write_json(draft / "best.json", record)
-        log.info("Step %d is the best so far: %s %.6g.", control.step, self.metric, score)
+            if incumbent:
+                saved = [*checkpoints.steps(run), control.saved_step]
+                best.keep_as_former(run, incumbent, run.best / "checkpoint", step, saved)
+            self.keep(run, session, step, score)
+
+    def can_compare(self, earlier: Best, session: Session) -> bool:
+        """Whether `earlier` was chosen by this metric, and that still measures the same thing."""
+        if earlier.metric not in (self.metric, f"{MAIN_SET}/{self.metric}") or earlier.direction != self.direction:
+            return False
+        return earlier.origin is None or origin.are_comparable(earlier.origin, session.score_inputs, earlier.metric)
+
+    def keep(self, run: RunDirectory, session: Session, step: int, score: float) -> None:
+        """Makes the model's present weights the best. The caller holds the lock of best/."""
+        with atomic.staged(run.best) as draft:
+            session.capture(step, {}, {"model": session.model.variables}).write(draft / "checkpoint")
+            if self.export:
+                session.exporter.write(draft / "saved_model", step)
+            Best(run.best, step, self.metric, self.direction, score, session.score_inputs).write(draft)
+        log.info("Step %d is the best so far: %s %.6g.", step, self.metric, score)
 
 
 @register("action", "export_each", operating=True)

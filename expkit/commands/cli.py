@@ -50,10 +50,11 @@ def _define_flags() -> flags.FlagValues:
         "latest, best or a step: the one to evaluate, export or predict with, or to go back to in training.",
         **own,
     )
-    flags.DEFINE_bool("allow_changes", False, "Resume although training settings or data differ.", **own)
+    flags.DEFINE_bool("allow_changes", False, "Train the remaining steps although settings or data differ.", **own)
+    flags.DEFINE_bool("restart", False, "Set the run aside, and train from the start.", **own)
     flags.DEFINE_float("eval_timeout", DEFAULT_EVAL_TIMEOUT, "Seconds that a watcher waits without a trainer.", **own)
     flags.DEFINE_string("input", None, "What to predict: an image, a folder, a table of paths, or arrays.", **own)
-    flags.DEFINE_string("output", None, "Where predictions go: a .csv or .npz file.", **own)
+    flags.DEFINE_string("output", None, "A .csv or .npz file for predictions, or a new folder for an export.", **own)
     flags.DEFINE_integer("jobs", 1, "How many trials of a sweep run at once.", **own)
     flags.DEFINE_bool("version", False, "Show expkit's version.", **own)
     flags.DEFINE_bool("help", False, "Show this text.", short_name="h", **own)
@@ -85,6 +86,7 @@ def _run(arguments: Sequence[str]) -> None:
         input=values.input,
         output=values.output,
         jobs=values.jobs,
+        restart=values.restart,
     )
 
 

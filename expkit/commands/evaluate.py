@@ -4,21 +4,22 @@ from expkit.commands.request import Request
 from expkit.config.spec import Spec
 from expkit.evaluation import watcher
 from expkit.evaluation.scorer import Scorer
-from expkit.runs import checkpoints, provenance
+from expkit.runs import checkpoints, origin, provenance
 from expkit.runs.directory import RunDirectory
-from expkit.runs.results import Result
+from expkit.runs.record import Record
+from expkit.runs.results import Outcome, Result
 from expkit.runtime import console
 
 
 def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
     """Evaluates the checkpoint that was asked for, or else watches the run."""
     folder = checkpoints.find(run, request.checkpoint) if request.checkpoint else None
-    edits = provenance.edits(run, spec.modules)
-    # Only a checkpoint that is asked for is scored again, and other code must not replace the run's own result.
-    with Scorer(spec, run, edits=edits if folder else ()) as scorer:
+    with Scorer(spec, run, edits=provenance.edits(run, spec.modules)) as scorer:
         console.log_to_file(run.logs / "eval.log")
-        if not folder:
-            return watcher.watch(run, scorer, request.eval_timeout)
-        scorer.printed_step = checkpoints.step_of(folder)
-        with scorer.results.lock():
-            return scorer.score(folder)
+        if folder:
+            scorer.printed_step = checkpoints.step_of(folder)
+            with scorer.results.lock():
+                result = scorer.score(folder)
+        else:
+            result = watcher.watch(run, scorer, request.eval_timeout)
+    return Outcome(result, scorer.results, origin.doubts(scorer.results, int(result["global_step"]), Record.read(run)))

@@ -28,6 +28,7 @@ class Request:
     input: Path | None = None
     output: Path | None = None
     jobs: int = 1
+    restart: bool = False
 
     def __post_init__(self) -> None:
         if odd := [binding for binding in self.bindings if not isinstance(binding, str)]:
@@ -38,8 +39,11 @@ class Request:
             raise UsageError(f"--checkpoint={self.checkpoint} must be latest, best or the number of a step.")
         if self.checkpoint is not None and self.mode in ("check", "list", "report"):
             raise UsageError(f"--checkpoint has no effect with --mode={self.mode}.")
-        if [bool(self.input), bool(self.output)] != [self.mode == "predict"] * 2:
-            raise UsageError("--mode=predict needs --input and --output, and no other mode takes them.")
+        is_export_elsewhere = self.mode == "export" and not self.input
+        if [bool(self.input), bool(self.output)] != [self.mode == "predict"] * 2 and not is_export_elsewhere:
+            raise UsageError("--mode=predict needs --input and --output. Of the other modes, export takes --output.")
+        if self.restart and (not self.trains or self.checkpoint):
+            raise UsageError("--restart trains from the start, so it needs a training mode and no --checkpoint.")
         if self.jobs < 1:
             raise UsageError("--jobs must be at least 1.")
         if self.mode == "report" and (self.gin_files or self.bindings):
@@ -64,4 +68,12 @@ class Request:
         if self.gin_files or not self.run:
             return syntax.read(self.gin_files, self.bindings)
         self.run.require()
-        return syntax.read([self.run.operative_config], self.bindings)
+        return self.stored_source(self.run.operative_config)
+
+    def stored_source(self, config: Path) -> Source:
+        """Reads the config of the run or trial that --run_dir names, and then the bindings."""
+        source = syntax.read([config], self.bindings)
+        # Whoever trains on, or asks for one checkpoint's scores again, may have edited the code for that purpose.
+        if source.code and not (self.watches or self.mode in ("export", "predict")):
+            return dataclasses.replace(source, code=dataclasses.replace(source.code, only_if_gone=True))
+        return source

@@ -2,19 +2,18 @@
 
 import contextlib
 import logging
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from expkit.commands import listing
+from expkit.commands import listing, summary
 from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, Request
 from expkit.config import gin_state, modules, spec, syntax
 from expkit.errors import RunError, UsageError
 from expkit.evaluation.polling import Poller
 from expkit.runs import naming
 from expkit.runs.directory import EARLY, RunDirectory
-from expkit.runs.results import Result, Results
+from expkit.runs.results import Result
 from expkit.runtime import console, process_state, signals, startup
 from expkit.studies.plan import Plan
 
@@ -33,6 +32,7 @@ def run(
     input: str | Path | None = None,
     output: str | Path | None = None,
     jobs: int = 1,
+    restart: bool = False,
 ) -> Result:
     """Does what the command line does with the flags of the same names. It can be called repeatedly.
 
@@ -59,6 +59,7 @@ def run(
         input=Path(input).expanduser() if input else None,
         output=Path(output).expanduser() if output else None,
         jobs=jobs,
+        restart=restart,
     )
     with console.logging_to_console(), signals.deferred(), process_state.restored(), gin_state.suspended():
         process_state.preserve_generators()
@@ -72,7 +73,7 @@ def _dispatch(request: Request) -> Result:
     if request.mode == "list":
         source = request.source()
         startup.begin_run()
-        with modules.imported(source.imports):
+        with modules.imported(source.imports, source.code):
             console.show(listing.text())
         return {}
     if request.mode == "report":
@@ -82,6 +83,8 @@ def _dispatch(request: Request) -> Result:
 
     stored_sweep = request.run if request.run and request.run.sweep.exists() and not request.gin_files else None
     sweep = Plan.of(request.source()) if request.gin_files else None
+    if (stored_sweep or sweep) and request.mode == "export" and request.output:
+        raise UsageError("--output takes the export of one run. Name a trial's directory with --run_dir.")
     if stored_sweep:
         return _sweeps().run_stored(request, stored_sweep)
     if sweep:
@@ -110,14 +113,15 @@ def _once(request: Request) -> Result:
         mode = {"export": modes.export, "predict": modes.predict}.get(request.mode, modes.evaluate)
         if request.trains:
             mode = modes.launch if checked.launchers else modes.train
-        return _present(mode(request, checked, directory), directory)
+        return summary.show(mode(request, checked, directory), directory)
 
 
 def _watch(request: Request) -> Result:
     if request.run and not request.gin_files:
         syntax.read([], request.bindings)
-        _await_trainer(request, request.run)
     while True:
+        if request.run and not request.gin_files:
+            _await_trainer(request, request.run)
         with _load(request) as checked:
             from expkit.commands import modes
             from expkit.evaluation import watcher
@@ -125,8 +129,8 @@ def _watch(request: Request) -> Result:
             directory = _directory(request, checked)
             _await_trainer(request, directory, checked)
             with contextlib.suppress(watcher.Reconfigured):
-                return _present(modes.evaluate(request, checked, directory), directory)
-            log.info("The trainer has changed its settings, so the watcher reads them again.")
+                return summary.show(modes.evaluate(request, checked, directory), directory)
+            log.info("The run has changed its settings, code or data, so the watcher reads them again.")
 
 
 def _await_trainer(request: Request, directory: RunDirectory, checked: spec.Spec | None = None) -> None:
@@ -163,23 +167,3 @@ def _directory(request: Request, checked: spec.Spec) -> RunDirectory:
     directory = request.run or naming.default_directory(checked)
     log.info("Run directory: %s", directory)
     return directory
-
-
-def _present(result: Result, directory: RunDirectory) -> Result:
-    if not result:
-        return result
-    places = {
-        "run": directory.path,
-        "config": directory.operative_config,
-        "details": Results(directory).details(int(result["global_step"])),
-        "checkpoints": directory.checkpoints,
-        "best": directory.best,
-        "export": directory.saved_model,
-        "curves": directory.tensorboard,
-    }
-    rows = {name: str(path) for name, path in places.items() if path.exists()}
-    if "curves" in rows:
-        rows["curves"] = shlex.join(["tensorboard", "--logdir", rows["curves"]])
-    figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
-    console.show(f"\nResult\n{figures}\n\nFiles\n{console.columns(rows)}")
-    return result

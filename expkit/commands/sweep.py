@@ -1,9 +1,13 @@
 """What each mode does with a sweep."""
 
 import dataclasses
+import json
 import logging
+import tempfile
+from pathlib import Path
 
 from expkit import experiment
+from expkit.commands import data_check
 from expkit.commands.check import check
 from expkit.commands.request import Request
 from expkit.config import modules, spec, syntax
@@ -12,6 +16,7 @@ from expkit.launch.job import Job
 from expkit.launch.slurm import Slurm
 from expkit.runs import naming
 from expkit.runs.directory import RunDirectory
+from expkit.runs.mirror import SweepMirror
 from expkit.runs.results import Result
 from expkit.runtime import console, signals
 from expkit.studies import pool
@@ -25,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def run(request: Request, plan: Plan) -> Result:
     """Carries out a request whose gin files describe a sweep."""
-    with modules.imported(plan.base.imports) as imported:
+    with modules.imported(plan.base.imports, plan.base.code) as imported:
         expander = Expander(plan, experiment.COMPONENT, imported)
         space = Space(plan) if plan.sweep.search else None
         trials = expander.check(space.corners() if space else plan.points())
@@ -45,40 +50,43 @@ def run(request: Request, plan: Plan) -> Result:
 
         _check_launchers(trials, is_search=bool(space))
         with folder.sweeping():
-            ledger = Ledger(request, folder)
+            ledger = Ledger(request, folder, SweepMirror.of(base, folder))
             if ledger.record.trials and ledger.record.is_search != bool(space):
                 raise UsageError(f"{folder} holds another kind of sweep. Choose a new --run_dir.")
             ledger.record.is_search = bool(space)
             ledger.record.metric, ledger.record.direction = plan.sweep.metric, plan.sweep.direction
             if not space:
                 return _train(ledger, [ledger.recognise(trial) for trial in trials])
-            ledger.save()
-            Search(expander, space, ledger).run(request.jobs)
+            (data,) = data_check.of_configs([trials[0].spec])
+            Search(expander, space, ledger, data.inputs).run(request.jobs)
             return ledger.conclude(list(ledger.record.trials))
 
 
 def run_stored(request: Request, folder: RunDirectory) -> Result:
     """Carries out a request that names a sweep's directory and no gin file, from the trials' frozen configs."""
-    ledger = Ledger(request, folder)
+    ledger = Ledger(dataclasses.replace(request, restart=False), folder)
     if not (request.trains or request.mode == "check"):
         return _visit(ledger, {})
     if ledger.record.is_search:
         raise UsageError("To carry on or check a search, name its gin file too.")
     trials = []
     for entry in ledger.record.trials.values():
-        with spec.load(syntax.read([folder.path / entry.config], request.bindings), experiment.COMPONENT) as checked:
+        with spec.load(request.stored_source(folder.path / entry.config), experiment.COMPONENT) as checked:
             trials.append(Trial(entry.name, entry.settings, checked))
     if request.mode == "check":
         return _check(trials, is_search=False)
     _check_launchers(trials, is_search=False)
     with folder.sweeping():
-        return _train(Ledger(request, folder), trials)
+        return _train(Ledger(request, folder, SweepMirror.of(trials[0].spec, folder) if trials else None), trials)
 
 
 def _train(ledger: Ledger, trials: list[Trial]) -> Result:
     if len({trial.name for trial in trials}) < len(trials):
         trials = [dataclasses.replace(trial, name=f"{trial.name}-{trial.identity[:6]}") for trial in trials]
-    unfinished = [trial for trial in trials if not ledger.is_finished(trial)]
+    unfinished = _unfinished(ledger, trials)
+    ledger.begin()
+    if ledger.mirror:  # What it has brought back may be finished.
+        unfinished = _unfinished(ledger, unfinished)
     busy = {trial.name for trial in unfinished if ledger.run(trial.name).has_trainer()}
     jobs = {trial.name: ledger.enter(trial) for trial in trials}
     ledger.save()
@@ -93,6 +101,12 @@ def _train(ledger: Ledger, trials: list[Trial]) -> Result:
         _submit(ledger, [(trial.spec.launchers[0](), jobs[trial.name]) for trial in due])
         return {}
     return _run_here(ledger, [jobs[trial.name] for trial in due], list(jobs))
+
+
+def _unfinished(ledger: Ledger, trials: list[Trial]) -> list[Trial]:
+    found = data_check.of_finished([(ledger.run(trial.name), trial.spec) for trial in trials], ledger.request)
+    ledger.doubts += [doubt for data in found for doubt in data.doubts]
+    return [trial for trial, data in zip(trials, found, strict=True) if not ledger.is_finished(trial, data.inputs)]
 
 
 def _submit(ledger: Ledger, jobs: list[tuple[Slurm, Job]]) -> None:
@@ -128,8 +142,12 @@ def _visit(ledger: Ledger, trials: dict[str, Trial]) -> Result:
 
 
 def _run_here(ledger: Ledger, jobs: list[Job], names: list[str]) -> Result:
-    with pool.Pool(ledger.request.jobs, len(jobs)) as slots:
-        slots.run_all(jobs, ledger.note_end)
+    with tempfile.TemporaryDirectory() as scratch:
+        with pool.Pool(ledger.request.jobs, len(jobs)) as slots:
+            slots.run_all(
+                [dataclasses.replace(j, result_file=Path(scratch, j.run_dir.name)) for j in jobs], ledger.note_end
+            )
+        ledger.results = {path.name: json.loads(path.read_bytes()) for path in Path(scratch).iterdir()}
     return ledger.conclude(names)
 
 
@@ -137,7 +155,8 @@ def _check(trials: list[Trial], is_search: bool) -> Result:
     rows = {trial.name: "  ".join(f"{key} = {text}" for key, text in trial.settings.items()) for trial in trials}
     console.show(f"{len(trials)} {'corners of the search' if is_search else 'trials'}\n{console.columns(rows)}")
     log.info("Every config is valid. Trying %s.", trials[0].name)
-    source = syntax.read([], [trials[0].spec.text(defaults=False)])
+    first = trials[0].spec
+    source = dataclasses.replace(syntax.read([], [first.text(defaults=False)]), code=first.stored_code)
     with spec.load(source, experiment.COMPONENT) as checked:
         return check(checked)
 

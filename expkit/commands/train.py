@@ -2,20 +2,22 @@
 
 import logging
 
-from expkit.commands.export import export
+from expkit.commands import data_check
 from expkit.commands.request import Request
 from expkit.config import settings
 from expkit.config.spec import Spec
 from expkit.errors import UsageError
 from expkit.evaluation.scorer import NothingToEvaluate, Scorer
 from expkit.launch.job import Job
-from expkit.runs import atomic, checkpoints, provenance
+from expkit.runs import atomic, checkpoints, origin, provenance
 from expkit.runs.directory import RunDirectory
+from expkit.runs.mirror import Mirror
 from expkit.runs.record import Record
-from expkit.runs.results import Result, Results
+from expkit.runs.results import Outcome, Result, Results
 from expkit.runtime import console
+from expkit.session.checkpoint import WEIGHTS, Checkpoint
 from expkit.session.session import Session
-from expkit.training import follower, resume
+from expkit.training import follower, restarting, resume
 from expkit.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -33,26 +35,32 @@ def train(request: Request, spec: Spec, run: RunDirectory) -> Result:
                 follower.follow(session, run, evaluates)
             return {}
         with run.training():
-            return _lead(request, Trainer(session, run, request.allow_changes, request.checkpoint), evaluates)
+            trainer = Trainer(session, run, request.allow_changes, request.checkpoint, restart=request.restart)
+            return _lead(trainer, evaluates)
 
 
-def _lead(request: Request, trainer: Trainer, evaluates: bool) -> Result:
+def _lead(trainer: Trainer, evaluates: bool) -> Result:
     run, session = trainer.run, trainer.session
     session.workers.from_chief(follower.FINISHED if trainer.is_finished() else trainer.step or follower.FRESH)
     if trainer.is_finished():
         log.info("This run is complete at step %d, so there is nothing to train.", trainer.step)
+        trainer.amend()
         provenance.edits(run, session.spec.modules)
-        with run.lock("export"):
-            atomic.recover(run.export)
-        if not run.saved_model.exists():
-            export(request, session.spec, run)
+        _export_if_missing(run, session.spec, trainer.record)
     else:
         trainer.train(trainer.prepare(evaluates))
-    result: Result = {"global_step": trainer.step}
-    if evaluates:
-        result = _evaluate_last_step(trainer, session.spec, run)
+    result: Result = _evaluate_last_step(trainer) if evaluates else {"global_step": trainer.step}
     trainer.push()
-    return result
+    doubts = origin.doubts(Results(run), trainer.step, trainer.record) if evaluates else []
+    return Outcome(result, doubts=doubts if trainer.loop else [*doubts, *trainer.doubts])
+
+
+def _export_if_missing(run: RunDirectory, spec: Spec, record: Record) -> None:
+    with run.lock("export"):
+        atomic.recover(run.export)
+        if not (run.saved_model / "saved_model.pb").exists():
+            checkpoint = Checkpoint.read(checkpoints.path(run, record.step), WEIGHTS)
+            Session.restored(spec, checkpoint, on_cpu=True, record=record).exporter.write(run.saved_model, record.step)
 
 
 def launch(request: Request, spec: Spec, run: RunDirectory) -> Result:
@@ -61,25 +69,35 @@ def launch(request: Request, spec: Spec, run: RunDirectory) -> Result:
         raise UsageError(f"Choose one of {' and '.join(factory.name for factory in spec.launchers)}.")
     launcher = spec.launchers[0]()
     with run.training():
-        job = None if resume.is_finished(run, spec, request) else Job.freeze(request, spec, run)
+        (data,) = data_check.of_finished([(run, spec)], request)
+        is_finished = resume.is_finished(run, spec, request, data.inputs)
+        if request.restart:  # Here, so that a job that is requeued does not start again.
+            restarting.set_run_aside(run, Mirror.of(spec, run))
+        job = None if is_finished else Job.freeze(request, spec, run)
     if not job:
         log.info("This run is complete, so there is nothing to launch.")
+        provenance.edits(run, spec.modules)
     elif not launcher.launch(job):
         return {}
-    step, results = Record.read(run).step, Results(run)
-    return results.read(step) if step in results.steps() else {"global_step": step}
+    record, results = Record.read(run), Results(run)
+    doubts = [*origin.doubts(results, record.step, record), *(() if job else data.doubts)]
+    return Outcome(origin.result_of(results, record) or {"global_step": record.step}, doubts=doubts)
 
 
-def _evaluate_last_step(trainer: Trainer, spec: Spec, run: RunDirectory) -> Result:
-    loop = trainer.loop
+def _evaluate_last_step(trainer: Trainer) -> Result:
+    run, session, loop = trainer.run, trainer.session, trainer.loop
+    if not loop and (stored := origin.result_of(Results(run), trainer.record)):
+        return stored
     try:
-        with Scorer(spec, run, loop.session if loop else None) as scorer, scorer.results.lock():
+        # The other workers take no part in a finished run.
+        own = session if loop or session.workers.count == 1 else None
+        with Scorer(session.spec, run, own) as scorer, scorer.results.lock():
             scorer.printed_step = trainer.step
-            done = trainer.step in scorer.results.steps()
+            stored = origin.result_of(scorer.results, trainer.record)
             if loop:
-                loop.session.workers.from_chief(not done and not loop.evaluation)
-            if done:
-                return scorer.results.read(trainer.step)
+                session.workers.from_chief(not stored and not loop.evaluation)
+            if stored:
+                return stored
             if loop:
                 return scorer.record(trainer.step, loop.evaluation or loop.evaluator.run())
             return scorer.score(checkpoints.path(run, trainer.step))

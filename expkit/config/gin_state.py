@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import gin
@@ -57,6 +57,22 @@ def importing(module: str) -> Iterator[None]:
             if name not in table:
                 table[name] = value
         _constants_by_module[module] = {name for name, _ in table.items()} - others
+
+
+@contextlib.contextmanager
+def registrations_withdrawn(modules: Collection[str]) -> Iterator[None]:
+    """Drops what these modules have registered for the length of the block, and afterwards what the block has."""
+    tables = (gin.config._REGISTRY, gin.config._CONSTANTS)
+    saved, components = [dict(table.items()) for table in tables], registry.components()
+    registry.forget(modules)
+    try:
+        yield
+    finally:
+        registry.reset(components)
+        for table, content in zip(tables, saved, strict=True):
+            table.clear()
+            for name, value in content.items():
+                table[name] = value
 
 
 def foreign_bindings(own: Mapping[Key, Any]) -> list[str]:

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from expkit.config import gin_state
 from expkit.config.factory import Factory
@@ -22,6 +22,7 @@ class Setting(TypedDict):
     value: str
     role: str
     default: bool
+    is_path: NotRequired[bool]
 
 
 Settings = dict[str, Setting]
@@ -67,6 +68,8 @@ def flatten(roots: Sequence[Factory]) -> Settings:
                     put(f"{key}[{item!r}]", "True", item.component.role, False)
             is_default = argument.is_default or (bool(lighter) and not value and parameter.default in ((), []))
             put(key, render(map_leaves(_named, value), canonical=True), role, is_default)
+            if any(isinstance(leaf, Path) for leaf in leaves(value)):
+                settings[key]["is_path"] = True
 
     for root in roots:
         visit(root, Role.TRAINING)

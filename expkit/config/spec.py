@@ -31,6 +31,8 @@ class Spec:
     Attributes:
         origin: The first gin file.
         modules: What its `import` lines loaded, and the modules of any other components that it uses.
+        code: The user's code behind those.
+        stored_code: The copy of the code that a stored config names.
         root: Builds the root component.
         settings: Every value, defaults included.
         idle: The source's bindings that supply no value.
@@ -65,12 +67,20 @@ class Spec:
         self.origin = source.first_file
         used = {factory.component.selector: factory.component for factory in self._graph.factories()}
         self.modules = modules.completed(imported, used.values())
+        self.code = modules.code_of(self.modules, used.values())
+        self.stored_code = source.code
         self.root = self._graph.root
         self.settings = settings.flatten([self.root, *self._graph.ambient])
 
     def key(self, binding: Binding) -> Key:
         """Returns the binding's key with its full selector."""
         return names.complete(binding, self._components).key
+
+    def keys_behind(self, *names: str) -> set[str]:
+        """Returns the keys of these parameters of the root, of all that they lead to, and of plain configurables."""
+        values = [self.root.arguments[name].value for name in names if name in self.root.arguments]
+        reached = [leaf for leaf in leaves(values) if isinstance(leaf, Factory)]
+        return {*(str(self.root.key(name)) for name in names), *settings.flatten([*reached, *self._graph.ambient])}
 
     def explain(self, key: Key) -> str:
         """Says why a binding of `key` has no effect."""
@@ -185,7 +195,7 @@ class Spec:
 @contextlib.contextmanager
 def load(source: Source, root: registry.Component) -> Iterator[Spec]:
     """Imports the config's modules and checks it. Within the block, plain gin configurables see their bindings."""
-    with modules.imported(source.imports) as imported:
+    with modules.imported(source.imports, source.code) as imported:
         spec = Spec(source, root, imported)
         with gin_state.bound(spec.ambient_values()):
             try:

@@ -79,12 +79,25 @@ class Import:
 
 
 @dataclasses.dataclass(frozen=True)
+class StoredCode:
+    """The folder with the copy of the user's code that a stored config names.
+
+    Attributes:
+        only_if_gone: Use the originals even if they have been edited, as long as they exist.
+    """
+
+    folder: Path
+    only_if_gone: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Source:
     """All statements from the gin files and `--gin_bindings`, in order, with includes expanded. Later bindings win."""
 
     first_file: Path | None
     imports: list[Import]
     bindings: list[Binding]
+    code: StoredCode | None = None
 
 
 def scoped(scope: str, selector: str) -> str:

@@ -11,11 +11,12 @@ from typing import Any
 
 from gin import config_parser
 
-from expkit.config.statements import Binding, Import, Key, Macro, Origin, Reference, Source, render
+from expkit.config.statements import Binding, Import, Key, Macro, Origin, Reference, Source, StoredCode, render
 from expkit.errors import UsageError, suggest
 
 SHIPPED = (Path(__file__).parent.parent / "gin_configs").resolve()
 FOUND_IN = "# found in "
+CODE_COPY = "# Uses the copy of the code in "
 MOST_BYTES = 1_000_000
 MOST_STATEMENTS = 10_000
 
@@ -28,7 +29,7 @@ def read(files: Sequence[str | Path], bindings: Sequence[str] = ()) -> Source:
         reader.read_file(path, ())
     for text in bindings:
         reader.read_text(textwrap.dedent(text).strip(), None, (None,))
-    return Source(paths[0] if paths else None, reader.imports, reader.bindings)
+    return Source(paths[0] if paths else None, reader.imports, reader.bindings, reader.code)
 
 
 def find(name: str, asked_at: Origin | None) -> Path:
@@ -47,10 +48,19 @@ def find(name: str, asked_at: Origin | None) -> Path:
     )
 
 
+def stored_code(text: str, path: Path) -> StoredCode | None:
+    """Returns the copy of the code that the config `text` names, if `path` lies in the run or sweep that has it."""
+    if not (named := re.search(rf"^{CODE_COPY}(code/[0-9a-f]+)$", text, re.MULTILINE)):
+        return None
+    folder = next((parent / named[1] for parent in path.parents if (parent / named[1]).is_dir()), None)
+    return StoredCode(folder) if folder else None
+
+
 class _Reader:
     def __init__(self) -> None:
         self.imports: list[Import] = []
         self.bindings: list[Binding] = []
+        self.code: StoredCode | None = None
         self._statements = 0
 
     def read_file(self, path: Path, parents: tuple[Path | None, ...]) -> None:
@@ -65,6 +75,7 @@ class _Reader:
             raise UsageError(f"{path}: this file is empty. Has it been saved?")
         if "\0" in text:
             raise UsageError(f"{path}:1: this is UTF-16 or binary data. Save the file as UTF-8.")
+        self.code = self.code or stored_code(text, path)
         self.read_text(text, path, (*parents, path))
 
     def read_text(self, text: str, file: Path | None, parents: tuple[Path | None, ...]) -> None:

@@ -37,8 +37,8 @@ class DataInfo:
             between examples is None. By convention `image` is uint8 [height, width, channels] and `label` is an int32
             index into `class_names`.
         class_names: The class names in index order. Empty for unlabelled data.
-        fingerprint: A hash that changes with the data's contents but not with its location. It is used to detect
-            changed data when a run resumes. Empty if unknown.
+        fingerprint: A hash that changes with the data's contents but not with its location. It is how expkit
+            notices changed data. If it is empty, only changes to the other attributes are noticed.
         division: Identifies how a pool of examples was divided into splits, as '<hash of the pool>/<hash of its
             training part>'. Empty if the split was not drawn from a pool.
         facts: Further JSON values that a task needs to build its model, such as the classes of each of several outputs.
@@ -124,6 +124,13 @@ class Source(abc.ABC):
         references = self.ordered(self.info.examples, 256).unbatch()
         labels = references.map(lambda reference: self.load(reference)["label"], machine.cores(), deterministic=True)
         return np.concatenate(list(untuned(labels.batch(4096)).as_numpy_iterator()))
+
+    def checksum(self) -> str:
+        """Returns a hash of all of the data, or '' if there is none. The default is `info.fingerprint`.
+
+        Override it if the fingerprint covers only a sample. It is asked for whenever a run starts or is checked.
+        """
+        return self.info.fingerprint
 
     def find_damage(self) -> str | None:
         """Searches for an unreadable file and returns an error message that names it, or None if there is none.

@@ -93,5 +93,8 @@ class _Subset(IndexedSource):
     def only_copies(self) -> bool:
         return self._whole.only_copies
 
+    def checksum(self) -> str:
+        return self._whole.checksum()
+
     def find_damage(self) -> str | None:
         return self._whole.find_damage()

@@ -35,7 +35,8 @@ class Evaluator:
         # Rounded up, since padding never changes a result.
         self._share = math.ceil(session.experiment.eval_batch_size / session.replicas)
         self._batch_size = self._share * session.replicas
-        self._step = graph(self._global_step)
+        # TensorFlow counts the traces of a method over all instances, and would warn after a few runs in one process.
+        self._step = graph(functools.partial(Evaluator._global_step, self))
         self._dataset = functools.cache(self._distribute)
 
     def run(self, most_examples: int | None = None) -> Evaluation:

@@ -8,13 +8,16 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import filelock
+
 from expkit import actions
 from expkit.config import settings
 from expkit.config.spec import Spec
 from expkit.errors import UsageError
+from expkit.evaluation import best_again
 from expkit.evaluation.evaluator import Evaluation, Evaluator
 from expkit.parameters import Role
-from expkit.runs import atomic
+from expkit.runs import atomic, configs, origin, set_aside
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.events import Events
 from expkit.runs.record import Record
@@ -34,77 +37,141 @@ class NothingToEvaluate(UsageError):
 class Scorer(contextlib.ExitStack):
     """Scores a run's checkpoints under `spec`. Use it as a context manager.
 
-    Where `spec` differs from the run's own config in anything that could change a score, the results go to a folder
-    of their own under evals/, with that config. So they do given `edits`, to the code.
+    Where `spec` differs from the run's own config or code in anything that could change a score, the results go to a
+    folder of their own under evals/, with that config. If only the evaluation data has changed, the run's earlier
+    results are set aside, unless a trainer is still evaluating on the earlier data.
+
+    Args:
+        edits: Changes to the code that the run's origin does not show.
+
+    Attributes:
+        printed_step: The command ends by printing this step's scores, so they are logged to the file alone.
     """
 
     def __init__(
         self, spec: Spec, run: RunDirectory, session: Session | None = None, edits: Sequence[settings.Change] = ()
     ) -> None:
         super().__init__()
-        if not (session.eval_sources if session else spec.root.arguments["eval_data"].value):
+        if not spec.root.arguments["eval_data"].value:
             raise NothingToEvaluate
-        self._spec, self._run, self._session = spec, run, session
-        self._overrides = settings.changes(Record.read(run).settings, spec.settings, Role.EVALUATION) + list(edits)
-        self.printed_step: int | None = None  # The command ends by printing this step's scores.
+        # The session comes before any checkpoint is read, since devices can be configured only until the first op.
+        self._spec, self._run, self._session = spec, run, session or Session(spec)
+        self._evaluation = origin.for_evaluation(self._session.evaluation_inputs)
+        if not any(map(origin.is_data, self._evaluation)):
+            raise NothingToEvaluate
+        self.printed_step: int | None = None
+        self._record = Record.read(run)
+        changes = self._changes(edits)
+        self._overrides = [change for change in changes if not origin.is_data(change.key)]
+        if not self._overrides and not self._take_over(Results(run)):
+            self._overrides = changes
         self.results = Results(run, _name(self._overrides))
         if self._overrides:
             log.info("Evaluating with overrides, into %s:\n  %s", self.results.folder, self._listed("\n  "))
+            self._take_over(self.results)
+        elif changes:
+            best_again.choose(run, self._session, self._record)
+
+    def _changes(self, edits: Sequence[settings.Change]) -> list[settings.Change]:
+        """Returns how this evaluation differs from the run's own, and warns of differences that cannot affect it."""
+        inputs, trained = self._session.evaluation_inputs, origin.Training.of_run(self._record).inputs
+        stored = {key: setting for key, setting in trained.items() if origin.is_code(key)} | self._record.settings
+        stored |= {
+            key: setting for key, setting in (Results(self._run).evaluation() or {}).items() if origin.is_data(key)
+        }
+        changes = {change.key: change for change in (*edits, *origin.differences(stored, inputs))}
+        read = self._spec.keys_behind(*origin.MODEL_PARAMETERS, "eval_data")
+        effective = [
+            change
+            for change in changes.values()
+            if change.role is Role.EVALUATION
+            or (change.role is Role.TRAINING and change.key in read)
+            or origin.is_code(change.key)
+        ]
+        idle = [c for c in changes.values() if c.role is Role.TRAINING and c.new and c not in effective]
+        if idle := [change for change in idle if not origin.is_data_path(change.key, inputs)]:
+            log.warning(
+                "Only training reads these, so they do not affect the scores:%s", "".join(f"\n  {c}" for c in idle)
+            )
+        return effective
+
+    def _take_over(self, results: Results) -> bool:
+        """Makes this the evaluation of a folder. Returns False if the folder is a running trainer's, with another."""
+        with results.lock(), contextlib.ExitStack() as stack:
+            if results.name == MAIN and not self._is_on_record(results):
+                try:
+                    stack.enter_context(self._run.lock("trainer").acquire(blocking=False))
+                except filelock.Timeout:
+                    return False
+            set_aside.other_evaluations(results, self._evaluation, Record.read(self._run))
+        return True
+
+    def _is_on_record(self, results: Results) -> bool:
+        return not origin.differences(results.evaluation() or self._evaluation, self._evaluation)
+
+    def is_outdated(self, record: Record) -> bool:
+        """Whether the run or this folder has other settings, code or data than when the scorer was made."""
+        if record.id != self._record.id or not self._is_on_record(self.results):
+            return True
+        before, now = (origin.Training.of_run(one) for one in (self._record, record))
+        has_other_settings = settings.changes(self._record.settings, record.settings, Role.EVALUATION)
+        return bool(
+            has_other_settings or before.changes != now.changes or origin.differences(before.inputs, now.inputs)
+        )
 
     def score(self, folder: Path) -> Result:
         """Evaluates the checkpoint in `folder`. The caller holds the lock of `results`."""
         checkpoint = Checkpoint.read(folder, WEIGHTS)
-        if self._session:
-            self._session.restore(checkpoint)
-        else:
-            self._session = Session.restored(self._spec, checkpoint)
-        if not self._session.eval_sources:
-            raise NothingToEvaluate
+        self._session.restore(checkpoint, self._record)
         return self.record(checkpoint.step, self._evaluator.run())
 
     def record(self, step: int, evaluation: Evaluation) -> Result:
         """Records the scores of the weights that the model has now."""
-        assert self._session
         scores, files = evaluation
         if self._overrides:
             heading = f"# Differs from the training config in:\n#   {self._listed(chr(10) + '#   ')}\n\n"
+            configs.keep_code(self._spec, self._run)
             for name, defaults in ((self._run.config.name, False), (self._run.operative_config.name, True)):
-                atomic.write_text(self.results.folder / name, heading + self._spec.text(defaults))
+                atomic.write_text(self.results.folder / name, heading + configs.text(self._spec, defaults))
         else:
-            watching = {name: action for name, action in self._actions.items() if not _on_training_log(action)}
+            watching = {name: a for name, a in self._actions.items() if not origin.is_training_log(a.metric or "")}
             actions.check_metrics(watching, scores)
             actions.call(watching, scores, actions.Control(self._run, self._session, self._events, step))
+        self._keep_if_different(step, scores)
         self._events.scalars(step, scores)
         self._events.pictures(step, files)
-        result = self.results.write(step, scores, files)
+        weights = self._session.origin_of(step)
+        made_by = {"weights": weights.as_json(), "evaluation": self._session.score_inputs} if weights else None
+        result = self.results.write(step, scores, files, made_by)
         shown = console.inline(console.headline(scores))
         log.info("Evaluated step %d  %s", step, shown, extra={"file_only": step == self.printed_step})
         if step == self.printed_step:
             log.info("Evaluated step %d.", step)
         return result
 
+    def _keep_if_different(self, step: int, scores: dict[str, float]) -> None:
+        if step in self.results.steps():
+            old, new = (atomic.json_numbers(one) for one in (self.results.read(step), {"global_step": step, **scores}))
+            if old != new:
+                folder = set_aside.result_files(self.results, [step], "earlier-result")
+                log.warning("Step %d had another result, which is now in %s.", step, folder)
+
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
-        assert self._session
         return Evaluator(self._session)
 
     @functools.cached_property
     def _actions(self) -> dict[str, actions.Action]:
-        assert self._session
         return {name: action for name, action in actions.build(self._session).items() if action.follows_watcher}
 
     @functools.cached_property
     def _events(self) -> Events:
-        events = Events(self._run.tensorboard / ("eval" if self.results.name == MAIN else f"eval-{self.results.name}"))
+        events = Events(self.results.tensorboard)
         self.callback(events.close)
         return events
 
     def _listed(self, separator: str) -> str:
         return separator.join(map(str, self._overrides))
-
-
-def _on_training_log(action: actions.Action) -> bool:
-    return bool(action.metric and action.metric.startswith(("train/", "learning_rate")))
 
 
 def _name(overrides: list[settings.Change]) -> str:

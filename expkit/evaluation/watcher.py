@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 import filelock
 
-from expkit.config import settings
 from expkit.errors import RunError
 from expkit.evaluation.polling import Poller
 from expkit.evaluation.scorer import Scorer
-from expkit.parameters import Role
 from expkit.runs import checkpoints
 from expkit.runs.directory import EARLY, RunDirectory
 from expkit.runs.record import Record
@@ -22,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Reconfigured(Exception):
-    """The trainer has resumed with other settings, so the watcher must compare its own with them again."""
+    """The run now has other settings, code or data, so the watcher must compare its own with them again."""
 
 
 @contextlib.contextmanager
@@ -38,16 +36,18 @@ def registered(run: RunDirectory, name: str) -> Iterator[None]:
 
 def watch(run: RunDirectory, scorer: Scorer, timeout: float) -> Result:
     """Evaluates checkpoints, oldest first, until training has ended. Returns the result of the last."""
-    results, started_with = scorer.results, Record.read(run).settings
+    results = scorer.results
     poller = Poller(run, timeout)
     damaged: dict[tuple[int, int], str] = {}
     with registered(run, results.name):
         run.unwatch(EARLY)
         while True:
             with results.lock():
+                if not run.exists():  # It is being restarted.
+                    raise Reconfigured
                 # The record is read first: if it says completed, the list of checkpoints read after it is final.
                 idle, record = not run.has_trainer(), Record.read(run)
-                if settings.changes(started_with, record.settings, Role.EVALUATION):
+                if scorer.is_outdated(record):
                     raise Reconfigured
                 scorer.printed_step = record.step if record.status == "completed" else record.total_steps
                 if _score_next(run, scorer, damaged):

@@ -1,10 +1,13 @@
 """Writes the model as a SavedModel that TensorFlow alone can load."""
 
+import hashlib
 import logging
+import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -18,14 +21,33 @@ from expkit.task import Task
 log = logging.getLogger(__name__)
 
 
+class Stamp(NamedTuple):
+    """The text of an export's operative_config.gin, and the content of its origin.json."""
+
+    config: str
+    origin: dict[str, Any]
+
+
 class Exporter:
     """Exports the current weights of the model `trained`.
 
     They are copied into `model`, a second model of the same task in float32 and outside any strategy, so that the
     export is the same file however it was trained.
+
+    Args:
+        stamp: Describes the weights of a step. Without it, the export has `config`.
     """
 
-    def __init__(self, task: Task, model: keras.Model, trained: keras.Model, data: DataInfo, config: str) -> None:
+    def __init__(
+        self,
+        task: Task,
+        model: keras.Model,
+        trained: keras.Model,
+        data: DataInfo,
+        config: str,
+        stamp: Callable[[int], Stamp | None] = lambda step: None,
+    ) -> None:
+        self._stamp = stamp
         self._model, self._trained, self._data, self._config = model, trained, data, config
         inputs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in task.serving_inputs(data).items()}
 
@@ -49,9 +71,20 @@ class Exporter:
                 tf.saved_model.save(self._module, str(draft), signatures={"serving_default": self._signature})
             except tf.errors.OpError as error:
                 raise RunError(f"{folder} could not be written: {error.message}") from None
-            (draft / "operative_config.gin").write_text(self._config, "utf-8")
+            stamp = self._stamp(step)
+            (draft / "operative_config.gin").write_text(stamp.config if stamp else self._config, "utf-8")
+            if stamp:
+                atomic.write_json(draft / "origin.json", stamp.origin)
             atomic.write_json(draft / "export.json", {"step": step, "class_names": self._data.class_names})
         self._write_keras(folder.with_name("model.keras"))
+
+    def digest(self) -> str:
+        """Returns a hash of the serving graph and the weights, which is equal for exports that compute the same."""
+        lines = re.sub(r"_\d+\b", "", str(self._signature.graph.as_graph_def())).splitlines()  # Functions are numbered.
+        digest = hashlib.sha256("".join(sorted(lines)).encode())
+        for variable in self._trained.variables:
+            digest.update(variable.numpy().tobytes())
+        return digest.hexdigest()
 
     def _write_keras(self, path: Path) -> None:
         atomic.recover(path.parent, path.name)

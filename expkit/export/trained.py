@@ -12,10 +12,11 @@ import tensorflow as tf
 
 from expkit import experiment
 from expkit.config import gin_state, spec, syntax
+from expkit.config.statements import StoredCode
 from expkit.data import DataInfo
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
-from expkit.runs import checkpoints, provenance
+from expkit.runs import checkpoints, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runtime import internals, onednn, patches, process_state, startup
@@ -76,24 +77,36 @@ class Trained:
 def load(run_dir: str | Path, checkpoint: int | str = "latest") -> Trained:
     """Returns the model of a run at `checkpoint`: 'latest', 'best' or a step. The training data is not needed.
 
-    The run's config is read, so the modules that it imports are too.
+    The model is built with the config and the code that trained the checkpoint, so the modules that the config imports
+    are run. If they have been edited since, the run's copy of them is used.
     """
     run = RunDirectory(run_dir)
     run.require()
-    return restore(run, str(checkpoint), run.operative_config.read_text("utf-8"))
+    return restore(run, str(checkpoint), None)
 
 
-def restore(run: RunDirectory, checkpoint: str, config: str) -> Trained:
-    """Does what `load` does, with the text of another config in place of the run's own."""
+def restore(run: RunDirectory, checkpoint: str, config: str | None) -> Trained:
+    """Does what `load` does, with the text of another config in place of the checkpoint's own."""
     with process_state.restored():
         process_state.preserve_generators()
         stored = Checkpoint.read(checkpoints.find(run, checkpoint), WEIGHTS)
-    blueprint = {"config": config, "data": data_to_json(stored.data), "memory": stored.memory}
-    task, model, root = _build(blueprint, run)
-    stored.restore_weights(model, averaged=root.ema_decay is not None)
     record = Record.read(run)
+    if config is None:
+        config = earlier_config(stored, record) or run.operative_config.read_text("utf-8")
+    blueprint = {"config": config, "data": data_to_json(stored.data), "memory": stored.memory}
+    if code := syntax.stored_code(config, run.operative_config):
+        blueprint["code"] = str(code.folder)
+    task, model, root = _build(blueprint, None if code else run)
+    stored.restore_weights(model, averaged=root.ema_decay is not None)
     is_complete = record.status == "completed"
     return Trained(task, model, stored.data, stored.step, run.path, record.id, blueprint, is_complete, root.patches)
+
+
+def earlier_config(checkpoint: Checkpoint, record: Record) -> str | None:
+    """Returns the config that trained a checkpoint, if the run has gone on with other settings or code."""
+    weights = checkpoint.training(record)
+    has_changed = origin.differences(weights.inputs, origin.Training.of_run(record).inputs)
+    return weights.config if has_changed and weights.config else None
 
 
 def rebuild(blueprint: dict[str, Any]) -> tuple[Task, keras.Model]:
@@ -107,7 +120,10 @@ def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[
     with process_state.restored(), gin_state.suspended():
         process_state.preserve_generators()
         startup.begin_run()
-        with spec.load(syntax.read([], [blueprint["config"]]), experiment.COMPONENT) as checked:
+        source = syntax.read([], [blueprint["config"]])
+        if "code" in blueprint and Path(blueprint["code"]).is_dir():
+            source = dataclasses.replace(source, code=StoredCode(Path(blueprint["code"])))
+        with spec.load(source, experiment.COMPONENT) as checked:
             if run:
                 provenance.edits(run, checked.modules)
             root = checked.root()

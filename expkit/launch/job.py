@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import expkit
 from expkit.config.spec import Spec
-from expkit.runs import atomic, provenance
+from expkit.runs import atomic, configs, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Result
 from expkit.runtime import process_state
@@ -26,9 +26,12 @@ if TYPE_CHECKING:
 class Job:
     """Runs `config`, a resolved copy without launcher or sweep, so that editing the user's files changes nothing.
 
+    The config names a copy of the user's code, which the job imports if the originals have been edited.
+
     Attributes:
         config: None means the run's own stored config.
-        modules: The hash of each of the user's modules at launch. A run whose code differs says so and records it.
+        modules: The hash of each of the user's modules at launch. The run records it.
+        result_file: Where the job writes its result, as JSON.
     """
 
     config: Path | None
@@ -40,12 +43,14 @@ class Job:
     modules: dict[str, str] | None
     bindings: tuple[str, ...] = ()
     prints_result: bool = True
+    result_file: Path | None = None
 
     @classmethod
     def freeze(cls, request: Request, spec: Spec, run: RunDirectory) -> Job:
         run.adopt()
         config = run.logs / "launches" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}.gin"
-        atomic.write_text(config, spec.text(defaults=False))
+        configs.keep_code(spec, run)
+        atomic.write_text(config, configs.text(spec, defaults=False))
         modules = provenance.hashes(spec.modules)
         return cls(
             config, run.path, request.mode, request.checkpoint, request.allow_changes, request.eval_timeout, modules
@@ -55,7 +60,7 @@ class Job:
         output = contextlib.nullcontext() if self.prints_result else contextlib.redirect_stdout(io.StringIO())
         with process_state.restored(), output:
             process_state.set_environment(provenance.LAUNCHED_WITH, json.dumps(self.modules))
-            return expkit.run(
+            result = expkit.run(
                 self.config,
                 self.bindings,
                 mode=self.mode,
@@ -64,3 +69,6 @@ class Job:
                 allow_changes=self.allow_changes,
                 eval_timeout=self.eval_timeout,
             )
+        if self.result_file:
+            self.result_file.write_text(json.dumps(result))
+        return result

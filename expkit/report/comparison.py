@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from expkit.report import differences, directions, ranking, seeds
 from expkit.report.run import Run
+from expkit.runs import origin
 
 
 class Comparison:
@@ -39,6 +40,14 @@ class Comparison:
     def statuses(self) -> dict[str, int]:
         return dict(collections.Counter(run.status for run in self.runs).most_common())
 
+    def unverified(self) -> str:
+        """Returns a sentence that names the runs without an origin, or '' if there are none."""
+        names = [run.name for run in self.runs if not run.is_verified]
+        if not names:
+            return ""
+        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+        return f"Not verified, since the data and code behind their results were not recorded: {listed}."
+
     def _add_notes(self) -> None:
         for run in self.runs:
             early = [metric for metric in self.scores if metric in run.last and not run.is_final(metric)]
@@ -52,3 +61,15 @@ class Comparison:
                     run.notes.append(f"It repeats {twin.name}, and their seed counts once.")
                 elif run.code != complete[0].code:
                     run.notes.append(f"Its code differs from that of {complete[0].name}, with which it is averaged.")
+        # Runs of one sweep or group that name the same data may have read it before and after a change.
+        peers = collections.defaultdict(list)
+        for place, group in enumerate(self.groups):
+            for run in (run for run in group.runs if run.status == "completed"):
+                named = tuple(
+                    run.value(key) for key in self.differing if origin.is_dataset_setting(key) or "_data" in key
+                )
+                peers[run.sweep or place, named].append(run)
+        for reference, *others in peers.values():
+            for run in others:
+                if changed := [key for key in run.data if reference.data.get(key, run.data[key]) != run.data[key]]:
+                    run.notes.append(f"Its {changed[0].partition(',')[0]} differs from that of {reference.name}.")

@@ -12,6 +12,7 @@ import numpy as np
 
 from expkit.errors import ExpkitError
 from expkit.report.run import Curve, Goal, Point, Run
+from expkit.runs import origin
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record, Status
 from expkit.runs.results import Results
@@ -40,11 +41,14 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
             faults.append(explain(path, error))
 
     rows: Rows = {}
+    record: Record | None = None
     with reading(folder.record):
         has_logged = folder.metrics.exists()  # Asked first, since a trainer writes its record before it logs.
         if has_logged and not folder.exists():
             faults.append(f"{folder.record.name} is missing.")
-        _take_record(run, folder)
+        record = _take_record(run, folder)
+        run.data |= {key: s["value"] for key, s in (Results(folder).evaluation() or {}).items() if origin.is_data(key)}
+        run.is_verified = bool(record.origin)
     with reading(folder.metrics):
         _add_history(rows, folder, may_be_torn=run.status != "completed")
     evaluated: list[tuple[Results, int]] = []
@@ -54,6 +58,11 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         with reading(results.path(step)):
             scores = _checked(results.read(step))
             del scores["global_step"]
+            standing = origin.standing(results, step, record) if record else origin.Standing.UNVERIFIED
+            if standing is origin.Standing.STALE:
+                run.notes.append(f"{results.path(step).name} is from other weights or data, and is left out.")
+                continue
+            run.is_verified &= standing is origin.Standing.CURRENT
             prefix = "" if results.name == MAIN else f"{results.name}:"
             rows[step] = rows.get(step, {}) | {prefix + metric: value for metric, value in scores.items()}
     with reading(folder.metrics):
@@ -81,7 +90,7 @@ def explain(path: Path, error: Exception) -> str:
     return f"{path.name} is damaged: {error if isinstance(error, ValueError) else 'its contents have another shape'}."
 
 
-def _take_record(run: Run, folder: RunDirectory) -> None:
+def _take_record(run: Run, folder: RunDirectory) -> Record:
     record, killed = Record.read(folder), False
     if record.status == "running" and not folder.has_trainer():
         record = Record.read(folder)  # The trainer may have ended, or another begun, since the first look.
@@ -100,20 +109,33 @@ def _take_record(run: Run, folder: RunDirectory) -> None:
         metric, direction = (str(ast.literal_eval(record.settings[key]["value"])) for key in keys)
         run.goals.append(Goal(metric, direction, "keep_best"))
 
-    # An attempt that starts at step 0 starts afresh, so earlier attempts have no effect on the weights.
     fresh = max((place for place, attempt in enumerate(record.attempts) if not attempt["first_step"]), default=0)
-    attempts = record.attempts[fresh:]
     # A resume from the checkpoint of step 0 does not load the parent again.
-    origin = next((a for a in record.attempts[fresh::-1] if a.get("parent") or a.get("changes")), {})
-    run.parent = dict(origin.get("parent") or {}) or None
-    run.changes = tuple(
-        (int(attempt["first_step"]), str(change["key"]), str(change["old"]))
-        for attempt in attempts[1:]
-        for change in attempt.get("changes", ())
-        if change["role"] == "training"
-    )
+    first = next((a for a in record.attempts[fresh::-1] if a.get("parent") or a.get("changes")), {})
+    run.parent = dict(first.get("parent") or {}) or None
+    _take_origin(run, record)
+    return record
+
+
+def _take_origin(run: Run, record: Record) -> None:
+    training = origin.Training.of_run(record)
+    if record.status == "completed":
+        # Version 0.1.2 recorded changed settings even if no step was left to train with them.
+        trained = training.at(record.step)
+        undone = {change["key"] for change in training.changes[len(trained.changes) :]}
+        kept = {key: setting for key, setting in record.settings.items() if key not in undone}
+        run.settings = kept | {
+            key: trained.inputs[key]
+            for key in undone & trained.inputs.keys()
+            if "." in key and not origin.is_code(key) and not origin.is_data(key)
+        }
+        training = trained
+    run.changes = tuple((int(change["step"]), str(change["key"]), str(change["old"])) for change in training.changes)
     run.notes += [f"{key} was {old} until step {step}." for step, key, old in run.changes]
-    run.code = repr(((attempts[-1].get("git") or {}).get("commit"), attempts[-1].get("modules")))
+    last = record.attempts[-1]
+    code = {key: setting["value"] for key, setting in training.inputs.items() if origin.is_code(key)}
+    run.code = repr(((last.get("git") or {}).get("commit"), code or last.get("modules")))
+    run.data = {key: setting["value"] for key, setting in training.inputs.items() if origin.is_data(key)}
 
 
 def _add_history(rows: Rows, folder: RunDirectory, may_be_torn: bool) -> None:

@@ -48,8 +48,10 @@ class Run:
         sweep: The path of its sweep below the report's folder, if it is a trial.
         swept: The gin text of its swept values, by the sweep's names for them, which may be macros.
         goals: Its sweep's first, then that of `keep_best`.
-        changes: The step, key and earlier value of each training setting that was changed on the way.
+        changes: The step, key and earlier value of each training setting, data set or module that changed on the way.
         code: Tells runs apart whose git commit or own modules differ.
+        data: Describes the training data and each evaluation set.
+        is_verified: False if the run or one of its results was stored without an origin.
         last: The newest value of every metric.
         curves: Each metric over the steps. A per-class score has a curve only if it is a goal.
     """
@@ -69,6 +71,8 @@ class Run:
     last: dict[str, Point] = dataclasses.field(default_factory=dict)
     curves: dict[str, Curve] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+    data: dict[str, str] = dataclasses.field(default_factory=dict)
+    is_verified: bool = True
 
     def value(self, key: str) -> str | None:
         """Returns the gin text of a setting or swept macro, if the run has it."""

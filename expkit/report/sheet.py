@@ -16,12 +16,24 @@ def text(comparison: Comparison) -> str:
         for run in group.runs:
             about = {"run": run.name, "status": run.status, "step": run.step, "total_steps": run.total_steps}
             about |= {"group": place, "parent": parents.get(run.name), "notes": " ".join(run.notes)}
+            about["verified"] = "yes" if run.is_verified else "no"
             rows[run.name] = about | _values(comparison, run) | _means(run, spreads)
 
     used = dict.fromkeys(column for row in rows.values() for column in row)
     kinds = ("{}", "latest {}", "best {}", "best step {}", "mean {}", "deviation {}", "seeds {}")
     headline = [kind.format(metric) for metric in comparison.metrics for kind in kinds]
-    first = ["run", "status", "step", "total_steps", "group", *comparison.settings, *headline, "parent", "notes"]
+    first = [
+        "run",
+        "status",
+        "step",
+        "total_steps",
+        "group",
+        *comparison.settings,
+        *headline,
+        "parent",
+        "verified",
+        "notes",
+    ]
     header = [column for column in dict.fromkeys([*first, *used]) if column in used]
 
     cells = ([_cell(rows[run.name].get(column)) for column in header] for run in comparison.runs)

@@ -27,6 +27,8 @@ def show(comparison: Comparison) -> None:
         _print(f"More metrics: {_some(more)}.")
     if any(metric in run.last and not run.is_final(metric) for run in comparison.runs for metric in scores):
         _print(tables.LEGEND)
+    if unverified := comparison.unverified():
+        _print(unverified)
     for goal in filter(None, map(comparison.goals.get, scores)):
         _print(f"{goal.metric}: {directions.describe(goal)}.")
 

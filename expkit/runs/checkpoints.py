@@ -3,8 +3,9 @@
 import re
 from pathlib import Path
 
-from expkit.errors import UsageError
-from expkit.runs import atomic
+from expkit.config.settings import Settings
+from expkit.errors import RunError, UsageError
+from expkit.runs import atomic, best, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Results
 
@@ -26,15 +27,15 @@ def find(run: RunDirectory, choice: str) -> Path:
     if not re.fullmatch(r"latest|best|[0-9]+", choice):
         raise UsageError(f"A checkpoint is 'latest', 'best' or the number of a step, not {choice!r}.")
     have = steps(run)
-    best = best_step(run)
+    chosen = best_step(run)
     if choice == "best":
-        if best is None:
+        if chosen is None:
             raise UsageError(f"{run} has no best checkpoint. One is kept if @action.keep_best is among its actions.")
         return run.best / "checkpoint"
     if not have:
         raise UsageError(f"{run} has no checkpoint yet.")
     step = have[-1] if choice == "latest" else int(choice)
-    if step not in have and step != best:
+    if step not in have and step != chosen:
         raise UsageError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, have))}.")
     return path(run, step) if step in have else find(run, "best")
 
@@ -43,6 +44,15 @@ def step_of(folder: Path) -> int:
     """Returns the step of a checkpoint that `find` has returned."""
     name = re.fullmatch(r"ckpt-(\d+)", folder.name)
     return int(name[1]) if name else atomic.read_json(folder.parent / "best.json")["step"]
+
+
+def training_data(run: RunDirectory) -> Settings:
+    """Returns the training data of the newest checkpoint as inputs, or nothing if its manifest cannot be read."""
+    try:
+        data = atomic.read_json(path(run, steps(run)[-1]) / MANIFEST)["data"]
+        return origin.of_data(None, data["examples"], data["fingerprint"])
+    except (OSError, RunError, LookupError, TypeError):
+        return {}
 
 
 def best_step(run: RunDirectory) -> int | None:
@@ -60,6 +70,7 @@ def prune(run: RunDirectory, keep: int | None, keep_for_watchers: int) -> None:
         with _ledger(run).open("a") as ledger:
             ledger.write(f"{step}\n")
         atomic.remove(path(run, step))
+    best.prune_former(run, steps(run))
 
 
 def deleted(run: RunDirectory) -> set[int]:

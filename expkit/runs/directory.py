@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,11 +40,14 @@ class RunDirectory:
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.best = self.path / "best"
+        self.former_best = self.path / "former_best"
+        self.code = self.path / "code"
         self.evals = self.path / "evals"
         self.export = self.path / "export"
         self.saved_model = self.export / "saved_model"
         self.set_aside = self.path / "set_aside"
         self.internal = self.path / ".expkit"
+        self.incoming = self.internal / "incoming"  # A download from the mirror, until it has been checked.
         self.watchers = self.internal / "watchers"
 
     def __str__(self) -> str:
@@ -118,6 +122,7 @@ class RunDirectory:
             try:
                 yield
             finally:
+                shutil.rmtree(self.incoming, ignore_errors=True)
                 self.discard_if_unused()
 
     def has_trainer(self) -> bool:

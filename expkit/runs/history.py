@@ -1,15 +1,13 @@
-"""metrics.jsonl, and the setting aside of later files when training goes back to an earlier step."""
+"""metrics.jsonl: one line for each logged step."""
 
-import contextlib
 import json
 import os
-import shutil
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from expkit.runs import atomic, checkpoints
+from expkit import _moved
+from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
-from expkit.runs.results import Results
 
 
 def append(run: RunDirectory, step: int, numbers: dict[str, float]) -> None:
@@ -50,47 +48,10 @@ def _is_before(line: bytes, step: int) -> bool:
         return False
 
 
-def set_aside_after(run: RunDirectory, step: int) -> Path | None:
-    """Moves whatever stems from later steps into a new folder under set_aside/, and returns it if there was any."""
-    with contextlib.ExitStack() as stack:
-        evaluations = Results.all(run)
-        for results in evaluations:
-            stack.enter_context(results.lock())
-        newer = [checkpoints.path(run, saved) for saved in checkpoints.steps(run)[::-1] if saved > step]
-        later = [results.path(done) for results in evaluations for done in results.steps() if done > step]
-        later += [path for results in evaluations for path in _details_after(results, step)]
-        later += [run.best] if (checkpoints.best_step(run) or 0) > step else []
-        later += [run.export] if newer and run.export.exists() else []
-        if not (newer or later):
-            return None
-
-        folder = new_aside_folder(run, f"after-step-{step}")
-        for record in (run.metrics, run.config, run.operative_config):
-            if record.exists():
-                shutil.copy(record, folder)
-        # Checkpoints go last, so that after a kill in here no result is left without its checkpoint.
-        for path in later:
-            move_aside(run, path, folder)
-        for results in evaluations:
-            results.refresh_latest()
-        for path in newer:
-            move_aside(run, path, folder)
-        checkpoints.forget_deleted_after(run, step)
-        return folder
+def keep_only(run: RunDirectory, is_wanted: Callable[[str], bool]) -> None:
+    """Removes the other metrics from every line."""
+    rows = ({name: value for name, value in row.items() if is_wanted(name)} for row in read(run))
+    atomic.write_text(run.metrics, "".join(f"{json.dumps(row)}\n" for row in rows))
 
 
-def _details_after(results: Results, step: int) -> list[Path]:
-    return [results.details(done) for done in results.steps() if done > step and results.details(done).exists()]
-
-
-def new_aside_folder(run: RunDirectory, reason: str) -> Path:
-    numbers = [int(head) for path in run.set_aside.glob("*") if (head := path.name.partition("-")[0]).isdigit()]
-    folder = run.set_aside / f"{max(numbers, default=0) + 1}-{reason}"
-    folder.mkdir(parents=True)
-    return folder
-
-
-def move_aside(run: RunDirectory, path: Path, folder: Path) -> None:
-    target = folder / path.relative_to(run.path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    path.rename(target)
+_moved.keep_old_names(__name__)

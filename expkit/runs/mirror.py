@@ -1,156 +1,188 @@
-"""Keeps a copy of a run in a second place, and brings it back."""
+"""Keeps a copy of a run or sweep in a second place, and brings it back."""
 
-import contextlib
-import json
 import logging
-import posixpath
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, Self
 
-import fsspec
-
-from expkit.errors import ExpkitError, RunError, UsageError
-from expkit.runs import atomic, checkpoints, history
+from expkit.config.spec import Spec
+from expkit.errors import ExpkitError, UsageError
+from expkit.runs import atomic, checkpoints, origin, set_aside
 from expkit.runs.directory import RunDirectory
+from expkit.runs.mirrored_folder import MirroredFolder, stamp, visible_files
 from expkit.runs.record import Record
+from expkit.runs.sweep import SweepRecord
 
 log = logging.getLogger(__name__)
 
-# Object stores cannot rename a folder. So this file lists what is complete, and nothing that it lists is overwritten
-# by a file of another checkpoint or export.
-_INDEX = "mirror.json"
-_RETRIES = 3
 _LEDGER = ".expkit/deleted_checkpoints.txt"
 
 
-class Mirror:
-    """The copy of `run` in `<location>/<name of the run directory>`, where `location` is a folder or fsspec URL."""
+class _Configured(MirroredFolder):
+    @classmethod
+    def of(cls, spec: Spec, run: RunDirectory) -> Self | None:
+        """Returns the mirror that a config names, if it names one."""
+        location = spec.root.arguments["mirror"].value
+        return cls(location, run, origin.of_config(spec)) if location else None
 
-    def __init__(self, location: str | Path, run: RunDirectory) -> None:
-        self._run = run
-        self.url = f"{str(location).rstrip('/')}/{run.path.name}"
-        if isinstance(location, Path):
-            copy, original = (location / run.path.name).resolve(), run.path.resolve()
-            if copy.is_relative_to(original) or original.is_relative_to(copy):
-                raise UsageError(f"Experiment.mirror: the copy {copy} and the run {original} must lie apart.")
+
+class Mirror(_Configured):
+    """The copy of a run, without its set_aside/."""
+
+    _INDEX = "mirror.json"
+
+    def _record_file(self) -> Path:
+        return self._run.record
+
+    def _own_record(self) -> Record | None:
         try:
-            self._files, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise UsageError(f"Experiment.mirror: {error}. The extras s3 and gcs add those file systems.") from None
-        self._sent: dict[str, list[int]] = {}
-        self._index: dict[str, list[int]] = {}
+            return Record.read(self._run)
+        except (FileNotFoundError, ExpkitError):
+            return None
+
+    def _own_id(self) -> str | None:
+        record = self._own_record()
+        return record.id if record else None
+
+    def _paths(self) -> Iterator[Path]:
+        yield from (path for path in visible_files(self._run.path) if not path.is_relative_to(self._run.set_aside))
+        yield from self._run.path.glob(_LEDGER)
+
+    def record(self) -> Record | None:
+        """Returns the record of the copy, if there is one."""
+        return Record.parse(self._index["record"], self.url) if self._index["record"] else None
+
+    def is_ahead(self) -> bool:
+        """Whether the copy has training that the local directory has lost or missed."""
+        theirs, ours = self.record(), self._own_record()
+        if not (theirs and ours):
+            return bool(theirs)
+        if ours.id != theirs.id:
+            if ours.id not in self._index.get("replaces", ()):
+                raise UsageError(f"Experiment.mirror: {self.url} holds another run of the same name. Choose another.")
+            return True
+        attempts = list(map(_identity, ours.attempts))
+        if len(theirs.attempts) > len(attempts) or _identity(theirs.attempts[-1]) not in attempts:
+            return True
+        if later := ours.attempts[attempts.index(_identity(theirs.attempts[-1])) :][1:]:
+            shared = ours.attempts[-len(later) - 1]
+            has_seen_it_all = max(shared.get("last_step", later[0]["first_step"]), ours.step) >= theirs.step
+            return not has_seen_it_all or bool(theirs.step and not checkpoints.steps(self._run))
+        if theirs.step != ours.step:
+            return theirs.step > ours.step
+        newest = [name for name in self._index["files"] if name.startswith(f"checkpoints/ckpt-{theirs.step}/")]
+        has_lost_best = any(name.startswith("best/") for name in self._lost())
+        return (
+            not all(map(self._has_same_size, newest)) or has_lost_best or len(theirs.amendments) > len(ours.amendments)
+        )
 
     def pull(self) -> None:
-        """Fetches the copy if the run's own directory is gone or has missed later attempts."""
-        with self._reporting("read"):
-            if not self._files.exists(self._remote(_INDEX)):
-                return
-            index = json.loads(self._files.cat_file(self._remote(_INDEX)))
-            self._sent = self._index = index["files"]
-            theirs = Record.parse(index["record"], self.url)
-            ours = Record.read(self._run) if self._run.exists() else None
-            if ours and ours.id != theirs.id:
-                raise UsageError(f"Experiment.mirror: {self.url} holds another run of the same name. Choose another.")
-            if (
-                ours
-                and len(ours.attempts) >= len(theirs.attempts)
-                and (checkpoints.steps(self._run) or not theirs.step)
-            ):
-                return
-            log.warning("Fetching the run from its mirror %s, which is at step %d.", self.url, theirs.step)
-            self._fetch(theirs)
-
-    def _fetch(self, record: Record) -> None:
-        run = self._run
-        incoming = run.internal / "incoming"
-        shutil.rmtree(incoming, ignore_errors=True)
-        for name in self._index:
-            target = incoming / name
-            if not target.resolve().is_relative_to(incoming.resolve()):
-                raise RunError(f"{self.url}/{_INDEX} is damaged: it lists {name}.")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            self._files.get_file(self._remote(name), str(target))
-        if stale := [path for path in run.path.glob("[!.]*") if path != run.set_aside]:
-            folder = history.new_aside_folder(run, "older-than-mirror")
-            for path in sorted(stale, key=lambda path: path != run.record):
-                history.move_aside(run, path, folder)
-        for path in [*incoming.glob("[!.]*"), *incoming.glob(_LEDGER)]:
-            if path.name != run.record.name:
-                path.replace(run.path / path.relative_to(incoming))
-        shutil.rmtree(incoming, ignore_errors=True)
-        self._sent = self._index = {name: _stamp(run.path / name) for name in self._index if name != run.record.name}
-        record.write(run)  # Last: until it exists, the next start fetches again.
-
-    def push(self) -> None:
-        """Sends what has changed. A kill at any point leaves a copy that can be resumed."""
-        with self._reporting("written"):
-            for _ in range(_RETRIES):
-                with contextlib.suppress(FileNotFoundError):  # A watcher has just replaced a file.
-                    return self._push()
-            return self._push()
-
-    def _push(self) -> None:
-        record = atomic.read_json(self._run.record)
-        current = dict(self._list())
-        changed = [name for name, stamp in current.items() if self._sent.get(name) != stamp]
-        if replaced := {_unit(name) for name in changed if name in self._index} - {None}:
-            self._publish(record, {n: stamp for n, stamp in self._index.items() if _unit(n) not in replaced})
-        for name in changed:
-            self._send(name, self._run.path / name)
-        gone = set(self._sent) - set(current)
-        self._sent = current
-        self._publish(record, current)
-        for name in gone:
-            with contextlib.suppress(FileNotFoundError):
-                self._files.rm_file(self._remote(name))
-            with contextlib.suppress(OSError):
-                self._files.rmdir(posixpath.dirname(self._remote(name)))
-
-    def _list(self) -> Iterator[tuple[str, list[int]]]:
-        for path in sorted(self._run.path.rglob("*")):
-            name = path.relative_to(self._run.path).as_posix()
-            hidden = "/." in f"/{name}" and name != _LEDGER
-            if not hidden and not path.is_relative_to(self._run.set_aside) and path.is_file():
-                yield name, _stamp(path)
-
-    def _publish(self, record: object, files: dict[str, list[int]]) -> None:
-        local = self._run.internal / _INDEX
-        local.write_text(json.dumps({"record": record, "files": files}))
-        self._send(_INDEX, local)
-        self._index = files
-
-    def _send(self, name: str, path: Path) -> None:
-        target = self._remote(name)
-        if not getattr(self._files, "async_impl", False):
-            # An object store shows an upload only once it is whole; a file system needs a rename for that.
-            self._files.makedirs(posixpath.dirname(target), exist_ok=True)
-            draft = f"{target}.{uuid.uuid4().hex[:8]}.draft"
-            self._files.put_file(str(path), draft)
-            self._files.mv(draft, target)
+        """Fetches the copy if it is ahead, and otherwise the files that the local directory has lost."""
+        if self.is_ahead():
+            self.download()
+            self.install()
         else:
-            self._files.put_file(str(path), target)
+            self.restore_lost_files()
 
-    def _remote(self, name: str) -> str:
-        return f"{self._root}/{name}"
+    def download(self) -> RunDirectory:
+        """Fetches the copy into a hidden folder, where it can be checked before `install` changes anything."""
+        record, incoming = self.record(), RunDirectory(self._incoming)
+        assert record
+        log.warning("Fetching the run from its mirror %s, which is at step %d.", self.url, record.step)
+        self._download(self._index["files"])
+        record.write(incoming)
+        return incoming
 
-    @contextlib.contextmanager
-    def _reporting(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except ExpkitError:
-            raise
-        except Exception as error:  # Each file system has exceptions of its own.
-            raise RunError(f"The mirror {self.url} could not be {verb}: {type(error).__name__}: {error}") from error
+    def install(self) -> None:
+        """Puts the download in the place of the local run, which is set aside. Until run.json is there, it is ahead."""
+        run = self._run
+        if run.exists() or any(path.is_file() for path in run.checkpoints.rglob("*")):
+            set_aside.everything(run, "older-than-mirror", copied=[run.logs, run.code])
+        self._take_download()
+
+    def restore_lost_files(self) -> None:
+        """Fetches what has vanished locally, as in a purge of scratch storage, so that `push` does not delete it."""
+        theirs, ours = self.record(), self._own_record()
+        if not (theirs and ours and _identity(theirs.attempts[-1]) == _identity(ours.attempts[-1])):
+            return
+        # A checkpoint never changes within an attempt, so a new modification time is no reason to send it again.
+        for name in filter(self._has_same_size, self._index["files"]):
+            if name.startswith("checkpoints/"):
+                self._index["files"][name] = stamp(self._run.path / name)
+        pruned = tuple(f"checkpoints/ckpt-{step}/" for step in checkpoints.deleted(self._run))
+        lost = [name for name in self._lost() if not name.startswith(("former_best/", "export/", *pruned))]
+        cut_short = [
+            name
+            for name in self._index["files"]
+            if name.startswith("checkpoints/") and (self._run.path / name).exists() and not self._has_same_size(name)
+        ]
+        if lost or cut_short:
+            log.warning("Fetching %d lost file(s) from the mirror %s.", len(lost + cut_short), self.url)
+            self._download(lost + cut_short)
+            self._take_download()
+
+    def _lost(self) -> list[str]:
+        """Returns the files of the copy that are neither in the local run nor set aside there."""
+        folders = [self._run.path, *self._run.set_aside.glob("*-earlier-*"), *self._run.set_aside.glob("*-best-*")]
+        return [name for name in self._index["files"] if not any((folder / name).exists() for folder in folders)]
+
+    def _has_same_size(self, name: str) -> bool:
+        path = self._run.path / name
+        return path.is_file() and path.stat().st_size == self._index["files"][name][0]
 
 
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
+def _identity(attempt: dict[str, Any]) -> list[Any]:
+    return [attempt.get(key) for key in ("started", "host", "pid", "first_step")]
 
 
-def _unit(name: str) -> str | None:
-    """Names the folder that is only of use as a whole, if the file is in one."""
-    parts = name.split("/")
-    return {"best": "best", "checkpoints": "/".join(parts[:2]), "export": "/".join(parts[:2])}.get(parts[0])
+class SweepMirror(_Configured):
+    """The copy of a sweep's own files: its record, its trials' configs and a search's state. Each trial has its own."""
+
+    _INDEX = "sweep-mirror.json"
+
+    def _record_file(self) -> Path:
+        return self._run.sweep
+
+    def _own_id(self) -> None:
+        return None
+
+    def _paths(self) -> Iterator[Path]:
+        folder = self._run
+        yield from (path for path in (folder.sweep, folder.path / "search.db") if path.exists())
+        for part in (folder.path / "configs", folder.code):
+            yield from visible_files(part)
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The settings and code that the sweep had without its swept values, when it was last copied."""
+        return self._index.get("inputs", {})
+
+    def record_if_ahead(self) -> SweepRecord | None:
+        """Returns the record of the copy, if it has trials that the local directory lacks."""
+        if not self._index["record"]:
+            return None
+        theirs = SweepRecord.parse(self._index["record"], self.url)
+        ours = SweepRecord.read(self._run).trials if self._run.sweep.exists() else {}
+        return theirs if theirs.trials.keys() - ours.keys() else None
+
+    def pull(self) -> None:
+        """Fetches the sweep's own files if the copy is ahead, and then each trial whose copy is."""
+        folder = self._run
+        if self.record_if_ahead():
+            log.warning("Fetching the sweep from its mirror %s.", self.url)
+            self._download(self._index["files"])
+            atomic.write_json(self._incoming / folder.sweep.name, self._index["record"])
+            if folder.sweep.exists():
+                aside = set_aside.new_folder(folder, "older-than-mirror")
+                set_aside.copy(folder, [folder.sweep, folder.path / "search.db"], aside)
+            self._take_download()
+        for trial in self.trials():
+            if not trial._run.has_trainer() and trial.is_ahead():
+                with trial._run.training():
+                    trial.pull()
+
+    def trials(self) -> list[Mirror]:
+        """Returns the mirror of each trial that is on record, here or in the copy."""
+        names = {entry["name"] for entry in (self._index["record"] or {}).get("trials", ())}
+        names |= set(SweepRecord.read(self._run).trials) if self._run.sweep.exists() else set()
+        return [Mirror(self._location, RunDirectory(self._run.path / name)) for name in sorted(names)]

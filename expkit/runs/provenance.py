@@ -53,15 +53,21 @@ def hashes(modules: Sequence[Module]) -> dict[str, str]:
 
 def edits(run: RunDirectory, modules: Sequence[Module]) -> list[Change]:
     """Returns the user's modules that have been edited since the run was last trained, and warns of them."""
-    attempts = Record.read(run).attempts
-    trained = attempts[-1].get("modules", {}) if attempts else {}
-    edited = {name: digest for name, digest in hashes(modules).items() if trained.get(name, digest) != digest}
-    if edited:
+    record = Record.read(run)
+    if record.origin:
+        now = {f"code of {name}": file.digest for module in modules for name, file in module.files.items()}
+        trained = {key: setting["value"] for key, setting in record.origin["inputs"].items()}
+    else:  # Version 0.1.2 stored a hash of the bytes of each module that the config names.
+        now = {f"code of {name}": digest[:8] for name, digest in hashes(modules).items()}
+        stored = record.attempts[-1].get("modules", {}) if record.attempts else {}
+        trained = {f"code of {name}": digest[:8] for name, digest in stored.items()}
+    found = [Change(key, trained[key], new, Role.TRAINING) for key, new in now.items() if trained.get(key, new) != new]
+    if found:
         log.warning(
             "The code of %s has been edited since %s was trained, so its weights may no longer fit the model.",
-            *(", ".join(edited), run),
+            *(", ".join(change.key.removeprefix("code of ") for change in found), run),
         )
-    return [Change(f"code of {name}", trained[name][:8], digest[:8], Role.TRAINING) for name, digest in edited.items()]
+    return found
 
 
 def _version(package: str) -> str | None:

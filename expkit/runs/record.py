@@ -23,6 +23,8 @@ class Record:
         step: The step of the newest checkpoint.
         message: Why the run failed or stopped early.
         id: Tells this run from another of the same name.
+        origin: See `origin.Training`. Runs of version 0.1.2 have none.
+        amendments: The settings that were changed once the run was complete, none of which affects its weights.
     """
 
     format_version: int = FORMAT_VERSION
@@ -33,6 +35,8 @@ class Record:
     id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     attempts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     settings: Settings = dataclasses.field(default_factory=dict)
+    origin: dict[str, Any] | None = None
+    amendments: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     @classmethod
     def read(cls, run: RunDirectory) -> "Record":
@@ -53,6 +57,9 @@ class Record:
             self.attempts[-1]["status"] = "killed"
         self.attempts.append({"status": "running", "started": _now(), "first_step": step, **details})
         self.status, self.step, self.message = "running", step, None
+
+    def amend(self, changes: list[dict[str, Any]]) -> None:
+        self.amendments.append({"time": _now(), "step": self.step, "changes": changes})
 
     def end_attempt(self, status: Status, message: str | None = None) -> None:
         self.attempts[-1].update(status=status, ended=_now(), last_step=self.step, message=message)

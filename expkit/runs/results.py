@@ -2,15 +2,33 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 
+from expkit.config.settings import Settings
 from expkit.runs import atomic
 from expkit.runs.directory import MAIN, RunDirectory
 
 Result = dict[str, float]
+
+
+class Outcome(dict[str, float]):
+    """A result, with what a command says when it prints it.
+
+    Attributes:
+        results: Where it is stored.
+        doubts: Why it is not verified, if it is not.
+        export: Where the command wrote an export, if that is not the usual place.
+    """
+
+    def __init__(
+        self, result: Result, results: "Results | None" = None, doubts: Sequence[str] = (), export: Path | None = None
+    ) -> None:
+        super().__init__(result)
+        self.results, self.doubts, self.export = results, doubts, export
 
 
 class Results:
@@ -22,6 +40,7 @@ class Results:
         self.folder = run.path if name == MAIN else run.evals / name
         self.latest = self.folder / "result.json"
         self.missed = self.folder / "missed.json"
+        self.origins = self.folder / "origins"
 
     @classmethod
     def all(cls, run: RunDirectory) -> list["Results"]:
@@ -45,7 +64,13 @@ class Results:
     def read(self, step: int) -> Result:
         return {key: math.nan if value is None else value for key, value in atomic.read_json(self.path(step)).items()}
 
-    def write(self, step: int, scores: Mapping[str, float], files: Mapping[str, bytes]) -> Result:
+    def write(
+        self,
+        step: int,
+        scores: Mapping[str, float],
+        files: Mapping[str, bytes],
+        origin: Mapping[str, Any] | None = None,
+    ) -> Result:
         for name, content in files.items():
             path = self.details(step) / name
             atomic.recover(path.parent, path.name)
@@ -53,11 +78,37 @@ class Results:
                 draft.write_bytes(content)
         result = {"global_step": step, **scores}
         atomic.recover(self.folder, "result*.json")
+        if origin:
+            atomic.write_json(self.origins / self.path(step).name, {"result": atomic.json_numbers(result), **origin})
         # The marker goes last: a kill in between repeats the evaluation instead of leaving result.json behind.
         if step >= max(self.steps(), default=0):
             atomic.write_json(self.latest, atomic.json_numbers(result))
         atomic.write_json(self.path(step), atomic.json_numbers(result))
         return result
+
+    def origin(self, step: int) -> dict[str, Any] | None:
+        """Returns the `weights` and the `evaluation` behind a result, unless it was written or changed without them."""
+        path = self.origins / self.path(step).name
+        stored = atomic.read_json(path) if path.exists() else None
+        return stored if stored and stored["result"] == atomic.read_json(self.path(step)) else None
+
+    def evaluation(self) -> Settings | None:
+        """Returns the evaluation settings and data that all results in this folder share, if they are on record."""
+        path = self.origins / "evaluation.json"
+        return atomic.read_json(path) if path.exists() else None
+
+    def set_evaluation(self, inputs: Settings) -> None:
+        if inputs != self.evaluation():
+            atomic.write_json(self.origins / "evaluation.json", inputs)
+
+    def parts(self, step: int) -> list[Path]:
+        """Returns the files and folders of one result, the marker first."""
+        parts = (self.path(step), self.origins / self.path(step).name, self.details(step))
+        return [part for part in parts if part.exists()]
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.run.tensorboard / ("eval" if self.name == MAIN else f"eval-{self.name}")
 
     def refresh_latest(self) -> None:
         """Makes result.json agree with the results that are left."""

@@ -40,8 +40,11 @@ class SweepRecord:
 
     @classmethod
     def read(cls, folder: RunDirectory) -> "SweepRecord":
-        stored: dict[str, Any] = atomic.read_json(folder.sweep)
-        check_format(stored["format_version"], str(folder.sweep))
+        return cls.parse(atomic.read_json(folder.sweep), str(folder.sweep))
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any], where: str) -> "SweepRecord":
+        check_format(stored["format_version"], where)
         return cls(**{**stored, "trials": {entry["name"]: Entry(**entry) for entry in stored["trials"]}})
 
     def write(self, folder: RunDirectory) -> None:

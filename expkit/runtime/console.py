@@ -1,6 +1,7 @@
 """What a run shows: log lines, tables and progress, on a terminal or in a job's log."""
 
 import contextlib
+import errno
 import functools
 import logging
 import logging.handlers
@@ -9,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import rich.console
 import rich.progress
@@ -20,23 +21,42 @@ from expkit.runtime import signals
 log = logging.getLogger("expkit")
 
 
+class _Lenient:
+    """A stream that discards its output once nobody reads it, so that the run can still save its state.
+
+    Ctrl-C also ends a `tee`, and a closed terminal fails every write.
+    """
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
 class _Console(rich.console.Console):
-    def on_broken_pipe(self) -> None:
-        _discard(self.file)
+    @property
+    def file(self) -> Any:
+        return _Lenient(super().file)
 
-
-def _discard(stream: IO[str]) -> None:
-    """Redirects a closed pipe to nowhere. Ctrl-C also ends a `tee`, and the run must still save its state."""
-    with Path(os.devnull).open("w") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
+    @file.setter
+    def file(self, stream: IO[str]) -> None:
+        self._file = stream
 
 
 def show(text: str) -> None:
-    """Prints to the standard output, and ignores a closed pipe."""
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:
-        _discard(sys.stdout)
+    """Prints to the standard output, and ignores a closed pipe or terminal."""
+    _Lenient(sys.stdout).write(f"{text}\n")
 
 
 # Without markup, since paths and names come from users; without wrapping, so that they can be copied.

@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGUSR1, SIGUSR2 and Ctrl-C into a request to stop, which is honoured between blocks of steps."""
+"""Turns SIGTERM, SIGHUP, SIGUSR1, SIGUSR2 and Ctrl-C into a request to stop between two blocks of steps."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from types import FrameType
 
 from expkit.errors import Preempted
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 ABORTED = 128 + signal.SIGINT
 
 _received: list[signal.Signals] = []
@@ -39,7 +39,9 @@ def deferred() -> Iterator[None]:
             raise KeyboardInterrupt
         _received.append(signal.Signals(number))
 
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    handled = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    previous = {number: signal.signal(number, note) for number in handled}
     try:
         yield
     finally:
@@ -82,7 +84,7 @@ def leave_on_second_interrupt() -> None:
     signal.set_wakeup_fd(announcer.detach())
 
     def tell(text: bytes) -> None:
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             os.write(2, text)
 
     def listen() -> None:

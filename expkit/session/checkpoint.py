@@ -20,6 +20,7 @@ from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
 from expkit.runs import atomic, record
 from expkit.runs.checkpoints import MANIFEST
+from expkit.runs.origin import Training, of_data
 from expkit.runtime import startup
 from expkit.session.build_facts import Memory
 
@@ -43,6 +44,7 @@ class Checkpoint:
         state: What the loop and its actions remember, as JSON values.
         tensors: For each group of variables, such as `model`, their paths and values in order.
         memory: What the task has asked to be `remembered`.
+        origin: What produced the weights, as `origin.Training` describes. Version 0.1.2 did not store it.
     """
 
     step: int
@@ -50,6 +52,7 @@ class Checkpoint:
     state: dict[str, Any]
     tensors: dict[str, list[tuple[str, Any]]]
     memory: Memory
+    origin: dict[str, Any] | None = None
 
     @classmethod
     def capture(
@@ -77,6 +80,7 @@ class Checkpoint:
             "data": data_to_json(self.data),
             "state": self.state,
             "memory": self.memory,
+            "origin": self.origin,
             "variables": entries,
         }
         with atomic.staged(folder) as draft, tf.device("CPU"):
@@ -109,7 +113,14 @@ class Checkpoint:
             raise RunError(f"{folder} could not be read: {_reason(error)}") from None
         except (FileNotFoundError, ValueError, KeyError, TypeError, tf.errors.OpError) as error:
             raise Damaged(f"The checkpoint {folder} is damaged: {_reason(error)}") from None
-        return cls(manifest["step"], data_from_json(manifest["data"]), manifest["state"], tensors, manifest["memory"])
+        data = data_from_json(manifest["data"])
+        return cls(manifest["step"], data, manifest["state"], tensors, manifest["memory"], manifest.get("origin"))
+
+    def training(self, run_record: record.Record) -> Training:
+        """Returns what produced these weights, given the record of their run."""
+        training = Training.of_weights(self.origin, run_record, self.step)
+        seen = of_data(None, self.data.examples, self.data.fingerprint)
+        return dataclasses.replace(training, inputs=training.inputs | seen)
 
     def restore_weights(self, model: keras.Model, averaged: bool) -> None:
         """Restores the model alone: to its moving average, if that is wanted and the checkpoint has one."""

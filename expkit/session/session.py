@@ -1,28 +1,34 @@
 """An experiment's parts, built from its config."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from expkit.config.settings import Settings
 from expkit.config.spec import Spec
 from expkit.data import DataInfo, Source
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
-from expkit.export.saved_model import Exporter
+from expkit.export.saved_model import Exporter, Stamp
 from expkit.optimizers.budget import Budget
+from expkit.runs import configs, origin
+from expkit.runs.origin import Training
+from expkit.runs.record import Record
 from expkit.runtime import internals, machine, patches, precision, startup, strategies
 from expkit.runtime.workers import Workers
 from expkit.session import building, distribution
 from expkit.session.build_facts import Memory
 from expkit.session.building import expect
 from expkit.session.checkpoint import Checkpoint, Variables
+from expkit.session.sources import Sources
 from expkit.task import Task
 
 log = logging.getLogger(__name__)
@@ -36,6 +42,9 @@ class Session:
         data: A checkpoint's description of the training set, which saves opening it.
         trains: Join the other workers, if there are any. Every other mode works alone.
         on_cpu: Ignore the strategy, whose hardware need not be present.
+
+    Attributes:
+        origin: What produces the weights of the steps that this session trains. The trainer sets it.
     """
 
     def __init__(
@@ -65,14 +74,13 @@ class Session:
         patches.apply_to_tensorflow(self.experiment.patches)
         self.memory = memory or {}
         self._data = data
+        self.sources = Sources(self.experiment)
+        self.origin: Training | None = None
+        self._restored: tuple[int, Training] | None = None
 
-    @functools.cached_property
+    @property
     def train_source(self) -> Source:
-        keras.utils.set_random_seed(self.experiment.seed)
-        source = expect(self.experiment.train_data, Source)
-        if not source.info.examples:
-            raise UsageError(f"{self.experiment.train_data!r} has no examples.")
-        return source
+        return self.sources.training
 
     @property
     def data(self) -> DataInfo:
@@ -81,7 +89,7 @@ class Session:
     @functools.cached_property
     def eval_sources(self) -> dict[str, Source]:
         sources = {}
-        for name, source in self._open_eval_sets():
+        for name, source, _ in self.sources.evaluation:
             if name in sources:
                 raise UsageError(f"Experiment.eval_data has two sets named '{name}'.")
             if name == "train" or not re.fullmatch(r"\w[\w.+-]*", name):
@@ -139,10 +147,23 @@ class Session:
 
     @functools.cached_property
     def exporter(self) -> Exporter:
-        trained = self.model
-        return Exporter(
-            *self._build("float32", contextlib.nullcontext), trained, self.data, self.spec.text(defaults=True)
-        )
+        trained, config = self.model, configs.text(self.spec, defaults=True)
+        return Exporter(*self._build("float32", contextlib.nullcontext), trained, self.data, config, self._stamp)
+
+    def _stamp(self, step: int) -> Stamp | None:
+        """An export names the config that trained its weights, and lists how its own model departs from that."""
+        if not (weights := self.origin_of(step)):
+            return None
+        changes = origin.differences(weights.inputs, origin.for_training(self.config_inputs))
+        model = self.spec.keys_behind(*origin.MODEL_PARAMETERS)
+        overrides = [str(change) for change in changes if change.key in model or origin.is_code(change.key)]
+        config = weights.config if changes and weights.config else configs.text(self.spec, defaults=True)
+        if notes := overrides if weights.config else list(map(str, changes)):
+            heading = "This config trained the weights, and the export was built with these changes:"
+            if not weights.config:  # Version 0.1.2 kept only a run's latest config.
+                heading = "This config has these changes from the one that trained the weights:"
+            config = "".join(f"# {line}\n" for line in (heading, *(f"  {note}" for note in notes))) + config
+        return Stamp(config, {"weights": weights.as_json(), "overrides": overrides})
 
     def _build(
         self, policy: str, scope: Callable[[], contextlib.AbstractContextManager[Any]]
@@ -153,17 +174,53 @@ class Session:
             return building.build(self.experiment, data, self.memory)
 
     def capture(self, step: int, state: dict[str, Any], variables: Variables) -> Checkpoint:
-        return Checkpoint.capture(step, self.data, state, variables, self.memory)
+        weights = self.origin_of(step)
+        checkpoint = Checkpoint.capture(step, self.data, state, variables, self.memory)
+        return dataclasses.replace(checkpoint, origin=weights.as_json(with_config=True) if weights else None)
 
     @classmethod
-    def restored(cls, spec: Spec, checkpoint: Checkpoint, on_cpu: bool = False) -> "Session":
+    def restored(
+        cls, spec: Spec, checkpoint: Checkpoint, on_cpu: bool = False, record: Record | None = None
+    ) -> "Session":
         """Returns a session whose model has the checkpoint's weights. It never opens the training set."""
-        session = cls(spec, checkpoint.memory, checkpoint.data, on_cpu=on_cpu)
-        session.restore(checkpoint)
+        session = cls(spec, on_cpu=on_cpu)
+        session.restore(checkpoint, record)
         return session
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, record: Record | None = None) -> None:
+        """Gives the model the checkpoint's weights. With the `record` of their run, it also knows their origin."""
+        if "_built" not in vars(self):
+            self.memory, self._data = checkpoint.memory, checkpoint.data
         checkpoint.restore_weights(self.model, averaged=self.experiment.ema_decay is not None)
+        if record:
+            self.continue_from(checkpoint.step, checkpoint.training(record))
+
+    def continue_from(self, step: int, weights: Training) -> None:
+        """Notes that the weights of `step` were not trained by this session."""
+        self._restored = step, weights
+
+    def origin_of(self, step: int) -> Training | None:
+        return self._restored[1] if self._restored and self._restored[0] == step else self.origin
+
+    @functools.cached_property
+    def config_inputs(self) -> Settings:
+        """The settings and the code."""
+        return origin.of_config(self.spec)
+
+    @property
+    def inputs(self) -> Settings:
+        """The settings, the code and all of the data, which it opens."""
+        return self.evaluation_inputs | self.sources.training_inputs
+
+    @property
+    def evaluation_inputs(self) -> Settings:
+        """`inputs` without the training data."""
+        return self.config_inputs | self.sources.evaluation_inputs
+
+    @functools.cached_property
+    def score_inputs(self) -> Settings:
+        """Those of them that decide the scores of given weights."""
+        return origin.for_scores(self.evaluation_inputs, self.spec)
 
     def distribute(self, batches: distribution.Batches) -> Iterable[Any]:
         return distribution.distribute(self.strategy, batches)
@@ -180,16 +237,6 @@ class Session:
             "threads": pool or machine.cores(),
             "onednn": "1" if internals.uses_onednn() else "0",
         }
-
-    def _open_eval_sets(self) -> Iterator[tuple[str, Source]]:
-        """A factory may return several sets by name, of which '' takes the name that it was bound under."""
-        for name, factory in sorted((self.experiment.eval_data or {}).items()):
-            keras.utils.set_random_seed(self.experiment.seed)
-            made = factory()
-            for own_name, source in (made if isinstance(made, Mapping) else {"": made}).items():
-                if not isinstance(source, Source) or not source.info.examples:
-                    raise UsageError(f"{factory!r} must return a Source with at least one example.")
-                yield own_name or name, source
 
 
 def _abridge(names: tuple[str, ...]) -> str:

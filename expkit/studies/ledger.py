@@ -12,18 +12,20 @@ from typing import TYPE_CHECKING
 from tensorboard.plugins.hparams import summary_v2 as hparams
 
 from expkit.config import syntax
+from expkit.config.settings import Settings
 from expkit.errors import RunError, UsageError
 from expkit.launch.job import Job
-from expkit.runs import atomic, provenance
+from expkit.runs import atomic, configs, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
+from expkit.runs.mirror import SweepMirror
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.runs.sweep import Entry, SweepRecord
 from expkit.runtime import console
 from expkit.studies import pool
 from expkit.studies.trials import Trial
-from expkit.training import resume
+from expkit.training import restarting, resume
 
 if TYPE_CHECKING:
     from expkit.commands.request import Request
@@ -32,11 +34,22 @@ log = logging.getLogger(__name__)
 
 
 class Ledger:
-    """The trials of the sweep in `folder`, as one request works on them."""
+    """The trials of the sweep in `folder`, as one request works on them. The directory changes only from `begin` on.
 
-    def __init__(self, request: Request, folder: RunDirectory) -> None:
-        self.request, self.folder = request, folder
-        self.record = SweepRecord.read(folder) if folder.sweep.exists() else SweepRecord()
+    Attributes:
+        results: What the trials that this request has run returned, by name.
+        doubts: Why the results of finished trials are not verified.
+    """
+
+    def __init__(self, request: Request, folder: RunDirectory, mirror: SweepMirror | None = None) -> None:
+        self.request, self.folder, self.mirror = request, folder, mirror
+        self.results: dict[str, Result] = {}
+        self.doubts: list[str] = []
+        self.record = SweepRecord()
+        if not request.restart:
+            own = SweepRecord.read(folder) if folder.sweep.exists() else SweepRecord()
+            self.record = (mirror and mirror.record_if_ahead()) or own
+            self.record.trials = own.trials | self.record.trials
         self._by_identity = {entry.identity: entry.name for entry in self.record.trials.values()}
         self._failures: dict[str, str] = {}
 
@@ -47,13 +60,23 @@ class Ledger:
         """Returns the trial under the name with which it has run before, if it has."""
         return dataclasses.replace(trial, name=self._by_identity.get(trial.identity, trial.name))
 
-    def is_finished(self, trial: Trial) -> bool:
-        """Raises if the trial has been trained with other settings, unless that is allowed."""
-        return resume.is_finished(self.run(trial.name), trial.spec, self.request)
+    def is_finished(self, trial: Trial, data: Settings | None = None) -> bool:
+        """Raises if the trial has been trained with other settings, code or `data`, unless that is allowed."""
+        return resume.is_finished(self.run(trial.name), trial.spec, self.request, data)
+
+    def begin(self) -> None:
+        """Sets the sweep aside if it is to restart, or else fetches what its mirror has and it lacks."""
+        if self.request.restart:
+            if busy := [path for path in self.folder.path.glob("*/") if RunDirectory(path).has_trainer()]:
+                raise UsageError(f"A trainer is running in {busy[0]}. Stop it before you restart the sweep.")
+            restarting.set_run_aside(self.folder, *([*self.mirror.trials(), self.mirror] if self.mirror else ()))
+        elif self.mirror:
+            self.mirror.pull()
 
     def enter(self, trial: Trial) -> Job:
         """Freezes a trial's config and returns its job. The entry is written by the next `save`."""
-        text = trial.spec.text(defaults=False)
+        configs.keep_code(trial.spec, self.folder)
+        text = configs.text(trial.spec, defaults=False)
         # Named by content, so that a queued job keeps its own when the sweep is launched again.
         config = Path("configs", f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.gin")
         if not (path := self.folder.path / config).exists() or path.read_text("utf-8") != text:
@@ -72,6 +95,8 @@ class Ledger:
 
     def save(self) -> None:
         self.record.write(self.folder)
+        if self.mirror:
+            self.mirror.push()
 
     def describe_for_tensorboard(self, trial: Trial) -> None:
         """Lets the HParams view show the trial, with the metrics that it finds in the folders below."""
@@ -99,11 +124,12 @@ class Ledger:
 
     def conclude(self, names: list[str]) -> Result:
         """Prints a line for each trial, and returns their results as `<trial>/<key>`. Raises if any has failed."""
-        results = {name: self.latest_result(name) for name in names}
+        results = {name: self._result(name) for name in names}
         lines = {
             name: f"{self._status(name)}  {console.inline(self._shown(result))}" for name, result in results.items()
         }
-        console.show(f"\nTrials\n{console.columns(lines)}\n\nCompare them with: {self._report_command()}")
+        doubts = "".join(f"\n  Not verified: {doubt}" for doubt in dict.fromkeys(self.doubts))
+        console.show(f"\nTrials\n{console.columns(lines)}{doubts}\n\nCompare them with: {self._report_command()}")
         if self._failures:
             listed = "".join(f"\n  {name}: {why}" for name, why in self._failures.items())
             raise RunError(f"{len(self._failures)} of {len(names)} trials failed:{listed}")
@@ -115,8 +141,21 @@ class Ledger:
         return {f"{name}/{key}": value for name, result in results.items() for key, value in result.items()}
 
     def latest_result(self, name: str) -> Result:
-        results = Results(self.run(name))
-        return results.read(steps[-1]) if (steps := results.steps()) else {}
+        """Returns the stored result of the trial's latest checkpoint, if it has one."""
+        run = self.run(name)
+        return origin.result_of(Results(run), Record.read(run)) if run.exists() else {}
+
+    def _result(self, name: str) -> Result:
+        """A trial that has just been evaluated may have had overrides, or another checkpoint."""
+        run, returned = self.run(name), self.results.get(name, {})
+        if name in self._failures or not run.exists():
+            return {}
+        is_scored = any("/" in key for key in returned)
+        if is_scored and self.request.mode in ("eval", "continuous_eval"):
+            return returned
+        record = Record.read(run)
+        self.doubts += origin.doubts(Results(run), record.step, record)
+        return origin.result_of(Results(run), record)
 
     def score(self, numbers: Result) -> Result:
         """Returns the sweep's metric among `numbers`, if it is there. Its name may leave out the main set."""

@@ -7,11 +7,11 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-from expkit.config import settings
+from expkit.config.settings import Settings
 from expkit.config.statements import render
 from expkit.errors import UsageError
 from expkit.parameters import Role
-from expkit.runs import history
+from expkit.runs import history, origin
 from expkit.runtime import process_state
 from expkit.studies import pool
 from expkit.studies.ledger import Ledger
@@ -68,14 +68,22 @@ class Space:
 
 
 class Search:
-    """Asks Optuna for trials until the budget is spent. Its state is search.db in the sweep's directory."""
+    """Asks Optuna for trials until the budget is spent. Its state is search.db in the sweep's directory.
 
-    def __init__(self, expander: Expander, space: Space, ledger: Ledger) -> None:
+    Args:
+        data: The inputs of a trial's data.
+    """
+
+    def __init__(self, expander: Expander, space: Space, ledger: Ledger, data: Settings | None = None) -> None:
         self._expander, self._space, self._ledger = expander, space, ledger
         self._sweep = expander.plan.sweep
         self._optuna = optuna = space.optuna
         process_state.on_exit(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
+        inputs = origin.of_config(expander.base()) | (data or {})
+        if ledger.mirror and ledger.mirror.record_if_ahead() and not ledger.request.restart:  # Before it is fetched.
+            self._compare(ledger.mirror.inputs, inputs, len(ledger.record.trials))
+        ledger.begin()
         self._study = optuna.create_study(
             storage=f"sqlite:///file:{urllib.parse.quote(urllib.parse.quote(str(ledger.folder.path)))}/search.db?uri=true",
             study_name="sweep",
@@ -87,13 +95,20 @@ class Search:
         if self._study.user_attrs.setdefault("goal", goal) != goal:
             raise UsageError("This search was begun with another sweep.metric or direction. Choose a new --run_dir.")
         self._study.set_user_attr("goal", goal)
-        base = expander.base().settings
-        # Scores from other settings would mislead the sampler and the pruner.
-        changes = settings.changes(self._study.user_attrs.get("settings", base), base, Role.EVALUATION)
-        resume.require_consent(ledger.folder, changes, ledger.request.allow_changes)
-        self._study.set_user_attr("settings", base)
+        ended = sum(trial.state.is_finished() for trial in self._study.trials)
+        self._compare(self._study.user_attrs.get("settings", inputs), inputs, ended)
+        self._study.set_user_attr("settings", inputs)
+        ledger.save()
         self._open: dict[str, Any] = {}
         self._reported: dict[str, int] = {}
+
+    def _compare(self, before: Settings, now: Settings, ended: int) -> None:
+        """Scores from other settings, data or code would mislead the sampler and the pruner."""
+        changes = [change for change in origin.differences(before, now) if change.role >= Role.EVALUATION]
+        if changes and ended >= self._sweep.trials:
+            raise resume.no_steps_left(self._ledger.folder, changes)
+        asked = [change for change in changes if not origin.is_code(change.key)]
+        resume.require_consent(self._ledger.folder, asked, self._ledger.request.allow_changes)
 
     def run(self, jobs: int) -> None:
         states = self._optuna.trial.TrialState
@@ -108,6 +123,7 @@ class Search:
                     self._start(interrupted.pop(0) if interrupted else self._ask(), slots)
                 for trial in slots.poll():
                     self._finish(trial)
+                    self._ledger.save()  # A mirror gets the search's state with it.
                 for trial in slots.running:
                     if self._report(trial) and self._open[trial.run.path.name].should_prune():
                         self._ledger.record.trials[trial.run.path.name].outcome = "pruned"
@@ -161,7 +177,7 @@ class Search:
         if not trial.child.code:
             entry.outcome = None  # It may have finished before it could be pruned.
         ledger.note_end(trial)
-        ledger.save()
+        ledger.record.write(ledger.folder)
         if trial.child.code:
             self._study.tell(self._open[name], state=states.PRUNED if entry.outcome == "pruned" else states.FAIL)
             return

@@ -1,6 +1,5 @@
 """What a worker other than the chief does: the same steps and evaluations, and no writing."""
 
-import contextlib
 from typing import Any
 
 from expkit.errors import UsageError
@@ -9,18 +8,9 @@ from expkit.runs.directory import RunDirectory
 from expkit.session.checkpoint import Checkpoint
 from expkit.session.session import Session
 from expkit.training.loop import Loop
+from expkit.training.reporter import Silent
 
 FRESH, FINISHED = -1, -2
-
-
-class _Silent:
-    """Stands in for the chief's reporter and saver."""
-
-    def block(self, *_: Any) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def __getattr__(self, _: str) -> Any:
-        return lambda *_: None
 
 
 def follow(session: Session, run: RunDirectory, will_evaluate: bool) -> None:
@@ -34,7 +24,7 @@ def follow(session: Session, run: RunDirectory, will_evaluate: bool) -> None:
     session.memory = checkpoint.memory if checkpoint else {}
     loop = Loop(session, checkpoint)
     loop.rehearse(will_evaluate)
-    silent: Any = _Silent()
+    silent: Any = Silent()
     loop.train(silent, silent, loop.control(run, silent), session.budget.total_steps)
     if will_evaluate and session.eval_sources and session.workers.from_chief(False)[0]:
         loop.evaluator.run()

@@ -2,19 +2,24 @@
 
 import contextlib
 import json
+import math
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from expkit import actions
+from expkit.config.factory import Factory
 from expkit.errors import Preempted, UsageError
 from expkit.evaluation.evaluator import Evaluation, Evaluator
+from expkit.parameters import Role
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
+from expkit.runtime import console
 from expkit.session.checkpoint import Checkpoint, Variables
 from expkit.session.checks import check_before_training
 from expkit.session.session import Session
 from expkit.training.cadence import Cadence
-from expkit.training.reporter import Reporter
+from expkit.training.reporter import Reporter, Silent
 from expkit.training.saver import Saver
 from expkit.training.stepper import Stepper
 from expkit.training.update import Update
@@ -49,8 +54,8 @@ class Loop:
             action.state.update(_copy(self.state["actions"].get(name, {}), name))
         self.stepper = Stepper(session, self.update, self.step)
 
-    def control(self, run: RunDirectory, events: Events) -> actions.Control:
-        return actions.Control(run, self.session, events, self.step, self.state["rate_scale"])
+    def control(self, run: RunDirectory, events: Events | Silent) -> actions.Control:
+        return actions.Control(run, self.session, cast(Events, events), self.step, self.state["rate_scale"])
 
     def train(self, reporter: Reporter, saver: Saver, control: actions.Control, last_step: int) -> None:
         """Returns at `last_step` or when an action stops it, or raises Preempted; in each case with that step saved.
@@ -93,7 +98,7 @@ class Loop:
             scores, files = self.evaluation or Evaluation({}, {})
             reporter.step(self.step, self.state["logs"], scores, files)
             if self.session.workers.is_chief:
-                control.step = self.step
+                control.step, control.saved_step = self.step, self._saved_step or 0
                 actions.call(self.actions, self.state["logs"] | scores, control)
 
     def _state(self, logs: dict[str, float], rate_scale: float) -> dict[str, Any]:
@@ -105,6 +110,19 @@ class Loop:
             saver.save(self.session.capture(self.step, self.state, self.variables))
             self._saved_step = self.step
             self.cadence.note_save()
+
+    def would_stop(self, logged: dict[str, Any], run: RunDirectory, skipped: Sequence[actions.Action]) -> bool:
+        """Whether a steering action would end training at once, given the `logged` results of the present step."""
+        results = {name: math.nan if value is None else value for name, value in logged.items() if name != "step"}
+        control, trial = self.control(run, Silent()), actions.build(self.session)
+        for factory in self.session.experiment.actions:
+            name = repr(factory)
+            if cast(Factory, factory).component.role is Role.TRAINING and self.actions[name] not in skipped:
+                trial[name].metric = self.actions[name].metric
+                trial[name].state.update(_copy(self.actions[name].state, name))
+                with console.muted():
+                    actions.call({name: trial[name]}, results, control)
+        return control.stop_reason is not None
 
     def rehearse(self, will_evaluate: bool) -> None:
         """Raises now the errors that would otherwise come in the middle of training."""

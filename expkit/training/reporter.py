@@ -7,6 +7,7 @@ import logging
 import shutil
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -102,3 +103,13 @@ class Reporter(contextlib.ExitStack):
         for variable, gradient in zip(self._session.model.trainable_variables, self._stepper.gradients, strict=False):
             self.events.histogram(step, f"weights/{variable.path}", variable.numpy())
             self.events.histogram(step, f"gradients/{variable.path}", gradient.numpy())
+
+
+class Silent:
+    """Stands in for a reporter, a saver or an event file where nothing may be written."""
+
+    def block(self, *_: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def __getattr__(self, _: str) -> Any:
+        return lambda *_: None

@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import tensorflow as tf
+
 from expkit.config import settings
-from expkit.config.settings import Change
+from expkit.config.settings import Change, Settings
 from expkit.config.spec import Spec
 from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
 from expkit.parameters import Role
-from expkit.runs import checkpoints, history
+from expkit.runs import checkpoints, origin, set_aside
 from expkit.runs.directory import RunDirectory
+from expkit.runs.mirror import Mirror
+from expkit.runs.origin import Training
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.session.checkpoint import Checkpoint, Damaged
+from expkit.session.session import Session
 
 if TYPE_CHECKING:
     from expkit.commands.request import Request
 
 log = logging.getLogger(__name__)
 
-_REVIEW_CADENCE = ("Experiment.eval_every", "Experiment.log_every")
+_LENGTH = tuple(f"Experiment.{name}" for name in ("train_steps", "train_epochs", "steps_per_epoch", "batch_size"))
+_NOTABLE_JUMP = 1.1
 
 
 def read_checkpoint(run: RunDirectory, record: Record, choice: str | None) -> tuple[Checkpoint | None, list[Path]]:
@@ -45,32 +53,75 @@ def read_checkpoint(run: RunDirectory, record: Record, choice: str | None) -> tu
     if damaged or record.step:
         raise RunError(
             f"{run} had reached step {record.step}, but has no sound checkpoint. Nothing was changed. Restore "
-            f"{run.checkpoints} from a copy, or start again in another --run_dir."
+            f"{run.checkpoints} from a copy, or start again with --restart."
         )
     return None, []
 
 
 def weighty_changes(record: Record, spec: Spec) -> list[Change]:
-    """Returns the changes that would alter the weights."""
-    # Once an action steers training by scores, how and when they are measured decides the weights too.
-    steered = any(action.component.role is Role.TRAINING for action in spec.root.arguments["actions"].value)
-    return [
-        change
-        for change in settings.changes(record.settings, spec.settings)
-        if change.role is Role.TRAINING
-        or (steered and (change.role is Role.EVALUATION or change.key.startswith(_REVIEW_CADENCE)))
-    ]
+    """Returns the changes to the settings that would alter the weights."""
+    return origin.differences(origin.for_training(record.settings), origin.for_training(spec.settings))
 
 
-def is_finished(run: RunDirectory, spec: Spec, request: Request) -> bool:
-    """Whether `request` would find nothing to do. Raises if it would be refused for changed settings."""
-    if not checkpoints.steps(run):
+def accepted_changes(
+    run: RunDirectory,
+    record: Record,
+    weights: Training,
+    inputs: Settings,
+    has_steps_left: bool,
+    allowed: bool,
+    advice: str = "",
+) -> list[Change]:
+    """Returns how `inputs` differ from what produced `weights`, and raises unless training may go on with them.
+
+    Edited code needs no consent while steps are left, since that is how a crashed run is repaired.
+    """
+    wanted = origin.for_training(inputs)
+    changes = origin.differences(weights.inputs, wanted)
+    if changes and not has_steps_left:
+        raise no_steps_left(run, changes)
+    if changes or record.status != "completed":
+        # The latest attempt may have had consent for some, and a record of version 0.1.2 does not know its data.
+        agreed = {key: setting for key, setting in weights.inputs.items() if origin.is_data(key) and not record.origin}
+        asked = origin.differences(agreed | Training.of_run(record).inputs, wanted)
+        require_consent(run, [change for change in asked if not origin.is_code(change.key)], allowed, advice)
+    return changes
+
+
+def is_finished(run: RunDirectory, spec: Spec, request: Request, data: Settings | None = None) -> bool:
+    """Whether `request` would find nothing to do. Raises if it is sure to be refused. It builds and fetches nothing.
+
+    Args:
+        data: The inputs of the experiment's data, as far as they are known.
+    """
+    if request.restart:
         return False
-    record = Record.read(run)
-    require_consent(run, weighty_changes(record, spec), request.allow_changes)
-    unchanged = not request.checkpoint and not settings.changes(record.settings, spec.settings, Role.EVALUATION)
-    wants_result = request.mode == "train_then_eval" and bool(spec.root.arguments["eval_data"].value)
-    return unchanged and record.status == "completed" and (not wants_result or record.step in Results(run).steps())
+    mirror = Mirror.of(spec, run)
+    copy = mirror.record() if mirror and mirror.is_ahead() else None
+    if not (copy or (run.exists() and checkpoints.steps(run))):
+        return False
+    record, inputs = copy or Record.read(run), origin.of_config(spec) | (data or {})
+    weights = Training.of_run(record).at(record.step)
+    if not (copy or record.origin):
+        weights = dataclasses.replace(weights, inputs=weights.inputs | checkpoints.training_data(run))
+    # The length in epochs is left to the trainer, which knows the number of examples and of replicas.
+    keys = [change.key for change in origin.differences(weights.inputs, origin.for_training(inputs))]
+    total = spec.root.arguments["train_steps"].value
+    if total is None and not any(key.startswith(_LENGTH) or origin.is_data(key) for key in keys):
+        total = record.total_steps
+    has_steps_left = bool(request.checkpoint) or total is None or record.step < total
+    if copy and not record.step:
+        return False
+    changes = accepted_changes(run, record, weights, inputs, has_steps_left, request.allow_changes)
+    if copy or changes or request.checkpoint or record.status != "completed":
+        return False
+    results, evaluation = Results(run), origin.for_evaluation(inputs)
+    on_record = set_aside.evaluation_on_record(results, record) or {}
+    if settings.changes(record.settings, spec.settings) or origin.differences(on_record, evaluation):
+        return False
+    has_data = any(map(origin.is_data, results.evaluation() or [origin.TRAINING_DATA]))
+    wants_result = request.mode == "train_then_eval" and bool(spec.root.arguments["eval_data"].value) and has_data
+    return not wants_result or bool(origin.result_of(results, record))
 
 
 def data_changes(old: DataInfo, new: DataInfo) -> list[Change]:
@@ -87,24 +138,59 @@ def hardware_changes(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
     ]
 
 
-def require_consent(run: RunDirectory, changes: list[Change], allowed: bool) -> None:
+def require_consent(run: RunDirectory, changes: list[Change], allowed: bool, advice: str = "") -> None:
     if changes and not allowed:
         raise UsageError(
-            f"{run} was trained with other settings:\n"
-            + "".join(f"  {change}\n" for change in changes)
-            + "Add --allow_changes to resume with the new ones, or choose another --run_dir."
+            _listed(run, changes)
+            + "Add --allow_changes to resume with the new ones, add --restart to set the run aside and train from the "
+            f"start, or choose another --run_dir.{advice}"
         )
+
+
+def no_steps_left(run: RunDirectory, changes: Sequence[Change]) -> UsageError:
+    return UsageError(
+        _listed(run, changes)
+        + "No step is left to train, so even with --allow_changes its results would not be those of the new ones. Add "
+        "--restart to set the run aside and train from the start, or choose another --run_dir."
+    )
+
+
+def _listed(run: RunDirectory, changes: Sequence[Change]) -> str:
+    return f"{run} was trained with other settings, data or code:\n" + "".join(f"  {change}\n" for change in changes)
+
+
+def rate_jump(session: Session, checkpoint: Checkpoint, changes: Sequence[Change]) -> str:
+    """Describes how a new length of the run moves the schedule's learning rate at the checkpoint, if it does."""
+    state, step = checkpoint.state, checkpoint.step
+    last, base = state["logs"].get("learning_rate"), state["choices"]["rate"]
+    if last is None or not any(change.key.startswith(_LENGTH) or origin.is_data(change.key) for change in changes):
+        return ""
+    # With the earlier base rate, so that a change to that does not count as a jump.
+    same_step = float(session.experiment.schedule(base, session.budget)(tf.constant(step - 1, tf.int64)))
+    low, high = sorted((last, same_step * state["rate_scale"]))
+    if high <= low * _NOTABLE_JUMP:
+        return ""
+    schedule = session.experiment.schedule(session.learning_rate, session.budget)
+    following = float(schedule(tf.constant(step, tf.int64))) * state["rate_scale"]
+    return (
+        f"The schedule depends on the length of the run, so at step {step} the learning rate jumps from {last:.3g} to "
+        f"{following:.3g}. The result will differ from that of a run of {session.budget.total_steps:,} steps. For such "
+        "a run, use --restart. For a smaller jump, go back with --checkpoint=STEP. To go on at a learning rate of your "
+        "choice, set Experiment.schedule = @schedule.constant and Experiment.learning_rate."
+    )
 
 
 def clear_the_way(run: RunDirectory, step: int, damaged: list[Path], diverges: bool) -> None:
     """Sets aside what training on from `step` would contradict or overwrite."""
     if damaged:
-        folder = history.new_aside_folder(run, "damaged")
+        folder = set_aside.new_folder(run, "damaged")
         for path in damaged:
-            history.move_aside(run, path, folder)
+            set_aside.move(run, path, folder)
         log.warning("Resuming from step %d. What was damaged is now in %s.", step, folder)
     had_best = run.best.exists()
-    if diverges and (aside := history.set_aside_after(run, step)):
+    if diverges and (aside := set_aside.after_step(run, step)):
         has_lost_best = had_best and not run.best.exists()
-        lost_best = " The best checkpoint was among it, and is chosen anew." if has_lost_best else ""
+        lost_best = (
+            " The best checkpoint was among it, and is chosen again from the earlier ones." if has_lost_best else ""
+        )
         log.warning("Going back to step %d. What came later is now in %s.%s", step, aside, lost_best)

@@ -8,28 +8,33 @@ from typing import Any
 import numpy as np
 
 from expkit.config import settings
-from expkit.config.settings import Change
+from expkit.config.settings import Change, Settings
 from expkit.errors import ExpkitError, Preempted, UsageError
-from expkit.runs import atomic, provenance
+from expkit.evaluation import best_again
+from expkit.runs import atomic, configs, history, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
-from expkit.runs.record import Record, Status
+from expkit.runs.record import Status
 from expkit.runtime import console
 from expkit.session.session import Session
-from expkit.training import resume
+from expkit.training import amending, restarting, resume
 from expkit.training.loop import Loop
 from expkit.training.reporter import Reporter
 from expkit.training.saver import Saver
+from expkit.training.state import State
 
 log = logging.getLogger(__name__)
 
+_CHOICES = tuple(f"Experiment.{name}" for name in ("batch_size", "learning_rate", "scale_rate", "precision"))
+
 
 class Trainer:
-    """Reads the state of `run`, whose trainer's lock the caller holds. Nothing is changed until `train`.
+    """Reads the state of `run`, whose trainer's lock the caller holds. Nothing changes until `train` or `amend`.
 
     Args:
         choice: A step to go back to.
         rehearsal: The run is thrown away, so it must stay out of the mirror and of the log file.
+        restart: Set the run aside, and train from the start.
     """
 
     def __init__(
@@ -39,46 +44,73 @@ class Trainer:
         allow_changes: bool = False,
         choice: str | None = None,
         rehearsal: bool = False,
+        restart: bool = False,
     ) -> None:
-        self.run = run
-        self._rehearsal = rehearsal
-        self.session = session
-        location = self.session.experiment.mirror
-        self.mirror = Mirror(location, run) if location and not rehearsal else None
-        if self.mirror:
-            self.mirror.pull()
-        self.record = Record.read(run) if run.exists() else Record()
+        self.run, self.session = run, session
+        self._rehearsal, self._restart, self._allow_changes = rehearsal, restart, allow_changes
+        self.mirror = None if rehearsal else Mirror.of(session.spec, run)
         self.loop: Loop | None = None
-        self._allow_changes = allow_changes
         self._will_evaluate = False
-        self._checkpoint, self._damaged = resume.read_checkpoint(run, self.record, choice)
+        self._state = state = State(session, run, self.mirror, None if restart else choice, allow_changes, restart)
+        self.record, self._checkpoint, self._changes = state.record, state.checkpoint, state.changes
         self._goes_back = choice is not None and bool(self._checkpoint) and self.step < self.record.step
-        self._changes = resume.weighty_changes(self.record, session.spec) if self.record.attempts else []
         if self._checkpoint:
-            self.session.memory = self._checkpoint.memory
-            resume.require_consent(run, self._changes, allow_changes)
+            session.memory = self._checkpoint.memory
+            session.continue_from(self.step, state.weights)
+        if session.workers.count > 1 and not restart:  # The others read the checkpoint from the run directory.
+            state.take_from_mirror()
 
     @property
     def step(self) -> int:
         return self.loop.step if self.loop else self._checkpoint.step if self._checkpoint else 0
 
+    @property
+    def doubts(self) -> list[str]:
+        """Why the data of a finished run could not be compared with what trained and scored it."""
+        return self._state.doubts
+
     def is_finished(self) -> bool:
         return self.record.status == "completed" and self.step == self.record.step and not self._changes
 
+    def amend(self) -> None:
+        """Brings a finished run in line with the settings and evaluation data that it may still change."""
+        assert self._checkpoint
+        self._state.take_from_mirror()
+        amending.amend(self.run, self.session, self.record, self._checkpoint, self._state.has_evaluation_data)
+
     def prepare(self, will_evaluate: bool) -> Loop:
         """Builds and checks everything, before anything is written."""
-        if self._checkpoint:
-            self._changes += resume.data_changes(self._checkpoint.data, self.session.data)
-            self._changes += resume.hardware_changes(self._checkpoint.state["choices"], self.session.hardware_choices)
-            resume.require_consent(self.run, self._changes, self._allow_changes)
-        if self.step > (total := self.session.budget.total_steps):
+        session, checkpoint, state = self.session, self._checkpoint, self._state
+        inputs = session.inputs
+        if checkpoint:
+            resume.data_changes(checkpoint.data, session.data)  # Raises if the classes are in another order.
+            moved = resume.hardware_changes(checkpoint.state["choices"], session.hardware_choices)
+            # A setting that has changed is listed already.
+            is_explained = any(change.key.startswith(_CHOICES) for change in self._changes)
+            resume.require_consent(self.run, [] if is_explained else moved, self._allow_changes)
+            self._changes += [] if is_explained else moved
+        if self.step > (total := session.budget.total_steps):
             raise UsageError(
                 f"{self.run} is at step {self.step}, beyond the new last step, {total}. Go back with --checkpoint=STEP."
             )
-        self.loop, self._checkpoint = Loop(self.session, self._checkpoint), None
+        self.loop, self._checkpoint, state.checkpoint = Loop(session, checkpoint), None, None
         self._will_evaluate = will_evaluate
         self.loop.rehearse(will_evaluate)
+        if checkpoint and self._changes:
+            self._check_actions(self.loop, origin.for_training(inputs))
+        config = configs.text(session.spec, defaults=True)
+        session.origin = state.weights.continued(self.step, inputs, self._changes if checkpoint else (), config)
         return self.loop
+
+    def _check_actions(self, loop: Loop, inputs: Settings) -> None:
+        """Has actions forget scores that no longer compare, and refuses changes if an action would stop at once."""
+        before, now = (origin.for_evaluation(side) for side in (self._state.weights.inputs, inputs))
+        forgetful = [a for a in loop.actions.values() if a.metric and not origin.are_comparable(before, now, a.metric)]
+        for action in forgetful:
+            action.state.clear()
+        logged = next((row for row in history.read(self._state.source) if row["step"] == loop.step), None)
+        if logged and loop.would_stop(logged, self.run, skipped=forgetful):
+            raise resume.no_steps_left(self.run, self._changes)
 
     def train(self, loop: Loop, last_step: int | None = None) -> None:
         """Trains to the end and exports; or, given `last_step`, stops there as if preempted."""
@@ -110,6 +142,9 @@ class Trainer:
         self._begin()
         try:
             self.push()  # So that a mirror that cannot be written shows before the first step.
+            if self.step:
+                is_new = amending.concerns_best(change["key"] for change in self.record.attempts[-1]["changes"])
+                best_again.choose(self.run, self.session, self.record, is_new)
             yield
         except Preempted as stop:
             self._end("preempted", f"Stopped by {stop.signal}")
@@ -124,6 +159,10 @@ class Trainer:
 
     def _begin(self) -> None:
         run, session, record = self.run, self.session, self.record
+        assert session.origin
+        if self._restart:
+            restarting.set_run_aside(run, self.mirror)
+        self._state.take_from_mirror()
         if not self._rehearsal:
             console.log_to_file(run.logs / "train.log")
         atomic.recover(run.checkpoints)
@@ -133,22 +172,19 @@ class Trainer:
         changes += [change for change in self._changes if change not in changes]
         details = {**provenance.describe(session.spec.modules), **session.describe()}
         self._announce(changes, details)
+        resume.clear_the_way(run, self.step, self._state.damaged, diverges=self._goes_back or bool(self._changes))
+        amending.adopt_evaluation(run, session, record)
         record.begin_attempt(
             self.step,
-            {**details, "changes": [_as_json(change) for change in changes], "parent": self.loop and self.loop.parent},
+            {**details, "changes": amending.as_json(changes), "parent": self.loop and self.loop.parent},
         )
         record.total_steps = session.budget.total_steps
-        resume.clear_the_way(run, self.step, self._damaged, diverges=self._goes_back or bool(self._changes))
-        record.settings = session.spec.settings
+        record.settings, record.origin = session.spec.settings, session.origin.as_json()
         self._write_configs()
         record.write(run)
 
     def _write_configs(self) -> None:
-        run, spec = self.run, self.session.spec
-        # A request made from the stored config has every default spelt out, and would hide what was asked for.
-        if spec.origin != run.operative_config.resolve() or self.record.attempts[-1]["changes"]:
-            atomic.write_text(run.config, spec.text(defaults=False))
-        atomic.write_text(run.operative_config, spec.text(defaults=True))
+        amending.write_configs(self.run, self.session.spec, has_changed=bool(self.record.attempts[-1]["changes"]))
 
     def _announce(self, changes: list[Change], details: dict[str, Any]) -> None:
         session = self.session
@@ -164,10 +200,13 @@ class Trainer:
         )
         for change in changes:
             log.info("Changed %s", change)
-        if details["modules_at_launch"] not in (None, details["modules"]):
-            log.warning("The code of %s has been edited since this run was launched.", ", ".join(details["modules"]))
+        if self._state.rate_jump:
+            log.warning("%s", self._state.rate_jump)
+        if edited := [change.key for change in self._changes if origin.is_code(change.key)]:
+            log.warning("The %s has been edited, so the steps from here on use other code.", ", ".join(edited))
         earlier = self.record.attempts[-1] if self.step else details
-        for key in ("threads", "replicas", "onednn", "versions", "modules"):
+        # A record with an origin tells edited code from an edited comment.
+        for key in ("threads", "replicas", "onednn", "versions", *([] if self.record.origin else ["modules"])):
             old, new = earlier.get(key), details[key]
             if old != new:
                 if key == "versions" and old:
@@ -180,7 +219,3 @@ class Trainer:
     def _end(self, status: Status, message: str | None = None) -> None:
         self.record.end_attempt(status, message)
         self.record.write(self.run)
-
-
-def _as_json(change: Change) -> dict[str, str | None]:
-    return {"key": change.key, "old": change.old, "new": change.new, "role": change.role.name.lower()}

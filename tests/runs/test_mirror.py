@@ -11,7 +11,8 @@ import expkit
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from tests.processes import Process
-from tests.runs_on_disk import TOY, assert_same_run, bits, load, steps, toy
+from tests.runs.line import START, edit, expected, refusal, run, stopped_at
+from tests.runs_on_disk import TOY, assert_same_run, bits, load, rows, steps, toy
 
 SLOW = ("Experiment.train_steps=40", "Experiment.actions=[@action.pause]", "Experiment.keep_checkpoints=2")
 
@@ -84,11 +85,98 @@ def test_a_directory_that_missed_an_attempt_gives_way_to_the_mirror(workdir, who
     assert bits("a/run") == bits("a/run/set_aside/1-older-than-mirror") == bits(whole)
 
 
-def test_another_runs_mirror_is_never_overwritten(workdir, whole):
-    Mirror(workdir / "copy", RunDirectory(shutil.copytree(whole, workdir / "first/run"))).push()
-    expkit.run(TOY, "Experiment.train_steps=1", "train", "run")
-    with pytest.raises(expkit.UsageError, match="another run of the same name"):
-        expkit.run(TOY, ["Experiment.train_steps=1", "Experiment.mirror='copy'"], "train", "run")
+DRIVE = "Experiment.mirror = 'drive'"
+
+
+def test_another_runs_mirror_is_never_overwritten(workdir):
+    START.write()
+    run(DRIVE)
+    shutil.rmtree("run")
+    run()
+    assert "another run of the same name" in refusal(DRIVE)
+
+
+def test_two_runs_of_one_name_each_get_their_own_copy_back(workdir):
+    projects = {"a/run": START, "b/run": edit(START, rate=0.2)}
+    for _ in range(2):
+        for folder, project in projects.items():
+            project.write()
+            assert run(DRIVE, run_dir=folder)["eval/error"] == expected(project)
+            assert len(load(f"{folder}/run.json")["attempts"]) == 1
+            shutil.rmtree(folder)
+    assert len(list(workdir.glob("drive/*"))) == 2
+    run(DRIVE, run_dir="another disk/run")  # Its original is gone, and it has the same settings.
+    assert len(list(workdir.glob("drive/*"))) == 2
+
+
+def test_a_refused_command_fetches_nothing(workdir, monkeypatch):
+    START.write()
+    stopped_at(4, DRIVE)
+    shutil.rmtree("run")
+    assert "no metric" in refusal(
+        DRIVE, "Experiment.actions = [@keep_best]", "keep_best.metric = 'x'", "keep_best.direction = 'max'"
+    )
+    monkeypatch.setattr(Mirror, "download", None)
+    for changes in ({"rate": 0.2}, {"train_data": 2}):
+        edit(START, **changes)
+        assert "--allow_changes" in refusal(DRIVE)
+    assert not (workdir / "run").exists()
+
+
+@pytest.mark.parametrize("loss", ["an older copy", "no checkpoints", "emptied files", "a flipped byte", "old files"])
+def test_a_stale_or_emptied_directory_never_costs_the_mirror_its_checkpoint(workdir, monkeypatch, loss):
+    project = edit(START, keep=1, keep_best=True)
+    push = Mirror.push
+
+    def pushed_and_copied(mirror):
+        push(mirror)
+        if steps("run") == [2] and not (workdir / "older").exists():
+            shutil.copytree("run", "older", ignore=shutil.ignore_patterns(".*", "best", "former_best"))
+
+    monkeypatch.setattr(Mirror, "push", pushed_and_copied)
+    run(DRIVE)
+    weights, best, logged = bits("run"), load("run/best/best.json"), rows("run")
+    (data,) = workdir.glob("run/checkpoints/*/variables.data*")
+    if loss == "an older copy":
+        shutil.rmtree("run")
+        shutil.move("older", "run")
+    elif loss == "no checkpoints":
+        shutil.rmtree("run/checkpoints")
+    elif loss == "emptied files":
+        for path in (path for path in workdir.glob("run/**/*") if path.is_file()):
+            path.write_bytes(b"")
+    elif loss == "a flipped byte":
+        data.write_bytes(bytes([data.read_bytes()[0] ^ 1]) + data.read_bytes()[1:])
+    else:
+        (workdir / "run/metrics.jsonl").unlink()
+        shutil.rmtree("run/code")
+    assert run(DRIVE)["eval/error"] == expected(project)
+    for folder in ("run", "drive/run"):
+        assert (bits(folder), load(f"{folder}/best/best.json"), rows(folder)) == (weights, best, logged)
+        assert len(load(f"{folder}/run.json")["attempts"]) == 1
+        assert list(workdir.glob(f"{folder}/code/*/line_task.py"))
+
+
+def test_a_restart_keeps_the_earlier_copy_and_does_not_fetch_it_again(workdir):
+    START.write()
+    run(DRIVE)
+    shutil.copytree("run", "on another machine")
+    shutil.rmtree("run")
+    new = edit(START, rate=0.2)
+    assert run(DRIVE, restart=True)["eval/error"] == expected(new)
+    assert [load(path)["eval/error"] for path in workdir.glob("drive/run/set_aside/*/result.json")] == [expected(START)]
+    shutil.rmtree("run")
+    shutil.move("on another machine", "run")
+    assert run(DRIVE)["eval/error"] == expected(new)
+
+
+def test_a_copied_run_that_trains_otherwise_leaves_the_originals_mirror_alone(workdir):
+    START.write()
+    stopped_at(4, DRIVE)
+    shutil.copytree("run", "fork/run")
+    run(DRIVE, "LEARNING_RATE = 0.2", run_dir="fork/run", allow_changes=True)
+    assert steps("drive/run") == [2, 4]
+    assert run(DRIVE)["eval/error"] == expected(START)
 
 
 def test_a_mirror_that_cannot_be_written_fails_before_the_first_step(workdir):

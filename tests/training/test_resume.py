@@ -1,5 +1,8 @@
 """An interrupted run ends with the same bits as an uninterrupted one."""
 
+import os
+import pty
+import select
 import signal
 
 import pytest
@@ -28,7 +31,7 @@ def test_killed_twice_mid_epoch_and_resumed(start, cli, workdir, whole):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_saves_and_exits_75(start, cli, workdir, whole, stop):
     process = start(*toy(*SLOW, "Experiment.checkpoint_every=1000")).until("step 8/60")
     process.send(stop)
@@ -58,6 +61,31 @@ def test_a_signal_during_evaluation_saves_and_the_resume_evaluates(start, cli, w
     assert rows(workdir / "run")[-1]["step"] == 8
     cli(*toy(*SLOW))
     assert_same_run(workdir / "run", whole)
+
+
+def test_closing_the_terminal_saves(start, workdir):
+    terminal, other_end = pty.openpty()
+    setup = f"""
+        import os, sys
+        os.setsid()
+        own = os.open({os.ttyname(other_end)!r}, os.O_RDWR)  # It becomes the controlling terminal.
+        sys.stdout, sys.stderr = (open(os.dup2(own, number), "w") for number in (1, 2))
+    """
+    process, shown = start(*toy(*SLOW, "Experiment.checkpoint_every=1000"), setup=setup), b""
+    while b"step 10 " not in shown:
+        assert process.code is None, shown
+        shown += os.read(terminal, 65536) if select.select([terminal], [], [], 0.1)[0] else b""
+    os.close(other_end), os.close(terminal)
+    process.wait(75)
+    record = load(workdir / "run/run.json")
+    assert (record["message"], steps(workdir / "run")) == ("Stopped by SIGHUP", [record["step"]])
+
+
+@pytest.mark.slow
+def test_under_nohup_a_hangup_is_ignored(start):
+    process = start(*toy(*SLOW), setup="import signal; signal.signal(signal.SIGHUP, signal.SIG_IGN)").until("step 8/60")
+    process.send(signal.SIGHUP)
+    process.wait(0)
 
 
 def test_a_second_ctrl_c_leaves_while_tensorflow_is_busy(start):

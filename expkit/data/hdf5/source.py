@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
+from expkit.data import checksums
 from expkit.data.hdf5.files import INPUT, LABEL, opened
 from expkit.data.hdf5.survey import SUFFIXES, Survey, survey
 from expkit.data.indexed import IndexedSource
@@ -108,6 +109,9 @@ class Hdf5Source(IndexedSource):
 
     def describe(self, index: int) -> str:
         return str(self._folder / self._found.names[index % len(self._found.names)])
+
+    def checksum(self) -> str:
+        return checksums.of_files(self._found.folder, self._found.names)
 
     def read(self, index: int) -> dict[str, np.ndarray]:
         index %= len(self._found.names)

@@ -141,6 +141,9 @@ class CorruptedSource(Source):
     def labels(self) -> np.ndarray:
         return self._clean.labels()
 
+    def checksum(self) -> str:
+        return self._clean.checksum()
+
     def find_damage(self) -> str | None:
         return self._clean.find_damage()
 

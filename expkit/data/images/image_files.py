@@ -1,6 +1,7 @@
 """A source of image files."""
 
 import concurrent.futures
+import contextlib
 import hashlib
 import logging
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from expkit.data import checksums, disk_cache
 from expkit.data.faults import checked, complain
 from expkit.data.images import decoding
 from expkit.data.images.catalog import Files
@@ -61,6 +63,9 @@ class ImageFiles(IndexedSource):
 
     def labels(self) -> np.ndarray:
         return self._labels
+
+    def checksum(self) -> str:
+        return checksums.of_files(self.root, self.paths)
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
         """Calls Python once per batch, because for small images a call per example would cost more than decoding."""
@@ -131,12 +136,21 @@ def readable(root: Path, files: Files, split: str, channels: int, size: decoding
         return None
 
     total = len(files.paths)
+    cache, state = disk_cache.Entry("unreadable-images", (str(root), split, channels, size)), None
+    with contextlib.suppress(OSError):  # A missing file is among the faults.
+        state = checksums.state([str(root / path) for path in files.paths])
     faults: list[str | None] = []
-    with concurrent.futures.ThreadPoolExecutor() as pool, console.progress(f"Checking {split}", 0, total) as update:
-        for start in range(0, total, _CHECKED_AT_ONCE):
-            signals.check()
-            faults += pool.map(fault, files.paths[start : start + _CHECKED_AT_ONCE])
-            update(completed=len(faults))
+    if state and (known := cache.read()).get("state") == state:
+        faults = [known["faults"].get(path) for path in files.paths]
+    else:
+        with concurrent.futures.ThreadPoolExecutor() as pool, console.progress(f"Checking {split}", 0, total) as update:
+            for start in range(0, total, _CHECKED_AT_ONCE):
+                signals.check()
+                faults += pool.map(fault, files.paths[start : start + _CHECKED_AT_ONCE])
+                update(completed=len(faults))
+        cache.write(
+            {"state": state, "faults": {path: found for path, found in zip(files.paths, faults, strict=True) if found}}
+        )
     rows = [row for row, found in enumerate(faults) if not found]
     if not rows:
         raise UsageError(f"No image of the split {split!r} is readable. {faults[0]}")

@@ -49,6 +49,9 @@ class CachedSource(IndexedSource):
         _ = self._stored
         return super().ordered(examples, batch_size)
 
+    def checksum(self) -> str:
+        return self._source.checksum()
+
     def find_damage(self) -> str | None:
         """Returns the result of the wrapped source's `find_damage`."""
         return self._source.find_damage()

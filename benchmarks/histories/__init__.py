@@ -1,0 +1,1 @@
+"""Random histories of a tiny run, checked against NumPy after every command."""

@@ -1,0 +1,81 @@
+"""Describes the data of finished runs for a command that only starts other processes, such as a sweep.
+
+Opening data can start TensorFlow's runtime, after which a process cannot fork. So a child process does it.
+"""
+
+import dataclasses
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from expkit import experiment
+from expkit.commands.request import Request
+from expkit.config import spec, syntax
+from expkit.config.settings import Settings
+from expkit.config.spec import Spec
+from expkit.config.statements import StoredCode
+from expkit.errors import RunError
+from expkit.launch import processes
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.runtime import console, signals, startup
+from expkit.session.sources import Sources
+
+
+class Data(NamedTuple):
+    """The inputs of an experiment's data, and why some are unknown."""
+
+    inputs: Settings
+    doubts: list[str]
+
+
+def of_finished(runs: Sequence[tuple[RunDirectory, Spec]], request: Request) -> list[Data]:
+    """Describes the data that each config names, if its run is complete. Other runs are checked by their trainers."""
+    due = [run.exists() and not request.restart and Record.read(run).status == "completed" for run, _ in runs]
+    found = iter(of_configs([checked for (_, checked), is_due in zip(runs, due, strict=True) if is_due]))
+    return [next(found) if is_due else Data({}, []) for is_due in due]
+
+
+def of_configs(specs: Sequence[Spec]) -> list[Data]:
+    """Describes the data of each config, and opens what several have in common once."""
+    keys = list(map(_key, specs))
+    if not (distinct := dict(zip(keys, specs, strict=True))):
+        return []
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, "data.json")
+        job = _Describe([(checked.text(defaults=False), checked.stored_code) for checked in distinct.values()], output)
+        child = processes.Child(job, {})
+        try:
+            while child.code is None:
+                processes.wait([child], 0.5)
+                signals.check()
+        finally:
+            child.kill()
+        if child.code:
+            raise RunError("The data of the finished runs could not be checked. The reason is above.")
+        found = dict(zip(distinct, json.loads(output.read_bytes()), strict=True))
+    return [Data(*found[key]) for key in keys]
+
+
+def _key(checked: Spec) -> str:
+    """Equal for configs with the same data. A user's own data set may draw from the global generators."""
+    keys = checked.keys_behind("train_data", "eval_data", *(["seed"] if checked.code.digests else []))
+    return repr([(key, checked.settings[key]["value"]) for key in sorted(keys)])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Describe:
+    configs: list[tuple[str, StoredCode | None]]
+    output: Path
+
+    def __call__(self) -> None:
+        startup.load()
+        found = []
+        with console.muted():
+            for text, code in self.configs:
+                source = dataclasses.replace(syntax.read([], [text]), code=code)
+                with spec.load(source, experiment.COMPONENT) as checked:
+                    found.append(Sources(checked.root()).readable_inputs())
+        self.output.write_text(json.dumps(found))

@@ -1,0 +1,35 @@
+"""What a command prints at its end: the result, and where the files are."""
+
+import shlex
+
+from expkit.runs import atomic
+from expkit.runs.directory import RunDirectory
+from expkit.runs.results import Outcome, Result, Results
+from expkit.runtime import console
+
+
+def show(result: Result, run: RunDirectory) -> Result:
+    """Prints `result` unless it is empty, and returns it as a plain dict."""
+    if not result:
+        return {}
+    outcome = result if isinstance(result, Outcome) else Outcome(result)
+    results, step = outcome.results or Results(run), int(result["global_step"])
+    export = outcome.export or run.saved_model
+    places = {
+        "run": run.path,
+        "config": results.folder / run.operative_config.name,
+        "details": results.details(step),
+        "checkpoints": run.checkpoints,
+        "best": run.best,
+        "export": export,
+        "curves": run.tensorboard,
+    }
+    rows = {name: str(path) for name, path in places.items() if path.exists()}
+    if "curves" in rows:
+        rows["curves"] = shlex.join(["tensorboard", "--logdir", rows["curves"]])
+    if (export / "export.json").exists() and (exported := atomic.read_json(export / "export.json")["step"]) != step:
+        rows["export"] += f"  (of step {exported})"
+    figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
+    doubts = "".join(f"\n  Not verified: {doubt}" for doubt in outcome.doubts)
+    console.show(f"\nResult\n{figures}{doubts}\n\nFiles\n{console.columns(rows)}")
+    return dict(result)

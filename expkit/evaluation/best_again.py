@@ -1,0 +1,141 @@
+"""Chooses a run's best checkpoint again, once the choice in best/ no longer holds."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import math
+from pathlib import Path
+
+from expkit import actions
+from expkit.actions import KeepBest
+from expkit.evaluation.evaluator import Evaluator
+from expkit.experiment import MAIN_SET
+from expkit.runs import atomic, best, checkpoints, history, origin, set_aside
+from expkit.runs.best import Best
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.runs.results import Results
+from expkit.session.checkpoint import WEIGHTS, Checkpoint, Damaged
+from expkit.session.session import Session
+
+log = logging.getLogger(__name__)
+
+
+def choose(run: RunDirectory, session: Session, record: Record, is_new: bool = False) -> None:
+    """Makes best/ agree with the session's `keep_best` and evaluation. The session's own model is not touched.
+
+    If the metric or what it measures has changed, or `keep_best` `is_new`, every checkpoint that is left takes part and
+    is evaluated if need be. If best/ is only missing, as after going back, the scores on record decide.
+    """
+    keeper = next((action for action in actions.build(session).values() if isinstance(action, KeepBest)), None)
+    if not (keeper or run.best.exists()):
+        return
+    with run.lock("best"):
+        atomic.recover(run.path, run.best.name)
+        incumbent = Best.read(run.best)
+        lacks_export = keeper and keeper.export and not (run.best / "saved_model").exists()
+        if (
+            incumbent
+            and not lacks_export
+            and (keeper or KeepBest(incumbent.metric, incumbent.direction)).can_compare(incumbent, session)
+        ):
+            return
+        if keeper:
+            _Choice(run, session, record, keeper).make(incumbent, evaluates=is_new or bool(incumbent))
+        elif incumbent:
+            _move_out(run, incumbent)
+
+
+def _move_out(run: RunDirectory, incumbent: Best) -> None:
+    folder = set_aside.new_folder(run, "best-by-another-metric")
+    set_aside.move(run, run.best, folder)
+    log.warning("The best checkpoint was chosen by an earlier %s. It is now in %s.", incumbent.metric, folder)
+
+
+class _Choice:
+    def __init__(self, run: RunDirectory, session: Session, record: Record, keeper: KeepBest) -> None:
+        self._run, self._asking, self._record, self._keeper = run, session, record, keeper
+
+    def make(self, incumbent: Best | None, evaluates: bool) -> None:
+        run, keeper = self._run, self._keeper
+        earlier = [*best.former(run), *filter(None, [incumbent])]
+        weights = {entry.step: entry.folder / "checkpoint" for entry in earlier}
+        weights |= {step: checkpoints.path(run, step) for step in checkpoints.steps(run) if step}
+        scores = self._on_record(earlier)
+        for step in sorted(weights.keys() - scores.keys()):
+            if evaluates or any(entry.step == step for entry in earlier):
+                scores |= self._evaluated(step, weights[step])
+
+        records: list[Best] = []  # Each step that beat all before it.
+        for step in sorted(scores.keys() & weights.keys()):
+            if keeper.improves(scores[step], records[-1].value if records else None):
+                records.append(
+                    Best(weights[step], step, keeper.metric, keeper.direction, scores[step], self._asking.score_inputs)
+                )
+        if not records:
+            return _move_out(run, incumbent) if incumbent else None
+        winner = records[-1]
+        if gone := [step for step in scores.keys() - weights.keys() if keeper.improves(scores[step], winner.value)]:
+            log.warning("Step %d scored better than any checkpoint that is left, but its weights are gone.", max(gone))
+        if incumbent and (incumbent.step, incumbent.value) != (winner.step, winner.value):
+            set_aside.copy(run, [run.best], folder := set_aside.new_folder(run, "best-by-another-metric"))
+            log.warning("The best checkpoint was chosen by an earlier %s. It is now in %s.", incumbent.metric, folder)
+        self._restore(winner.folder)
+        for entry, following in itertools.pairwise(records):
+            best.keep_as_former(run, entry, entry.folder, following.step, checkpoints.steps(run))
+        keeper.keep(run, self._session, winner.step, winner.value)
+        for entry in best.former(run):
+            if entry.step not in [former.step for former in records[:-1]]:
+                atomic.remove(entry.folder)
+        return None
+
+    def _on_record(self, earlier: list[Best]) -> dict[int, float]:
+        """Returns the values of the metric, by step, that were measured as it would be measured now."""
+        run, keeper, now, results = self._run, self._keeper, self._asking.score_inputs, Results(self._run)
+        changes = origin.Training.of_run(self._record).changes
+        model_changed = max(
+            (c["step"] for c in changes if c["key"] in now and not origin.is_data(c["key"])), default=-1
+        )
+        is_log = origin.is_training_log(keeper.metric)
+        rows = {row["step"]: row for row in history.read(run) if is_log or row["step"] > model_changed}
+        for step in results.steps():
+            stored = results.origin(step)
+            if not stored or origin.are_comparable(stored["evaluation"], now, self._metric(results.read(step))):
+                rows[step] = rows.get(step, {}) | results.read(step)
+        scores = {entry.step: entry.value for entry in earlier if keeper.can_compare(entry, self._asking)}
+        for step, row in rows.items():
+            if (metric := self._metric(row)) in row:
+                keeper.metric = metric
+                scores[step] = math.nan if row[metric] is None else row[metric]
+        keeper.metric = next(
+            (entry.metric for entry in earlier if keeper.can_compare(entry, self._asking)), keeper.metric
+        )
+        return scores
+
+    def _metric(self, scores: dict[str, float]) -> str:
+        """Returns the metric's full name. A config may leave out the main set."""
+        full = f"{MAIN_SET}/{self._keeper.metric}"
+        return full if full in scores and self._keeper.metric not in scores else self._keeper.metric
+
+    def _evaluated(self, step: int, folder: Path) -> dict[int, float]:
+        if not origin.is_training_log(self._keeper.metric):
+            with contextlib.suppress(Damaged):
+                self._restore(folder)
+                log.info("Evaluating step %d, to choose the best checkpoint again.", step)
+                scores = self._evaluator.run().scores
+                actions.check_metrics({"@action.keep_best": self._keeper}, scores)
+                return {step: scores[self._keeper.metric]}
+        return {}
+
+    def _restore(self, folder: Path) -> None:
+        self._session.restore(Checkpoint.read(folder, WEIGHTS), self._record)
+
+    @functools.cached_property
+    def _session(self) -> Session:
+        """A session of its own, since the trainer's holds the weights that are being trained, and may have peers."""
+        return Session(self._asking.spec)
+
+    @functools.cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._session)

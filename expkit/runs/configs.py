@@ -1,0 +1,19 @@
+"""Stores a config together with a copy of the user's code, so that it means the same after that code is edited."""
+
+from expkit.config.spec import Spec
+from expkit.config.syntax import CODE_COPY
+from expkit.runs import atomic
+from expkit.runs.directory import RunDirectory
+
+
+def text(spec: Spec, defaults: bool) -> str:
+    """Returns `spec.text`, with a first line that names the copy which `keep_code` makes."""
+    return (f"{CODE_COPY}code/{spec.code.name}\n" if spec.code.files else "") + spec.text(defaults)
+
+
+def keep_code(spec: Spec, run: RunDirectory) -> None:
+    """Copies the user's code into a run or sweep, unless it is there already."""
+    folder = run.code / spec.code.name
+    if spec.code.files and not folder.exists():
+        with atomic.staged(folder) as draft:
+            spec.code.write(draft)

@@ -1,0 +1,77 @@
+"""Opens an experiment's data sets, and describes them so that a change can be noticed."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from expkit.config import settings
+from expkit.config.factory import Factory
+from expkit.config.settings import Settings
+from expkit.data import Source
+from expkit.errors import UsageError
+from expkit.experiment import Experiment
+from expkit.runs import origin
+from expkit.session.building import expect
+
+
+class Sources:
+    """Opens each data set when it is first needed. It needs no strategy and no model."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+
+    @functools.cached_property
+    def training(self) -> Source:
+        keras.utils.set_random_seed(self._experiment.seed)
+        source = expect(self._experiment.train_data, Source)
+        if not source.info.examples:
+            raise UsageError(f"{self._experiment.train_data!r} has no examples.")
+        return source
+
+    @functools.cached_property
+    def evaluation(self) -> list[tuple[str, Source, Any]]:
+        """Each set's name, source and factory. A factory may return several, of which '' takes the factory's name."""
+        found = []
+        for name, factory in sorted((self._experiment.eval_data or {}).items()):
+            keras.utils.set_random_seed(self._experiment.seed)
+            made = factory()
+            for own_name, source in (made if isinstance(made, Mapping) else {"": made}).items():
+                if not isinstance(source, Source) or not source.info.examples:
+                    raise UsageError(f"{factory!r} must return a Source with at least one example.")
+                found.append((own_name or name, source, factory))
+        return found
+
+    @functools.cached_property
+    def training_inputs(self) -> Settings:
+        info = self.training.info
+        return origin.of_data(None, info.examples, info.fingerprint, self.training.checksum(), info.class_names)
+
+    @functools.cached_property
+    def evaluation_inputs(self) -> Settings:
+        inputs: Settings = {}
+        for name, source, factory in self.evaluation:
+            # Settings such as an image size change the examples and not the files. They may be the training set's too.
+            behind = settings.flatten([factory]) if isinstance(factory, Factory) else {}
+            chosen = [
+                (key.rpartition("/")[2], setting["value"])
+                for key, setting in behind.items()
+                if not (setting["default"] or setting.get("is_path") or setting["role"] == "operating")
+            ]
+            info = source.info
+            inputs |= origin.of_data(name, info.examples, info.fingerprint, source.checksum(), info.class_names, chosen)
+        return inputs
+
+    def readable_inputs(self) -> tuple[Settings, list[str]]:
+        """Returns the inputs of whatever data can be opened, and a sentence about each change that could be missed."""
+        inputs: Settings = {}
+        doubts = []
+        for kind in ("training", "evaluation"):
+            try:
+                inputs |= getattr(self, f"{kind}_inputs")
+            except (UsageError, OSError) as error:
+                doubts.append(f"The {kind} data cannot be read: {error}")
+        if unknown := origin.without_checksum(inputs):
+            doubts.append(f"The {unknown[0]} has no fingerprint, so a change to its examples would go unnoticed.")
+        return inputs, doubts

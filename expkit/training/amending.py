@@ -1,0 +1,80 @@
+"""Records the settings that a run may change without training: its evaluation, and what it keeps."""
+
+import logging
+from collections.abc import Iterable
+
+from expkit.config import settings
+from expkit.config.settings import Change
+from expkit.config.spec import Spec
+from expkit.evaluation import best_again
+from expkit.parameters import Role
+from expkit.runs import atomic, checkpoints, configs, origin, set_aside
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.runs.results import Results
+from expkit.session.checkpoint import Checkpoint
+from expkit.session.session import Session
+
+log = logging.getLogger(__name__)
+
+_RETENTION = ("Experiment.keep_checkpoints", "Experiment.keep_for_watchers")
+
+
+def amend(run: RunDirectory, session: Session, record: Record, last: Checkpoint, has_evaluation_data: bool) -> None:
+    """Applies and records the session's settings in a finished run, whose weights they do not affect."""
+    spec, experiment = session.spec, session.experiment
+    changes = settings.changes(record.settings, spec.settings)
+    if changes:  # The stored config needs to know which arguments the components pass to each other.
+        session.restore(last, record)
+    if has_evaluation_data:
+        adopt_evaluation(run, session, record)
+        best_again.choose(run, session, record, concerns_best(change.key for change in changes))
+    if not changes:
+        return
+    for change in changes:
+        log.info("Changed %s", change)
+    if idle := [change.key for change in changes if change.new and not _still_applies(change)]:
+        log.warning(
+            "No step is left to train, so these are recorded but have no effect unless you add --restart: %s.",
+            ", ".join(idle),
+        )
+    record.amend(as_json(changes))
+    record.settings = spec.settings
+    write_configs(run, spec, has_changed=True, with_code=bool(record.origin))
+    record.write(run)
+    if any(change.key in _RETENTION for change in changes):
+        checkpoints.prune(run, experiment.keep_checkpoints, experiment.keep_for_watchers)
+
+
+def _still_applies(change: Change) -> bool:
+    is_kept = change.key in (*_RETENTION, "Experiment.mirror") or concerns_best([change.key])
+    return change.role is not Role.OPERATING or is_kept
+
+
+def concerns_best(keys: Iterable[str]) -> bool:
+    return any("action.keep_best" in key for key in keys)
+
+
+def adopt_evaluation(run: RunDirectory, session: Session, record: Record) -> None:
+    """Makes the session's evaluation the run's own. `record` still has the earlier settings."""
+    results = Results(run)
+    evaluation = origin.for_evaluation(session.evaluation_inputs)
+    # A watcher holds the lock for a whole evaluation, so the usual case does without it.
+    is_stale = any(origin.standing(results, step, record) is origin.Standing.STALE for step in results.steps()[-1:])
+    if is_stale or evaluation != results.evaluation():
+        with results.lock():
+            set_aside.other_evaluations(results, evaluation, record)
+
+
+def write_configs(run: RunDirectory, spec: Spec, has_changed: bool, with_code: bool = True) -> None:
+    """Without `with_code`, the configs do not claim that today's code is the run's."""
+    if with_code:
+        configs.keep_code(spec, run)
+    # A request made from the stored config has every default spelt out, and would hide what was asked for.
+    is_request = spec.origin != run.operative_config.resolve() or has_changed or not run.config.exists()
+    for path, defaults in [*([(run.config, False)] if is_request else []), (run.operative_config, True)]:
+        atomic.write_text(path, configs.text(spec, defaults) if with_code else spec.text(defaults))
+
+
+def as_json(changes: Iterable[Change]) -> list[dict[str, str | None]]:
+    return [{"key": c.key, "old": c.old, "new": c.new, "role": c.role.name.lower()} for c in changes]
