@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 
 import pytest
+from expkit.request import MODES
 
 from expkit.config.syntax import SHIPPED
-from expkit.request import MODES
 from tests.release import surface
 
 RELEASED = json.loads(Path(__file__).with_name("surface-0.1.2.json").read_text())

@@ -2,14 +2,14 @@
 
 import keras
 import tensorflow as tf
-
-import expkit
-from expkit.data.digits import digits
 from expkit.experiments.classification.images import ImageTask
 from expkit.experiments.classification.outputs import accuracies, cross_entropy
 from expkit.memory import remembered
 from expkit.metrics import Metric
 from expkit.training.actions import Action
+
+import expkit
+from expkit.data.digits import digits
 
 
 @keras.saving.register_keras_serializable("own")
