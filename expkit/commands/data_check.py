@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from expkit import experiment
 from expkit.commands.request import Request
-from expkit.config import spec, syntax
+from expkit.config import settings, spec, syntax
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec
 from expkit.config.statements import StoredCode
 from expkit.errors import RunError
 from expkit.launch import processes
+from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
+from expkit.runs.mirror import Mirror
 from expkit.runs.record import Record
 from expkit.runtime import console, signals, startup
 from expkit.session.sources import Sources
@@ -32,10 +34,22 @@ class Data(NamedTuple):
 
 
 def of_finished(runs: Sequence[tuple[RunDirectory, Spec]], request: Request) -> list[Data]:
-    """Describes the data that each config names, if its run is complete. Other runs are checked by their trainers."""
-    due = [run.exists() and not request.restart and Record.read(run).status == "completed" for run, _ in runs]
+    """Describes the data that each config names, if its run is complete or the data's path has changed.
+
+    Other runs are checked by their trainers.
+    """
+    due = [not request.restart and _is_due(run, checked) for run, checked in runs]
     found = iter(of_configs([checked for (_, checked), is_due in zip(runs, due, strict=True) if is_due]))
     return [next(found) if is_due else Data({}, []) for is_due in due]
+
+
+def _is_due(run: RunDirectory, checked: Spec) -> bool:
+    mirror = Mirror.of(checked, run)
+    record = mirror.record() if mirror and mirror.is_ahead() else Record.read(run) if run.exists() else None
+    if not record:
+        return False
+    changes = settings.changes(record.settings, checked.settings)
+    return record.status == "completed" or any(origin.is_data_path(c.key, checked.settings) for c in changes)
 
 
 def of_configs(specs: Sequence[Spec]) -> list[Data]:

@@ -1,5 +1,7 @@
 """Keeps a copy of a run or sweep in a second place, and brings it back."""
 
+import dataclasses
+import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,6 +53,19 @@ class Mirror(_Configured):
     def record(self) -> Record | None:
         """Returns the record of the copy, if there is one."""
         return Record.parse(self._index["record"], self.url) if self._index["record"] else None
+
+    def weights(self) -> origin.Training:
+        """Returns what produced the newest checkpoint of the copy, without fetching that."""
+        record = self.record()
+        assert record
+        weights = origin.Training.of_run(record).at(record.step)
+        manifest = f"checkpoints/ckpt-{record.step}/{checkpoints.MANIFEST}"
+        if record.origin or manifest not in self._index["files"]:
+            return weights
+        with self._reporting("read"):  # Version 0.1.2 described the data only there.
+            data = json.loads(self._files.cat_file(self._remote(manifest)))["data"]
+        seen = origin.of_data(None, data["examples"], data["fingerprint"])
+        return dataclasses.replace(weights, inputs=weights.inputs | seen)
 
     def is_ahead(self) -> bool:
         """Whether the copy has training that the local directory has lost or missed."""

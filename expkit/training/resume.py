@@ -101,7 +101,7 @@ def is_finished(run: RunDirectory, spec: Spec, request: Request, data: Settings 
     if not (copy or (run.exists() and checkpoints.steps(run))):
         return False
     record, inputs = copy or Record.read(run), origin.of_config(spec) | (data or {})
-    weights = Training.of_run(record).at(record.step)
+    weights = mirror.weights() if mirror and copy else Training.of_run(record).at(record.step)
     if not (copy or record.origin):
         weights = dataclasses.replace(weights, inputs=weights.inputs | checkpoints.training_data(run))
     # The length in epochs is left to the trainer, which knows the number of examples and of replicas.

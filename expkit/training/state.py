@@ -66,7 +66,7 @@ class State:
                     raise
         assert self._mirror and copy
         if copy.step and not choice:  # So that a command which is refused downloads nothing.
-            self._compare(copy, Training.of_run(copy).at(copy.step), copy.step)
+            self._compare(copy, self._mirror.weights(), copy.step)
         self.source, self.record = self._mirror.download(), copy
         self.checkpoint, damaged = resume.read_checkpoint(self.source, copy, choice)
         self.damaged = [checkpoints.path(self._run, checkpoints.step_of(folder)) for folder in damaged]

@@ -1,5 +1,6 @@
 """What a release has stored opens in every later one. The runs under stored/ are never made again."""
 
+import csv
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 
 import expkit
-from tests.runs_on_disk import load, rows, tensors
+from benchmarks.histories.project import Project, error, weights_after
+from tests.runs import line
+from tests.runs_on_disk import bits, load, rows, tensors
 
 STORED = Path(__file__).with_name("stored")
 
@@ -53,3 +56,66 @@ def test_a_released_keras_file_loads_and_agrees_with_its_checkpoint(cli, workdir
         os._exit(0)
     """
     cli(setup=script)
+
+
+def unpack(name):
+    """Each archive has the project of tests/runs/line.py with runs of it, made in a folder that no longer exists."""
+    shutil.unpack_archive(STORED / f"{name}.tar.xz", filter="data")
+
+
+LINE = Project()
+DRIVE = "Experiment.mirror = 'drive'"
+
+
+def test_a_released_result_stays_valid_and_is_shown_as_not_verified(workdir, capsys):
+    unpack("with_mirror")
+    weights = bits("runs/changed")
+    expkit.run(mode="report", run_dir="runs/changed")
+    assert "Not verified" in capsys.readouterr().out
+    assert line.run(run_dir="runs/changed")["eval/error"] == line.expected(LINE)
+    assert "Not verified" in capsys.readouterr().out
+    assert bits("runs/changed") == weights
+
+
+def test_a_rate_that_the_release_recorded_without_training_is_not_shown_as_the_runs(workdir):
+    unpack("with_mirror")  # runs/changed was finished at 0.1, and then given 0.2 with --allow_changes.
+    assert "No step is left" in line.refusal("LEARNING_RATE = 0.2", run_dir="runs/changed")
+    line.run("LEARNING_RATE = 0.3", run_dir="runs/other")
+    expkit.run(mode="report", run_dir="runs")
+    with Path("runs/report.csv").open(encoding="utf-8-sig") as file:
+        found = {row["run"]: (row["Experiment.learning_rate"], row["verified"]) for row in csv.DictReader(file)}
+    assert (found["changed"], found["other"]) == (("0.1", "no"), ("0.3", "yes"))
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_released_run_resumes_from_its_directory_or_its_mirror(workdir, is_lost):
+    unpack("with_mirror")
+    if is_lost:
+        shutil.rmtree("runs")
+    assert line.run(DRIVE, run_dir="runs/stopped")["eval/error"] == line.expected(LINE)
+    assert [attempt["first_step"] for attempt in load("runs/stopped/run.json")["attempts"]] == [0, 4]
+    assert bits("runs/stopped") == bits("drive/stopped")
+    for name, value in tensors("runs/stopped").items():  # The release trained seed=0 without a pause.
+        np.testing.assert_allclose(value, tensors("drive/seed=0")[name], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_trials_that_the_release_mirrored_come_back_untrained(cli, workdir):
+    unpack("with_mirror")
+    cli("--gin_file=seeds.gin", "--run_dir=runs/sweep", f"--gin_bindings={DRIVE}")
+    for trial in ("runs/sweep/seed=0", "runs/sweep/seed=1"):
+        assert len(load(f"{trial}/run.json")["attempts"]) == 1
+        assert load(f"{trial}/result.json")["eval/error"] == line.expected(LINE)
+
+
+def test_a_stored_run_with_origins_is_verified_and_needs_none_of_the_users_files(workdir, capsys):
+    unpack("with_origins")
+    weights = weights_after([LINE] * 4 + [Project(rate=0.2)] * 2)
+    result = line.run("LEARNING_RATE = 0.2", run_dir="runs/changed")
+    assert result["eval/error"] == pytest.approx(error(weights, LINE.evaluation, 1), rel=1e-4)
+    assert "Not verified" not in capsys.readouterr().out
+    assert len(load("runs/changed/run.json")["attempts"]) == 2
+    assert not Path("runs/changed/set_aside").exists()
+    for path in workdir.glob("*.*"):
+        path.unlink()
+    np.testing.assert_allclose(expkit.load("runs/changed").predict(x=np.eye(2, dtype="float32"))["y"], weights, 1e-5)
