@@ -37,7 +37,7 @@ def seconds(work: Callable[[], object], repeats: int = 5) -> float:
 
 def measure(count: int, scratch: Path) -> str:
     write_images(images := scratch / "images", count)
-    bindings = [f"DATA_DIR = '{images}'", "IMAGE_SIZE = 32", "Experiment.train_steps = 1", "Experiment.eval_steps = 1"]
+    bindings = [f"DATA_DIR = '{images}'", "Experiment.train_steps = 1", "Experiment.eval_steps = 1"]
 
     def command() -> object:
         return expkit.run("classify_folder.gin", bindings, run_dir=scratch / "run")

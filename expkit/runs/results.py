@@ -78,6 +78,7 @@ class Results:
                 draft.write_bytes(content)
         result = {"global_step": step, **scores}
         atomic.recover(self.folder, "result*.json")
+        atomic.recover(self.origins)
         if origin:
             atomic.write_json(self.origins / self.path(step).name, {"result": atomic.json_numbers(result), **origin})
         # The marker goes last: a kill in between repeats the evaluation instead of leaving result.json behind.

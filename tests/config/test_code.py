@@ -53,11 +53,11 @@ def test_only_the_syntax_tree_counts(text, is_same):
 
 def test_a_component_from_a_notebook_counts_with_what_it_uses():
     cell = "import expkit\nWIDTH = {}\nresults = []\ndef helper(): {}\n"
-    cell += "@expkit.register('model')\ndef in_a_cell(shape):\n    results.append(1)\n    return helper()"
+    cell += "@expkit.register('model')\ndef edited_in_a_cell(shape):\n    results.append(1)\n    return helper()"
 
     def after(*values):
         exec(cell.format(*values), {"__name__": "__main__"})
-        return digests("task.simclr.encoder = @model.in_a_cell")
+        return digests("task.simclr.encoder = @model.edited_in_a_cell")
 
     first = after(1, "return WIDTH")
     assert after(1, "\n    'Doc.'\n    return WIDTH") == first

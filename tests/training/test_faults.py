@@ -170,7 +170,7 @@ def test_changed_settings_stop_a_resume_until_they_are_allowed(cli, run, whole):
 
 
 def test_a_changed_model_is_refused_with_the_variables_named(cli, run, whole):
-    stderr = cli(*toy("task.toy.width=9"), "--allow_changes", code=2).stderr
+    stderr = cli(*toy("task.toy.width=9", "Experiment.train_steps=30"), "--allow_changes", code=2).stderr
     assert "hidden/kernel is float32[4, 9], but was saved as float32[4, 8]" in stderr
     assert load(run / "run.json") == load(whole / "run.json")
 
