@@ -1,5 +1,6 @@
 """Evaluates stored checkpoints and records the results."""
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -162,7 +163,13 @@ class Scorer(contextlib.ExitStack):
 
     @functools.cached_property
     def _actions(self) -> dict[str, actions.Action]:
-        return {name: action for name, action in actions.build(self._session).items() if action.follows_watcher}
+        own = {name: action for name, action in actions.build(self._session).items() if action.follows_watcher}
+        if any(isinstance(action, actions.KeepBest) for action in own.values()):
+            return own
+        # The scores are the run's own, so its best checkpoint must follow them even if this command has no keep_best.
+        named = ((key.rpartition("action.keep_best."), setting) for key, setting in self._record.settings.items())
+        stored = {name: ast.literal_eval(setting["value"]) for (_, prefix, name), setting in named if prefix}
+        return own | ({"@action.keep_best": actions.KeepBest(**stored)} if stored else {})
 
     @functools.cached_property
     def _events(self) -> Events:

@@ -40,3 +40,11 @@ def test_a_former_best_is_kept_only_while_a_checkpoint_needs_it(workdir):
     assert (steps("run"), [path.name for path in workdir.glob("run/former_best/*")]) == ([6, 8], ["step-3"])
     scripted(SCORES, ["keep_best"], *settings, "Experiment.keep_checkpoints=1")
     assert not list(workdir.glob("run/former_best/*"))
+
+
+def test_a_watcher_without_keep_best_still_serves_the_runs(workdir):
+    project = edit(START, keep_best=True, eval_every=None)
+    run(mode="train")
+    START.write()
+    run(mode="eval")
+    assert load("run/best/best.json")["value"] == expected(project, 2)
