@@ -40,11 +40,14 @@ class Experiment:
     learning_rate: NonNegativeFloat = 1e-3
     schedule: ScheduleFactory = constant
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "auto"] = "float32"
+    tensor_float_32: bool = True
     seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
     batch_size: Annotated[PositiveInt, OverriddenBy("batch_size_per_replica")] = 128
     batch_size_per_replica: PositiveInt | None = None
     scale_rate_with_replicas: bool = False
     accumulation_steps: PositiveInt = 1
+    global_batch_norm: bool = True
+    batch_norm_momentum: Annotated[float | None, Range(at_least=0, below=1)] = None
     clip_norm: PositiveFloat | None = None
     global_clip_norm: PositiveFloat | None = None
     ema_decay: Annotated[float | None, Range(above=0, below=1)] = None

@@ -19,6 +19,7 @@ startup.load()
 
 import tensorflow as tf  # noqa: E402
 
+from expkit.runtime import internals, process_state  # noqa: E402
 from tests.processes import Process  # noqa: E402
 
 # Two logical CPUs, so that any test can mirror. This cannot be changed once TensorFlow has run an op.
@@ -36,6 +37,14 @@ def pytest_collection_modifyitems(items):
 def own_cache(tmp_path_factory):
     """Keeps remembered example counts out of the user's cache folder."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_patch_outlives_a_test():
+    """Many tests build a `Session` themselves, outside any run."""
+    with process_state.restored():
+        internals.preserve_global_state()
+        yield
 
 
 @pytest.fixture

@@ -38,9 +38,13 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
+GresTypes=gpu
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 Gres=gpu:4
 PartitionName=main Nodes=ALL Default=YES
 EOF
+
+# Slurm hands out any character device as a GPU.
+printf 'Name=gpu File=/dev/%s\n' null zero full random >"$folder/gres.conf"
 
 daemons=()
 stop() {

@@ -12,6 +12,7 @@ from expkit.errors import UsageError
 from expkit.evaluation.metrics import Metric
 from expkit.experiments.classification import freezing, weighting
 from expkit.experiments.classification.report import ClassReport
+from expkit.losses.sparse import sparse_cross_entropy
 from expkit.models.small import convnet
 from expkit.parameters import (
     AugmentFactory,
@@ -128,7 +129,7 @@ class Classification(ImageTask):
         logits, labels = model(self.evaluation_view(batch), training=False)["logits"], evaluation_labels(batch)
         diverged = tf.reduce_any(tf.math.is_nan(logits), axis=1)
         return accuracies(logits, labels) | {
-            "loss": tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits),
+            "loss": sparse_cross_entropy(labels, logits),
             "label": labels,
             "class_id": tf.where(diverged, -1, predictions(logits)["class_id"]),
         }

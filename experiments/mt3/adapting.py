@@ -94,7 +94,7 @@ class AdaptingTask(ImageTask):
         """
         count = 2 * self._adapt_pairs
         streams = rng.at(fold(digest(image[None]), tf.range(count)))
-        views = self._pair_views.view(tf.repeat(image[None], count, axis=0), self._size, streams)
+        views = self._pair_views.view(tf.stack([image] * count), self._size, streams)
         return tf.ensure_shape(views, [count, *image.shape])
 
     def logits_by_step(self, model: keras.Model, images: tf.Tensor, rng: Random) -> tf.Tensor:
@@ -110,12 +110,14 @@ class AdaptingTask(ImageTask):
 
         # The body is traced once, so every image uses the same key from `rng`. Eagerly, each call would advance it.
         @tf.function(autograph=False)
-        def one(image: tf.Tensor) -> tf.Tensor:
+        def one(index: tf.Tensor) -> tf.Tensor:
+            image = images[index]  # A GPU cannot map over uint8 itself.
             views = self.adaptation_views(image, rng)
             return adaptation.adapted_logits(model, weights, to_unit(image), views, self._adapt_rate, self._adapt_steps)
 
         # Iterations must not overlap: with parallel iterations, TensorFlow with oneDNN can crash here.
-        adapted = tf.map_fn(one, images, fn_output_signature=unadapted.dtype, parallel_iterations=1)
+        indices = tf.range(tf.shape(images)[0])
+        adapted = tf.map_fn(one, indices, fn_output_signature=unadapted.dtype, parallel_iterations=1)
         return tf.concat([unadapted, adapted], axis=1)
 
     def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from expkit.losses.sparse import sparse_cross_entropy
 from expkit.vision.classifier import accuracy
 
 _MASK = -1e9
@@ -61,7 +62,7 @@ def contrast(view_a: tf.Tensor, view_b: tf.Tensor, temperature: float, normalize
         return tf.matmul(rows, columns, transpose_b=True) / temperature
 
     def cross_entropy(other_view: tf.Tensor, same_view: tf.Tensor) -> tf.Tensor:
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(places, tf.concat([other_view, same_view + itself], 1))
+        return sparse_cross_entropy(places, tf.concat([other_view, same_view + itself], 1))
 
     a_to_b = similarity(view_a, all_b)
     losses = cross_entropy(a_to_b, similarity(view_a, all_a))

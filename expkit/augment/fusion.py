@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from expkit.runtime import internals
-from expkit.runtime.tracing import graph, op_by_op_on_cpu
+from expkit.runtime.tracing import graph, is_in_pieces, op_by_op_on_cpu
 
 # A smaller batch fits in the CPU cache, so fusing it would not repay the half second that compilation takes.
 _LEAST_VALUES = 2**17
@@ -19,14 +19,18 @@ _LEAST_VALUES = 2**17
 def fused(function: Callable[..., tf.Tensor], instead: Callable[..., tf.Tensor] | None = None) -> Callable[..., Any]:
     """Wraps `function` so that it is compiled with XLA for large batches in an uncompiled step on a CPU.
 
+    It is also compiled in a step on accelerators of which XLA compiles only pieces.
+
     Args:
         function: Takes a batch, followed by tensors or hashable values.
-        instead: An equivalent function to compile in place of `function`.
+        instead: An equivalent function to compile for a CPU in place of `function`.
     """
     compiled = graph(instead or function, jit_compile=True)
 
     @functools.wraps(function)
     def call(batch: tf.Tensor, *arguments: Any, **keywords: Any) -> tf.Tensor:
+        if is_in_pieces() and not op_by_op_on_cpu():
+            return graph(function, jit_compile=True)(batch, *arguments, **keywords)
         pays = (tf.TensorShape(batch.shape).num_elements() or 0) >= _LEAST_VALUES and op_by_op_on_cpu()
         # XLA cannot differentiate the loops of `one_by_one`.
         pays = pays and not (tf.is_tensor(batch) and internals.is_differentiated(batch))

@@ -4,16 +4,16 @@ import logging
 import tempfile
 from pathlib import Path
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from expkit import data
+from expkit.commands import allocation, gpu_check
 from expkit.config.spec import Spec
 from expkit.errors import RunError
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Result
-from expkit.runtime import console, internals, replica
+from expkit.runtime import batch_norm, console, replica
 from expkit.session import graph_checks
 from expkit.session.session import Session
 from expkit.training.loop import Loop
@@ -25,7 +25,11 @@ _STEPS = 4
 
 
 def check(spec: Spec) -> Result:
-    """Builds, trains a few steps, evaluates a batch, exports, and compares an interrupted run with that one."""
+    """Builds, trains a few steps, evaluates a batch, exports, and compares an interrupted run with that one.
+
+    It then says how the experiment would run on GPUs.
+    """
+    allocation.check(spec)
     with tempfile.TemporaryDirectory(prefix="expkit-check-") as scratch:
         whole = _train(spec, Path(scratch, "whole"), _STEPS)
         session = whole.session
@@ -58,6 +62,7 @@ def check(spec: Spec) -> Result:
                 + (f"\nAfter a resume at step {pause} these differ: {listed}." if listed else "")
             )
         log.info("A run interrupted at step %d equals the uninterrupted one at step %d.", pause, whole.step)
+    gpu_check.report(session)
     log.info("Check passed.")
     return {"global_step": whole.step, **whole.state["logs"], **scores}
 
@@ -73,11 +78,7 @@ def _train(spec: Spec, folder: Path, last_step: int) -> Loop:
 
 def _warn_of_constant_statistics(earlier: Loop, later: Loop) -> None:
     first, last = (
-        [
-            layer.moving_variance.numpy()
-            for layer in internals.all_layers(loop.session.model)
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-        ]
+        [layer.moving_variance.numpy() for layer in batch_norm.layers(loop.session.model) if layer.trainable]
         for loop in (earlier, later)
     )
     if first and earlier.step < later.step and all(map(np.array_equal, first, last)):

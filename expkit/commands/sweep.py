@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from expkit import experiment
-from expkit.commands import data_check
+from expkit.commands import allocation, data_check
 from expkit.commands.check import check
 from expkit.commands.request import Request
 from expkit.config import modules, spec, syntax
@@ -169,6 +169,8 @@ def _check_launchers(trials: list[Trial], is_search: bool) -> None:
         raise UsageError("A search chooses each trial from those before it, so it cannot be a job array. Use --jobs=N.")
     if launchers and (local := [trial.name for trial in trials if not trial.spec.launchers]):
         raise UsageError(f"Some trials have slurm settings, and {local[0]} has none. Include slurm.gin for all.")
+    for trial in trials:
+        allocation.check(trial.spec)
 
 
 def _evaluates_while_training(trial: Trial) -> bool:

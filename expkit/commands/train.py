@@ -2,7 +2,7 @@
 
 import logging
 
-from expkit.commands import data_check
+from expkit.commands import allocation, data_check
 from expkit.commands.request import Request
 from expkit.config import settings
 from expkit.config.spec import Spec
@@ -68,6 +68,7 @@ def launch(request: Request, spec: Spec, run: RunDirectory) -> Result:
     if len(spec.launchers) > 1:
         raise UsageError(f"Choose one of {' and '.join(factory.name for factory in spec.launchers)}.")
     launcher = spec.launchers[0]()
+    allocation.check(spec)
     with run.training():
         (data,) = data_check.of_finished([(run, spec)], request)
         is_finished = resume.is_finished(run, spec, request, data.inputs)

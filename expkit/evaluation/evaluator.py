@@ -12,7 +12,7 @@ from expkit import data
 from expkit.errors import UsageError
 from expkit.evaluation.metrics import Metric
 from expkit.randomness import Purpose, Random, fold
-from expkit.runtime import console, replica
+from expkit.runtime import console, device_memory, replica
 from expkit.runtime.tracing import graph, user_code
 from expkit.session.session import Session
 from expkit.task import Task
@@ -42,12 +42,13 @@ class Evaluator:
     def run(self, most_examples: int | None = None) -> Evaluation:
         experiment = self._session.experiment
         limits = [most_examples, experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size]
+        work = f"evaluating batches of {self._batch_size}"
         scores: dict[str, float] = {}
         files: dict[str, bytes] = {}
         for name, source in self._session.eval_sources.items():
             examples = min(limit for limit in (source.info.examples, *limits) if limit)
             metrics = self._session.task.metrics()
-            with data.reading(source):
+            with data.reading(source), device_memory.explained(work, "Lower Experiment.eval_batch_size."):
                 values = _aggregate(self._results(name, examples), metrics)
             scores |= {f"{name}/{metric}": value for metric, value in {**values, "examples": examples}.items()}
             if most_examples is None:  # Drawing plots takes time, and a sample's files would be discarded.
@@ -69,17 +70,24 @@ class Evaluator:
                 yield {key: values.numpy()[: examples - first] for key, values in results.items()}
                 show(completed=min(examples, first + self._batch_size))
 
+    def traced(self, name: str) -> Any:
+        """Returns the concrete function of one step on the set `name`, without running it."""
+        context = tf.distribute.InputContext(num_replicas_in_sync=self._session.replicas)
+        specs = self._batches(name, self._session.eval_sources[name].info.examples, context).element_spec
+        return self._step.get_concrete_function(specs, tf.constant(0, tf.int64))
+
     def _distribute(self, name: str, examples: int) -> Iterable[data.Features]:
+        return self._session.distribute(functools.partial(self._batches, name, examples))
+
+    def _batches(self, name: str, examples: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         session = self._session
-        return session.distribute(
-            lambda context: data.evaluation_batches(
-                session.eval_sources[name],
-                seed=session.experiment.seed,
-                batch_size=self._batch_size,
-                context=context,
-                prepare=user_code(session.task.prepare),
-                examples=examples,
-            )
+        return data.evaluation_batches(
+            session.eval_sources[name],
+            seed=session.experiment.seed,
+            batch_size=self._batch_size,
+            context=context,
+            prepare=user_code(session.task.prepare),
+            examples=examples,
         )
 
     def _global_step(self, batch: data.Features, first: tf.Tensor) -> data.Features:

@@ -11,7 +11,7 @@ from expkit.launch import processes
 from expkit.launch.job import Job
 from expkit.parameters import PositiveInt, Role
 from expkit.runs.directory import RunDirectory
-from expkit.runtime import signals
+from expkit.runtime import gpus, signals
 from expkit.runtime.topology import Topology
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,13 @@ class LocalWorkers:
 
     count: PositiveInt = 2
 
+    def __post_init__(self) -> None:
+        if 0 < (present := len(gpus.visible())) < self.count:
+            raise UsageError(
+                f"local_workers.count is {self.count}, but there are only {present} GPU(s), and NCCL refuses two "
+                "workers on one. Lower it, or set CUDA_VISIBLE_DEVICES=-1 to run the workers on the CPU."
+            )
+
     def launch(self, job: Job) -> bool:
         """Returns True, once the run has ended."""
         addresses, logs = _free_addresses(self.count), RunDirectory(job.run_dir).logs
@@ -30,10 +37,10 @@ class LocalWorkers:
         workers = [
             processes.Child(
                 dataclasses.replace(job, prints_result=False),
-                {"TF_CONFIG": Topology(addresses, index, "").tf_config(), **gpus},
+                {"TF_CONFIG": Topology(addresses, index, "").tf_config(), **share},
                 logs / f"worker-{index}.log" if index else None,
             )
-            for index, gpus in enumerate(processes.share_gpus(self.count))
+            for index, share in enumerate(processes.share_gpus(self.count))
         ]
         try:
             failed = _supervise(workers)

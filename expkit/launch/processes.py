@@ -12,7 +12,7 @@ from typing import Any
 
 from expkit.config import gin_state
 from expkit.config.statements import Key
-from expkit.runtime import console, signals, startup
+from expkit.runtime import console, gpus, signals, startup
 
 
 class Child:
@@ -58,14 +58,11 @@ def wait(children: Sequence[Child], seconds: float) -> None:
 
 def share_gpus(shares: int) -> list[dict[str, str]]:
     """Returns an environment for each of `shares` processes, with its share of the GPUs, which may overlap."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    present = [str(index) for index, _ in enumerate(Path("/proc/driver/nvidia/gpus").glob("*"))]
-    gpus = present if visible is None else [gpu for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
-    if not gpus:
+    if not (names := gpus.visible()):
         return [{} for _ in range(shares)]
-    each = max(1, len(gpus) // shares)
-    starts = (share * each % len(gpus) for share in range(shares))
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + each])} for start in starts]
+    each = max(1, len(names) // shares)
+    starts = (share * each % len(names) for share in range(shares))
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(names[start : start + each])} for start in starts]
 
 
 def _main(

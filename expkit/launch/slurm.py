@@ -1,5 +1,6 @@
 """Submits runs to Slurm, where they save before the time limit, requeue themselves and finish."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -8,20 +9,23 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from expkit import registry
 from expkit.errors import Preempted, UsageError
+from expkit.launch import processes
 from expkit.launch.job import Job
 from expkit.parameters import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Role
 from expkit.runs.directory import EARLY, RunDirectory
-from expkit.runtime import console
+from expkit.runtime import console, gpus
 
 log = logging.getLogger(__name__)
 
 _TIME_LIMIT_SIGNAL = "SIGUSR2"  # submitit's choice.
+# These say where the cluster is, and what the user's jobs get by default. submitit would drop them too.
+_USERS_OWN = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +84,9 @@ class Slurm:
         executor = submitit.SlurmExecutor(folder)
         executor.update_parameters(**self._parameters(name), array_parallelism=at_once or len(jobs))
         try:
-            with executor.batch():
-                submitted = [executor.submit(_InSlurm(job, self.most_requeues)) for job in jobs]
+            with _outside_any_job(), executor.batch():
+                sharing = self.tasks_per_node if self.gpus_per_node else 1
+                submitted = [executor.submit(_InSlurm(job, self.most_requeues, sharing)) for job in jobs]
         except submitit.core.utils.FailedJobError as error:
             raise UsageError(f"Slurm refused the job: {str(error).strip()}") from None
         return [job.job_id for job in submitted]
@@ -89,14 +94,14 @@ class Slurm:
     def _parameters(self, name: str) -> dict[str, Any]:
         # A checkout need not be installed.
         importable = shlex.quote(str(Path(registry.__file__).parent.parent))
-        gpus = "gpus_per_node" if self.tasks_per_node == 1 else "gpus_per_task"
         return {
             "job_name": name,
             "partition": self.partition,
             "account": self.account,
             "nodes": self.nodes,
             "ntasks_per_node": self.tasks_per_node,
-            gpus: self.gpus_per_node // self.tasks_per_node or None,
+            # Not for each task: control groups would hide its peers' GPUs from it, and NCCL needs to reach them.
+            "gpus_per_node": self.gpus_per_node or None,
             "cpus_per_task": self.cpus_per_task,
             "mem": self.memory_gb and f"{round(self.memory_gb * 1024)}M",
             "signal_delay_s": self.signal_seconds,
@@ -112,12 +117,31 @@ class Slurm:
         }
 
 
+@contextlib.contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """Keeps the tasks, memory and GPUs of a job that submits others from becoming theirs."""
+    import submitit
+
+    if "SLURM_JOB_ID" not in os.environ:
+        yield
+        return
+    settings = {name: value for name, value in os.environ.items() if name.startswith(_USERS_OWN)}
+    with submitit.helpers.clean_env(extra_names=["CUDA_VISIBLE_DEVICES", "TF_CONFIG"]):
+        os.environ.update(settings)
+        yield
+
+
 @dataclasses.dataclass(frozen=True)
 class _InSlurm:
+    """`sharing` is the number of tasks that divide a node's GPUs among them."""
+
     job: Job
     most_requeues: int
+    sharing: int = 1
 
     def __call__(self) -> None:
+        if self.sharing > 1 and len(gpus.visible()) >= self.sharing:  # Otherwise Slurm has bound them already.
+            os.environ.update(processes.share_gpus(self.sharing)[int(os.environ["SLURM_LOCALID"])])
         if code := console.exit_code(self._run):
             sys.exit(code)
 

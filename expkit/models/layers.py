@@ -18,7 +18,7 @@ def image_input(input_shape: Sequence[int | None], selector: str) -> keras.Keras
 
 
 def batch_norm(name: str, **settings: Any) -> keras.layers.BatchNormalization:
-    """Returns batch normalisation with momentum 0.9. The training loop synchronises it across replicas."""
+    """Returns batch normalisation with momentum 0.9. `Experiment` can change that, and how it spans replicas."""
     return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name, **settings)
 
 

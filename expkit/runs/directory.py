@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from expkit.errors import UsageError
-from expkit.runs import atomic
+from expkit.runs import atomic, locks
 
 # Names of evaluations: the run's own, and a placeholder for a watcher that started before the trainer.
 MAIN = "main"
@@ -88,7 +88,7 @@ class RunDirectory:
 
     def lock(self, name: str) -> filelock.BaseFileLock:
         """Returns a lock between processes, which the operating system frees when its holder dies."""
-        return filelock.FileLock(self._lock_file(name))
+        return locks.lock(self._lock_file(name))
 
     def _lock_file(self, name: str) -> Path:
         return self.internal / f"{name}.lock"

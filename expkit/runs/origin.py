@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 TRAINING_DATA = "training data"
 # The parameters of `Experiment` on which a built model's outputs can depend.
-MODEL_PARAMETERS = ("task", "seed", "precision", "ema_decay")
+MODEL_PARAMETERS = ("task", "seed", "precision", "tensor_float_32", "ema_decay")
 
 _EVALUATION_DATA = "evaluation data"
 _CONTENT = ", content"

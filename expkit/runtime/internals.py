@@ -6,7 +6,8 @@ tests/runtime/test_internals.py checks what each function here relies on.
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -17,7 +18,7 @@ from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.ops import multi_device_iterator_ops
 from tensorflow.python.eager import context, record
-from tensorflow.python.framework import config
+from tensorflow.python.framework import config, kernels, ops
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.util import _pywrap_util_port
 
@@ -25,6 +26,7 @@ from expkit.runtime import process_state
 
 _KERAS_NAME_COUNTS = "object_name_uids"
 _KERAS_RANDOM_STATE = ("global_random_seed", "global_seed_generator")
+_group_keys = itertools.count(1000, 1000)
 
 
 def preserve_global_state() -> None:
@@ -45,6 +47,10 @@ def set_op_determinism(enabled: bool) -> None:
         config.enable_op_determinism()
     else:
         config.disable_op_determinism()
+
+
+def is_op_determinism_enabled() -> bool:
+    return config.is_op_determinism_enabled()
 
 
 def runtime_started() -> bool:
@@ -95,6 +101,38 @@ def set_cpu_replica_options(options: tf.data.Options) -> None:
         return dataset.with_options(options) if "CPU" in dataset._variant_tensor.device else dataset
 
     process_state.set_attribute(multi_device_iterator_ops, "_create_device_dataset", create_with_options)
+
+
+def replace_gradient(op_type: str, replace: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Gives an op the gradient function `replace(its own)` until the run ends.
+
+    The public `gradient_override_map` does not reach a `GradientTape`.
+    """
+    entries = ops._gradient_registry._registry
+    original = entries[op_type]
+    process_state.on_exit(entries.__setitem__, op_type, original)
+    entries[op_type] = {**original, "type": replace(original["type"])}
+
+
+def replace_moments(layer: keras.layers.BatchNormalization, moments: Callable[..., Any]) -> None:
+    """Has the layer call `moments(inputs, mask)` for its batch statistics until the run ends."""
+    process_state.set_attribute(layer, "_moments", moments)
+
+
+def registered_kernels(op_type: str) -> list[Any]:
+    """Returns the `KernelDef`s of an op for all devices, present or not. XLA's appear after its first compilation."""
+    return list(kernels.get_registered_kernels_for_op(op_type).kernel)
+
+
+def mirrored_strategy(devices: Sequence[str], cross_device_ops: Any) -> tf.distribute.MirroredStrategy:
+    """Returns a `MirroredStrategy` whose collectives have keys of their own.
+
+    Every strategy numbers them from the same start, and the runtime refuses a key that once had another shape or group.
+    """
+    strategy = tf.distribute.MirroredStrategy.__new__(tf.distribute.MirroredStrategy)
+    strategy._collective_key_base = next(_group_keys)
+    tf.distribute.MirroredStrategy.__init__(strategy, devices, cross_device_ops)
+    return strategy
 
 
 def keep_tfds_offline() -> None:

@@ -8,6 +8,8 @@ Each lasts until the run ends. `Experiment.patches` names those that are applied
   autotuner's thread, which can sleep for up to a minute.
 - 'fused_batch_norm': see `fused_norm`.
 - 'onednn_convolutions': see `onednn`.
+- 'packed_batch_norm': see `batch_norm`.
+- 'max_pool_gradient': see `max_pool`.
 """
 
 from collections.abc import Collection
@@ -16,9 +18,16 @@ from typing import Literal, get_args
 import keras
 import tensorflow as tf
 
-from expkit.runtime import fused_norm, internals, onednn, process_state
+from expkit.runtime import fused_norm, internals, max_pool, onednn, process_state
 
-Patch = Literal["autograph", "replica_iterators", "fused_batch_norm", "onednn_convolutions"]
+Patch = Literal[
+    "autograph",
+    "replica_iterators",
+    "fused_batch_norm",
+    "onednn_convolutions",
+    "packed_batch_norm",
+    "max_pool_gradient",
+]
 ALL_PATCHES: tuple[Patch, ...] = get_args(Patch)
 
 
@@ -29,6 +38,8 @@ def apply_to_tensorflow(chosen: Collection[Patch]) -> None:
         options = tf.data.Options()
         options.autotune.enabled = False
         internals.set_cpu_replica_options(options)
+    if "max_pool_gradient" in chosen:
+        max_pool.use_compilable_gradient()
 
 
 def apply_to_layers(model: keras.Model, chosen: Collection[Patch]) -> None:
@@ -39,10 +50,3 @@ def apply_to_layers(model: keras.Model, chosen: Collection[Patch]) -> None:
         if "onednn_convolutions" in chosen:
             process_state.preserve(layer, "convolution_op")
             onednn.mend(layer)
-
-
-def synchronize_batch_norm(model: keras.Model) -> None:
-    """Has batch normalisation take its statistics over all replicas, so that their number does not change a run."""
-    for layer in internals.all_layers(model):
-        if isinstance(layer, keras.layers.BatchNormalization):
-            process_state.set_attribute(layer, "synchronized", True)

@@ -12,11 +12,10 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from expkit.errors import UsageError
-from expkit.runtime import native_log, process_state
+from expkit.runtime import gpus, native_log, process_state
 from expkit.runtime.machine import cores as cores
 
 log = logging.getLogger(__name__)
@@ -122,7 +121,8 @@ def _never_collected() -> Iterator[None]:
 
 
 def _log_real_warnings(text: str) -> None:
-    for message in real_warnings(text, has_gpu=Path("/proc/driver/nvidia").exists()):
+    gpus.complaints += re.findall(r"(?:failed call to cuInit|Cannot dlopen|Could not find cuda drivers).*", text)
+    for message in real_warnings(text, has_gpu=gpus.DRIVER.exists()):
         log.warning("%s", message)
 
 

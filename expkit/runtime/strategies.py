@@ -3,6 +3,8 @@
 import contextlib
 import contextvars
 import faulthandler
+import functools
+import importlib.util
 import logging
 import os
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ import tensorflow as tf
 from expkit.errors import UsageError
 from expkit.parameters import PositiveFloat, PositiveInt
 from expkit.registry import register
-from expkit.runtime import signals, topology
+from expkit.runtime import gpus, internals, signals, topology
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +39,15 @@ def auto() -> tf.distribute.Strategy:
     """Uses several workers if TF_CONFIG or Slurm lists them, else several GPUs, else the one GPU, else the CPU."""
     if not _alone.get() and topology.detect():
         return multi_worker()
-    gpus = len(tf.config.get_visible_devices("GPU"))
-    log.info("Found %s.", {0: "no GPU, so running on the CPU", 1: "one GPU"}.get(gpus, f"{gpus} GPUs, so mirroring"))
-    return mirrored() if gpus > 1 else one_device()
+    count = _gpu_count()
+    log.info("Found %s.", {0: "no GPU, so running on the CPU", 1: "one GPU"}.get(count, f"{count} GPUs, so mirroring"))
+    return mirrored() if count > 1 else one_device()
 
 
 @register("strategy")
 def one_device(device: str | None = None) -> tf.distribute.Strategy:
     """Uses one device, such as 'CPU' or 'GPU:1'; by default the first GPU, else the CPU."""
-    device = device or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU")
+    device = device or ("GPU" if _gpu_count() else "CPU")
     return tf.distribute.OneDeviceStrategy(_find(device, "strategy.one_device.device"))
 
 
@@ -57,7 +59,7 @@ def mirrored(devices: tuple[str, ...] = (), cpu_replicas: PositiveInt | None = N
     if cpu_replicas:
         devices = _split_cpu(cpu_replicas)
     devices = devices or tuple(gpu.name for gpu in tf.config.list_logical_devices("GPU"))
-    if not devices:
+    if not (devices or _gpu_count()):
         raise UsageError(
             "Experiment.strategy is @strategy.mirrored, but TensorFlow sees no GPU. To mirror on the CPU, set "
             "strategy.mirrored.cpu_replicas = 2."
@@ -65,9 +67,21 @@ def mirrored(devices: tuple[str, ...] = (), cpu_replicas: PositiveInt | None = N
     names = [_find(device, "strategy.mirrored.devices") for device in devices]
     if len(set(names)) < len(names):
         raise UsageError(f"strategy.mirrored.devices names a device twice: {', '.join(names)}.")
-    # The default, NCCL, works on GPUs alone.
-    on_gpus = all("GPU" in name for name in names)
-    return tf.distribute.MirroredStrategy(names, None if on_gpus else tf.distribute.ReductionToOneDevice())
+    return _mirrored(tuple(names))
+
+
+@functools.cache
+def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
+    """One for each set of devices, since TensorFlow never frees a strategy's communicators."""
+    # Two CPU replicas use the collectives that GPUs do. More keep the order of addition that they had in version 0.1.2.
+    uses_collectives = len(devices) <= 2 or all("GPU" in name for name in devices)
+    return internals.mirrored_strategy(devices, None if uses_collectives else tf.distribute.ReductionToOneDevice())
+
+
+def imagined(count: int) -> tf.distribute.Strategy:
+    """Returns a strategy on GPUs that need not exist. Graphs can be traced under it, but must never be run."""
+    names = tuple(f"/device:GPU:{index}" for index in range(count))
+    return tf.distribute.OneDeviceStrategy(names[0]) if count == 1 else _mirrored(names)
 
 
 @register("strategy")
@@ -90,7 +104,7 @@ def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strate
     )
     kinds = tf.distribute.experimental.CommunicationImplementation
     options = tf.distribute.experimental.CommunicationOptions(
-        implementation=kinds.NCCL if tf.config.get_visible_devices("GPU") else kinds.RING,
+        implementation=kinds.NCCL if _gpu_count() else kinds.RING,
         timeout_seconds=timeout_seconds,
     )
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
@@ -122,6 +136,11 @@ def tpu(name: str | None = None, zone: str | None = None, project: str | None = 
     # Checked first, since the resolver would wait for a cloud metadata server that may not exist.
     if name == "local" and not any(_TPU_FILES.glob("accel*")) and not any(_TPU_FILES.glob("vfio/[0-9]*")):
         raise UsageError("Experiment.strategy is @strategy.tpu, but this machine has no TPU. Set strategy.tpu.name.")
+    if name == "local" and not importlib.util.find_spec("libtpu"):
+        raise UsageError(
+            "A TPU of this machine needs the package tensorflow-tpu, whose last release is 2.20, and expkit needs "
+            "TensorFlow 2.22. So it cannot be used. Choose another Experiment.strategy."
+        )
     try:
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name, zone, project)
         tf.config.experimental_connect_to_cluster(resolver)
@@ -129,6 +148,18 @@ def tpu(name: str | None = None, zone: str | None = None, project: str | None = 
     except (ValueError, RuntimeError, ImportError, tf.errors.OpError) as error:
         raise UsageError(f"strategy.tpu.name: the TPU {name!r} cannot be used: {error}") from None
     return tf.distribute.TPUStrategy(resolver)
+
+
+def _gpu_count() -> int:
+    """Raises if Slurm has given the job GPUs and TensorFlow sees none: it would spend its time limit on the CPU."""
+    count = len(tf.config.get_visible_devices("GPU"))
+    is_hidden = bool(tf.config.list_physical_devices("GPU"))  # By the caller's `set_visible_devices`.
+    if not (count or is_hidden) and gpus.are_allocated():
+        raise UsageError(
+            f"Slurm has given this job GPUs, but TensorFlow cannot use them. {gpus.why_unusable()}\nTo run on the CPU "
+            "anyway, set CUDA_VISIBLE_DEVICES=-1."
+        )
+    return count
 
 
 def _split_cpu(replicas: int) -> tuple[str, ...]:

@@ -1,14 +1,18 @@
-"""Applies AutoGraph to users' code and not to expkit's, which has no Python control flow on tensors.
+"""Traces code into graphs, and tells that code where it will run.
 
-Rewriting expkit's own functions would add seconds to every start.
+AutoGraph is applied to users' code and not to expkit's, which has no Python control flow on tensors. Rewriting expkit's
+own functions would add seconds to every start.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from expkit.runtime import internals
+
+_in_pieces = False  # Not a context variable, since each replica is traced in a thread of its own.
 
 
 def graph(function: Callable[..., Any], **options: Any) -> Any:
@@ -23,4 +27,21 @@ def user_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def op_by_op_on_cpu() -> bool:
     """Whether the ops that are being traced will run one by one on a CPU, and not be compiled by XLA."""
-    return not internals.in_xla() and not tf.config.get_visible_devices("GPU")
+    devices = tf.distribute.get_strategy().extended.worker_devices if tf.distribute.has_strategy() else ()
+    has_gpu = tf.config.get_visible_devices("GPU") or any("GPU" in device for device in devices)
+    return not (internals.in_xla() or has_gpu)
+
+
+@contextlib.contextmanager
+def in_pieces() -> Iterator[None]:
+    """Marks the tracing of a step of which XLA compiles pieces, since it cannot compile the whole."""
+    global _in_pieces
+    before, _in_pieces = _in_pieces, True
+    try:
+        yield
+    finally:
+        _in_pieces = before
+
+
+def is_in_pieces() -> bool:
+    return _in_pieces

@@ -9,7 +9,7 @@ import keras
 from expkit.data import DataInfo
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
-from expkit.runtime import patches
+from expkit.runtime import batch_norm, patches, process_state
 from expkit.runtime.internals import fresh_names
 from expkit.session.build_facts import Memory, recalling
 from expkit.task import Task
@@ -28,7 +28,17 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
             "or call it once on an example."
         )
     patches.apply_to_layers(model, experiment.patches)
+    _configure_batch_norm(experiment, model)
     return task, model
+
+
+def _configure_batch_norm(experiment: Experiment, model: keras.Model) -> None:
+    layers, momentum = batch_norm.layers(model), experiment.batch_norm_momentum
+    if not any(layer.trainable for layer in layers) and (momentum is not None or not experiment.global_batch_norm):
+        setting = "global_batch_norm" if momentum is None else "batch_norm_momentum"
+        raise UsageError(f"Experiment.{setting} has no effect, since the model trains no BatchNormalization layer.")
+    for layer in layers if momentum is not None else ():
+        process_state.set_attribute(layer, "momentum", momentum)
 
 
 def expect(factory: Any, kind: Callable[..., T], *arguments: Any) -> T:

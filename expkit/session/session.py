@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec
-from expkit.data import DataInfo, Source
+from expkit.data import DataInfo, Source, training_batches
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.export.saved_model import Exporter, Stamp
@@ -22,7 +22,8 @@ from expkit.optimizers.budget import Budget
 from expkit.runs import configs, origin
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
-from expkit.runtime import internals, machine, patches, precision, startup, strategies
+from expkit.runtime import batch_norm, internals, machine, patches, precision, startup, strategies
+from expkit.runtime.tracing import user_code
 from expkit.runtime.workers import Workers
 from expkit.session import building, distribution
 from expkit.session.build_facts import Memory
@@ -42,6 +43,7 @@ class Session:
         data: A checkpoint's description of the training set, which saves opening it.
         trains: Join the other workers, if there are any. Every other mode works alone.
         on_cpu: Ignore the strategy, whose hardware need not be present.
+        strategy: Replaces the config's.
 
     Attributes:
         origin: What produces the weights of the steps that this session trains. The trainer sets it.
@@ -55,13 +57,14 @@ class Session:
         *,
         trains: bool = False,
         on_cpu: bool = False,
+        strategy: tf.distribute.Strategy | None = None,
     ) -> None:
         startup.load()
         self.spec = spec
         self.experiment: Experiment = spec.root()
         # First, since devices can be configured only until TensorFlow runs an op.
         with contextlib.nullcontext() if trains else strategies.alone():
-            self.strategy = (
+            self.strategy = strategy or (
                 strategies.one_device("CPU") if on_cpu else expect(self.experiment.strategy, tf.distribute.Strategy)
             )
         self.workers = Workers(self.strategy)
@@ -71,6 +74,8 @@ class Session:
         scale = self.replicas if self.experiment.scale_rate_with_replicas else 1
         self.learning_rate = self.experiment.learning_rate * scale
         internals.set_op_determinism(self.experiment.deterministic_ops)
+        if not self.experiment.tensor_float_32:
+            precision.forbid_tensor_float_32()
         patches.apply_to_tensorflow(self.experiment.patches)
         self.memory = memory or {}
         self._data = data
@@ -121,14 +126,15 @@ class Session:
     @property
     def hardware_choices(self) -> dict[str, Any]:
         """The values that decide the weights and that the config may leave to the hardware."""
-        return {"batch size": self.budget.batch_size, "rate": self.learning_rate, "precision": self.precision}
+        choices = {"batch size": self.budget.batch_size, "rate": self.learning_rate, "precision": self.precision}
+        return choices | ({} if self.experiment.global_batch_norm else {"batch norm groups": self.replicas})
 
     @property
     def prefers_xla(self) -> bool:
-        """'auto' uses XLA on one GPU only: it is slower on a CPU, a TPU always compiles, and it cannot all-reduce."""
+        """'auto' tries XLA on GPUs only: it is slower on a CPU, and a TPU always compiles."""
         if self.experiment.xla != "auto":
             return self.experiment.xla
-        return self.replicas == 1 and self.experiment.accumulation_steps == 1 and "GPU" in self.devices[0]
+        return all("GPU" in device for device in self.devices)
 
     @property
     def task(self) -> Task:
@@ -142,7 +148,11 @@ class Session:
     def _built(self) -> tuple[Task, keras.Model]:
         task, model = self._build(self.precision, self.strategy.scope)
         if self.replicas > 1:
-            patches.synchronize_batch_norm(model)
+            # The order in which a ring adds up three or more terms depends on the length of the vector, and runs on
+            # CPUs keep the bits that they had in version 0.1.2.
+            keeps_order = self.workers.count > 1 and self.replicas > 2 and "CPU" in self.devices[0]
+            packed = "packed_batch_norm" in self.experiment.patches and not keeps_order
+            batch_norm.set_synchronized(model, self.experiment.global_batch_norm, packed)
         return task, model
 
     @functools.cached_property
@@ -222,6 +232,17 @@ class Session:
         """Those of them that decide the scores of given weights."""
         return origin.for_scores(self.evaluation_inputs, self.spec)
 
+    def training_batches(self, first_step: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
+        """Returns one input pipeline's endless per-replica batches."""
+        return training_batches(
+            self.train_source,
+            seed=self.experiment.seed,
+            batch_size=self.budget.batch_size,
+            first_step=first_step,
+            context=context,
+            prepare=user_code(self.task.prepare),
+        )
+
     def distribute(self, batches: distribution.Batches) -> Iterable[Any]:
         return distribution.distribute(self.strategy, batches)
 
@@ -234,6 +255,7 @@ class Session:
             "workers": self.workers.count,
             "devices": self.devices,
             "precision": self.precision,
+            "tensor_float_32": precision.uses_tensor_float_32(self.devices),
             "threads": pool or machine.cores(),
             "onednn": "1" if internals.uses_onednn() else "0",
         }

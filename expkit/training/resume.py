@@ -134,7 +134,9 @@ def data_changes(old: DataInfo, new: DataInfo) -> list[Change]:
 def hardware_changes(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
     """Compares two `Session.hardware_choices`."""
     return [
-        Change(f"{key} in effect", str(old[key]), str(new[key]), Role.TRAINING) for key in old if old[key] != new[key]
+        Change(f"{key} in effect", str(old[key]), str(new[key]), Role.TRAINING)
+        for key in old
+        if old[key] != new.get(key, old[key])
     ]
 
 

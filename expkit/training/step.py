@@ -1,15 +1,17 @@
 """One training step, over all replicas, as a graph."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from expkit.data import Features
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
-from expkit.runtime import replica
-from expkit.runtime.tracing import graph, user_code
+from expkit.runtime import batch_norm, process_state, replica
+from expkit.runtime.tracing import graph, in_pieces, user_code
 from expkit.session.session import Session
 from expkit.task import Step
 from expkit.training.update import Gradients, Update
@@ -18,17 +20,23 @@ LOSS = "train/total_loss"
 
 
 class TrainStep:
-    """Builds the ops of a step. With `xla`, as much of it is compiled as the strategy allows.
+    """Builds the ops of a step.
+
+    Args:
+        xla: Compile the whole step, or with several replicas or accumulation, each replica's loss and gradients.
+        model_only: With `xla`, compile only the calls of the model, since the rest of the loss crosses replicas.
 
     Attributes:
         names: The logs, once the step has been traced.
         buffers: The gradient accumulators. They are zero between steps, so no checkpoint has them.
     """
 
-    def __init__(self, session: Session, update: Update, xla: bool) -> None:
+    def __init__(self, session: Session, update: Update, xla: bool, model_only: bool = False) -> None:
         self._session, self._update = session, update
         self._passes = session.experiment.accumulation_steps
         self._share = session.budget.batch_size // session.replicas
+        self._model_only = xla and model_only
+        self._statistics = batch_norm.local_statistics(session.model) if session.replicas > 1 else []
         self._check()
         self.names: list[str] = []
         self.watched = session.model.trainable_variables if session.experiment.histograms else []
@@ -40,17 +48,13 @@ class TrainStep:
             return graph(function, jit_compile=True) if wanted else function
 
         # XLA cannot compile communication between replicas, which the optimizer needs.
-        alone = session.replicas == 1 and self._passes == 1
-        self.whole = compiled(self._whole, xla and alone)
-        self._differentiate = compiled(self._gradients, xla and not alone)
+        self.is_alone = session.replicas == 1 and self._passes == 1
+        self.whole = compiled(self._whole, xla and self.is_alone)
+        self.differentiate = compiled(self._gradients, xla and not (self.is_alone or model_only))
 
     def _check(self) -> None:
         session = self._session
-        if session.budget.batch_size % (session.replicas * self._passes):
-            raise UsageError(
-                f"Experiment.batch_size is {session.budget.batch_size}, which cannot be divided among "
-                f"{session.replicas} replica(s) and {self._passes} accumulation step(s)."
-            )
+        require_even_shares(session.budget.batch_size, session.replicas, self._passes)
         if self._passes > 1 and session.task.loss_spans_batch:
             raise UsageError(
                 f"Experiment.accumulation_steps would change the loss of {type(session.task).__name__}, in which the "
@@ -60,12 +64,13 @@ class TrainStep:
     def __call__(self, batch: Any, number: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Returns the logs as one vector, and the gradients of `watched`. Runs in cross-replica context."""
         strategy = self._session.strategy
-        if self._passes == 1:
-            logs, gradients = strategy.run(self.whole, (batch, number, rate))
-            logs = strategy.reduce("MEAN", logs, axis=None)
-        else:
-            logs = self._accumulate(batch, number)
-            gradients = strategy.run(self._apply_accumulated, (number, rate))
+        with _model_compiled(self._session.model) if self._model_only else contextlib.nullcontext():
+            if self._passes == 1:
+                logs, gradients = strategy.run(self.whole, (batch, number, rate))
+                logs = strategy.experimental_local_results(logs)[0]
+            else:
+                logs = self._accumulate(batch, number)
+                gradients = strategy.run(self._apply_accumulated, (number, rate))
         return logs, [strategy.reduce("SUM", gradient, axis=None) for gradient in gradients]
 
     def context(self, number: tf.Tensor, positions: tf.Tensor) -> Step:
@@ -77,14 +82,28 @@ class TrainStep:
         return logs, self._apply(gradients, number, rate)
 
     def _pass(self, batch: Features, number: tf.Tensor, index: tf.Tensor | int) -> tuple[tf.Tensor, Gradients]:
-        """Returns the logs and gradients of one of the parts into which this replica's share is cut."""
+        """Returns the mean logs of all replicas, and this one's gradients, for one part of each replica's share."""
         session, rows = self._session, self._share // self._passes
         positions = replica.positions(0, self._share)
+
+        def part(values: tf.Tensor) -> tf.Tensor:
+            # Neither `tf.gather` nor `tf.slice` has a GPU kernel for uint8.
+            return tf.reshape(values, [self._passes, rows, *values.shape[1:]])[index]
+
         if self._passes > 1:
-            part = index * rows + tf.range(rows)
-            batch, positions = tf.nest.map_structure(lambda values: tf.gather(values, part), (batch, positions))
+            batch, positions = tf.nest.map_structure(part, (batch, positions))
         replica.reseed_layers(session.model, session.experiment.seed, Purpose.TRAINING, fold(number, index))
-        return self._differentiate(batch, number, positions)
+        logs, gradients = self.differentiate(batch, number, positions)
+        return self._averaged(logs) if session.replicas > 1 else logs, gradients
+
+    def _averaged(self, logs: tf.Tensor) -> tf.Tensor:
+        """Averages the logs over replicas and, in the same all-reduce, the statistics of per-replica batch norm."""
+        own = [logs, *(tf.cast(variable.value, tf.float32) for variable in self._statistics)]
+        means = tf.distribute.get_replica_context().all_reduce("MEAN", tf.concat(own, 0))
+        logs, *statistics = tf.split(means, [part.shape[0] for part in own])
+        for variable, mean in zip(self._statistics, statistics, strict=True):
+            variable.assign(mean)
+        return logs
 
     def _gradients(self, batch: Features, number: tf.Tensor, positions: tf.Tensor) -> tuple[tf.Tensor, Gradients]:
         task, model = self._session.task, self._session.model
@@ -127,7 +146,7 @@ class TrainStep:
             return logs
 
         def one_pass(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return index + 1, total + strategy.reduce("MEAN", strategy.run(add, (batch, index)), axis=None)
+            return index + 1, total + strategy.experimental_local_results(strategy.run(add, (batch, index)))[0]
 
         # The loop is outside `strategy.run`, since batch norm cannot be synchronised inside a replica's own loop.
         shapes = (tf.TensorShape([]), tf.TensorShape([None]))
@@ -140,6 +159,32 @@ class TrainStep:
         for buffer in self.buffers:
             buffer.assign(tf.zeros(buffer.shape, buffer.dtype))
         return self._apply(sums, number, rate)
+
+
+def require_even_shares(batch_size: int, replicas: int, passes: int) -> None:
+    """Refuses a global batch that replicas and accumulation steps cannot share, and names what would work."""
+    if batch_size % (parts := replicas * passes):
+        below = batch_size // parts * parts
+        sizes = " or ".join(str(size) for size in (below, below + parts) if size)
+        fewer = next((count for count in range(replicas, 0, -1) if not batch_size % (count * passes)), None)
+        raise UsageError(
+            f"Experiment.batch_size is {batch_size}, which cannot be divided among {replicas} replica(s) and {passes} "
+            f"accumulation step(s). Set it to {sizes}" + (f", or use {fewer} replica(s)." if fewer else ".")
+        )
+
+
+@contextlib.contextmanager
+def _model_compiled(model: keras.Model) -> Iterator[None]:
+    """Has XLA compile each call of `model` within the block, and its gradient."""
+    call = user_code(model.call)
+
+    def compiled(*arguments: Any, **options: Any) -> Any:
+        # A new function for each call, since the task may change the model between two.
+        return graph(lambda: call(*arguments, **options), jit_compile=True)()
+
+    with process_state.restored(), in_pieces():
+        process_state.set_attribute(model, "call", compiled)
+        yield
 
 
 def _buffer(like: Any) -> tf.Variable:

@@ -15,7 +15,7 @@ from expkit.runs import atomic, configs, history, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.record import Status
-from expkit.runtime import console
+from expkit.runtime import console, device_memory
 from expkit.session.session import Session
 from expkit.training import amending, restarting, resume
 from expkit.training.loop import Loop
@@ -139,6 +139,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[None]:
+        device_memory.reset_peaks(self.session.devices)
         self._begin()
         try:
             self.push()  # So that a mirror that cannot be written shows before the first step.
@@ -204,9 +205,15 @@ class Trainer:
             log.warning("%s", self._state.rate_jump)
         if edited := [change.key for change in self._changes if origin.is_code(change.key)]:
             log.warning("The %s has been edited, so the steps from here on use other code.", ", ".join(edited))
-        earlier = self.record.attempts[-1] if self.step else details
+        if details["tensor_float_32"] and session.precision == "float32":
+            log.info("Matrix products use TensorFloat-32. For full float32, set Experiment.tensor_float_32 = False.")
+        earlier = {
+            "tensor_float_32": details["tensor_float_32"],
+            **(self.record.attempts[-1] if self.step else details),
+        }
         # A record with an origin tells edited code from an edited comment.
-        for key in ("threads", "replicas", "onednn", "versions", *([] if self.record.origin else ["modules"])):
+        modules = [] if self.record.origin else ["modules"]
+        for key in ("threads", "replicas", "onednn", "tensor_float_32", "versions", *modules):
             old, new = earlier.get(key), details[key]
             if old != new:
                 if key == "versions" and old:
@@ -218,4 +225,5 @@ class Trainer:
 
     def _end(self, status: Status, message: str | None = None) -> None:
         self.record.end_attempt(status, message)
+        self.record.attempts[-1]["peak_memory"] = device_memory.peaks(self.session.devices)
         self.record.write(self.run)

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from expkit.data.source import Features
 from expkit.errors import UsageError
+from expkit.losses.sparse import sparse_cross_entropy
 
 CLASSIFIER = "classifier"  # The name of the layer that gives the logits.
 
@@ -20,7 +21,7 @@ def cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
 
     In replica context, this is the mean over the replica's own examples, as `Task.loss` requires.
     """
-    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+    return tf.reduce_mean(sparse_cross_entropy(labels, logits))
 
 
 def accuracy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:

@@ -72,3 +72,38 @@ def test_a_sweep_becomes_a_job_array(cli, workdir):
     until(lambda: not slurm("squeue", "--noheader", "--name=array"), workdir / "array")
     assert [evaluated(workdir / f"array/seed={seed}") for seed in range(2)] == [[20], [20]]
     assert "0 to run, 2 finished" in cli(*command).stderr
+
+
+def finished_job(cli, workdir, *bindings, **options):
+    """Returns the job's batch script and the output of each task."""
+    stderr = cli(*toy(*bindings), "--gin_file=slurm.gin", **options).stderr
+    job = stderr.split("Submitted job ")[1].split(".")[0]
+    until(lambda: not slurm("squeue", "--noheader", f"--job={job}"), workdir / "run")
+    (script,) = workdir.glob("run/logs/slurm/*submission.sh")
+    return script.read_text(), [path.read_text() for path in sorted(workdir.glob("run/logs/slurm/*.out"))]
+
+
+@pytest.mark.slow
+def test_tasks_divide_the_nodes_gpus_and_stop_if_cuda_does_not_load(cli, workdir):
+    (workdir / "telling.py").write_text("import os\nprint('Sees', os.getenv('CUDA_VISIBLE_DEVICES'), flush=True)\n")
+    script, outputs = finished_job(cli, workdir, "import telling", "slurm.gpus_per_node=4", "slurm.tasks_per_node=2")
+    assert "--gpus-per-node=4" in script
+    assert "per-task" not in script
+    assert [output.split("Sees ")[1].split()[0] for output in outputs] == ["0,1", "2,3"]
+    for output in outputs:
+        assert "Slurm has given this job GPUs, but TensorFlow cannot use them" in output
+    assert "Exited with exit code 2" in "".join(outputs)
+    assert not (workdir / "run/run.json").exists()
+
+
+@pytest.mark.slow
+def test_a_job_that_submits_another_does_not_pass_on_its_own_shape(cli, workdir):
+    parent = {
+        "SLURM_JOB_ID": "999",
+        "SLURM_GPUS_ON_NODE": "1",
+        "SLURM_CPU_BIND": "mask_cpu:0x8000",
+        "SLURM_NTASKS": "3",
+    }
+    finished_job(cli, workdir, environment=parent)
+    (attempt,) = load(workdir / "run/run.json")["attempts"]
+    assert (attempt["status"], attempt["workers"]) == ("completed", 1)

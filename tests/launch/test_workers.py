@@ -114,3 +114,9 @@ def test_ctrl_c_saves_and_leaves_no_worker(start, workdir):
 def test_gpus_are_dealt_out(monkeypatch, visible, shares, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [environment.get("CUDA_VISIBLE_DEVICES") for environment in share_gpus(shares)] == expected
+
+
+def test_local_workers_never_share_a_gpu(cli, workdir):
+    refused = cli(*toy(), "--gin_file=local_workers.gin", environment={"CUDA_VISIBLE_DEVICES": "0"}, code=2)
+    assert "NCCL refuses two workers on one" in refused.stderr
+    assert not (workdir / "run").exists()

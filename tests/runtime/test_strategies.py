@@ -9,23 +9,26 @@ import pytest
 import tensorflow as tf
 
 from expkit import UsageError
-from expkit.runtime import precision, strategies, topology
+from expkit.runtime import gpus, internals, precision, process_state, strategies, topology
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """Describes a machine by its GPUs' compute capabilities. Strategies become their name and arguments."""
 
+    monkeypatch.setattr(strategies, "_mirrored", strategies._mirrored.__wrapped__)
+
     def describe(*capabilities):
-        gpus = [SimpleNamespace(name=f"/device:GPU:{i}", capability=c) for i, c in enumerate(capabilities)]
-        everything = [SimpleNamespace(name="/device:CPU:0"), *gpus]
+        present = [SimpleNamespace(name=f"/device:GPU:{i}", capability=c) for i, c in enumerate(capabilities)]
+        everything = [SimpleNamespace(name="/device:CPU:0"), *present]
         for function in ("get_visible_devices", "list_logical_devices"):
-            monkeypatch.setattr(tf.config, function, lambda kind=None: gpus if kind else everything)
+            monkeypatch.setattr(tf.config, function, lambda kind=None: present if kind else everything)
         details = lambda gpu: {"compute_capability": gpu.capability}  # noqa: E731
         monkeypatch.setattr(tf.config.experimental, "get_device_details", details)
-        for name in ("OneDevice", "Mirrored", "MultiWorkerMirrored", "TPU"):
+        monkeypatch.setattr(internals, "mirrored_strategy", lambda names, ops: ("Mirrored", list(names), ops))
+        for name in ("OneDevice", "MultiWorkerMirrored", "TPU"):
             monkeypatch.setattr(tf.distribute, f"{name}Strategy", lambda *arguments, name=name: (name, *arguments))
-        return [gpu.name for gpu in gpus]
+        return [gpu.name for gpu in present]
 
     return describe
 
@@ -35,8 +38,8 @@ def test_auto_takes_workers_then_gpus_then_the_cpu(machine, monkeypatch):
     assert strategies.auto() == ("OneDevice", "/device:CPU:0")
     machine((8, 0))
     assert strategies.auto() == ("OneDevice", "/device:GPU:0")
-    gpus = machine((8, 0), (8, 0))
-    assert strategies.auto() == ("Mirrored", gpus, None)
+    both = machine((8, 0), (8, 0))
+    assert strategies.auto() == ("Mirrored", both, None)
 
     cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}}))
@@ -62,6 +65,38 @@ def test_absent_hardware_is_an_error(machine, monkeypatch, tmp_path, ask, messag
     monkeypatch.delenv("TPU_NAME", raising=False)
     with pytest.raises(UsageError, match=message):
         ask()
+
+
+@pytest.mark.parametrize("ask", [strategies.auto, strategies.one_device, strategies.mirrored])
+def test_a_job_that_was_given_gpus_does_not_fall_back_to_the_cpu(machine, monkeypatch, tmp_path, ask):
+    machine()
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(gpus, "DRIVER", tmp_path)
+    with pytest.raises(UsageError, match=r"CUDA libraries did not load.*\[gpu\]"):
+        ask()
+    assert strategies.one_device("CPU") == ("OneDevice", "/device:CPU:0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    assert strategies.auto() == ("OneDevice", "/device:CPU:0")
+
+
+def test_a_local_tpu_is_refused_without_its_runtime(machine, monkeypatch, tmp_path):
+    machine()
+    (tmp_path / "accel0").touch()
+    monkeypatch.setattr(strategies, "_TPU_FILES", tmp_path)
+    monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", None)
+    monkeypatch.delenv("TPU_NAME", raising=False)
+    with pytest.raises(UsageError, match="tensorflow-tpu"):
+        strategies.tpu()
+
+
+def test_tensor_float_32_is_a_setting_that_lasts_for_the_run(machine):
+    assert not precision.uses_tensor_float_32(machine((7, 5)))
+    ampere = machine((8, 0))
+    with process_state.restored():
+        precision.forbid_tensor_float_32()
+        assert not precision.uses_tensor_float_32(ampere)
+    assert precision.uses_tensor_float_32(ampere)
 
 
 def test_a_tpu_is_resolved_connected_and_initialised(machine, monkeypatch):

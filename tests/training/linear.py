@@ -56,3 +56,9 @@ class Masks(Linear):
         masks = tf.distribute.get_replica_context().all_gather(tf.cast(output == 0, tf.float32)[None], 0)
         logs = {"differing": tf.reduce_mean(tf.abs(masks[0] - masks[1])), "dropped": tf.reduce_mean(masks)}
         return tf.reduce_mean(output), logs
+
+
+@expkit.register("task", "reads_names")
+class ReadsNames(Linear):
+    def loss(self, model, batch, step):
+        return super().loss(model, batch, step)[0], {"letters": tf.reduce_sum(tf.strings.length(batch["name"]))}

@@ -127,13 +127,13 @@ def test_xla_takes_the_same_steps(workdir, replicas):
 def test_xla_by_default_gives_way_to_what_it_cannot_compile(workdir, monkeypatch, capsys):
     monkeypatch.setattr(Session, "prefers_xla", True)  # As on one GPU.
     np.testing.assert_allclose(train(*SGD), descend(4)[-1], atol=1e-6)
-    assert "XLA is off" in capsys.readouterr().err  # The data has a string.
-    expkit.run(TOY, "Experiment.train_steps=2", "train", "numeric")
-    assert "XLA is off" not in capsys.readouterr().err
+    assert "XLA compiles the whole step" in capsys.readouterr().err  # The data has a string, which the loss ignores.
+    train(*SGD, "Experiment.task=@task.reads_names", run="other")
+    assert "XLA is off: the loss reads the string feature 'name'" in capsys.readouterr().err
 
 
 def test_xla_is_refused_where_replicas_must_talk(workdir):
-    with pytest.raises(expkit.UsageError, match="crosses replicas"):
+    with pytest.raises(expkit.UsageError, match=r"over all replicas.*global_batch_norm = False"):
         expkit.run(TOY, [*TWO, "Experiment.xla=True"], "train", "run")
 
 

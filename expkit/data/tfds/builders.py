@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import filelock
 import tensorflow_datasets as tfds
 
 from expkit.errors import UsageError, suggest
+from expkit.runs import locks
 from expkit.runtime import internals
 
 
@@ -95,7 +95,7 @@ def _prepare(name: str, builder: Any, data_dir: Path | None) -> Any:
     try:
         root.mkdir(parents=True, exist_ok=True)
         # A trainer, a separate evaluator and the trials of a sweep may all start at once.
-        with filelock.FileLock(root / f".{builder.name}.lock"):
+        with locks.lock(root / f".{builder.name}.lock"):
             if not builder.is_prepared():
                 builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:
