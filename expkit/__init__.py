@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from expkit.session.build_facts import remembered
     from expkit.task import Step, Task
 
-__version__ = "0.1.2"
+__version__ = "0.2.0"
 
 __all__ = [
     "Action",

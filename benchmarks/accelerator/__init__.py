@@ -1,1 +1,1 @@
-"""Times the step of simclr_cifar10.gin on a host that has JAX and PyTorch but no TensorFlow."""
+"""Times and trains SimCLR's lowered steps on a host that has JAX and PyTorch but no TensorFlow."""

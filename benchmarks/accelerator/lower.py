@@ -1,86 +1,155 @@
-"""Writes the whole step of simclr_cifar10.gin as StableHLO, with its initial weights and TensorFlow's first losses.
+"""Writes SimCLR's steps for CIFAR-10 and ImageNet as StableHLO, with TensorFlow's first losses to check them by.
 
     python -m benchmarks.accelerator.lower FOLDER
 
-It needs TensorFlow but no accelerator and no data: the images are random.
+It needs TensorFlow, but no accelerator and no data.
 """
 
 import argparse
-import dataclasses
+import contextlib
 import json
 import re
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from expkit.runtime import startup
+from benchmarks.accelerator.workloads import WORKLOADS, Workload, initial_value
+from expkit.runtime import process_state, startup
+
+startup.load()
+
+import tensorflow as tf  # noqa: E402
+
+from expkit import experiment  # noqa: E402
+from expkit.config import spec, syntax  # noqa: E402
+from expkit.session.session import Session  # noqa: E402
+from expkit.training.step import TrainStep  # noqa: E402
+from expkit.training.update import Update  # noqa: E402
+
+_CHECKED_BATCH, _CHECKED_STEPS, _CHECKED_RATE = 8, 2, 0.01
+_EVALUATED_BATCH = 100
 
 
-def lower(folder: Path, bindings: list[str], checked_steps: int) -> None:
-    """Writes step.mlir, step.json and state.npz.
+class Lowering:
+    """One build of an experiment. Its *state* is the variables of the model and then those of the optimizer."""
 
-    The program takes images, labels, the step number, the learning rate and the state. It returns the logs, followed by
-    the parts of the state that `updates` in step.json lists.
-    """
-    startup.load()
-    import tensorflow as tf
+    def __init__(self, session: Session, workload: Workload) -> None:
+        self.session, self.workload, self.update = session, workload, Update(session)
+        self.state = [*session.model.variables, *self.update.variables["optimizer"]]
 
-    from expkit import experiment
-    from expkit.config import spec, syntax
-    from expkit.session.session import Session
-    from expkit.training.loop import Loop
-    from expkit.training.stepper import Stepper
+    def describe_state(self) -> list[dict[str, Any]]:
+        values = (variable.numpy() for variable in self.state)
+        return [
+            {
+                "shape": v.shape,
+                "dtype": v.dtype.name,
+                "mean": float(v.mean()),
+                "deviation": float(np.ptp(v) and v.std()),
+            }
+            for v in values
+        ]
 
-    source = syntax.read(["simclr_cifar10.gin"], [*bindings, "Experiment.xla = True"])
-    with spec.load(source, experiment.COMPONENT) as checked:
-        loop = Loop(Session(checked), None)
-        program = loop.stepper.lowered("stablehlo")
-        batches = list(loop.stepper.batches(0, tf.distribute.InputContext()).take(max(checked_steps, 1)))
-        arguments = batches[0], tf.constant(0, tf.int64), tf.zeros([])
-        traced = loop.session.strategy.run(lambda: [loop.stepper.step.whole.get_concrete_function(*arguments)])[0]
-        variables = {id(variable.handle): variable for variable in traced.variables}
-        state = [variables[id(handle)].numpy() for handle in traced.captured_inputs]
+    def step(self, path: Path) -> dict[str, list[int]]:
+        """Writes the step, from images, labels, the step's number, the rate and state to logs and state."""
+        step = TrainStep(self.session, self.update, xla=True)
+        return self._write(path, step.whole, self._batch(0), tf.constant(0, tf.int64), tf.zeros([]))
 
-        # The reference losses are computed without XLA, so that they are independent of the lowered program.
-        loop.session.experiment = dataclasses.replace(loop.session.experiment, xla=False)
-        plain = Stepper(loop.session, loop.update, 0)
-        logs = [plain.run(step, 1, 1.0) for step in range(checked_steps)]
+    def logits(self, path: Path) -> dict[str, list[int]]:
+        """Writes the evaluation. It takes images and state, and returns the probe's logits."""
+        task, model = self.session.task, self.session.model
+        serve = tf.function(lambda image: task.serve(model, {"image": image})["logits"], jit_compile=True)
+        return self._write(path, serve, tf.constant(self.workload.images(_EVALUATED_BATCH)[0]))
 
-    aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", program)
-    description = {
-        "updates": [int(parameter) - 4 for parameter, _ in sorted(aliases, key=lambda alias: int(alias[1]))],
-        "precision": loop.session.precision,
-        "rates": [row["learning_rate"] for row in logs],
-        "losses": [row["train/total_loss"] for row in logs],
-    }
+    def first_losses(self, described: list[dict[str, Any]]) -> list[float]:
+        """They are computed without XLA, and so independently of the lowered program."""
+        for index, (variable, entry) in enumerate(zip(self.state, described, strict=True)):
+            variable.assign(initial_value(index, entry))
+        step = tf.function(TrainStep(self.session, self.update, xla=False), autograph=False)
+        rate = tf.constant(_CHECKED_RATE)
+        return [float(step(self._batch(n), tf.constant(n, tf.int64), rate)[0][0]) for n in range(_CHECKED_STEPS)]
+
+    def _batch(self, seed: int) -> dict[str, tf.Tensor]:
+        images, labels = self.workload.images(self.session.budget.batch_size, seed)
+        return {"image": tf.constant(images), "label": tf.constant(labels)}
+
+    def _write(self, path: Path, function: Any, *arguments: Any) -> dict[str, list[int]]:
+        """Returns which variables of the state the program `reads`, and which it `updates`, in its order."""
+
+        def lower() -> None:
+            path.write_text(function.experimental_get_compiler_ir(*arguments)("stablehlo"))
+            reads.extend(places[id(handle)] for handle in function.get_concrete_function(*arguments).captured_inputs)
+
+        places = {id(variable.value.handle): index for index, variable in enumerate(self.state)}
+        reads: list[int] = []
+        self.session.strategy.run(lower)
+        aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", path.read_text())
+        first = len(tf.nest.flatten(arguments))
+        updates = [reads[int(parameter) - first] for parameter, _ in sorted(aliases, key=lambda alias: int(alias[1]))]
+        return {"reads": reads, "updates": updates}
+
+
+@contextlib.contextmanager
+def _built(name: str, bindings: list[str]) -> Iterator[Lowering]:
+    data = [
+        "import benchmarks.accelerator.described",
+        "Experiment.train_data = @dataset.described_images",
+        f"dataset.described_images.workload = {name!r}",
+        "Experiment.eval_data = None",
+        "Experiment.strategy = @strategy.one_device",
+        "strategy.one_device.device = 'CPU'",
+    ]
+    source = syntax.read([WORKLOADS[name].config], [*data, *bindings])
+    with process_state.restored(), spec.load(source, experiment.COMPONENT) as checked:
+        yield Lowering(Session(checked), WORKLOADS[name])
+
+
+def lower(name: str, folder: Path, batch_size: int, bindings: list[str]) -> None:
+    """Writes one workload's programs, and description.json."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "step.mlir").write_text(program)
-    (folder / "step.json").write_text(json.dumps(description))
-    first = {name: np.stack([batch[name] for batch in batches]) for name in ("image", "label")}
-    np.savez_compressed(folder / "state.npz", *state, **first)
+    programs = {}
+    timed = [*bindings, f"Experiment.batch_size = {batch_size}"]
+    with _built(name, timed) as built:
+        state, precision = built.describe_state(), built.session.precision
+        programs["step"] = built.step(folder / "step.mlir")
+        rates = []
+        if name == "cifar10":
+            programs["logits"] = built.logits(folder / "logits.mlir")
+            steps = tf.range(built.session.budget.total_steps, dtype=tf.int64)
+            rates = tf.map_fn(built.update.rate, steps, fn_output_signature=tf.float32).numpy().tolist()
+    with _built(name, [*timed, "Experiment.deterministic_ops = False"]) as built:
+        programs["nondeterministic"] = built.step(folder / "nondeterministic.mlir")
+    with _built(name, [*bindings, f"Experiment.batch_size = {_CHECKED_BATCH}"]) as built:
+        programs["checked"] = built.step(folder / "checked.mlir")
+        check = {"batch_size": _CHECKED_BATCH, "rate": _CHECKED_RATE, "losses": built.first_losses(state)}
+    description = {
+        "workload": name,
+        "batch_size": batch_size,
+        "evaluated_batch_size": _EVALUATED_BATCH,
+        "precision": precision,
+        "programs": programs,
+        "state": state,
+        "check": check,
+        "rates": rates,
+    }
+    (folder / "description.json").write_text(json.dumps(description))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--batch_size", type=int, default=512)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--batch_size", type=int, help="By default 512 for CIFAR-10, and 128 for ImageNet.")
     parser.add_argument("--precision", default="mixed_bfloat16", choices=["float32", "mixed_bfloat16"])
-    parser.add_argument("--checked_steps", type=int, default=3, help="TensorFlow takes these too, for comparison.")
-    parser.add_argument("--bindings", nargs="+", default=[])
+    parser.add_argument("--epochs", type=int, default=500, help="For benchmarks.accelerator.train, on 10,000 images.")
+    parser.add_argument("--bindings", nargs="+", default=[], help="The PyTorch side does not follow them.")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        images = np.random.default_rng(0).integers(256, size=(2048, 32, 32, 3), dtype=np.uint8)
-        np.savez(path := f"{scratch}/images.npz", x_train=images, y_train=np.arange(len(images)) % 10)
-        bindings = [
-            "Experiment.train_data = @dataset.npz",
-            f"dataset.npz.path = {path!r}",
-            "Experiment.eval_data = None",
-            "Experiment.schedule = @schedule.constant",
-            f"Experiment.batch_size = {arguments.batch_size}",
-            f"Experiment.precision = {arguments.precision!r}",
-        ]
-        lower(arguments.folder, [*bindings, *arguments.bindings], arguments.checked_steps)
+    bindings = [f"Experiment.precision = {arguments.precision!r}", f"Experiment.train_epochs = {arguments.epochs}"]
+    for name in arguments.workloads:
+        batch_size = arguments.batch_size or WORKLOADS[name].batch_size
+        lower(name, arguments.folder / name, batch_size, [*bindings, *arguments.bindings])
+        print(f"Wrote {arguments.folder / name}.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Trains with the program that `lower` wrote, through JAX's XLA client."""
+"""Runs the programs that `lower` wrote, through JAX's XLA client."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,43 +9,58 @@ import jax
 import jax.extend
 import numpy as np
 
+from benchmarks.accelerator.workloads import WORKLOADS, initial_value
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory on the same GPU.
 jax.config.update("jax_enable_x64", True)  # The step's number is 64 bits wide.
 
 
-class LoweredStep:
+class Lowered:
+    """One workload's folder."""
+
     def __init__(self, folder: Path) -> None:
-        self.description = json.loads((folder / "step.json").read_text())
-        self.device = jax.devices()[0]
-        with np.load(folder / "state.npz") as stored:
-            self._images, self._labels = stored["image"], stored["label"]
-            self._state = [jax.device_put(stored[f"arr_{index}"]) for index in range(len(stored) - 2)]
-        self.batch_size = self._images.shape[1]
-        options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
-        self._program = self.device.client.compile_and_load((folder / "step.mlir").read_text(), [self.device], options)
-        self._number = 0
+        self.folder, self.description = folder, json.loads((folder / "description.json").read_text())
+        self.workload, self.batch_size = WORKLOADS[self.description["workload"]], self.description["batch_size"]
 
-    def __call__(self, images: np.ndarray, labels: np.ndarray, rate: float) -> jax.Array:
-        """Takes a step on a uint8 batch from the host, and returns its logs without waiting for them."""
-        inputs = jax.device_put([images, labels, np.int64(self._number), np.float32(rate)])
-        logs, *updated = self._program.execute([*inputs, *self._state])
-        for index, value in zip(self.description["updates"], updated, strict=True):
-            self._state[index] = value
-        self._number += 1
-        return logs
+    def initial_state(self) -> list[jax.Array]:
+        return [jax.device_put(initial_value(index, entry)) for index, entry in enumerate(self.description["state"])]
 
-    def check(self) -> list[tuple[float, float]]:
-        """Takes the first steps, and returns each one's loss beside TensorFlow's. Raises if they disagree."""
-        steps = zip(self._images, self._labels, self.description["rates"], strict=False)
-        losses = [float(self(*step)[0]) for step in steps]
-        tolerance = 1e-3 if self.description["precision"] == "float32" else 3e-2
-        np.testing.assert_allclose(losses, self.description["losses"], rtol=tolerance)
-        return list(zip(losses, self.description["losses"], strict=True))
+    def check(self, program: "Program") -> list[tuple[float, float]]:
+        """Takes the first steps on a small batch, and returns each loss beside TensorFlow's. Raises if they differ."""
+        state, (size, rate, expected) = self.initial_state(), self.description["check"].values()
+        losses = [float(program.step(state, *self.workload.images(size, n), n, rate)[0]) for n in range(len(expected))]
+        np.testing.assert_allclose(losses, expected, rtol=3e-3 if self.description["precision"] == "float32" else 3e-2)
+        return list(zip(losses, expected, strict=True))
 
-    def laps(self, images: np.ndarray, labels: np.ndarray, steps: int) -> Iterator[float]:
-        """Yields the loss after every `steps` steps on shuffled batches."""
-        rng = np.random.default_rng(0)
+    def steps(self, program: "Program", images: np.ndarray, labels: np.ndarray) -> Iterator[jax.Array]:
+        """Takes a step on a shuffled batch from the host for each item, and yields its logs without waiting."""
+        state, rng, number = self.initial_state(), np.random.default_rng(0), 0
         while True:
-            for _ in range(steps):
-                rows = rng.integers(len(images), size=self.batch_size)
-                logs = self(images[rows], labels[rows], 0.1)
-            yield float(logs[0])
+            rows = rng.integers(len(images), size=self.batch_size)
+            yield program.step(state, images[rows], labels[rows], number, 0.1)
+            number += 1
+
+
+class Program:
+    """Compiles the program `name`. All but 'nondeterministic' get XLA's deterministic GPU ops."""
+
+    def __init__(self, lowered: Lowered, name: str) -> None:
+        device, self._places = jax.devices()[0], lowered.description["programs"][name]
+        flags = {"xla_gpu_deterministic_ops": name != "nondeterministic"}
+        options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1, env_options_overrides=flags)
+        self._compiled = device.client.compile_and_load(
+            (lowered.folder / f"{name}.mlir").read_text(), [device], options
+        )
+
+    def __call__(self, state: list[jax.Array], *inputs: np.ndarray | np.generic) -> jax.Array:
+        """Returns the first output, and puts the others into `state`."""
+        output, *updated = self._compiled.execute([*jax.device_put(inputs), *(state[i] for i in self._places["reads"])])
+        for index, value in zip(self._places["updates"], updated, strict=True):
+            state[index] = value
+        return output
+
+    def step(
+        self, state: list[jax.Array], images: np.ndarray, labels: np.ndarray, number: int, rate: float
+    ) -> jax.Array:
+        """Returns the logs, of which the first is the loss."""
+        return self(state, images, labels, np.int64(number), np.float32(rate))

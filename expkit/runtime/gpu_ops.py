@@ -76,7 +76,7 @@ def of_function(function: Any) -> list[Op]:
 
 def _ops(definition: Any, library: dict[str, Any], is_compiled: bool) -> Iterator[Op]:
     is_compiled = is_compiled or ("_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b)
-    constants = set()
+    constants: set[str] = set()
     for node in _needed(definition):
         called = [name.name for value in node.attr.values() for name in (value.func, *value.list.func) if name.name]
         for name in called:
