@@ -94,7 +94,8 @@ class AdaptingTask(ImageTask):
         """
         count = 2 * self._adapt_pairs
         streams = rng.at(fold(digest(image[None]), tf.range(count)))
-        views = self._pair_views.view(tf.stack([image] * count), self._size, streams)
+        copies = tf.cast(tf.stack([tf.cast(image, tf.float32)] * count), tf.uint8)  # A GPU cannot stack uint8.
+        views = self._pair_views.view(copies, self._size, streams)
         return tf.ensure_shape(views, [count, *image.shape])
 
     def logits_by_step(self, model: keras.Model, images: tf.Tensor, rng: Random) -> tf.Tensor:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import expkit
 from expkit.commands.gpu_check import forecast
+from expkit.runtime import process_state
 from expkit.session.session import Session
 from expkit.training.compiling import Extent
 from tests.config.configs import SHIPPED_EXPERIMENTS, loading
@@ -39,7 +40,7 @@ class Awkward(Toy):
 
 
 def foreseen(*bindings, gpus=1, files=(TOY,)):
-    with loading(*bindings, files=files) as spec:
+    with process_state.restored(), loading(*bindings, files=files) as spec:
         return forecast(Session(spec), gpus)
 
 
