@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from expkit.data.source import DataInfo, Features
@@ -110,6 +111,24 @@ class Task(abc.ABC):
         outputs = model(next(iter(inputs.values())) if len(inputs) == 1 else inputs, training=False)
         return dict(outputs) if isinstance(outputs, dict) else {"output": outputs}
 
+    def raw_inputs(self, batch: Features, data: DataInfo) -> Features:
+        """Returns the export's inputs from a batch of the data set, for out-of-fold predictions."""
+        return {name: batch[name] for name in self.serving_inputs(data)}
+
+    def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Combines what `serve` returned for one batch with each model of a cross-validation.
+
+        The default is the mean of floats, and the most common value of anything else.
+        """
+        return {name: _consensus(np.stack([own[name] for own in outputs])) for name in outputs[0]}
+
     def extend_export(self, module: tf.Module, model: keras.Model) -> None:
         """Adds attributes to the object that `tf.saved_model.load` returns, such as a `__call__`."""
         return
+
+
+def _consensus(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f":
+        return values.mean(axis=0)
+    votes = np.stack([(values == own).sum(axis=0) for own in values])
+    return np.take_along_axis(values, votes.argmax(axis=0)[None], axis=0)[0]

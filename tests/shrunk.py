@@ -125,7 +125,10 @@ SHRUNK = {
 
 def bindings_for(files):
     """Returns the bindings that shrink whichever shipped config `files` are or include."""
-    read = {binding.origin.file for binding in syntax.read(files).bindings}
+    bindings = syntax.read(files).bindings
+    if any(binding.key.selector == "study" for binding in bindings):
+        return [f"*:{binding}" for binding in (*BRIEF, *CONVNET)]
+    read = {binding.origin.file for binding in bindings}
     rows = [row for name, row in SHRUNK.items() if syntax.SHIPPED / name in read]
     return rows[-1].bindings(Path.cwd() / "shrunk-data") if rows else []
 

@@ -8,7 +8,7 @@ from expkit.config.syntax import SHIPPED
 from tests.config.configs import SHIPPED_EXPERIMENTS, placeholders
 from tests.config.configs import load as load_config
 from tests.runs_on_disk import assert_same_run, load
-from tests.shrunk import SHRUNK
+from tests.shrunk import SHRUNK, bindings_for
 
 # For these, the stored config alone must also repeat the run.
 ONE_PER_METHOD = {"simclr.gin", "classify.gin", "mt3.gin", "medical.gin", "restoration.gin"}
@@ -47,3 +47,32 @@ def test_a_shipped_sweep_runs(cli, workdir, name):
     few = ["sweep.trials=2"] if "search" in name else ["sweep.seeds=None", "sweep.grid={'LEARNING_RATE': [0.1, 0.2]}"]
     flags = [*SHRUNK["simclr.gin"].flags(workdir), *(f"--gin_bindings={binding}" for binding in few)]
     assert cli(f"--gin_file=sweeps/{name}", "--jobs=2", *flags).stdout.count("completed") == 2
+
+
+STUDIES = {
+    "simclr_paper.gin": (
+        lambda folder: [
+            "*:sweep.seeds=1",
+            "pretrain:sweep.grid=None",
+            "finetune:sweep.grid=None",
+            "scratch:sweep.grid=None",
+        ],
+        ["finetune", "linear", "pretrain", "scratch"],
+    ),
+    "fashion_mnist_one_percent.gin": (
+        lambda folder: [
+            "*:sweep.grid={'SEED': [1]}",
+            *(f"*:{b}" for b in SHRUNK["simclr_fashion_mnist.gin"].data(folder)),
+        ],
+        ["finetune", "scratch", "simclr_fashion_mnist"],
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("studies/*.gin")))
+def test_a_shipped_study_runs(cli, workdir, name):
+    fewer, stages = STUDIES[name]
+    bindings = [*bindings_for([f"studies/{name}"]), *fewer(workdir)]
+    cli(f"--gin_file=studies/{name}", "--jobs=2", *(f"--gin_bindings={binding}" for binding in bindings))
+    assert sorted(path.parts[-3] for path in workdir.glob("runs/*/*/*/result.json")) == stages

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from expkit.augment.aligned import Aligned
@@ -185,6 +186,18 @@ class Medical(Task):
             else:
                 served[f"{name}_values"] = prediction
         return served
+
+    def raw_inputs(self, batch: Features, data: DataInfo) -> Features:
+        return {identifier(name): batch[INPUT + name] for name in self._shapes}
+
+    def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Takes each class from the mean probabilities."""
+        combined = super().ensemble(outputs)
+        for output in (output for output in self._outputs if output.classes):
+            name = identifier(output.name)
+            classes = np.array(output.classes, combined[f"{name}_class"].dtype)
+            combined[f"{name}_class"] = classes[combined[f"{name}_probabilities"].argmax(axis=-1)]
+        return combined
 
     def _make_scores(self, output: Output) -> list[Score]:
         factories = self._score_factories.get(output.name, _SCORES[output.kind])

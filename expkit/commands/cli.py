@@ -26,7 +26,8 @@ _MODES = (
     "train: to the last step, then export. train_then_eval: that, then evaluate. eval (or continuous_eval): watch the "
     "run and evaluate each checkpoint once. export: a SavedModel from a checkpoint. predict: from --input to --output. "
     "check: a short trial in a temporary directory. list: every component and shipped config. "
-    "report: compare the runs in --run_dir."
+    "report: compare the runs in --run_dir. status: what is done and what is to do. clean: list superseded runs and "
+    "spare checkpoints."
 )
 
 
@@ -55,7 +56,8 @@ def _define_flags() -> flags.FlagValues:
     flags.DEFINE_float("eval_timeout", DEFAULT_EVAL_TIMEOUT, "Seconds that a watcher waits without a trainer.", **own)
     flags.DEFINE_string("input", None, "What to predict: an image, a folder, a table of paths, or arrays.", **own)
     flags.DEFINE_string("output", None, "A .csv or .npz file for predictions, or a new folder for an export.", **own)
-    flags.DEFINE_integer("jobs", 1, "How many trials of a sweep run at once.", **own)
+    flags.DEFINE_integer("jobs", 1, "How many trials of a sweep or study run at once.", **own)
+    flags.DEFINE_bool("yes", False, "Delete what --mode=clean lists.", **own)
     flags.DEFINE_bool("version", False, "Show expkit's version.", **own)
     flags.DEFINE_bool("help", False, "Show this text.", short_name="h", **own)
     return values
@@ -87,6 +89,7 @@ def _run(arguments: Sequence[str]) -> None:
         output=values.output,
         jobs=values.jobs,
         restart=values.restart,
+        yes=values.yes,
     )
 
 

@@ -34,7 +34,7 @@ def text() -> str:
     configs = [
         f"  {path.relative_to(SHIPPED)}: {path.read_text('utf-8').splitlines()[0].lstrip('# ')}"
         for path in sorted(SHIPPED.rglob("*.gin"))
-        if path.parent.name != "base"
+        if path.parent.name != "base" and path.parent.parent.name != "studies"
     ]
     components = [component for kind in (None, *registry.KINDS) for component in _of_kind(kind)]
     return "\n\n".join([*map(_describe, components), "\n".join(["Shipped configs", *configs])])

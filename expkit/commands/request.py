@@ -10,7 +10,19 @@ from expkit.config.statements import Source
 from expkit.errors import UsageError, suggest
 from expkit.runs.directory import RunDirectory
 
-MODES = ("train", "train_then_eval", "eval", "continuous_eval", "export", "predict", "check", "list", "report")
+MODES = (
+    "train",
+    "train_then_eval",
+    "eval",
+    "continuous_eval",
+    "export",
+    "predict",
+    "check",
+    "list",
+    "report",
+    "status",
+    "clean",
+)
 DEFAULT_EVAL_TIMEOUT = 600.0
 
 
@@ -29,6 +41,7 @@ class Request:
     output: Path | None = None
     jobs: int = 1
     restart: bool = False
+    yes: bool = False
 
     def __post_init__(self) -> None:
         if odd := [binding for binding in self.bindings if not isinstance(binding, str)]:
@@ -37,13 +50,17 @@ class Request:
             raise UsageError(f"--mode={self.mode} is not one of {', '.join(MODES)}.{suggest(self.mode, MODES)}")
         if self.checkpoint is not None and not re.fullmatch(r"latest|best|[0-9]+", self.checkpoint):
             raise UsageError(f"--checkpoint={self.checkpoint} must be latest, best or the number of a step.")
-        if self.checkpoint is not None and self.mode in ("check", "list", "report"):
+        if self.checkpoint is not None and self.mode in ("check", "list", "report", "status", "clean"):
             raise UsageError(f"--checkpoint has no effect with --mode={self.mode}.")
         is_export_elsewhere = self.mode == "export" and not self.input
         if [bool(self.input), bool(self.output)] != [self.mode == "predict"] * 2 and not is_export_elsewhere:
             raise UsageError("--mode=predict needs --input and --output. Of the other modes, export takes --output.")
         if self.restart and (not self.trains or self.checkpoint):
             raise UsageError("--restart trains from the start, so it needs a training mode and no --checkpoint.")
+        if self.yes and self.mode != "clean":
+            raise UsageError("--yes confirms --mode=clean, and has no effect otherwise.")
+        if self.mode in ("status", "clean") and self.bindings and not self.gin_files:
+            raise UsageError(f"With --mode={self.mode}, --gin_bindings needs --gin_file.")
         if self.jobs < 1:
             raise UsageError("--jobs must be at least 1.")
         if self.mode == "report" and (self.gin_files or self.bindings):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from expkit.commands import listing, summary
+from expkit.commands import clean, listing, status, summary
 from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, Request
 from expkit.config import gin_state, modules, spec, syntax
 from expkit.errors import RunError, UsageError
@@ -15,6 +15,7 @@ from expkit.runs import naming
 from expkit.runs.directory import EARLY, RunDirectory
 from expkit.runs.results import Result
 from expkit.runtime import console, process_state, signals, startup
+from expkit.studies import files
 from expkit.studies.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def run(
     output: str | Path | None = None,
     jobs: int = 1,
     restart: bool = False,
+    yes: bool = False,
 ) -> Result:
     """Does what the command line does with the flags of the same names. It can be called repeatedly.
 
@@ -41,7 +43,7 @@ def run(
 
     Returns:
         `global_step` and, if the mode evaluates, `<set>/<metric>` and `<set>/examples`. Empty if the work was only
-        submitted. For a sweep, each key has `<trial>/` before it.
+        submitted. For a sweep, each key has `<trial>/` before it, and for a study `<stage>/<trial>/`.
 
     Raises:
         UsageError: The arguments, config or data are wrong.
@@ -60,11 +62,19 @@ def run(
         output=Path(output).expanduser() if output else None,
         jobs=jobs,
         restart=restart,
+        yes=yes,
     )
+    with guest():
+        return _dispatch(request)
+
+
+@contextlib.contextmanager
+def guest() -> Iterator[None]:
+    """Runs a command in the caller's process, and leaves that as it was."""
     with console.logging_to_console(), signals.deferred(), process_state.restored(), gin_state.suspended():
         process_state.preserve_generators()
         try:
-            return _dispatch(request)
+            yield
         except OSError as error:
             raise RunError(f"A file could not be read or written: {error}") from error
 
@@ -81,20 +91,24 @@ def _dispatch(request: Request) -> Result:
 
         return report.write(request.run.path if request.run else naming.ROOT)
 
-    stored_sweep = request.run if request.run and request.run.sweep.exists() and not request.gin_files else None
-    sweep = Plan.of(request.source()) if request.gin_files else None
-    if (stored_sweep or sweep) and request.mode == "export" and request.output:
+    if request.run and not request.gin_files and request.mode in ("status", "clean"):
+        return status.of_directory(request.run) if request.mode == "status" else clean.clean(request, request.run)
+
+    is_stored = request.run and not request.gin_files and (request.run.sweep.exists() or request.run.study.exists())
+    study = files.read(request.gin_files, request.bindings) if request.gin_files else None
+    if (is_stored or study) and request.mode == "export" and request.output:
         raise UsageError("--output takes the export of one run. Name a trial's directory with --run_dir.")
-    if stored_sweep:
-        return _sweeps().run_stored(request, stored_sweep)
-    if sweep:
-        return _sweeps().run(request, sweep)
+    if is_stored:
+        return sweeps().run_stored(request, request.run)
+    if study:
+        return sweeps().run_study(request, study)
     if request.jobs > 1:
         raise UsageError("--jobs has no effect, since this config is not a sweep.")
     return _watch(request) if request.watches else _once(request)
 
 
-def _sweeps() -> Any:
+def sweeps() -> Any:
+    """Returns the module for sweeps and studies, which needs TensorFlow."""
     startup.begin_run()
     from expkit.commands import sweep
 
@@ -108,8 +122,12 @@ def _once(request: Request) -> Result:
         if request.mode == "check":
             return modes.check(checked)
         directory = _directory(request, checked)
+        if request.mode == "status":
+            return status.of_run(request, checked, directory)
         if (request.checkpoint or not request.trains) and not directory.exists():
             directory.require(naming.near_matches(checked, directory))
+        if request.mode == "clean":
+            return clean.clean(request, directory)
         mode = {"export": modes.export, "predict": modes.predict}.get(request.mode, modes.evaluate)
         if request.trains:
             mode = modes.launch if checked.launchers else modes.train

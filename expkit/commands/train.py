@@ -2,7 +2,7 @@
 
 import logging
 
-from expkit.commands import allocation, data_check
+from expkit.commands import allocation
 from expkit.commands.request import Request
 from expkit.config import settings
 from expkit.config.spec import Spec
@@ -17,6 +17,7 @@ from expkit.runs.results import Outcome, Result, Results
 from expkit.runtime import console
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
 from expkit.session.session import Session
+from expkit.studies import data_check
 from expkit.training import follower, restarting, resume
 from expkit.training.trainer import Trainer
 

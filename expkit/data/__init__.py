@@ -4,6 +4,7 @@ from expkit import _moved
 from expkit.data.arrays import ArraySource
 from expkit.data.digits import digits
 from expkit.data.faults import reading, require
+from expkit.data.folds import cross_validation
 from expkit.data.hdf5.source import hdf5
 from expkit.data.images.corruptions import CorruptedSource, corrupted
 from expkit.data.images.image_folder import image_folder
@@ -31,6 +32,7 @@ __all__ = [
     "cifar10_c",
     "corrupted",
     "corruption_suite",
+    "cross_validation",
     "digits",
     "evaluation_batches",
     "example_records",

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import tensorflow as tf
 from expkit.runtime import machine
 
 Features = dict[str, tf.Tensor]
+
+GROUP_NAMES = ("group", "patient", "subject")
 
 
 def parallel_batches() -> int:
@@ -121,9 +124,26 @@ class Source(abc.ABC):
 
         The default loads every example. Override it if the labels can be obtained faster.
         """
-        references = self.ordered(self.info.examples, 256).unbatch()
-        labels = references.map(lambda reference: self.load(reference)["label"], machine.cores(), deterministic=True)
-        return np.concatenate(list(untuned(labels.batch(4096)).as_numpy_iterator()))
+        return _column(self, "label")
+
+    def example_names(self) -> Sequence[str] | None:
+        """Returns each example's path or other name, in the order of `ordered`, or None if they have none."""
+        return None
+
+    def example_groups(self) -> Sequence[Hashable] | None:
+        """Returns each example's group, such as its patient, which cross-validation keeps in one fold.
+
+        The default is the scalar feature `group`, `patient` or `subject`, or None if there is none.
+        """
+        features = self.info.features
+        found = (name for name in GROUP_NAMES if name in features and features[name].shape.rank == 0)
+        return _column(self, name).tolist() if (name := next(found, None)) else None
+
+    def example_strata(self) -> Sequence[Hashable] | None:
+        """Returns a value for each example that cross-validation spreads evenly. The default is its class, if any."""
+        label = self.info.features.get("label")
+        has_classes = label is not None and label.shape.rank == 0 and label.dtype.is_integer
+        return self.labels().tolist() if has_classes else None
 
     def checksum(self) -> str:
         """Returns a hash of all of the data, or '' if there is none. The default is `info.fingerprint`.
@@ -138,3 +158,9 @@ class Source(abc.ABC):
         It is called only after reading has failed, so it may be slow. The default returns None.
         """
         return None
+
+
+def _column(source: Source, feature: str) -> np.ndarray:
+    references = source.ordered(source.info.examples, 256).unbatch()
+    values = references.map(lambda reference: source.load(reference)[feature], machine.cores(), deterministic=True)
+    return np.concatenate(list(untuned(values.batch(4096)).as_numpy_iterator()))

@@ -1,12 +1,32 @@
 """Parses split specifications such as 'train', 'train[:1000]' and 'train[80%:]'."""
 
+import contextlib
+import contextvars
 import dataclasses
 import re
+from collections.abc import Iterator
 
 from expkit.errors import UsageError
 
 _BOUND = r"\s*(-?\d+|-?\d+(?:\.\d+)?%)?\s*"
 _SPLIT = re.compile(rf"\s*([\w.-]+)\s*(?:\[{_BOUND}:{_BOUND}\])?\s*")
+
+
+_is_cross_validated = contextvars.ContextVar("is_cross_validated", default=False)
+
+
+@contextlib.contextmanager
+def cross_validation() -> Iterator[None]:
+    """Tells a data set that is opened in the block that it need not hold out a validation split of its own accord."""
+    token = _is_cross_validated.set(True)
+    try:
+        yield
+    finally:
+        _is_cross_validated.reset(token)
+
+
+def is_cross_validated() -> bool:
+    return _is_cross_validated.get()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import logging
-from typing import Annotated
+from collections.abc import Hashable, Sequence
+from typing import Annotated, Any
 
 import numpy as np
 import tensorflow as tf
@@ -53,7 +54,7 @@ def subset(
         raise UsageError(f"dataset.subset takes a fraction of each class, but {source!r} has no class labels.")
     with reading(whole):
         labels = whole.labels()
-        chosen = _Subset(whole, _choose(labels, fraction, seed, equal_classes))
+        chosen = Selection(whole, _choose(labels, fraction, seed, equal_classes))
     log.info("Using %s of the %s labelled examples.", f"{chosen.info.examples:,}", f"{len(labels):,}")
     return chosen
 
@@ -69,11 +70,15 @@ def _choose(labels: np.ndarray, fraction: float, seed: int, equal_classes: bool)
     return mask
 
 
-class _Subset(IndexedSource):
-    """Keeps the references of the selected examples in memory: indices, or undecoded records for a streamed source."""
+class Selection(IndexedSource):
+    """Keeps the references of the selected examples in memory: indices, or undecoded records for a streamed source.
+
+    Attributes:
+        rows: The places of the selected examples in `whole`.
+    """
 
     def __init__(self, whole: Source, mask: np.ndarray) -> None:
-        self._whole = whole
+        self._whole, self.rows = whole, np.flatnonzero(mask)
         kept, start = [], 0
         with tf.device("CPU:0"):
             for references in untuned(whole.ordered(len(mask), _SCANNED_AT_ONCE)):
@@ -92,6 +97,21 @@ class _Subset(IndexedSource):
     @property
     def only_copies(self) -> bool:
         return self._whole.only_copies
+
+    def labels(self) -> np.ndarray:
+        return self._whole.labels()[self.rows]
+
+    def example_names(self) -> Sequence[str] | None:
+        return self._selected(self._whole.example_names())
+
+    def example_groups(self) -> Sequence[Hashable] | None:
+        return self._selected(self._whole.example_groups())
+
+    def example_strata(self) -> Sequence[Hashable] | None:
+        return self._selected(self._whole.example_strata())
+
+    def _selected(self, column: Sequence[Any] | None) -> list[Any] | None:
+        return None if column is None else [column[row] for row in self.rows.tolist()]
 
     def checksum(self) -> str:
         return self._whole.checksum()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -141,3 +142,17 @@ def _conform(name: str, values: np.ndarray, wanted: tf.TensorSpec) -> tf.Tensor:
     if wanted.dtype.is_integer and (values.dtype.kind == "f" or not np.array_equal(values, values.astype(dtype))):
         raise UsageError(f"'{name}' must be raw {wanted.dtype.name} values, such as pixels from 0 to 255, not scaled.")
     return tf.constant(values.astype(dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Ensemble(Trained):
+    """Predicts with several models of one task, and has the attributes of the first."""
+
+    members: tuple[Trained, ...] = ()
+
+    @classmethod
+    def of(cls, members: Sequence[Trained]) -> "Ensemble":
+        return cls(**{f.name: getattr(members[0], f.name) for f in dataclasses.fields(Trained)}, members=tuple(members))
+
+    def predict(self, **inputs: npt.ArrayLike) -> dict[str, np.ndarray]:
+        return self.task.ensemble([member.predict(**inputs) for member in self.members])

@@ -61,20 +61,29 @@ class Slurm:
         self.launch_array([job], RunDirectory(job.run_dir), None)
         return False
 
-    def launch_array(self, jobs: Sequence[Job], folder: RunDirectory, at_once: int | None) -> None:
-        """Submits one job, or several as an array of which `at_once` may run together, and their watchers."""
+    def launch_array(self, jobs: Sequence[Job], folder: RunDirectory, at_once: int | None) -> list[str]:
+        """Submits one job, or several as an array of which `at_once` may run together, and their watchers.
+
+        Returns the id of each of `jobs`.
+        """
         output, name = folder.logs / "slurm", folder.path.name
         trainers = self._submit(jobs, output, name, at_once)
         array = trainers[0].partition("_")[0]
         log.info("Submitted job %s. Its output goes to %s. Stop it with: scancel %s", array, output, array)
         for job, trainer in zip(jobs, trainers, strict=True) if self.watcher else ():
             RunDirectory(job.run_dir).watch(EARLY)  # It may be queued for longer than checkpoints are kept.
-            options = {**(self.options or {}), "dependency": f"after:{trainer}"}
-            alone = dataclasses.replace(
-                self, nodes=1, tasks_per_node=1, gpus_per_node=self.watcher_gpus, options=options
-            )
+            alone = self.beside(dependency=f"after:{trainer}")
             watch = dataclasses.replace(job, mode="eval", checkpoint=None, eval_timeout=self.watcher_timeout)
             log.info("Submitted a watcher, job %s.", *alone._submit([watch], output, f"watch-{name}", None))
+        return trainers
+
+    def with_options(self, **options: str) -> "Slurm":
+        return dataclasses.replace(self, options={**(self.options or {}), **options})
+
+    def beside(self, **options: str) -> "Slurm":
+        """Returns the settings for a job of one task that does not train."""
+        small = dataclasses.replace(self, nodes=1, tasks_per_node=1, gpus_per_node=self.watcher_gpus, watcher=False)
+        return small.with_options(**options)
 
     def _submit(self, jobs: Sequence[Job], folder: Path, name: str, at_once: int | None) -> list[str]:
         import submitit

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from expkit.report import differences, directions, ranking, seeds
 from expkit.report.run import Run
 from expkit.runs import origin
+from expkit.runs.sweep import FOLD
 
 
 class Comparison:
@@ -55,9 +56,9 @@ class Comparison:
                 run.notes.append(f"{early[0]} is from step {run.last[early[0]].step}, not from the last.")
         for group in self.groups:
             complete = [run for run in group.runs if run.status == "completed"]
-            first: dict[str | None, Run] = {}
+            first: dict[object, Run] = {}
             for run in complete:
-                if (twin := first.setdefault(run.value(seeds.SEED), run)) is not run:
+                if (twin := first.setdefault(run.repeat, run)) is not run:
                     run.notes.append(f"It repeats {twin.name}, and their seed counts once.")
                 elif run.code != complete[0].code:
                     run.notes.append(f"Its code differs from that of {complete[0].name}, with which it is averaged.")
@@ -68,7 +69,7 @@ class Comparison:
                 named = tuple(
                     run.value(key) for key in self.differing if origin.is_dataset_setting(key) or "_data" in key
                 )
-                peers[run.sweep or place, named].append(run)
+                peers[run.sweep or place, named, run.swept.get(FOLD)].append(run)
         for reference, *others in peers.values():
             for run in others:
                 if changed := [key for key in run.data if reference.data.get(key, run.data[key]) != run.data[key]]:

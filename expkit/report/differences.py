@@ -4,7 +4,8 @@ import collections
 import math
 from collections.abc import Sequence
 
-from expkit.report.run import SEED, Run
+from expkit.report.run import Run
+from expkit.runs.sweep import is_repeat
 
 
 def differing(runs: Sequence[Run]) -> list[str]:
@@ -32,7 +33,7 @@ def columns(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
     others = [key for key in keys if key not in swept and [parsed(run.value(key)) for run in started] not in macros]
     # A setting that only some runs have follows from a choice of component, so that choice comes first.
     others.sort(key=lambda key: sum(key not in run.settings for run in started))
-    return sorted([*swept, *others], key=lambda key: (key not in swept, key == SEED))
+    return sorted([*swept, *others], key=lambda key: (key not in swept, is_repeat(key)))
 
 
 def parsed(text: str | None) -> str | float | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from expkit.report import reading
 from expkit.report.run import Goal, Run
 from expkit.runs.directory import RunDirectory
-from expkit.runs.sweep import SweepRecord
+from expkit.runs.sweep import StudyRecord, SweepRecord
 from expkit.runtime import signals
 
 
@@ -40,7 +40,7 @@ def find(root: Path) -> tuple[list[Run], list[str]]:
             problems.append(f"{name_of(folder.path)}: {why} Its trials are listed as single runs.")
             return
         for path, entry, swept in trials:
-            if is_new(path):
+            if is_new(path) and not entry.is_superseded:
                 run = Run(name_of(path), sweep=name_of(folder.path), swept=swept, goals=list(goals))
                 runs.append(reading.fill(run, RunDirectory(path), entry))
 
@@ -57,7 +57,12 @@ def find(root: Path) -> tuple[list[Run], list[str]]:
             problems.append(reading.explain(path, error))
             return
         names = {entry.name for entry in listed}
-        if folder.sweep.name in names:
+        if folder.study.name in names:
+            try:
+                below = [path / stage for stage in StudyRecord.read(folder).stages]
+            except reading.DAMAGE as error:
+                problems.append(f"{name_of(path)}: {reading.explain(folder.study, error)} All its stages are listed.")
+        elif folder.sweep.name in names:
             add_trials(folder)
         elif names & {folder.record.name, folder.internal.name} or names >= {folder.config.name, folder.metrics.name}:
             runs.append(reading.fill(Run(name_of(path)), folder))

@@ -9,7 +9,8 @@ import jinja2
 
 from expkit.report import curves, differences, directions, tables
 from expkit.report.comparison import Comparison
-from expkit.report.run import SEED, Run
+from expkit.report.run import Run
+from expkit.runs.sweep import is_repeat
 
 _MOST_SETTINGS, _MOST_METRICS = 12, 24
 
@@ -43,7 +44,7 @@ def _data(comparison: Comparison) -> dict[str, Any]:
     runs, metrics = comparison.runs, comparison.metrics
     keys = list(dict.fromkeys([*comparison.settings, *comparison.differing]))
     swept = {key for run in runs for key in run.swept}
-    axes = [key for key in comparison.settings if key != SEED and (key in swept or len(swept) < 2)]
+    axes = [key for key in comparison.settings if not is_repeat(key) and (key in swept or len(swept) < 2)]
     group_of = {run.name: place for place, group in enumerate(comparison.groups) for run in group.runs}
     most = curves.allowance(sum(len(run.curves) for run in runs))
     return {

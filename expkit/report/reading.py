@@ -16,7 +16,7 @@ from expkit.runs import origin
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record, Status
 from expkit.runs.results import Results
-from expkit.runs.sweep import Entry
+from expkit.runs.sweep import FOLD, Entry
 
 # What reading raises for a file that cannot be opened or parsed, or that holds JSON of another shape.
 DAMAGE = (ExpkitError, OSError, ValueError, TypeError, LookupError, AttributeError, SyntaxError, OverflowError)
@@ -68,17 +68,30 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
     with reading(folder.metrics):
         _take_rows(run, rows)
 
+    if entry:
+        _hide_what_the_entry_shows(run, entry)
     scored = {step for results, step in evaluated if results.name == MAIN}
     # A sweep's entry is out of date if the trial has since been run by itself.
     has_recovered = run.status == "running" or (run.status == "completed" and run.step in scored)
     if entry and entry.outcome == "pruned":
         run.status, run.notes = "pruned", []
     elif entry and entry.outcome == "failed" and not has_recovered:
-        run.status, run.notes = "failed", run.notes or [f"It exited with {entry.code}."]
+        run.status, run.notes = "failed", run.notes or [f"It exited with {entry.code or 'an error'}."]
     if faults:
         run.status = "damaged"
         run.notes += faults
     return run
+
+
+def _hide_what_the_entry_shows(run: Run, entry: Entry) -> None:
+    """A parent's directory and the fold differ between the repeats of a setting, and the swept values name both."""
+    run.has_planned_parents = bool(entry.parents)
+    stages = {repr(path): repr(Path(path).parent.name) for path in entry.parents.values()}
+    run.settings = {
+        key: {**setting, "value": stages.get(setting["value"], setting["value"])}
+        for key, setting in run.settings.items()
+        if not (FOLD in entry.settings and key.endswith("dataset.cross_validation.fold"))
+    }
 
 
 def explain(path: Path, error: Exception) -> str:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expkit.config.settings import Settings
-
-SEED = "Experiment.seed"
+from expkit.runs.sweep import SEED as SEED
+from expkit.runs.sweep import is_repeat
 
 
 class Point(NamedTuple):
@@ -52,6 +52,7 @@ class Run:
         code: Tells runs apart whose git commit or own modules differ.
         data: Describes the training data and each evaluation set.
         is_verified: False if the run or one of its results was stored without an origin.
+        has_planned_parents: A study has chosen its parents, and `swept` has their swept values too.
         last: The newest value of every metric.
         curves: Each metric over the steps. A per-class score has a curve only if it is a goal.
     """
@@ -73,6 +74,12 @@ class Run:
     notes: list[str] = dataclasses.field(default_factory=list)
     data: dict[str, str] = dataclasses.field(default_factory=dict)
     is_verified: bool = True
+    has_planned_parents: bool = False
+
+    @property
+    def repeat(self) -> tuple[str | None, ...]:
+        """Tells it from the other runs of its setting: its seed, and its fold and its parents' seeds if it has any."""
+        return self.value(SEED), *(text for key, text in self.swept.items() if is_repeat(key) and key != SEED)
 
     def value(self, key: str) -> str | None:
         """Returns the gin text of a setting or swept macro, if the run has it."""

@@ -1,4 +1,4 @@
-"""Groups runs that differ only in their seed, and averages over each group."""
+"""Groups runs that differ only in their seed or fold, and averages over each group."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from expkit.report.run import SEED, Run
+from expkit.runs.sweep import is_repeat
 
 
 class Spread(NamedTuple):
@@ -29,11 +30,11 @@ class Group:
     @property
     def seeds(self) -> int:
         """The number of seeds once every run is complete."""
-        return len({run.value(SEED) or run.name for run in self.runs})
+        return len({run.repeat if run.value(SEED) else run.name for run in self.runs})
 
     def counted(self, metric: str) -> list[Run]:
         """Returns the first run of each seed with a final value. A repeat would shrink the standard deviation."""
-        return list({run.value(SEED): run for run in self.runs[::-1] if run.is_final(metric)}.values())[::-1]
+        return list({run.repeat: run for run in self.runs[::-1] if run.is_final(metric)}.values())[::-1]
 
     def spread(self, metric: str) -> Spread | None:
         """A seed that ended on NaN makes the mean NaN: leaving it out would make the settings look better."""
@@ -49,12 +50,13 @@ def groups(runs: Sequence[Run], differing: Sequence[str]) -> list[Group]:
     """Puts each run in one group. Sweeps are kept apart, and so are runs with other parents or histories."""
 
     def identity(run: Run) -> tuple:
-        parent = run.parent or {}
+        parent = {} if run.has_planned_parents else run.parent or {}
         values = tuple(run.value(key) for key in differing if key != SEED)
+        values += tuple(text for key, text in run.swept.items() if ":" in key and not is_repeat(key))
         return run.sweep, values, run.changes, repr((parent.get("run_id"), parent.get("step")))
 
     def point(run: Run) -> tuple:
-        return run.sweep, frozenset(item for item in run.swept.items() if item[0] != SEED)
+        return run.sweep, frozenset(item for item in run.swept.items() if not is_repeat(item[0]))
 
     # A trial without a record joins the others of its point, so that their mean shows as incomplete.
     known = {point(run): identity(run) for run in runs if run.settings}

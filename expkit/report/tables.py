@@ -7,8 +7,9 @@ from typing import NamedTuple
 from expkit.report import differences, directions
 from expkit.report.comparison import Comparison
 from expkit.report.ranking import Ranking
-from expkit.report.run import SEED, Run
+from expkit.report.run import Run
 from expkit.report.seeds import Group, Spread
+from expkit.runs.sweep import is_repeat
 from expkit.runtime.console import number
 
 LEGEND = (
@@ -56,7 +57,7 @@ def runs(comparison: Comparison, settings: Sequence[str], metrics: Sequence[str]
 def seeds(comparison: Comparison, settings: Sequence[str], metrics: Sequence[str]) -> Table:
     """Returns a row for each group, or none if no group has several seeds."""
     groups = comparison.groups if any(group.seeds > 1 for group in comparison.groups) else []
-    settings = [key for key in settings if key != SEED]
+    settings = [key for key in settings if not is_repeat(key)]
     # Groups can differ in what no column shows, such as their sweep or their parent.
     is_named = len({tuple(map(group.value, settings)) for group in groups}) < len(groups) or not settings
     rows = [
@@ -91,7 +92,7 @@ def verdicts(comparison: Comparison) -> list[Verdict]:
 def label(group: Group, settings: Sequence[str]) -> str:
     """Names a group by its settings, or by its first run if they are too many or too few."""
     names = differences.short_names(settings)
-    parts = [f"{names[key]}={value}" for key in settings if key != SEED and (value := group.value(key))]
+    parts = [f"{names[key]}={value}" for key in settings if not is_repeat(key) and (value := group.value(key))]
     return ", ".join(parts) if 0 < len(parts) <= 5 else group.runs[0].name
 
 

@@ -65,7 +65,11 @@ def prune(run: RunDirectory, keep: int | None, keep_for_watchers: int) -> None:
     old = steps(run)[:-keep] if keep else []
     watchers = [Results(run, name) for name in run.watched()]
     awaited = [step for step in old if any(not results.path(step).exists() for results in watchers)]
-    for step in sorted(set(old) - set(awaited[::-1][:keep_for_watchers])):
+    delete(run, sorted(set(old) - set(awaited[::-1][:keep_for_watchers])))
+
+
+def delete(run: RunDirectory, chosen: list[int]) -> None:
+    for step in chosen:
         # Recorded first, so that a watcher can account for every checkpoint that ever existed.
         with _ledger(run).open("a") as ledger:
             ledger.write(f"{step}\n")

@@ -35,6 +35,7 @@ class RunDirectory:
         self.operative_config = self.path / "operative_config.gin"
         self.record = self.path / "run.json"
         self.sweep = self.path / "sweep.json"
+        self.study = self.path / "study.json"
         self.metrics = self.path / "metrics.jsonl"
         self.logs = self.path / "logs"
         self.tensorboard = self.path / "tensorboard"
@@ -62,7 +63,7 @@ class RunDirectory:
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"--run_dir: {self} is a file, not a run directory.")
         names = {entry.name for entry in self.path.glob("*")} - _CLUTTER
-        if names and not names & {self.internal.name, self.record.name, self.sweep.name}:
+        if names and not names & {self.internal.name, self.record.name, self.sweep.name, self.study.name}:
             raise UsageError(
                 f"--run_dir: {self} is not empty (it has {min(names)}) and is not a run directory.{self._hint()}"
             )
@@ -96,18 +97,28 @@ class RunDirectory:
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         """Locks the directory for its only trainer."""
-        if self.sweep.exists():
-            raise UsageError(f"--run_dir: {self} holds a sweep, and this config is a single run.")
+        self._require_kind("a single run")
         with self._held():
             yield
 
     @contextlib.contextmanager
     def sweeping(self) -> Iterator[None]:
         """Locks a sweep's directory for the only process that starts its trials."""
-        if self.exists():
-            raise UsageError(f"--run_dir: {self} holds a single run, and this config is a sweep.")
+        self._require_kind("a sweep")
         with self._held():
             yield
+
+    @contextlib.contextmanager
+    def studying(self) -> Iterator[None]:
+        """Locks a study's directory for the only process that starts its runs."""
+        self._require_kind("a study")
+        with self._held():
+            yield
+
+    def _require_kind(self, wanted: str) -> None:
+        for kind, marker in {"a single run": self.record, "a sweep": self.sweep, "a study": self.study}.items():
+            if kind != wanted and marker.is_file():
+                raise UsageError(f"--run_dir: {self} holds {kind}, and this config is {wanted}.")
 
     @contextlib.contextmanager
     def _held(self) -> Iterator[None]:

@@ -163,7 +163,7 @@ class SweepMirror(_Configured):
 
     def _paths(self) -> Iterator[Path]:
         folder = self._run
-        yield from (path for path in (folder.sweep, folder.path / "search.db") if path.exists())
+        yield from (path for path in (folder.sweep, *folder.path.glob("search*.db")) if path.exists())
         for part in (folder.path / "configs", folder.code):
             yield from visible_files(part)
 
@@ -189,10 +189,12 @@ class SweepMirror(_Configured):
             atomic.write_json(self._incoming / folder.sweep.name, self._index["record"])
             if folder.sweep.exists():
                 aside = set_aside.new_folder(folder, "older-than-mirror")
-                set_aside.copy(folder, [folder.sweep, folder.path / "search.db"], aside)
+                set_aside.copy(folder, [folder.sweep, *folder.path.glob("search*.db")], aside)
             self._take_download()
+        entries = SweepRecord.read(folder).trials.values() if folder.sweep.exists() else ()
+        superseded = {entry.name for entry in entries if entry.is_superseded}
         for trial in self.trials():
-            if not trial._run.has_trainer() and trial.is_ahead():
+            if trial._run.path.name not in superseded and not trial._run.has_trainer() and trial.is_ahead():
                 with trial._run.training():
                     trial.pull()
 

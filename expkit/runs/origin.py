@@ -128,6 +128,29 @@ def differences(old: Settings, new: Settings) -> list[Change]:
     return found
 
 
+def identity(inputs: Settings, aliases: Mapping[str, str]) -> str:
+    """Returns a hash that is equal for inputs without `differences`.
+
+    Args:
+        aliases: What stands for a path, such as the identity of the run in that directory.
+    """
+    can_move = any(map(is_data, inputs)) and not without_checksum(inputs)
+    text = repr(
+        [
+            (key, _aliased(setting["value"], aliases))
+            for key, setting in sorted(inputs.items())
+            if (is_code(key) or is_data(key) or not setting["default"]) and not (can_move and is_data_path(key, inputs))
+        ]
+    )
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _aliased(value: str, aliases: Mapping[str, str]) -> str:
+    for path, alias in aliases.items():
+        value = value.replace(repr(path), alias)
+    return value
+
+
 def is_data_path(key: str, inputs: Settings) -> bool:
     return is_dataset_setting(key) and key in inputs and inputs[key].get("is_path", False)
 

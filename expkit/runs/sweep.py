@@ -1,11 +1,21 @@
 """sweep.json: the trials of a sweep, each of which is a run directory beside it."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
+from expkit.errors import ExpkitError
 from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import FORMAT_VERSION, check_format
+
+# Keys among a trial's swept values. An inherited key has its stage before it, as in "pretrain:LEARNING_RATE".
+SEED, FOLD, CASE = "Experiment.seed", "sweep.fold", "sweep.case"
+
+
+def is_repeat(key: str) -> bool:
+    """Whether trials that differ only in this swept value repeat one *setting*, and are averaged."""
+    return key.rpartition(":")[2] in (SEED, FOLD)
 
 
 @dataclasses.dataclass
@@ -16,8 +26,13 @@ class Entry:
         name: The name of its directory.
         settings: The gin text of each swept value.
         config: Its frozen config, relative to the sweep's directory.
-        identity: A hash of all its settings, by which it is found again if a new axis changes its name.
+        identity: A hash of all its settings, by which it is found again if a new axis changes its name. In a
+            study, it covers the training settings, data and code, and the identities of its parents.
         outcome: 'pruned', or 'failed' with its last exit code in `code`; otherwise see its run.json.
+        parents: In a study, the directory to which each macro of `study.after` is bound.
+        is_superseded: The study's files no longer lead to it.
+        search: In a study, the database of the search that asked for it.
+        job: The Slurm job that it was last submitted as.
     """
 
     name: str
@@ -26,6 +41,10 @@ class Entry:
     identity: str
     outcome: str | None = None
     code: int | None = None
+    parents: dict[str, str] = dataclasses.field(default_factory=dict)
+    is_superseded: bool = False
+    search: str | None = None
+    job: str | None = None
 
 
 @dataclasses.dataclass
@@ -47,5 +66,38 @@ class SweepRecord:
         check_format(stored["format_version"], where)
         return cls(**{**stored, "trials": {entry["name"]: Entry(**entry) for entry in stored["trials"]}})
 
+    def current(self) -> list[Entry]:
+        return [entry for entry in self.trials.values() if not entry.is_superseded]
+
     def write(self, folder: RunDirectory) -> None:
-        atomic.write_json(folder.sweep, {**vars(self), "trials": [vars(entry) for entry in self.trials.values()]})
+        """Leaves the file alone if it says the same already."""
+        content = {**vars(self), "trials": [vars(entry) for entry in self.trials.values()]}
+        with contextlib.suppress(OSError, ExpkitError):
+            if atomic.read_json(folder.sweep) == content:
+                return
+        atomic.write_json(folder.sweep, content)
+
+
+@dataclasses.dataclass
+class StudyRecord:
+    """study.json. Each stage is a sweep's directory beside it.
+
+    Attributes:
+        stages: Those that the study has now, parents first. Any other folder is superseded as a whole.
+        unplanned: The stages whose runs are not all known yet, since they depend on results.
+        command: The flags that name the study's files and bindings.
+    """
+
+    format_version: int = FORMAT_VERSION
+    stages: list[str] = dataclasses.field(default_factory=list)
+    unplanned: list[str] = dataclasses.field(default_factory=list)
+    command: str = ""
+
+    @classmethod
+    def read(cls, folder: RunDirectory) -> "StudyRecord":
+        stored = atomic.read_json(folder.study)
+        check_format(stored["format_version"], str(folder.study))
+        return cls(**stored)
+
+    def write(self, folder: RunDirectory) -> None:
+        atomic.write_json(folder.study, vars(self))

@@ -1,16 +1,18 @@
 """What the `sweep.` bindings of a config ask for. Nothing here loads TensorFlow."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from expkit import registry
 from expkit.config import names, syntax, types
-from expkit.config.statements import Binding, Key, Macro, Origin, Source, render
+from expkit.config.statements import Binding, Key, Macro, Origin, Reference, Source, leaves, render
 from expkit.errors import UsageError
-from expkit.parameters import NonNegativeInt, PositiveInt, Role
+from expkit.parameters import NonNegativeInt, PositiveInt, Range, Role
+from expkit.runs.sweep import CASE, FOLD
 
 MOST_TRIALS = 10_000
 
@@ -31,6 +33,8 @@ class Sweep:
     pruning: bool = False
     metric: str | None = None
     direction: Literal["max", "min"] | None = None
+    folds: Annotated[int, Range(at_least=2)] | None = None
+    fold_seed: NonNegativeInt = 0
 
 
 COMPONENT = registry.Component("sweep", Sweep, role=Role.LAUNCH)
@@ -45,6 +49,7 @@ class Plan:
     Attributes:
         base: The config without the sweep.
         macros: The names of macros that the sweep's own settings read.
+        included: The gin file of each case that has one, by the case's name.
     """
 
     def __init__(self, source: Source) -> None:
@@ -53,6 +58,8 @@ class Plan:
         self.base = dataclasses.replace(source, bindings=[b for b in source.bindings if not _is_sweep(b)])
         self.macros: set[str] = set()
         self.sweep = Sweep(**{name: self._convert(binding) for name, binding in self._bindings.items()})
+        self.included: dict[str, Source] = {}
+        self._cases = [self._case(dict(case)) for case in self.sweep.cases or ()]
 
     @classmethod
     def of(cls, source: Source) -> "Plan | None":
@@ -60,19 +67,55 @@ class Plan:
         if not any(map(_is_sweep, source.bindings)):
             return None
         plan = cls(source)
-        plan._check()
+        plan.check()
         return plan
 
     def points(self) -> Iterator[Point]:
-        """Yields each case with each combination of the grid and the seeds, which vary fastest."""
+        """Yields each case with each combination of the grid, the seeds and the folds, which vary fastest."""
         axes = self._axes()
-        for case in self.sweep.cases or [{}]:
+        for case in self._cases or [{}]:
             for values in itertools.product(*axes.values()):
-                yield {**case, **dict(zip(axes, values, strict=True))}
+                yield from self.folded({**case, **dict(zip(axes, values, strict=True))})
+
+    def folded(self, point: Point) -> list[Point]:
+        return [{**point, FOLD: fold} for fold in range(self.sweep.folds)] if self.sweep.folds else [point]
 
     def bindings(self, point: Point) -> list[Binding]:
-        """Returns a point's values as bindings to apply after `base`."""
-        return [Binding(self._key(key), value, self.origin(key)) for key, value in point.items()]
+        """Returns a point's values, apart from its fold and its case's name, as bindings to apply after `base`."""
+        values = ((key, value) for key, value in point.items() if key not in (FOLD, CASE))
+        return [Binding(self._key(key), value, self.origin(key)) for key, value in values]
+
+    def fold_bindings(self, fold: int, training_data: Any) -> list[Binding]:
+        """Returns the bindings that train on all folds of `training_data` but one, and evaluate on that one alone."""
+        selector, scope = "dataset.cross_validation", "held_out_fold"
+        chosen = {"source": training_data, "folds": self.sweep.folds, "fold": fold, "seed": self.sweep.fold_seed}
+        values = {Key("", selector, name): value for name, value in chosen.items()} | {
+            Key(scope, selector, "held_out"): True,
+            Key("", "Experiment", "train_data"): Reference("", selector),
+            Key("", "Experiment", "eval_data"): {"eval": Reference(scope, selector)},
+        }
+        return [Binding(key, value, self._bindings["folds"].origin) for key, value in values.items()]
+
+    def case_keys(self, name: str) -> list[str]:
+        """Returns the keys that the case of this name sets."""
+        return [key for case in self._cases if case.get(CASE) == name for key in case]
+
+    def _case(self, case: Point) -> Point:
+        """Takes a case's 'name' and 'include' out of its values, unless the config has macros that are called so."""
+        where = self._bindings["cases"].origin
+        read = {
+            leaf.name for binding in self.base.bindings for leaf in leaves(binding.value) if isinstance(leaf, Macro)
+        }
+        name, file = (None if key in read else case.pop(key, None) for key in ("name", "include"))
+        if any(not (value is None or (isinstance(value, str) and value.strip())) for value in (name, file)):
+            raise UsageError(f"{where}: a case's 'name' and 'include' must be text.")
+        if file:
+            path = syntax.find(file, where)
+            name, source = name or path.stem, syntax.read([path])
+            if nested := [binding for binding in source.bindings if binding.key.selector in ("sweep", "study")]:
+                raise UsageError(f"{nested[0].origin}: a file that a case includes cannot set {nested[0].key}.")
+            self.included[name] = source
+        return {CASE: name, **case} if name else case
 
     def origin(self, key: str) -> Origin:
         return self._statement(key).origin
@@ -91,7 +134,7 @@ class Plan:
         for name in ("grid", "search"):
             if key in (getattr(self.sweep, name) or ()):
                 return self._bindings[name]
-        return self._bindings["cases" if any(key in case for case in self.sweep.cases or ()) else "seeds"]
+        return self._bindings["cases" if any(key in case for case in self._cases) else "seeds"]
 
     def _axes(self) -> dict[str, tuple[Any, ...]]:
         seeds = tuple(range(self.sweep.seeds)) if isinstance(self.sweep.seeds, int) else self.sweep.seeds
@@ -99,10 +142,9 @@ class Plan:
 
     def _key(self, text: str) -> Key:
         try:
-            (binding,) = syntax.read([], [f"{text.removeprefix('%')} = 0"]).bindings
+            return _parsed_key(text)
         except (UsageError, ValueError):
             raise UsageError(f"{self.origin(text)}: {text!r} is not the name of a macro or a parameter.") from None
-        return binding.key
 
     def _convert(self, binding: Binding) -> Any:
         name = names.complete(dataclasses.replace(binding, value=None), {COMPONENT.selector: COMPONENT}).key.name
@@ -122,15 +164,25 @@ class Plan:
             value = definitions.pop(Key.macro(value.name))
         return value
 
-    def _check(self) -> None:
+    def check(self, is_stage: bool = False) -> None:
+        """Refuses settings that contradict each other. A stage of a study need not sweep anything."""
         sweep = self.sweep
 
         def refuse(name: str, problem: str) -> UsageError:
             return UsageError(f"{self._bindings.get(name, next(iter(self._bindings.values()))).origin}: {problem}")
 
         listed = [name for name in ("grid", "cases", "seeds") if getattr(sweep, name) is not None]
-        if bool(listed) == bool(sweep.search):
-            raise refuse("search", "a sweep needs either sweep.search, or any of sweep.grid, .cases and .seeds.")
+        if (listed and sweep.search) or not (listed or sweep.search or sweep.folds or is_stage):
+            raise refuse(
+                "search", "a sweep needs either sweep.search, or any of sweep.grid, .cases, .seeds and .folds."
+            )
+        if "fold_seed" in self._bindings and not sweep.folds:
+            raise refuse("fold_seed", "sweep.fold_seed has no effect without sweep.folds.")
+        if sweep.pruning and sweep.folds:
+            raise refuse("pruning", "sweep.pruning compares single runs, so it cannot be combined with sweep.folds.")
+        named = [case[CASE] for case in self._cases if CASE in case]
+        if len(set(named)) < len(named):
+            raise refuse("cases", f"two cases are named {max(named, key=named.count)!r}. Give each its own 'name'.")
         if (sweep.metric is None) != (sweep.direction is None) or (sweep.search and not sweep.metric):
             raise refuse("metric", "set both sweep.metric and sweep.direction ('max' or 'min').")
         if idle := [name for name in _SEARCH_ONLY if name in self._bindings and not sweep.search]:
@@ -141,16 +193,25 @@ class Plan:
         sizes["sweep.seeds"] = len(sweep.seeds) if isinstance(sweep.seeds, tuple) else sweep.seeds or 1
         if empty := [key for key, size in sizes.items() if not size]:
             raise refuse(listed[0], f"{empty[0]} has no values, so the sweep has no trials.")
-        if (count := sweep.trials if sweep.search else math.prod(sizes.values())) > MOST_TRIALS:
-            raise refuse([*listed, "trials"][0], f"this sweep has {count:,} trials; the limit is {MOST_TRIALS:,}.")
+        if (count := (sweep.trials if sweep.search else math.prod(sizes.values())) * (sweep.folds or 1)) > MOST_TRIALS:
+            raise refuse(
+                [*listed, "trials" if sweep.search else "folds"][0],
+                f"this sweep has {count:,} trials; the limit is {MOST_TRIALS:,}.",
+            )
         if sweep.seeds is not None and "Experiment.seed" in (sweep.grid or ()):
             raise refuse("seeds", "Experiment.seed is in sweep.grid too.")
-        if twice := [key for key in self._axes() if any(key in case for case in sweep.cases or ())]:
+        if twice := [key for key in self._axes() if any(key in case for case in self._cases)]:
             raise refuse(listed[0], f"{twice[0]} is in sweep.cases too.")
 
 
 def text(point: Point) -> dict[str, str]:
     return {key: render(value) for key, value in point.items()}
+
+
+@functools.cache
+def _parsed_key(text: str) -> Key:
+    (binding,) = syntax.read([], [f"{text.removeprefix('%')} = 0"]).bindings
+    return binding.key
 
 
 def _is_sweep(binding: Binding) -> bool:

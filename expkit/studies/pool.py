@@ -26,10 +26,11 @@ _POLL_SECONDS = 0.5
 
 @dataclasses.dataclass
 class Running:
-    """A trial's process."""
+    """A trial's process, and what messages call it."""
 
     run: RunDirectory
     child: processes.Child
+    name: str = ""
 
     @property
     def output(self) -> Path:
@@ -41,15 +42,22 @@ def output(run: RunDirectory) -> Path:
 
 
 class Pool(contextlib.ExitStack):
-    """Has `size` slots, each with its share of the cores and GPUs. On exit, running trials save and stop."""
+    """Has `size` slots, each with its share of the cores and GPUs. On exit, running trials save and stop.
 
-    def __init__(self, size: int, total: int) -> None:
+    Args:
+        root: The folder from which trials are named. By default they have their own directory's name.
+
+    Attributes:
+        waiting: How many trials have yet to start.
+    """
+
+    def __init__(self, size: int, total: int, root: Path | None = None) -> None:
         super().__init__()
         cores = machine.cores()
         threads = {"TF_NUM_INTRAOP_THREADS": os.environ.get("TF_NUM_INTRAOP_THREADS") or str(max(1, cores // size))}
         self._environments = [{**gpus, **threads} for gpus in processes.share_gpus(size)] if size > 1 else [{}]
         self._slots: list[Running | None] = [None] * size
-        self._total, self._ended = total, 0
+        self.waiting, self._ended, self._root = total, 0, root
         self._live = rich.live.Live(console=console.errors, auto_refresh=False, transient=True, redirect_stdout=False)
         if console.errors.is_terminal:
             self.enter_context(self._live)
@@ -65,8 +73,10 @@ class Pool(contextlib.ExitStack):
     def start(self, job: Job) -> None:
         slot, run = self._slots.index(None), RunDirectory(job.run_dir)
         run.adopt()
-        self._slots[slot] = Running(run, processes.Child(job, self._environments[slot], output(run)))
-        log.info("Started %s.", run.path.name, extra={"file_only": console.errors.is_terminal})
+        name = str(run.path.relative_to(self._root or run.path.parent))
+        self._slots[slot] = Running(run, processes.Child(job, self._environments[slot], output(run)), name)
+        self.waiting -= 1
+        log.info("Started %s.", name, extra={"file_only": console.errors.is_terminal})
 
     def poll(self) -> Iterator[Running]:
         """Waits a moment, and yields the trials that have ended. Raises Preempted if a signal has come."""
@@ -96,15 +106,15 @@ class Pool(contextlib.ExitStack):
             processes.wait([trial.child for trial in self.running], _POLL_SECONDS)
 
     def _table(self) -> rich.table.Table:
-        waiting = self._total - self._ended - len(self.running)
-        table = rich.table.Table("trial", "step", "loss", box=None, caption=f"{self._ended} ended, {waiting} waiting")
+        caption = f"{self._ended} ended, {self.waiting} waiting"
+        table = rich.table.Table("trial", "step", "loss", box=None, caption=caption)
         for trial in self.running:
             step, loss = "starting", ""
             with contextlib.suppress(OSError, ExpkitError, IndexError):
                 row = history.read(trial.run)[-1]
                 step = f"{row['step']}/{Record.read(trial.run).total_steps}"
                 loss = console.number(row["train/total_loss"])
-            table.add_row(rich.text.Text(trial.run.path.name), step, loss)
+            table.add_row(rich.text.Text(trial.name), step, loss)
         return table
 
 

@@ -1,6 +1,6 @@
 """Random and Bayesian search with pruning, through Optuna."""
 
-import dataclasses
+import contextlib
 import logging
 import math
 import urllib.parse
@@ -12,8 +12,9 @@ from expkit.config.statements import render
 from expkit.errors import UsageError
 from expkit.parameters import Role
 from expkit.runs import history, origin
+from expkit.runs.directory import RunDirectory
 from expkit.runtime import process_state
-from expkit.studies import pool
+from expkit.studies import pool, scores
 from expkit.studies.ledger import Ledger
 from expkit.studies.plan import Plan, Point
 from expkit.studies.trials import Expander
@@ -59,6 +60,16 @@ class Space:
     def point(self, parameters: dict[str, Any]) -> Point:
         return {key: self._choices[key][value] if key in self._choices else value for key, value in parameters.items()}
 
+    def ended(self, folder: RunDirectory, database: str) -> tuple[int, dict[int, Point]]:
+        """Returns how many trials of a stored search have ended, and the points of the complete ones by number."""
+        trials = []
+        if (folder.path / database).exists():
+            with contextlib.suppress(KeyError):  # A kill came before the study was made.
+                trials = self.optuna.load_study(study_name="sweep", storage=_storage(folder, database)).trials
+        complete = (trial for trial in trials if trial.state.name == "COMPLETE")
+        points = {own.number: self.point({key: own.params[key] for key in self.distributions}) for own in complete}
+        return sum(trial.state.is_finished() for trial in trials), points
+
     def corners(self) -> Iterator[Point]:
         """Yields points that together cover every choice and both ends of every range."""
         ends = {key: list(self._choices.get(key) or (d.low, d.high)) for key, d in self.distributions.items()}
@@ -68,13 +79,21 @@ class Space:
 
 
 class Search:
-    """Asks Optuna for trials until the budget is spent. Its state is search.db in the sweep's directory.
+    """Asks Optuna for trials until the budget is spent.
 
     Args:
         data: The inputs of a trial's data.
+        database: The file in the sweep's directory that has its state.
     """
 
-    def __init__(self, expander: Expander, space: Space, ledger: Ledger, data: Settings | None = None) -> None:
+    def __init__(
+        self,
+        expander: Expander,
+        space: Space,
+        ledger: Ledger,
+        data: Settings | None = None,
+        database: str = "search.db",
+    ) -> None:
         self._expander, self._space, self._ledger = expander, space, ledger
         self._sweep = expander.plan.sweep
         self._optuna = optuna = space.optuna
@@ -85,7 +104,7 @@ class Search:
             self._compare(ledger.mirror.inputs, inputs, len(ledger.record.trials))
         ledger.begin()
         self._study = optuna.create_study(
-            storage=f"sqlite:///file:{urllib.parse.quote(urllib.parse.quote(str(ledger.folder.path)))}/search.db?uri=true",
+            storage=_storage(ledger.folder, database),
             study_name="sweep",
             direction="maximize" if self._sweep.direction == "max" else "minimize",
             pruner=optuna.pruners.MedianPruner(_RANDOM_TRIALS) if self._sweep.pruning else optuna.pruners.NopPruner(),
@@ -99,8 +118,11 @@ class Search:
         self._compare(self._study.user_attrs.get("settings", inputs), inputs, ended)
         self._study.set_user_attr("settings", inputs)
         ledger.save()
-        self._open: dict[str, Any] = {}
-        self._reported: dict[str, int] = {}
+        unfinished = self._study.get_trials(states=[optuna.trial.TrialState.RUNNING])
+        self._interrupted = [optuna.Trial(self._study, t._trial_id) for t in unfinished]
+        self._left = max(0, self._sweep.trials - len(self._study.trials))
+        self._open: dict[int, Any] = {}
+        self._reported: dict[int, int] = {}
 
     def _compare(self, before: Settings, now: Settings, ended: int) -> None:
         """Scores from other settings, data or code would mislead the sampler and the pruner."""
@@ -110,24 +132,31 @@ class Search:
         asked = [change for change in changes if not origin.is_code(change.key)]
         resume.require_consent(self._ledger.folder, asked, self._ledger.request.allow_changes)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether any trial has yet to begin or to end."""
+        return bool(self._interrupted or self._left or self._open)
+
     def run(self, jobs: int) -> None:
-        states = self._optuna.trial.TrialState
-        interrupted = [
-            self._optuna.Trial(self._study, t._trial_id) for t in self._study.get_trials(states=[states.RUNNING])
-        ]
-        left = max(0, self._sweep.trials - len(self._study.trials))
-        with pool.Pool(jobs, len(interrupted) + left) as slots:
-            while interrupted or left or slots.running:
-                while slots.has_room() and (interrupted or left):
-                    left -= not interrupted
-                    self._start(interrupted.pop(0) if interrupted else self._ask(), slots)
-                for trial in slots.poll():
-                    self._finish(trial)
-                    self._ledger.save()  # A mirror gets the search's state with it.
-                for trial in slots.running:
-                    if self._report(trial) and self._open[trial.run.path.name].should_prune():
-                        self._ledger.record.trials[trial.run.path.name].outcome = "pruned"
-                        trial.child.stop()
+        """Spends the budget of a search that is no stage of a study."""
+        from expkit.studies import files, planner, running, stage  # Late, since they import this module.
+
+        own = stage.Stage(files.StageFile("", self._expander.plan), self._expander, self._ledger)
+        own.search = self
+        running.run(planner.Planner([own], self._ledger.folder), jobs)
+
+    def ask(self) -> tuple[int, Point] | None:
+        """Returns the number and the point of an interrupted trial, or else of a new one, while the budget lasts."""
+        while self._interrupted or self._left:
+            self._left -= not self._interrupted
+            asked = self._interrupted.pop(0) if self._interrupted else self._ask()
+            if asked.params.keys() == self._space.distributions.keys():
+                self._open[asked.number] = asked
+                self._reported[asked.number] = max(self._study.trials[asked.number].intermediate_values, default=-1)
+                return asked.number, self._space.point({key: asked.params[key] for key in self._space.distributions})
+            # A kill interrupted the sampling, or the keys have changed.
+            self._study.tell(asked, state=self._optuna.trial.TrialState.FAIL)
+        return None
 
     def _ask(self) -> Any:
         # Seeded anew each time, or a resumed search would draw its first points again.
@@ -144,48 +173,27 @@ class Search:
             self._study.tell(self._study.trials[-1].number, state=self._optuna.trial.TrialState.FAIL)
             raise UsageError(f"sweep.search has changed too much to go on ({error}). Choose a new --run_dir.") from None
 
-    def _start(self, asked: Any, slots: pool.Pool) -> None:
-        if asked.params.keys() != self._space.distributions.keys():  # A kill interrupted the sampling, or keys changed.
-            self._study.tell(asked, state=self._optuna.trial.TrialState.FAIL)
-            return
-        trial = self._expander.trial(self._space.point({key: asked.params[key] for key in self._space.distributions}))
-        trial = dataclasses.replace(trial, name=f"{asked.number:03}-{trial.name}")
-        job = self._ledger.enter(trial)
-        self._ledger.save()
-        self._ledger.describe_for_tensorboard(trial)
-        self._open[trial.name] = asked
-        self._reported[trial.name] = max(self._study.trials[asked.number].intermediate_values, default=-1)
-        # A search cannot go on without scores.
-        slots.start(dataclasses.replace(job, mode="train_then_eval"))
-
-    def _report(self, trial: pool.Running) -> bool:
-        """Passes on the scores from evaluations during training, and returns whether there were new ones."""
-        name = trial.run.path.name
-        rows = [
-            row for row in history.read(trial.run) if row["step"] > self._reported[name] and self._ledger.score(row)
-        ]
+    def should_prune(self, number: int, trial: pool.Running) -> bool:
+        """Passes on new scores from evaluations during training, and returns whether the pruner gives up on them."""
+        rows = [r for r in history.read(trial.run) if r["step"] > self._reported[number] and self._ledger.score(r)]
         for row in rows:
             score = next(iter(self._ledger.score(row).values()))
-            self._open[name].report(math.nan if score is None else score, row["step"])
-            self._reported[name] = row["step"]
-        return bool(rows)
+            self._open[number].report(math.nan if score is None else score, row["step"])
+            self._reported[number] = row["step"]
+        return bool(rows) and self._open[number].should_prune()
 
-    def _finish(self, trial: pool.Running) -> None:
-        name, ledger, states = trial.run.path.name, self._ledger, self._optuna.trial.TrialState
-        entry = ledger.record.trials[name]
-        self._report(trial)
-        if not trial.child.code:
-            entry.outcome = None  # It may have finished before it could be pruned.
-        ledger.note_end(trial)
+    def tell(self, number: int, names: list[str], is_complete: bool) -> None:
+        """Ends a trial with the mean score of its runs, if they are complete."""
+        ledger, states = self._ledger, self._optuna.trial.TrialState
         ledger.record.write(ledger.folder)
-        if trial.child.code:
-            self._study.tell(self._open[name], state=states.PRUNED if entry.outcome == "pruned" else states.FAIL)
-            return
-        numbers = {**(history.read(trial.run) or [{}])[-1], **ledger.latest_result(name)}
-        if not (score := ledger.score(numbers)):
-            raise UsageError(f"sweep.metric: there is no '{self._sweep.metric}'. There are: {', '.join(numbers)}.")
-        value = next(iter(score.values()))
-        if value is None or math.isnan(value):
-            self._study.tell(self._open[name], state=states.FAIL)
+        value = scores.mean(ledger.folder, names, self._sweep.metric) if is_complete else math.nan
+        if not math.isnan(value):
+            self._study.tell(self._open.pop(number), value)
         else:
-            self._study.tell(self._open[name], value)
+            is_pruned = any(ledger.record.trials[name].outcome == "pruned" for name in names)
+            self._study.tell(self._open.pop(number), state=states.PRUNED if is_pruned else states.FAIL)
+        ledger.save()  # A mirror gets the search's state with it.
+
+
+def _storage(folder: RunDirectory, database: str) -> str:
+    return f"sqlite:///file:{urllib.parse.quote(urllib.parse.quote(str(folder.path)))}/{database}?uri=true"

@@ -2,30 +2,71 @@
 
 import dataclasses
 import hashlib
+import itertools
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 from expkit import registry
 from expkit.config.modules import Module
+from expkit.config.settings import Settings
 from expkit.config.spec import Spec, Strictness
-from expkit.config.statements import Binding, Key
+from expkit.config.statements import Binding, Key, Source
 from expkit.errors import UsageError
+from expkit.runs.sweep import CASE, FOLD
 from expkit.studies import plan
 from expkit.studies.plan import Plan, Point
 
 log = logging.getLogger(__name__)
 
 _LONGEST_NAME = 100
+# A case cannot be named like a file or folder of the sweep itself.
+_RESERVED = re.compile(r"code|configs|logs|out_of_fold|set_aside|.*\.(csv|html|db|json)|\..*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Lineage:
+    """What a run of a study takes from its parents.
+
+    Attributes:
+        labels: The parents' swept values, as gin text.
+        parents: The directory to which each macro is bound.
+        bindings: Those macros, and the seed.
+        identities: What stands for each parent in the run's own identity, by macro.
+    """
+
+    labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    parents: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    bindings: tuple[Binding, ...] = ()
+    identities: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def at(self, parents: Mapping[str, str]) -> "Lineage":
+        """Returns the lineage with its parents in other directories."""
+        moved = (dataclasses.replace(b, value=parents[b.key.name]) if not b.key.selector else b for b in self.bindings)
+        return dataclasses.replace(self, parents=parents, bindings=tuple(moved))
+
+
+_NO_PARENTS = Lineage()
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One run of a sweep. `settings` has the gin text of the swept values that take effect in it."""
+    """One run of a sweep. `settings` has the gin text of the swept values that take effect in it.
+
+    Attributes:
+        idle: The bindings that supply no value, apart from those that only its fold displaces.
+        origin: In a study, its identity as a run: a hash of its training settings, data and code, and of its parents'.
+        data: In a study, the inputs of its data.
+    """
 
     name: str
     settings: dict[str, str]
     spec: Spec
+    point: Point = dataclasses.field(default_factory=dict)
+    lineage: Lineage = _NO_PARENTS
+    idle: Set[Binding] = frozenset()
+    origin: str = ""
+    data: Settings = dataclasses.field(default_factory=dict)
 
     @property
     def identity(self) -> str:
@@ -37,65 +78,139 @@ class Trial:
 class Expander:
     """Builds trials from a config that was read once, so that later edits to its files change nothing."""
 
-    def __init__(self, sweep: Plan, root: registry.Component, modules: list[Module]) -> None:
-        self.plan, self._root, self._modules = sweep, root, modules
+    def __init__(
+        self, sweep: Plan, root: registry.Component, modules: list[Module], optional: Collection[Binding] = ()
+    ) -> None:
+        """`modules` includes those that only a case imports. `optional` bindings need not take effect."""
+        self.plan, self._root, self._modules, self._optional = sweep, root, modules, optional
+        self._unfolded: tuple[object, Trial] | None = None
 
     def base(self) -> Spec:
         """Returns the config without its sweep, which names the sweep's directory. It need not be complete."""
+        return self._spec(None, [], Strictness.NAMES)
+
+    def with_all_imports(self) -> Spec:
+        """Returns `base` with the modules of every case too."""
         return Spec(self.plan.base, self._root, self._modules, Strictness.NAMES)
 
-    def trial(self, point: Point) -> Trial:
+    def trial(self, point: Point, lineage: Lineage = _NO_PARENTS) -> Trial:
+        whole = {key: value for key, value in point.items() if key != FOLD}
+        if not (self._unfolded and self._unfolded[0] == (repr(whole), lineage)):  # The folds of a point share it.
+            self._unfolded = (repr(whole), lineage), self._whole_trial(whole, lineage)
+        trial = self._unfolded[1]
+        if FOLD in point:
+            trial = self._folded(trial, point)
+        hidden = set(self.plan.case_keys(point[CASE])) - {CASE} if CASE in point else ()
+        return dataclasses.replace(trial, name=name_of({k: v for k, v in trial.settings.items() if k not in hidden}))
+
+    def _whole_trial(self, point: Point, lineage: Lineage) -> Trial:
         bindings = self.plan.bindings(point)
         try:
-            spec = self._spec(bindings, Strictness.VALUES)
+            spec = self._spec(point.get(CASE), [*lineage.bindings, *bindings], Strictness.VALUES)
         except UsageError as error:
             shown = ", ".join(f"{key}={value}" for key, value in plan.text(point).items())
-            raise UsageError(f"{error}\nThis is the trial with {shown}.") from None
+            raise UsageError(f"{error}\nThis is the trial with {shown}." if shown else str(error)) from None
         keys = [spec.key(binding) for binding in bindings]
         if len(set(keys)) < len(keys):
             raise UsageError(f"{bindings[0].origin}: {max(keys, key=keys.count)} is swept twice.")
-        effective = {key: value for (key, value), b in zip(point.items(), bindings, strict=True) if b not in spec.idle}
-        return Trial(_name(plan.text(effective)), plan.text(effective), spec)
+        swept = zip((key for key in point if key != CASE), bindings, strict=True)
+        idle = {key for key, binding in swept if binding in spec.idle}
+        effective = plan.text({key: value for key, value in point.items() if key not in idle})
+        return Trial("", {**lineage.labels, **effective}, spec, point, lineage, spec.idle)
 
-    def check(self, points: Iterable[Point]) -> list[Trial]:
+    def _folded(self, whole: Trial, point: Point) -> Trial:
+        case, bindings = point.get(CASE), [*whole.lineage.bindings, *self.plan.bindings(point)]
+        training = [b for b in self._source(case, bindings).bindings if b.key == Key("", "Experiment", "train_data")]
+        if not training:
+            raise UsageError("sweep.folds needs Experiment.train_data.")
+        spec = self._spec(
+            case, [*bindings, *self.plan.fold_bindings(point[FOLD], training[-1].value)], Strictness.VALUES
+        )
+        displaced = spec.idle - whole.idle - {*training, *self._optional}
+        if flags := [binding for binding in displaced if binding.origin.file is None and binding not in bindings]:
+            raise UsageError(f"{flags[0].origin}: {flags[0].key} has no effect, since sweep.folds evaluates on a fold.")
+        settings = {key: text for key, text in whole.settings.items() if key != FOLD} | {FOLD: str(point[FOLD])}
+        return dataclasses.replace(whole, settings=settings, spec=spec, point=point)
+
+    def check(self, points: Iterable[Point], lineages: Sequence[Lineage] = (_NO_PARENTS,)) -> list[Trial]:
         """Returns the distinct trials of `points`, once every binding is known to take effect in at least one."""
-        points = list(points)
-        trials = [self.trial(point) for point in points]
-        self._refuse_idle(points, trials)
+        trials = self.trials(points, lineages)
+        self._refuse_idle(trials)
         distinct = list({trial.identity: trial for trial in reversed(trials)}.values())[::-1]
         if len(distinct) < len(trials) and not self.plan.sweep.search:
             log.info("%d of the %d points repeat another, and run once.", len(trials) - len(distinct), len(trials))
         return distinct
 
-    def _refuse_idle(self, points: Sequence[Point], trials: Sequence[Trial]) -> None:
+    def trials(self, points: Iterable[Point], lineages: Sequence[Lineage]) -> list[Trial]:
+        """Returns each point for each lineage. A fold goes only with the same fold of a parent."""
+        pairs = itertools.product(lineages, list(points))
+        matched = ((own, point) for own, point in pairs if own.labels.get(FOLD) in (None, str(point.get(FOLD))))
+        if len(chosen := list(itertools.islice(matched, plan.MOST_TRIALS + 1))) > plan.MOST_TRIALS:
+            raise UsageError(f"With its parents, {self.plan.base.first_file} has over {plan.MOST_TRIALS:,} runs.")
+        return [self.trial(point, lineage) for lineage, point in chosen]
+
+    def _refuse_idle(self, trials: Sequence[Trial]) -> None:
         effective = {key for trial in trials for key in trial.settings}
         swept: set[Key] = set()
-        for key, point, trial in {key: (key, p, t) for p, t in zip(points, trials, strict=True) for key in p}.values():
-            (binding,) = self.plan.bindings({key: point[key]})
+        for key, trial in {key: own for own in trials for key in own.point if key not in (FOLD, CASE)}.items():
+            (binding,) = self.plan.bindings({key: trial.point[key]})
             swept.add(full := trial.spec.key(binding))
             if key not in effective:
                 raise UsageError(f"{binding.origin}: {key} has no effect in any trial: {trial.spec.explain(full)}")
-            if rivals := [later for later in self.plan.later_than_sweep(key) if trial.spec.key(later) == full]:
+            later = (rival for rival in self.plan.later_than_sweep(key) if rival not in self._optional)
+            if rivals := [rival for rival in later if trial.spec.key(rival) == full]:
                 raise UsageError(f"{rivals[0].origin}: {key} has no effect, since {binding.origin} sweeps it.")
+        swept |= self._parents_macros(trials, swept)
 
         # A binding that no trial uses is excused if a later file or the sweep has replaced its component.
-        idle = set.intersection(*(trial.spec.idle for trial in trials))
         excused = swept | {Key.macro(name) for name in self.plan.macros}
-        first = trials[0].spec
-        if problems := first.effect_problems({binding for binding in idle if first.key(binding) not in excused}):
-            raise UsageError("\n".join(problems))
+        for case, source in [(None, self.plan.base), *self.plan.included.items()]:
+            own = [trial for trial in trials if case in (None, trial.point.get(CASE))]
+            idle = set(source.bindings).intersection(*(trial.idle for trial in own)) - set(self._optional)
+            first = own[0].spec
+            if problems := first.effect_problems({binding for binding in idle if first.key(binding) not in excused}):
+                raise UsageError("\n".join(problems))
 
-    def _spec(self, bindings: list[Binding], strictness: Strictness) -> Spec:
-        source = dataclasses.replace(self.plan.base, bindings=[*self.plan.base.bindings, *bindings])
-        return Spec(source, self._root, self._modules, strictness)
+    def _parents_macros(self, trials: Sequence[Trial], swept: set[Key]) -> set[Key]:
+        """Returns the macros of `study.after`, once each is known to take effect, and to override no flag."""
+        macros = {binding.key: binding for binding in trials[0].lineage.bindings if not binding.key.selector}
+        for key, binding in macros.items():
+            if key in swept:
+                raise UsageError(f"{binding.origin}: {key} is swept too.")
+            if not any(own.key == key and own not in trial.idle for trial in trials for own in trial.lineage.bindings):
+                raise UsageError(f"{binding.origin}: {key} has no effect: {trials[0].spec.explain(key)}")
+        for flag in self.plan.base.bindings:
+            if flag.key in macros and flag.origin.file is None and flag not in self._optional:
+                raise UsageError(f"{flag.origin}: {flag.key} has no effect, since {macros[flag.key].origin} sets it.")
+        return set(macros)
+
+    def _source(self, case: str | None, bindings: list[Binding]) -> Source:
+        base, included = self.plan.base, self.plan.included.get(case or "")
+        if not included:
+            return dataclasses.replace(base, bindings=[*base.bindings, *bindings])
+        # The command line comes after every file.
+        files, flags = ([b for b in base.bindings if bool(b.origin.file) == is_file] for is_file in (True, False))
+        bindings = [*files, *included.bindings, *flags, *bindings]
+        return dataclasses.replace(base, imports=[*base.imports, *included.imports], bindings=bindings)
+
+    def _spec(self, case: str | None, bindings: list[Binding], strictness: Strictness) -> Spec:
+        source = self._source(case, bindings)
+        named = {statement.module for statement in source.imports}
+        return Spec(source, self._root, [module for module in self._modules if module.name in named], strictness)
 
 
-def _name(values: dict[str, str]) -> str:
+def name_of(values: dict[str, str]) -> str:
     """Names a trial by its settings. Where that loses characters or case, a hash keeps the names apart."""
-    short = [key.rpartition(".")[2] for key in values]
-    labels = short if len(set(short)) == len(short) else list(values)
+    keys = [key.replace(":", ".") for key in values]
+    short = [key.rpartition(".")[2] for key in keys]
+    labels = short if len(set(short)) == len(short) else keys
     shown = [re.sub(r"^@\w+\.|^%|^'|'$", "", value) for value in values.values()]
-    full = ",".join(f"{label}={value}" for label, value in zip(labels, shown, strict=True)) or "base"
+    parts = zip(keys, labels, shown, strict=True)
+    full = ",".join(value if key.endswith(CASE) else f"{label}={value}" for key, label, value in parts) or "base"
     name = re.sub(r"[^A-Za-z0-9_=.,+-]+", "_", full)[:_LONGEST_NAME]
-    plain = name == full and all(value == value.lower() or value in ("True", "False", "None") for value in shown)
-    return name if plain else f"{name}-{hashlib.sha256(repr(values).encode()).hexdigest()[:6]}"
+    plain = (
+        name == full
+        and ("=" in name or not _RESERVED.fullmatch(name))
+        and all(value == value.lower() or value in ("True", "False", "None") for value in shown)
+    )
+    return name if plain else f"{name.lstrip('.')}-{hashlib.sha256(repr(values).encode()).hexdigest()[:6]}"

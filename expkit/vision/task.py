@@ -1,9 +1,10 @@
 """The base class for tasks whose model turns one image into features."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from expkit.augment.geometry import Size, evaluation_crop
@@ -132,6 +133,13 @@ class ImageTask(Task):
         """Returns `features` of the central crop and, for a classifier, `logits`, `probabilities` and `class_id`."""
         outputs = model(self.evaluation_view(inputs), training=False)
         return {"features": outputs["features"]} | (predictions(outputs["logits"]) if "logits" in outputs else {})
+
+    def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Returns the mean `probabilities` and their `class_id`. The features of separate networks have no mean."""
+        if "probabilities" not in outputs[0]:
+            raise UsageError("These models do not classify, so they form no ensemble. Name one run with --run_dir.")
+        probabilities = np.mean([own["probabilities"] for own in outputs], axis=0)
+        return {"probabilities": probabilities, "class_id": probabilities.argmax(axis=1).astype(np.int32)}
 
     def _central(self, images: tf.Tensor) -> tf.Tensor:
         return evaluation_crop(images, self._size, self._central_fraction)

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.runs_on_disk import assert_same_run, evaluated, load, steps, toy
+from tests.studies import project
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("EXPKIT_TEST_SLURM"), reason="needs Slurm: run tests/with_slurm.sh make test, as root"
@@ -107,3 +108,27 @@ def test_a_job_that_submits_another_does_not_pass_on_its_own_shape(cli, workdir)
     finished_job(cli, workdir, environment=parent)
     (attempt,) = load(workdir / "run/run.json")["attempts"]
     assert (attempt["status"], attempt["workers"]) == ("completed", 1)
+
+
+@pytest.mark.slow
+def test_one_submission_runs_a_study_and_a_failed_parent_leaves_nothing_pending(cli, workdir):
+    project.write()
+    paper, command = workdir / "runs/paper", ("--gin_file=paper.gin", "--gin_file=slurm.gin")
+
+    def has_ended():
+        return not slurm("squeue", "--noheader", "--name=paper,first,second,final")
+
+    (workdir / "fail-LEARNING_RATE=0.01").touch()
+    cli(*command)
+    assert "Slurm still has jobs" in cli(*command, code=2).stderr
+    until(has_ended, paper)
+    assert "2 done, 1 failed, 2 waiting." in cli(*command, "--mode=status").stdout
+
+    (workdir / "fail-LEARNING_RATE=0.01").unlink()
+    cli(*command)
+    project.replace("final.gin", "study.", "LEARNING_RATE = 9\nstudy.")
+    project.replace("tuning.py", "model.set_weights(", "list(")
+    until(has_ended, paper)
+    assert list(project.attempts().values()) == [1, 2, 1, 1, 1]
+    assert load(paper / "final/LEARNING_RATE=0.02/result.json")["eval/error"] == project.expected(0.02, 0.1)
+    assert "final/LEARNING_RATE=0.02" in (paper / "report.csv").read_text("utf-8-sig")

@@ -7,7 +7,7 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -98,6 +98,7 @@ class Hdf5Source(IndexedSource):
         cache: bool | Literal["auto"],
     ) -> None:
         self._found, self._folder, self._separate, self._cache = found, folder, separate, cache
+        self._repeat = repeat
         self._kept: dict[int, dict[str, np.ndarray]] = {}
         self._texts = {"file": _padded(found.names), "subject": _padded(found.subjects)}
         shapes = {key: entry.shape for key, entry in found.schema.items() if key.startswith(INPUT)}
@@ -109,6 +110,28 @@ class Hdf5Source(IndexedSource):
 
     def describe(self, index: int) -> str:
         return str(self._folder / self._found.names[index % len(self._found.names)])
+
+    def example_names(self) -> Sequence[str]:
+        return list(self._found.names) * self._repeat
+
+    def example_groups(self) -> Sequence[str]:
+        return list(self._found.subjects) * self._repeat
+
+    def example_strata(self) -> Sequence[Hashable]:
+        """Returns the classes and survival events of each subject's first file. Masks do not count."""
+        subjects, labels = self._found.subjects, self._found.labels
+        keys = [key for key, tally in labels.items() if len(tally.shape) <= 1 and (tally.one_hot or tally.counts)]
+        events = [key for key, tally in labels.items() if tally.times and not tally.one_hot]
+
+        def stratum(index: int) -> Hashable:
+            arrays = self._arrays(index) if keys or events else {}
+            return tuple(
+                arrays[key].ravel()[: 1 if key in events else None].tobytes() for key in sorted({*keys, *events})
+            )
+
+        firsts = {subject: index for index, subject in reversed(list(enumerate(subjects)))}
+        strata = {subject: stratum(index) for subject, index in firsts.items()}
+        return [strata[subject] for subject in subjects] * self._repeat
 
     def checksum(self) -> str:
         return checksums.of_files(self._found.folder, self._found.names)

@@ -43,7 +43,7 @@ class ImageFiles(IndexedSource):
         cache_bytes: int,
         division: str,
     ) -> None:
-        self.root, self.paths = root, files.paths
+        self.root, self.paths, self._groups = root, files.paths, files.groups
         self._channels, self._size = channels, size
         self._cache: dict[int, np.ndarray] = {}
         self._room, self._lock = cache_bytes, threading.Lock()
@@ -63,6 +63,12 @@ class ImageFiles(IndexedSource):
 
     def labels(self) -> np.ndarray:
         return self._labels
+
+    def example_names(self) -> Sequence[str]:
+        return [composed(path) for path in self.paths]
+
+    def example_groups(self) -> Sequence[str] | None:
+        return self._groups
 
     def checksum(self) -> str:
         return checksums.of_files(self.root, self.paths)

@@ -13,6 +13,7 @@ from expkit.data.images.folders import read_folders
 from expkit.data.images.image_files import ImageFiles, readable
 from expkit.data.images.listing import composed
 from expkit.data.source import Source
+from expkit.data.splits import is_cross_validated
 from expkit.errors import UsageError, suggest
 from expkit.parameters import NonNegativeFloat, NonNegativeInt, Operating, PositiveInt, Range
 from expkit.registry import register
@@ -56,7 +57,8 @@ def image_folder(
         labels: Whether to read labels. False ignores class folders and the label column.
         class_names: The class names in index order. The default is the sorted classes of all splits.
         validation_fraction: The fraction of each class of the training images to hold out for validation. None means
-            0.2 for labelled data that has no validation split and no labelled test split, and otherwise 0.
+            0.2 for labelled data that has no validation split and no labelled test split, unless it is
+            cross-validated, and otherwise 0.
         test_fraction: The fraction of each class of the training images to hold out for testing, if the data has no
             test split.
         split_seed: The seed that selects the held-out images. `Experiment.seed` does not affect the selection.
@@ -159,7 +161,8 @@ def _divided(catalog: Catalog, validation: float | None, test: float, seed: int)
     stored = catalog.splits
     if validation is None:
         labelled = [name for name, files in stored.items() if files.labels]
-        validation = _DEFAULT_VALIDATION if labelled == ["train"] and "validation" not in stored else 0.0
+        needs_one = labelled == ["train"] and "validation" not in stored and not is_cross_validated()
+        validation = _DEFAULT_VALIDATION if needs_one else 0.0
     for name, fraction in (("validation", validation), ("test", test)):
         if fraction and (name in stored or "train" not in stored):
             raise UsageError(f"{name}_fraction has no effect, since {catalog.root} has the splits {', '.join(stored)}.")

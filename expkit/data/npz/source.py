@@ -10,8 +10,8 @@ import numpy as np
 
 from expkit.data.arrays import ArraySource
 from expkit.data.npz import conversions
-from expkit.data.source import Source
-from expkit.data.splits import Split
+from expkit.data.source import GROUP_NAMES, Source
+from expkit.data.splits import Split, is_cross_validated
 from expkit.errors import UsageError, suggest
 from expkit.registry import register
 
@@ -28,6 +28,7 @@ def npz(
     class_names: Sequence[str] | None = None,
     layout: conversions.Layout = "auto",
     pixel_range: tuple[float, float] | None = None,
+    group_key: str | None = None,
 ) -> Source:
     """Arrays in a NumPy .npz file, by default x_train, y_train, x_test and y_test.
 
@@ -42,6 +43,8 @@ def npz(
             float32 feature `features` instead of `image`.
         pixel_range: The pixel values of black and white, such as (-1, 1). Required if they cannot be inferred from the
             images.
+        group_key: The name of an array of groups, such as patients, which cross-validation keeps whole. None looks for
+            `group_{split}`, `patient_{split}` and `subject_{split}`, also in the plural, and '' ignores them.
     """
     chosen = Split.parse(split)
     with _open(Path(path)) as file:
@@ -54,10 +57,11 @@ def npz(
         # The pixel range and the classes are inferred before slicing, so that all slices agree on them.
         converted = conversions.inputs(array, archive.where(key), layout, pixel_range)
         features = {name: values[rows] for name, values in converted.items()}
+        groups = archive.groups(group_key, chosen.name, len(array), rows)
         if label_key is None or not (labels := archive.label_key(label_key, image_key, chosen.name, len(array))):
             if class_names:
                 raise UsageError(f"class_names is set, but no labels are read from {path} for {chosen.name!r}.")
-            return ArraySource(features)
+            return _Grouped(features, (), groups)
         values, _ = conversions.label_values(archive.read(labels), archive.where(labels))
         if len(values) != len(array):
             raise UsageError(f"{archive.where(key)} has {len(array):,} examples, but {labels!r} has {len(values):,}.")
@@ -66,7 +70,16 @@ def npz(
         siblings = sorted({labels, *archive.splits(label_key).values()})
         names = class_names or conversions.class_names({archive.where(key): archive.read(key) for key in siblings})
     indices = conversions.class_indices(values[rows], archive.where(labels), names)
-    return ArraySource({**features, "label": indices}, names)
+    return _Grouped({**features, "label": indices}, names, groups)
+
+
+class _Grouped(ArraySource):
+    def __init__(self, features: dict[str, np.ndarray], class_names: Sequence[str], groups: list[str] | None) -> None:
+        super().__init__(features, class_names)
+        self._groups = groups
+
+    def example_groups(self) -> list[str] | None:
+        return self._groups
 
 
 def _open(path: Path) -> zipfile.ZipFile:
@@ -140,6 +153,18 @@ class _Archive:
         if template != _LABEL_KEY or any(self._rows(other) == examples for other in self._keys if other not in known):
             raise self._missing(key, "label_key (None for no labels)")
         return None
+
+    def groups(self, template: str | None, split: str, examples: int, rows: slice) -> list[str] | None:
+        """Returns the group of each of `rows` as text. Only cross-validation needs them."""
+        usual = [f"{name}{plural}_{{split}}" for name in GROUP_NAMES for plural in ("", "s")]
+        keys = [own.replace("{split}", split) for own in (usual if template is None else filter(None, [template]))]
+        if template and keys[0] not in self._keys and is_cross_validated():
+            raise self._missing(keys[0], "group_key")
+        if not (is_cross_validated() and (key := next((key for key in keys if key in self._keys), None))):
+            return None
+        if (groups := self.read(key)).size != examples:
+            raise UsageError(f"{self.where(key)} must have one group for each of the {examples:,} examples.")
+        return list(map(str, groups.ravel()[rows].tolist()))
 
     def _rows(self, key: str) -> int | None:
         try:

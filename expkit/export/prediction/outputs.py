@@ -28,15 +28,19 @@ def _table(file: Path, paths: list[str] | None, class_names: Sequence[str]) -> I
         def write(rows: range, outputs: Arrays) -> None:
             columns: dict[str, Sequence[object]]
             columns = {"path": [as_text(paths[row]) for row in rows]} if paths else {"index": rows}
-            if "probabilities" in outputs and outputs["probabilities"].shape[1:] == (len(class_names),):
-                columns |= _classes(outputs["probabilities"], class_names)
-            else:
-                columns |= _numbers(outputs)
+            columns |= as_columns(outputs, class_names)
             if rows.start == 0:
                 writer.writerow(map(as_text, columns))
             writer.writerows(zip(*columns.values(), strict=True))
 
         yield write
+
+
+def as_columns(outputs: Arrays, class_names: Sequence[str]) -> dict[str, Sequence[object]]:
+    """Returns the columns of a table with a row for each example."""
+    if "probabilities" in outputs and outputs["probabilities"].shape[1:] == (len(class_names),):
+        return _classes(outputs["probabilities"], class_names)
+    return _numbers(outputs)
 
 
 def _classes(probabilities: np.ndarray, names: Sequence[str]) -> dict[str, Sequence[object]]:

@@ -1,17 +1,19 @@
-"""Describes the data of finished runs for a command that only starts other processes, such as a sweep.
+"""Describes the data of runs for a command that only starts other processes, such as a sweep.
 
 Opening data can start TensorFlow's runtime, after which a process cannot fork. So a child process does it.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import json
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from expkit import experiment
-from expkit.commands.request import Request
+from expkit import experiment, registry
 from expkit.config import settings, spec, syntax
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec
@@ -24,6 +26,9 @@ from expkit.runs.mirror import Mirror
 from expkit.runs.record import Record
 from expkit.runtime import console, signals, startup
 from expkit.session.sources import Sources
+
+if TYPE_CHECKING:
+    from expkit.commands.request import Request
 
 
 class Data(NamedTuple):
@@ -52,11 +57,19 @@ def _is_due(run: RunDirectory, checked: Spec) -> bool:
     return record.status == "completed" or any(origin.is_data_path(c.key, checked.settings) for c in changes)
 
 
-def of_configs(specs: Sequence[Spec]) -> list[Data]:
-    """Describes the data of each config, and opens what several have in common once."""
-    keys = list(map(_key, specs))
-    if not (distinct := dict(zip(keys, specs, strict=True))):
-        return []
+def of_configs(specs: Sequence[Spec], known: dict[str, Data] | None = None) -> list[Data]:
+    """Describes the data of each config, and opens what several have in common once.
+
+    Args:
+        known: What earlier calls have found. This one adds to it.
+    """
+    keys, known = list(map(_key, specs)), {} if known is None else known
+    if distinct := {key: checked for key, checked in zip(keys, specs, strict=True) if key not in known}:
+        known |= _in_a_child(distinct)
+    return [known[key] for key in keys]
+
+
+def _in_a_child(distinct: dict[str, Spec]) -> dict[str, Data]:
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "data.json")
         job = _Describe([(checked.text(defaults=False), checked.stored_code) for checked in distinct.values()], output)
@@ -68,15 +81,18 @@ def of_configs(specs: Sequence[Spec]) -> list[Data]:
         finally:
             child.kill()
         if child.code:
-            raise RunError("The data of the finished runs could not be checked. The reason is above.")
-        found = dict(zip(distinct, json.loads(output.read_bytes()), strict=True))
-    return [Data(*found[key]) for key in keys]
+            raise RunError("The data could not be checked. The reason is above.")
+        return {key: Data(*found) for key, found in zip(distinct, json.loads(output.read_bytes()), strict=True)}
 
 
 def _key(checked: Spec) -> str:
     """Equal for configs with the same data. A user's own data set may draw from the global generators."""
-    keys = checked.keys_behind("train_data", "eval_data", *(["seed"] if checked.code.digests else []))
-    return repr([(key, checked.settings[key]["value"]) for key in sorted(keys)])
+    keys = checked.keys_behind("train_data", "eval_data")
+    values = [(key, checked.settings[key]["value"]) for key in sorted(keys)]
+    own = {selector for selector, part in registry.components().items() if not part.module.startswith("expkit")}
+    if own.intersection(re.findall(r"@(?:[\w.]+/)*([\w.]+)", repr(values))):
+        return repr([values, checked.settings["Experiment.seed"]["value"], checked.code.digests])
+    return repr(values)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,126 @@
+"""`--mode=status`: where each run stands, and why. It changes nothing."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from expkit.commands.request import Request
+from expkit.config.spec import Spec
+from expkit.errors import UsageError
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.runs.results import Result
+from expkit.runs.sweep import Entry, StudyRecord, SweepRecord
+from expkit.runtime import console
+from expkit.studies import queue
+
+if TYPE_CHECKING:
+    from expkit.studies.planner import Planner
+    from expkit.studies.stage import Node
+
+DONE, RUNNING, FAILED, WAITING, TO_DO = STATES = "done", "running", "failed", "waiting", "to do"
+
+
+class Row(NamedTuple):
+    name: str
+    state: str
+    reason: str = ""
+
+
+def of_plan(planner: Planner) -> Result:
+    """Compares the gin files, the code and the data as they are now with the directory."""
+    jobs, rows = queue.jobs(planner.folder), []
+    for stage in planner.stages:
+        rows += [_of_node(node, jobs) for node in stage.nodes]
+        if not stage.is_planned:
+            rows.append(Row(stage.name, WAITING, f"its runs depend on the results of {' and '.join(stage.awaited())}"))
+        elif not stage.is_closed and stage.name:
+            rows.append(Row(stage.name, TO_DO, "its search has trials left"))
+        elif stage.space and not stage.name and planner.folder.sweep.exists():
+            return of_directory(planner.folder)
+    return show(rows)
+
+
+def _of_node(node: Node, jobs: Mapping[str, str]) -> Row:
+    if node.is_done:
+        return Row(node.name, DONE)
+    ledger = node.stage.ledger
+    state, reason = _on_record(node.run, ledger.record.trials.get(node.trial.name), jobs)
+    if state in (RUNNING, FAILED, WAITING):
+        return Row(node.name, state, reason)
+    reason = ledger.reason(node.trial)
+    if parent := next((parent for parent in node.parents if not parent.is_done), None):
+        return Row(node.name, WAITING, f"for {parent.name}; {reason}")
+    return Row(node.name, TO_DO, reason)
+
+
+def of_run(request: Request, spec: Spec, run: RunDirectory) -> Result:
+    """Compares a single run's config, code and data with its directory."""
+    from expkit.studies import data_check  # Late, since these need TensorFlow.
+    from expkit.training import resume
+
+    request = dataclasses.replace(request, mode="train_then_eval")
+    state, reason = _on_record(run, None, {})
+    try:
+        (data,) = data_check.of_finished([(run, spec)], request)
+        if not resume.is_finished(run, spec, request, data.inputs) and state == DONE:
+            state, reason = TO_DO, "its evaluation or its operating settings have changed, or it has no result"
+    except UsageError as refusal:
+        state, reason = TO_DO, " ".join(str(refusal).split())
+    return show([Row(run.path.name, state, reason)])
+
+
+def of_directory(folder: RunDirectory) -> Result:
+    """Reads a run, sweep or study as the last command that trained it has planned it. It needs no TensorFlow."""
+    if not any(path.exists() for path in (folder.record, folder.sweep, folder.study)):
+        raise UsageError(f"There is no run, sweep or study at {folder}.")
+    counts = show(list(_recorded(folder)))
+    console.show("To compare that with your gin files, code and data as they are now, add --gin_file.")
+    return counts
+
+
+def _recorded(folder: RunDirectory) -> Iterator[Row]:
+    if folder.exists():
+        yield Row(folder.path.name, *_on_record(folder, None, {}))
+        return
+    study, jobs = StudyRecord.read(folder) if folder.study.exists() else StudyRecord(stages=[""]), queue.jobs(folder)
+    for stage in (RunDirectory(folder.path / name) for name in study.stages):
+        for entry in SweepRecord.read(stage).current() if stage.sweep.exists() else ():
+            run = RunDirectory(stage.path / entry.name)
+            state, reason = _on_record(run, entry, jobs)
+            parents = (RunDirectory(path) for path in entry.parents.values()) if state == TO_DO else ()
+            if awaited := next((own for own in parents if _on_record(own, None, {})[0] != DONE), None):
+                state, reason = WAITING, f"for {'/'.join(awaited.path.parts[-2:])}"
+            yield Row(str(run.path.relative_to(folder.path)), state, reason)
+    yield from (Row(name, WAITING, "some of its runs depend on results to come") for name in study.unplanned)
+
+
+def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) -> tuple[str, str]:
+    record, job = Record.read(run) if run.exists() else None, entry and entry.job
+    if run.has_trainer() or jobs.get(job or "") == "RUNNING":
+        return RUNNING, f"saved at step {record.step} of {record.total_steps}" if record else ""
+    if job in jobs:
+        return WAITING, f"in Slurm's queue, as job {job}"
+    if entry and entry.outcome == "pruned":
+        return DONE, "pruned"
+    if (record and record.status == "failed") or (entry and entry.outcome == "failed"):
+        return FAILED, ((record and record.message) or f"see {run.logs}").strip().partition("\n")[0]
+    if not record:
+        return TO_DO, "it is new"
+    return (
+        (DONE, "")
+        if record.status == "completed"
+        else (TO_DO, f"it stopped at step {record.step} of {record.total_steps}")
+    )
+
+
+def show(rows: list[Row]) -> Result:
+    """Prints the rows, and returns how many have each state."""
+    counts = collections.Counter(row.state for row in rows)
+    lines = {row.name: f"{row.state:<7}  {row.reason}".rstrip() for row in rows}
+    total = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state]) or "There are no runs yet"
+    console.show(f"{console.columns(lines)}\n{total}.")
+    return {state: counts[state] for state in STATES}

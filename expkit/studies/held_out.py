@@ -1,0 +1,65 @@
+"""Predicts the fold that a run of a cross-validation has held out."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from expkit import data, experiment
+from expkit.config import spec, syntax
+from expkit.data.source import untuned
+from expkit.data.subset import Selection
+from expkit.export import trained
+from expkit.export.prediction.outputs import as_columns
+from expkit.export.spreadsheet import as_text
+from expkit.runs.directory import RunDirectory
+from expkit.runtime import signals
+from expkit.session.sources import Sources
+from expkit.studies import out_of_fold
+
+_WIDEST_TRUTH = 32
+
+
+def predict(run: RunDirectory, fold: int, folds: int) -> None:
+    """Stores the finished run's rows of out_of_fold.csv."""
+    model, columns = trained.load(run.path), collections.defaultdict[str, list[str]](list)
+    with spec.load(syntax.read([run.operative_config]), experiment.COMPONENT) as checked:
+        settings = checked.root()
+        ((_, source, _),) = Sources(settings).evaluation
+        assert isinstance(source, Selection)
+        places, names = source.rows.tolist(), source.example_names()
+        columns["path" if names else "index"] = [as_text(name) for name in names] if names else list(map(str, places))
+        columns["fold"] = [str(fold)] * len(places)
+        with data.reading(source):
+            for batch in _batches(source, settings.eval_batch_size):
+                signals.check()
+                for name, values in _columns(model, batch).items():
+                    columns[name] += map(str, values)
+    out_of_fold.store(run, folds, places, columns)
+
+
+def _batches(source: data.Source, size: int) -> Iterator[data.Features]:
+    """Examples of different shapes go into different batches."""
+    examples = untuned(source.ordered(source.info.examples, size).unbatch().map(source.load))
+    for _, alike in itertools.groupby(examples, lambda example: [value.shape for value in example.values()]):
+        while chunk := list(itertools.islice(alike, size)):
+            yield {name: tf.stack([example[name] for example in chunk]) for name in chunk[0]}
+
+
+def _columns(model: trained.Trained, batch: data.Features) -> dict[str, Sequence[object]]:
+    """Returns the truth and the prediction, as far as they fit a table. Masks and images do not."""
+    inputs = model.task.raw_inputs(batch, model.data)
+    rest = {name: value.numpy() for name, value in batch.items() if not any(value is used for used in inputs.values())}
+    truth = {name: v for name, v in rest.items() if _fits(v) and v.dtype != np.uint8 and v[0].size <= _WIDEST_TRUTH}
+    columns = as_columns(truth, ())
+    if model.class_names and "label" in columns:
+        columns["label"] = [as_text(model.class_names[index]) for index in truth["label"]]
+    outputs = {name: values for name, values in model.predict(**inputs).items() if _fits(values)}
+    predicted = as_columns(outputs, model.class_names)
+    return columns | {f"predicted_{name}" if name in columns else name: values for name, values in predicted.items()}
+
+
+def _fits(values: np.ndarray) -> bool:
+    return values.ndim <= 2 and values.dtype.kind in "biuf"

@@ -1,0 +1,1 @@
+"""The stages of fashion_mnist_one_percent.gin."""
