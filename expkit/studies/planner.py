@@ -34,7 +34,7 @@ class Planner:
         """Records the plan, after fetching from a mirror or setting everything aside if the request asks for that."""
         self._write_record()
         for stage in self.stages:
-            # What a mirror brings back may be finished. A search on its own first compares its settings with the copy's.
+            # What a mirror brings back may be finished. A lone search first compares its settings with the copy's.
             if stage.ledger.mirror and (self.record or not stage.space):
                 stage.ledger.begin()
                 if stage.space and stage.is_planned:

@@ -181,7 +181,7 @@ def test_a_search_that_repeats_a_point_runs_it_once_and_comes_back_from_its_mirr
     assert len(started_by(cli, *flags)) == 2
     shutil.rmtree("runs")
     assert "Started" not in cli(*PAPER, *flags).stderr
-    assert list(reported().values()) == [expected(0.01, 0.1), expected(0.01)]
+    assert list(reported().values()) == [expected(0.01), expected(0.01, 0.1)]
 
 
 def test_a_study_comes_back_from_its_mirror_and_restarts(cli, workdir):
