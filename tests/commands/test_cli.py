@@ -132,6 +132,7 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"expkit {expkit.__version__}\n"
 
 
+@pytest.mark.slow
 def test_the_final_scores_are_printed_once_and_all_are_logged(cli, workdir):
     def scores(process):
         return (process.stdout + process.stderr).count("eval/accuracy")
@@ -144,6 +145,7 @@ def test_the_final_scores_are_printed_once_and_all_are_logged(cli, workdir):
 
 
 @pytest.mark.parametrize("size", [None, 16])
+@pytest.mark.slow
 def test_only_the_message_is_printed_about_a_damaged_image(cli, workdir, size):
     pictures.classes(workdir / "photos", lambda place: (20, 30), cat=20, dog=20)
     damaged = sorted(workdir.glob("photos/cat/*"))[3]

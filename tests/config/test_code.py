@@ -84,6 +84,7 @@ def edited():
     return edit(START, weight=1.5, scale=2.0)
 
 
+@pytest.mark.slow
 def test_a_replay_load_and_a_watcher_use_the_copy_and_leave_the_process_its_own(edited, workdir):
     assert run(run_dir="new")["eval/error"] == expected(edited)
     own = sys.modules["line_task"]

@@ -173,6 +173,7 @@ def test_prepare_draws_by_position_and_only_for_varying_sizes():
 
 
 @pytest.mark.parametrize(("actual", "declared", "word"), [(33, 32, "more"), (17, 32, "fewer"), (0, 32, "fewer")])
+@pytest.mark.slow
 def test_a_wrong_count_fails_within_the_declared_batches(tmp_path, actual, declared, word):
     source = Numbers(tmp_path, [16, actual], declared=[16, declared])
     with pytest.raises(UsageError, match=rf"part-1\.tfrecord holds {word} records"):

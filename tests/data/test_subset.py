@@ -29,6 +29,7 @@ def test_fractions_are_balanced_nested_and_seeded():
 
 
 @pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.slow
 def test_a_stream_gives_the_same_examples_each_epoch_and_resumes(tmp_path, cache):
     write_tfds(tmp_path, "toy", {"train": 24}, (4, 4, 1), classes=3)
     whole = evaluate(tfds("toy", data_dir=tmp_path, download=False))

@@ -24,6 +24,7 @@ def test_scores_from_another_evaluation_set_are_not_compared(workdir):
 
 
 @pytest.mark.parametrize("every", [1, 2, 5])
+@pytest.mark.slow
 def test_going_back_finds_the_best_before_that_step(workdir, every):
     settings = [*BEST, "action.keep_best.export=False", f"Experiment.checkpoint_every={every}"]
     scripted(SCORES, ["keep_best"], *settings, "Experiment.keep_checkpoints=None")

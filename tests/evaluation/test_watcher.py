@@ -40,6 +40,7 @@ def test_a_late_watcher_scores_every_checkpoint_as_the_trainer_did(cli, run):
     assert scored(cli("--run_dir=run", "--mode=continuous_eval")) == []
 
 
+@pytest.mark.slow
 def test_an_early_and_slow_watcher_keeps_its_checkpoints(start, cli, workdir):
     watcher = start(*toy(mode="eval", run_dir=None)).until("No trainer is running")
     watcher.send(signal.SIGSTOP)
@@ -51,6 +52,7 @@ def test_an_early_and_slow_watcher_keeps_its_checkpoints(start, cli, workdir):
     assert steps(run) == [20]
 
 
+@pytest.mark.slow
 def test_beyond_the_cap_losses_are_recorded(start, cli, workdir):
     start(*WATCH).until("No trainer is running").kill()
     cli(*toy("Experiment.keep_checkpoints=1", "Experiment.keep_for_watchers=1"))
@@ -74,6 +76,7 @@ def test_a_killed_watcher_and_its_two_successors_share_the_work(start, workdir):
     assert {path: path.stat().st_mtime_ns for path in before} == before
 
 
+@pytest.mark.slow
 def test_the_watcher_outwaits_a_living_trainer_but_not_a_dead_one(start, workdir):
     slow = ("Experiment.actions=[@action.pause]", "action.pause.seconds=600", "Experiment.log_every=6")
     trainer = start(*toy(*slow)).until("step 6/")
@@ -83,6 +86,7 @@ def test_the_watcher_outwaits_a_living_trainer_but_not_a_dead_one(start, workdir
     assert evaluated(workdir / "run") == [5]
 
 
+@pytest.mark.slow
 def test_the_watcher_ends_after_an_early_stop(cli, workdir):
     stop = ["metric='accuracy'", "direction='max'", "patience=1", "min_delta=2"]
     bindings = [f"action.early_stopping.{binding}" for binding in stop]

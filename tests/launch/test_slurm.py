@@ -56,6 +56,7 @@ def test_two_tasks_requeue_before_the_time_limit_and_finish(cli, workdir):
     assert_same_run(run, workdir / "whole")
 
 
+@pytest.mark.slow
 def test_what_would_fail_after_the_queue_fails_at_once(cli):
     submit = ("--gin_file=slurm.gin",)
     assert "invalid partition" in cli(*toy("slurm.partition='nope'"), *submit, code=2).stderr.lower()

@@ -88,6 +88,7 @@ def test_a_rate_that_the_release_recorded_without_training_is_not_shown_as_the_r
 
 
 @pytest.mark.parametrize("is_lost", [False, True])
+@pytest.mark.slow
 def test_a_released_run_resumes_from_its_directory_or_its_mirror(workdir, is_lost):
     unpack("with_mirror")
     if is_lost:

@@ -9,6 +9,7 @@ from tests.runs_on_disk import TOY
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.slow
 def test_a_file_system_without_flock_is_refused(workdir, monkeypatch, code):
     def flock(*arguments):
         raise OSError(code, os.strerror(code))

@@ -124,6 +124,7 @@ def test_a_refused_command_fetches_nothing(workdir, monkeypatch):
 
 
 @pytest.mark.parametrize("loss", ["an older copy", "no checkpoints", "emptied files", "a flipped byte", "old files"])
+@pytest.mark.slow
 def test_a_stale_or_emptied_directory_never_costs_the_mirror_its_checkpoint(workdir, monkeypatch, loss):
     project = edit(START, keep=1, keep_best=True)
     push = Mirror.push

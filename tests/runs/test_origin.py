@@ -160,6 +160,7 @@ def test_data_that_is_gone_leaves_the_result_printed_and_not_verified(finished, 
     assert "Not verified: The training data cannot be read" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_image_folder_is_compared_byte_by_byte(workdir, monkeypatch):
     monkeypatch.setattr("expkit.data.images.image_files._SAMPLED_FILES", 1)
     monkeypatch.setattr("expkit.data.stamps._SETTLED_NS", -(10**9))

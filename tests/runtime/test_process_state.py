@@ -164,6 +164,7 @@ def test_loading_and_predicting_leave_it_alone_too(run):
     assert patched_layers() == {"convolution_op"}  # Without it, training the loaded model would go wrong.
 
 
+@pytest.mark.slow
 def test_the_patches_have_a_switch_and_change_only_the_last_bits(run):
     before = state()
     run("Experiment.patches = ['onednn_convolutions']", run_dir="plain")

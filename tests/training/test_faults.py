@@ -175,6 +175,7 @@ def test_a_changed_model_is_refused_with_the_variables_named(cli, run, whole):
     assert load(run / "run.json") == load(whole / "run.json")
 
 
+@pytest.mark.slow
 def test_a_second_trainer_is_refused(start, cli):
     command = toy("Experiment.train_steps=100000", "Experiment.actions=[@action.pause]")
     first = start(*command).until("step 2/")
@@ -197,6 +198,7 @@ def test_a_folder_with_other_files_is_refused(cli, workdir):
     assert [path.name for path in (workdir / "run").iterdir()] == ["thesis.tex"]
 
 
+@pytest.mark.slow
 def test_saves_can_be_timed(cli, workdir):
     timed = ["checkpoint_every=None", "checkpoint_every_minutes=0.002", "keep_checkpoints=None"]
     cli(*toy(*(f"Experiment.{binding}" for binding in timed), "Experiment.actions=[@action.pause]"))

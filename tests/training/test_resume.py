@@ -20,6 +20,7 @@ def whole(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_killed_twice_mid_epoch_and_resumed(start, cli, workdir, whole):
     for step in (12, 34):
         start(*toy(*SLOW)).until(f"step {step}/60").kill()
@@ -103,6 +104,7 @@ def test_a_second_ctrl_c_leaves_while_tensorflow_is_busy(start):
     process.wait(130, timeout=20)
 
 
+@pytest.mark.slow
 def test_cadence_evaluation_and_histograms_never_change_the_weights(cli, workdir, whole):
     operating = ["log_every=7", "eval_every=3", "checkpoint_every=11", "histograms=True", "eval_batch_size=5"]
     cli(*toy("Experiment.train_steps=60", *(f"Experiment.{binding}" for binding in operating)))

@@ -119,6 +119,7 @@ def test_dropout_differs_between_replicas_and_steps(workdir):
 
 
 @pytest.mark.parametrize("replicas", [[], TWO], ids=["one", "two"])
+@pytest.mark.slow
 def test_xla_takes_the_same_steps(workdir, replicas):
     np.testing.assert_allclose(train(*SGD, *replicas, "Experiment.xla=True"), descend(4)[-1], atol=1e-6)
 

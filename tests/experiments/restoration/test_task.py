@@ -128,6 +128,7 @@ def test_zero_steps_only_export_with_the_other_network(data, tmp_path):
     "network",
     [functools.partial(multi_date_unet, widths=[4, 4]), functools.partial(single_date_resnet, blocks=1, width=4)],
 )
+@pytest.mark.slow
 def test_mixed_precision_gives_the_float32_loss_and_gradients(data, network, policy):
     batch = read(data, "test")
     batch["s1_t"][:, 0, 0] = 65535  # Beyond float16 until it is scaled.
