@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from expkit.actions import Action
     from expkit.commands.runner import run
     from expkit.data.source import DataInfo, Source
-    from expkit.evaluation.metrics import Metric
+    from expkit.evaluation.metrics import Mean, Metric
     from expkit.experiment import Experiment
     from expkit.export.trained import Trained, load, rebuild
     from expkit.optimizers.budget import Budget
     from expkit.randomness import Random
     from expkit.session.build_facts import remembered
-    from expkit.task import Step, Task
+    from expkit.task import Step, Task, Update
 
 __version__ = "0.2.0"
 
@@ -28,6 +28,7 @@ __all__ = [
     "DataInfo",
     "Experiment",
     "ExpkitError",
+    "Mean",
     "Metric",
     "Preempted",
     "Random",
@@ -36,6 +37,7 @@ __all__ = [
     "Step",
     "Task",
     "Trained",
+    "Update",
     "UsageError",
     "load",
     "rebuild",
@@ -49,12 +51,14 @@ _HOMES = {
     "Budget": "optimizers.budget",
     "DataInfo": "data.source",
     "Experiment": "experiment",
+    "Mean": "evaluation.metrics",
     "Metric": "evaluation.metrics",
     "Random": "randomness",
     "Source": "data.source",
     "Step": "task",
     "Task": "task",
     "Trained": "export.trained",
+    "Update": "task",
     "load": "export.trained",
     "rebuild": "export.trained",
     "remembered": "session.build_facts",

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from expkit import registry
 from expkit.optimizers.schedules import constant
@@ -12,6 +12,7 @@ from expkit.parameters import (
     ActionFactory,
     DatasetFactory,
     Evaluation,
+    MetricFactory,
     NonNegativeFloat,
     NonNegativeInt,
     Operating,
@@ -28,6 +29,7 @@ from expkit.runtime import strategies
 from expkit.runtime.patches import ALL_PATCHES, Patch
 
 MAIN_SET = "eval"
+TRAINING_SET = "train"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class Experiment:
     optimizer: OptimizerFactory = adam
     learning_rate: NonNegativeFloat = 1e-3
     schedule: ScheduleFactory = constant
+    variable_groups: tuple[Mapping[str, Any], ...] = ()
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "auto"] = "float32"
     tensor_float_32: bool = True
     seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
@@ -57,11 +60,14 @@ class Experiment:
     actions: tuple[ActionFactory, ...] = ()
 
     eval_data: Evaluation[Mapping[str, DatasetFactory] | None] = None
+    reference_data: Evaluation[Mapping[str, DatasetFactory] | None] = None
+    metrics: Evaluation[tuple[MetricFactory, ...]] = ()
     eval_batch_size: Evaluation[PositiveInt] = 256
     eval_steps: Evaluation[PositiveInt | None] = None
 
     strategy: Operating[StrategyFactory] = strategies.auto
     xla: Operating[bool | Literal["auto"]] = "auto"
+    eager: Operating[bool] = False
     deterministic_ops: Operating[bool] = True
     patches: Operating[tuple[Patch, ...]] = ALL_PATCHES
     log_every: Operating[PositiveInt | None] = None

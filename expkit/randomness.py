@@ -23,6 +23,7 @@ class Purpose(enum.IntEnum):
     EVALUATION = 4
     EVALUATION_INPUT = 5
     LAYERS = 6
+    LATER_UPDATES = 7
 
 
 def fold(key: tf.Tensor | int, *values: tf.Tensor | int) -> tf.Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit.data.source import DataInfo, Features
+from expkit.errors import UsageError
 from expkit.randomness import Random
 
 if TYPE_CHECKING:
@@ -33,8 +34,31 @@ class Step:
     random: Random
 
 
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """One optimizer's part of a training step, such as a GAN's discriminator. `Task.declare_updates` returns them.
+
+    Attributes:
+        name: Its loss is logged as `train/<name>_loss`.
+        loss: A function with the arguments and results of `Task.loss`.
+        trains: The layers, submodels or variables that it trains, one or a list. Their Keras regularizers are added to
+            the loss.
+        optimizer: A function from the learning rate to a Keras optimizer, such as an `OptimizerFactory`. None gives it
+            its own instance of `Experiment.optimizer`.
+        rate_multiplier: Multiplies the schedule's learning rate.
+        every: It runs in the first step, and then once in this many steps.
+    """
+
+    name: str
+    loss: Callable[[keras.Model, Features, Step], tuple[tf.Tensor, Features]]
+    trains: keras.Layer | keras.Variable | Sequence[keras.Layer | keras.Variable]
+    optimizer: Callable[[float], keras.optimizers.Optimizer] | None = None
+    rate_multiplier: float = 1.0
+    every: int = 1
+
+
 class Task(abc.ABC):
-    """A training method. Write `build` and `loss`; the other hooks are optional.
+    """A training method. Write `build`, and `loss` or `declare_updates`; the other hooks are optional.
 
     Gradients, replicas, loss scaling, the update, checkpoints and summaries belong to the loop. Hooks that take
     tensors are traced into graphs, and draw random numbers only from the `Random` that they are given or from Keras
@@ -43,28 +67,39 @@ class Task(abc.ABC):
     Attributes:
         loss_spans_batch: Set it if an example's loss depends on the others, as a contrastive loss does. Gradient
             accumulation is then refused.
+        always_prepare: Whether `prepare` also runs on data whose examples all have one shape. A class that overrides
+            `prepare` and leaves this unset gets a warning when the hook is skipped.
     """
 
     loss_spans_batch = False
+    always_prepare = False
 
     @abc.abstractmethod
     def build(self, data: DataInfo) -> keras.Model:
         """Returns a built model that holds every variable. Runs first, in the strategy's scope."""
 
-    @abc.abstractmethod
     def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
         """Returns the scalar loss and scalar logs, each a mean over this replica's share of the batch.
 
         Runs in replica context, under the loop's tape. The loop adds `model.losses`, and writes logs as
         `train/<name>`.
         """
+        raise UsageError(f"{type(self).__name__} needs a method `loss`, or `declare_updates` for several optimizers.")
+
+    def declare_updates(self, model: keras.Model) -> Sequence[Update]:
+        """Returns the updates of a step. The default is one, which trains the whole model on `loss`.
+
+        They run in this order on the same batch, each with its own random numbers, and each sees the weights that the
+        earlier ones have left.
+        """
+        return [Update("", self.loss, model)]
 
     def initialize(self, model: keras.Model) -> dict[str, Any] | None:
         """Sets a new run's initial weights, and returns a JSON description of their source. A resume skips it."""
         return None
 
     def after_update(self, model: keras.Model, step: Step) -> None:
-        """Updates variables that gradients do not, such as a momentum encoder, after each optimizer step.
+        """Updates variables that gradients do not, such as a momentum encoder, at the end of each step.
 
         Runs in replica context. Every replica must assign the same values.
         """
@@ -82,6 +117,19 @@ class Task(abc.ABC):
         """Returns fresh metrics for one pass over one evaluation set."""
         return ()
 
+    def embed(self, model: keras.Model, batch: Features) -> tf.Tensor:
+        """Returns the representation [batch, ...] of an evaluation batch, for metrics such as `metric.knn`.
+
+        The default is the output of `serve` that is named `features`, or else its only output.
+        """
+        outputs = self.serve(model, {name: values for name, values in batch.items() if name != "label"})
+        if "features" not in outputs and len(outputs) > 1:
+            raise UsageError(
+                f"{type(self).__name__} has the outputs {', '.join(outputs)}, so it is unclear which represents an "
+                "example. Name one 'features', or write the method `embed(model, batch)`."
+            )
+        return outputs.get("features", next(iter(outputs.values())))
+
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
         """Returns more scores, and files by name, computed from the scores of all sets, such as their mean."""
         return {}, {}
@@ -89,8 +137,8 @@ class Task(abc.ABC):
     def prepare(self, example: Features, rng: Random, training: bool) -> Features:
         """Brings one example to a fixed shape, in the input pipeline; `rng` has one row.
 
-        Called for data whose examples differ in size, which could not be batched otherwise. All other augmentation
-        is faster in `loss`, on whole batches.
+        It is called for data whose examples differ in size, and with `always_prepare` for all data. Augmentation is
+        faster in `loss`, on whole batches.
         """
         return example
 

@@ -55,7 +55,7 @@ class Program:
     def __call__(self, state: list[jax.Array], *inputs: np.ndarray | np.generic) -> jax.Array:
         """Returns the first output, and puts the others into `state`."""
         output, *updated = self._compiled.execute([*jax.device_put(inputs), *(state[i] for i in self._places["reads"])])
-        for index, value in zip(self._places["updates"], updated, strict=True):
+        for index, value in zip(self._places["updates"], updated[-len(self._places["updates"]) :], strict=True):
             state[index] = value
         return output
 

@@ -37,7 +37,7 @@ class LossScore(Score):
     name = "loss"
 
     def __init__(self, loss: Loss) -> None:
-        self._loss = loss
+        self._loss, self.higher_is_better = loss, {"loss": False}
         self.parts = ("target", "prediction") if loss.spans_batch else ("values", "weights")
 
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:

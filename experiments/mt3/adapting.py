@@ -28,6 +28,7 @@ class AdaptingTask(ImageTask):
     """
 
     view_names = ("view_a", "view_b", "supervised")
+    always_prepare = False
 
     def __init__(
         self,

@@ -57,6 +57,8 @@ class Restoration(Task):
             raw units, with that border cropped from every side.
     """
 
+    always_prepare = False
+
     def __init__(
         self,
         network: ModelFactory = multi_date_unet,
@@ -219,6 +221,7 @@ class _MeanLoss(Metric):
     """The training loss over a whole set, from terms [examples, targets]."""
 
     inputs = ("loss:values", "loss:weights")
+    higher_is_better = False
 
     def __init__(self, targets: Sequence[str]) -> None:
         self._targets = targets

@@ -21,13 +21,13 @@ class KeepBest(Watching):
 
     Args:
         metric: A score such as 'eval/loss', where 'eval/' can be left out, or a log such as 'train/total_loss'.
-        direction: Whether the highest or the lowest value is best.
+        direction: Whether the highest or the lowest value is best. None asks the metric.
         export: Also write the best checkpoint's SavedModel.
     """
 
     follows_watcher = True
 
-    def __init__(self, metric: str, direction: Direction, export: bool = True) -> None:
+    def __init__(self, metric: str, direction: Direction | None = None, export: bool = True) -> None:
         super().__init__(metric, direction)
         self.export = export
 
@@ -57,6 +57,7 @@ class KeepBest(Watching):
 
     def keep(self, run: RunDirectory, session: Session, step: int, score: float) -> None:
         """Makes the model's present weights the best. The caller holds the lock of best/."""
+        assert self.direction
         with atomic.staged(run.best) as draft:
             session.capture(step, {}, {"model": session.model.variables}).write(draft / "checkpoint")
             if self.export:

@@ -18,11 +18,11 @@ class EarlyStopping(Watching):
 
     Args:
         metric: A score such as 'eval/loss', where 'eval/' can be left out, or a log such as 'train/total_loss'.
-        direction: Whether the highest or the lowest value is best.
+        direction: Whether the highest or the lowest value is best. None asks the metric.
     """
 
     def __init__(
-        self, metric: str, direction: Direction, patience: PositiveInt = 10, min_delta: NonNegativeFloat = 0.0
+        self, metric: str, direction: Direction | None = None, patience: PositiveInt = 10, min_delta: NonNegativeFloat = 0.0
     ) -> None:
         super().__init__(metric, direction, min_delta)
         self.patience = patience
@@ -45,7 +45,7 @@ class ReduceOnPlateau(Watching):
     def __init__(
         self,
         metric: str,
-        direction: Direction,
+        direction: Direction | None = None,
         factor: Annotated[float, Range(above=0, below=1)] = 0.1,
         patience: PositiveInt = 10,
         min_delta: NonNegativeFloat = 0.0,

@@ -62,7 +62,8 @@ def check(spec: Spec) -> Result:
                 + (f"\nAfter a resume at step {pause} these differ: {listed}." if listed else "")
             )
         log.info("A run interrupted at step %d equals the uninterrupted one at step %d.", pause, whole.step)
-    gpu_check.report(session)
+    if not session.experiment.eager:
+        gpu_check.report(session)
     log.info("Check passed.")
     return {"global_step": whole.step, **whole.state["logs"], **scores}
 

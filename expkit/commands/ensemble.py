@@ -41,7 +41,7 @@ def predict(request: Request, ledger: Ledger, trials: dict[str, Trial]) -> Resul
     settings = scores.settings(swept)
     if len(settings) > 1 and not ledger.record.metric:
         raise UsageError(
-            "This sweep has several settings. Train it with sweep.metric and sweep.direction to rank them."
+            "This sweep has several settings. Train it with sweep.metric to rank them."
         )
     names = scores.best(ledger.folder, ledger.record, settings.values()) if len(settings) > 1 else list(swept)
     if not names:

@@ -6,6 +6,7 @@ examples per replica, replica `r` gets rows `[r * b, (r + 1) * b)` of the global
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -27,6 +28,7 @@ def training_batches(
     first_step: int,
     context: tf.distribute.InputContext,
     prepare: Prepare,
+    always_prepare: bool = False,
 ) -> tf.data.Dataset:
     """Returns endless batches from `first_step` on. The global batch at a step depends only on the seed and the step.
 
@@ -42,11 +44,11 @@ def training_batches(
     references = source.shuffled(fold(seed, Purpose.ORDER), start, batch_size)
     # With a known infinite cardinality, workers skip the check at every step of whether all of them still have data.
     references = references.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
-    return _load(source, references, batch_size, context, prepare_at)
+    return _load(source, references, batch_size, context, prepare_at, always_prepare)
 
 
 def evaluation_batches(
-    source: Source, *, seed: int, batch_size: int, context: tf.distribute.InputContext, prepare: Prepare, examples: int
+    source: Source, *, seed: int, batch_size: int, context: tf.distribute.InputContext, prepare: Prepare, examples: int, always_prepare: bool = False
 ) -> tf.data.Dataset:
     """Returns the first `examples` examples in a fixed order, padded to full global batches with copies of the last."""
     _require_examples(source)
@@ -57,10 +59,17 @@ def evaluation_batches(
     def prepare_at(example: Features, row: tf.Tensor) -> Features:
         return prepare(example, Random(key, tf.minimum(row, examples - 1)[None]), False)
 
-    def pad(references: tf.Tensor) -> tf.Tensor:
-        return tf.gather(references, tf.minimum(tf.range(batch_size), tf.size(references) - 1))
+    def pad(references: Any) -> Any:
+        return tf.nest.map_structure(
+            lambda part: tf.gather(part, tf.minimum(tf.range(batch_size), tf.shape(part)[0] - 1)), references
+        )
 
-    return _load(source, source.ordered(examples, batch_size).map(pad), batch_size, context, prepare_at)
+    return _load(source, source.ordered(examples, batch_size).map(pad), batch_size, context, prepare_at, always_prepare)
+
+
+def has_one_shape(source: Source) -> bool:
+    """Whether its examples can be batched without being prepared."""
+    return all(spec.shape.is_fully_defined() for spec in source.info.features.values())
 
 
 def _require_examples(source: Source) -> None:
@@ -74,6 +83,7 @@ def _load(
     batch_size: int,
     context: tf.distribute.InputContext,
     prepare_at: Callable[[Features, tf.Tensor], Features],
+    always_prepare: bool,
 ) -> tf.data.Dataset:
     """Loads this pipeline's rows of each global batch.
 
@@ -85,22 +95,25 @@ def _load(
     per_replica = batch_size // replicas
     own_rows = batch_size // context.num_input_pipelines
     first_row = own_rows * context.input_pipeline_id
+
+    def shares(batch: tf.Tensor) -> tf.Tensor:
+        own = batch[first_row : first_row + own_rows]
+        return tf.reshape(own, [own_rows // per_replica, per_replica, *batch.shape[1:]])
+
     if replicas > 1:
-        references = references.map(
-            lambda batch: tf.reshape(batch[first_row : first_row + own_rows], [own_rows // per_replica, per_replica])
-        ).unbatch()
+        references = references.map(lambda batch: tf.nest.map_structure(shares, batch)).unbatch()
 
     def load_and_prepare(count: tf.Tensor, reference: tf.Tensor) -> Features:
         return prepare_at(source.load(reference), count // own_rows * batch_size + first_row + count % own_rows)
 
-    if all(spec.shape.is_fully_defined() for spec in source.info.features.values()):
+    if has_one_shape(source) and not always_prepare:
         batches = source.load_batches(references, per_replica)
     else:
         numbered = references.unbatch().enumerate()
         examples = numbered.map(load_and_prepare, num_parallel_calls=machine.cores(), deterministic=True)
         batches = examples.batch(per_replica, drop_remainder=True)
     _require_fixed_shapes(batches.element_spec)
-    return untuned(batches if source.only_copies else _ahead(batches, _STEPS_AHEAD * own_rows // per_replica))
+    return untuned(batches if source.only_copies and not always_prepare else _ahead(batches, _STEPS_AHEAD * own_rows // per_replica))
 
 
 def _ahead(batches: tf.data.Dataset, count: int) -> tf.data.Dataset:

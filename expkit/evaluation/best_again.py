@@ -11,7 +11,7 @@ from expkit import actions
 from expkit.actions import KeepBest
 from expkit.evaluation.evaluator import Evaluator
 from expkit.experiment import MAIN_SET
-from expkit.runs import atomic, best, checkpoints, history, origin, set_aside
+from expkit.runs import directions, atomic, best, checkpoints, history, origin, set_aside
 from expkit.runs.best import Best
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
@@ -31,6 +31,12 @@ def choose(run: RunDirectory, session: Session, record: Record, is_new: bool = F
     keeper = next((action for action in actions.build(session).values() if isinstance(action, KeepBest)), None)
     if not (keeper or run.best.exists()):
         return
+    if keeper and not keeper.direction:
+        declared = directions.read(run) | session.directions
+        if not directions.of(keeper.metric, declared):  # Version 0.1.2 stored no directions.
+            Evaluator(own := Session(session.spec, session.memory)).sample()
+            declared = own.directions
+        keeper.learn_direction("action.keep_best", declared)
     with run.lock("best"):
         atomic.recover(run.path, run.best.name)
         incumbent = Best.read(run.best)
@@ -67,6 +73,7 @@ class _Choice:
             if evaluates or any(entry.step == step for entry in earlier):
                 scores |= self._evaluated(step, weights[step])
 
+        assert keeper.direction
         records: list[Best] = []  # Each step that beat all before it.
         for step in sorted(scores.keys() & weights.keys()):
             if keeper.improves(scores[step], records[-1].value if records else None):
@@ -124,7 +131,7 @@ class _Choice:
                 self._restore(folder)
                 log.info("Evaluating step %d, to choose the best checkpoint again.", step)
                 scores = self._evaluator.run().scores
-                actions.check_metrics({"@action.keep_best": self._keeper}, scores)
+                actions.check_metrics({"@action.keep_best": self._keeper}, scores, self._session.directions)
                 return {step: scores[self._keeper.metric]}
         return {}
 

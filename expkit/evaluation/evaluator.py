@@ -1,8 +1,10 @@
 """Scores the model on the evaluation sets, each example once."""
 
+import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +12,16 @@ import tensorflow as tf
 
 from expkit import data
 from expkit.errors import UsageError
-from expkit.evaluation.metrics import Metric
+from expkit.evaluation.metrics import Mean, Metric
 from expkit.randomness import Purpose, Random, fold
 from expkit.runtime import console, device_memory, replica
-from expkit.runtime.tracing import graph, user_code
+from expkit.runtime.tracing import graph, hook, user_code
+from expkit.runs.directions import Direction
+from expkit.session.building import expect
 from expkit.session.session import Session
 from expkit.task import Task
+
+Results = dict[str, np.ndarray]
 
 
 class Evaluation(NamedTuple):
@@ -26,34 +32,42 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    """Evaluates the session's model with the weights that it has at the time."""
+    """Evaluates the session's model with the weights that it has at the time, on its sets in their listed order."""
 
     def __init__(self, session: Session) -> None:
-        if session.eval_sources and type(session.task).evaluate is Task.evaluate:
+        experiment, self._has_results = session.experiment, type(session.task).evaluate is not Task.evaluate
+        if session.eval_sources and not (self._has_results or experiment.metrics or session.task.metrics()):
             raise UsageError(f"Experiment.eval_data is set, but {type(session.task).__name__} has no `evaluate`.")
+        if not session.eval_sources and (experiment.metrics or experiment.reference_data):
+            setting = "metrics" if experiment.metrics else "reference_data"
+            raise UsageError(f"Experiment.{setting} has no effect without Experiment.eval_data.")
         self._session = session
         # Rounded up, since padding never changes a result.
-        self._share = math.ceil(session.experiment.eval_batch_size / session.replicas)
+        self._share = math.ceil(experiment.eval_batch_size / session.replicas)
         self._batch_size = self._share * session.replicas
         # TensorFlow counts the traces of a method over all instances, and would warn after a few runs in one process.
-        self._step = graph(functools.partial(Evaluator._global_step, self))
-        self._dataset = functools.cache(self._distribute)
+        step = functools.partial(Evaluator._global_step, self)
+        self._step = step if experiment.eager else graph(step)
+        self._datasets: dict[tuple[int, int], Iterable[data.Features]] = {}
 
     def run(self, most_examples: int | None = None) -> Evaluation:
-        experiment = self._session.experiment
+        session, experiment = self._session, self._session.experiment
         limits = [most_examples, experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size]
-        work = f"evaluating batches of {self._batch_size}"
+        references = functools.cache(functools.partial(self._reference_results, most_examples))
         scores: dict[str, float] = {}
         files: dict[str, bytes] = {}
-        for name, source in self._session.eval_sources.items():
+        for name, source in session.eval_sources.items():
             examples = min(limit for limit in (source.info.examples, *limits) if limit)
-            metrics = self._session.task.metrics()
-            with data.reading(source), device_memory.explained(work, "Lower Experiment.eval_batch_size."):
-                values = _aggregate(self._results(name, examples), metrics)
+            metrics = self._metrics(name)
+            for metric in metrics:
+                for results in references(metric.reference_set) if metric.reference_set else ():
+                    metric.update_reference(results)
+            with self._reading(source):
+                values = self._aggregate(self._results(name, source, examples), metrics)
             scores |= {f"{name}/{metric}": value for metric, value in {**values, "examples": examples}.items()}
             if most_examples is None:  # Drawing plots takes time, and a sample's files would be discarded.
                 files |= {f"{name}/{file}": content for metric in metrics for file, content in metric.files().items()}
-        summary, more_files = self._session.task.summarize(scores)
+        summary, more_files = session.task.summarize(scores)
         return Evaluation(scores | summary, files | more_files)
 
     def sample(self) -> dict[str, float]:
@@ -61,51 +75,103 @@ class Evaluator:
         with console.muted():
             return self.run(self._batch_size).scores
 
-    def _results(self, name: str, examples: int) -> Iterator[dict[str, np.ndarray]]:
-        with console.progress(f"Evaluating {name}", 0, examples) as show:
-            for index, batch in enumerate(self._dataset(name, examples)):
-                self._session.workers.check_signals()
+    def traced(self, name: str) -> Any:
+        """Returns the concrete function of one step on the set `name`, without running it."""
+        source = self._session.eval_sources[name]
+        context = tf.distribute.InputContext(num_replicas_in_sync=self._session.replicas)
+        specs = self._batches(source, source.info.examples, context).element_spec
+        return self._step.get_concrete_function(specs, tf.constant(0, tf.int64), None)
+
+    def _metrics(self, set_name: str = "") -> list[Metric]:
+        """Returns fresh metrics: the task's, and then those that the config adds."""
+        experiment = self._session.experiment
+        metrics = [*self._session.task.metrics(), *(expect(factory, Metric) for factory in experiment.metrics)]
+        if strangers := [metric for metric in metrics if not hasattr(metric, "inputs")]:
+            raise UsageError(f"The metric {type(strangers[0]).__name__} must be an expkit.Metric that has `inputs`.")
+        for metric in metrics:
+            vars(metric)["evaluation_set"] = set_name  # Also if it is a frozen dataclass.
+        if idle := (experiment.reference_data or {}).keys() - {metric.reference_set for metric in metrics}:
+            raise UsageError(
+                f"Experiment.reference_data: no metric reads '{min(idle)}'. For k-NN, set metric.knn.reference to it."
+            )
+        return metrics
+
+    def _aggregate(self, batches: Iterator[Results], metrics: list[Metric]) -> dict[str, float]:
+        first = next(batches)
+        unread = first.keys() - {name for metric in metrics for name in metric.inputs}
+        metrics = [*map(Mean, sorted(unread)), *metrics]
+        for results in itertools.chain([first], batches):
+            for metric in metrics:
+                metric.update(results)
+        scores: dict[str, float] = {}
+        added = len(metrics) - len(self._session.experiment.metrics)
+        for place, metric in enumerate(metrics):
+            own = {name: float(value) for name, value in metric.result().items()}
+            if place >= added and (taken := own.keys() & scores.keys()):
+                raise UsageError(f"Experiment.metrics: two scores are named '{min(taken)}'. Give one another name.")
+            scores |= own
+            self._session.directions |= _directions(metric, own)
+        return scores
+
+    def _reference_results(self, most_examples: int | None, name: str) -> list[Results]:
+        source = self._session.reference_source(name)
+        examples = min(source.info.examples, most_examples or source.info.examples)
+        with self._reading(source):
+            return list(self._results(name, source, examples, reference=name))
+
+    @contextlib.contextmanager
+    def _reading(self, source: data.Source) -> Iterator[None]:
+        work = f"evaluating batches of {self._batch_size}"
+        with data.reading(source), device_memory.explained(work, "Lower Experiment.eval_batch_size."):
+            yield
+
+    def _results(self, name: str, source: data.Source, examples: int, reference: str | None = None) -> Iterator[Results]:
+        session = self._session
+        if (id(source), examples) not in self._datasets:
+            self._datasets[id(source), examples] = session.distribute(functools.partial(self._batches, source, examples))
+        with console.progress(f"Evaluating {name}", 0, examples, shown=not session.experiment.eager) as show:
+            for index, batch in enumerate(self._datasets[id(source), examples]):
+                session.workers.check_signals()
                 first = index * self._batch_size
-                results = self._step(batch, tf.constant(first, tf.int64))
+                results = self._step(batch, tf.constant(first, tf.int64), reference)
                 yield {key: values.numpy()[: examples - first] for key, values in results.items()}
                 show(completed=min(examples, first + self._batch_size))
 
-    def traced(self, name: str) -> Any:
-        """Returns the concrete function of one step on the set `name`, without running it."""
-        context = tf.distribute.InputContext(num_replicas_in_sync=self._session.replicas)
-        specs = self._batches(name, self._session.eval_sources[name].info.examples, context).element_spec
-        return self._step.get_concrete_function(specs, tf.constant(0, tf.int64))
-
-    def _distribute(self, name: str, examples: int) -> Iterable[data.Features]:
-        return self._session.distribute(functools.partial(self._batches, name, examples))
-
-    def _batches(self, name: str, examples: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
+    def _batches(self, source: data.Source, examples: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         session = self._session
         return data.evaluation_batches(
-            session.eval_sources[name],
+            source,
             seed=session.experiment.seed,
             batch_size=self._batch_size,
             context=context,
             prepare=user_code(session.task.prepare),
             examples=examples,
+            always_prepare=session.task.always_prepare,
         )
 
-    def _global_step(self, batch: data.Features, first: tf.Tensor) -> data.Features:
+    def _global_step(self, batch: data.Features, first: tf.Tensor, reference: str | None) -> data.Features:
         strategy = self._session.strategy
-        results = strategy.run(self._replica_step, (batch, first))
+        results = strategy.run(functools.partial(self._replica_step, reference), (batch, first))
         return {name: _gather(strategy, values) for name, values in results.items()}
 
-    def _replica_step(self, batch: data.Features, first: tf.Tensor) -> data.Features:
+    def _replica_step(self, reference: str | None, batch: data.Features, first: tf.Tensor) -> data.Features:
+        """For a `reference` set, it computes only what that set's metrics read."""
         task, model, seed = self._session.task, self._session.model, self._session.experiment.seed
         batch = {name: tf.ensure_shape(values, [self._share, *values.shape[1:]]) for name, values in batch.items()}
         replica.reseed_layers(model, seed, Purpose.EVALUATION, first)
         random = Random(fold(seed, Purpose.EVALUATION), replica.positions(first, self._share))
-        results = user_code(task.evaluate)(model, batch, random)
-        read = {name for metric in task.metrics() for name in metric.inputs}
+        metrics = [metric for metric in self._metrics() if reference in (None, metric.reference_set)]
+        read = {name for metric in metrics for name in metric.inputs}
+        results: data.Features = {}
+        for metric in metrics:
+            results |= hook(metric.compute_inputs)(task, model, batch)
+        if self._has_results and (not reference or read - set(results)):
+            results = {**hook(task.evaluate)(model, batch, random), **results}
         if missing := read - set(results):
             raise UsageError(
                 f"A metric reads {', '.join(sorted(missing))}, which {type(task).__name__}.evaluate lacks."
             )
+        results = {name: values for name, values in results.items() if name in read or not reference}
         for name, values in results.items():
             expected = [self._share, *values.shape[1:]] if name in read and values.shape.rank else [self._share]
             if not values.shape.is_compatible_with(expected):
@@ -117,6 +183,12 @@ class Evaluator:
         return results
 
 
+def _directions(metric: Metric, names: Iterable[str]) -> dict[str, Direction]:
+    declared = metric.higher_is_better
+    rises = declared if isinstance(declared, Mapping) else dict.fromkeys(names, declared)
+    return {name: "max" if value else "min" for name, value in rises.items() if isinstance(value, bool)}
+
+
 def _gather(strategy: tf.distribute.Strategy, values: Any) -> tf.Tensor:
     dtype = strategy.experimental_local_results(values)[0].dtype
     if strategy.num_replicas_in_sync == 1 or dtype in (tf.float32, tf.float64, tf.int32, tf.int64):
@@ -124,17 +196,3 @@ def _gather(strategy: tf.distribute.Strategy, values: Any) -> tf.Tensor:
     # Collective ops between workers support only a few dtypes.
     wide = strategy.run(lambda part: tf.cast(part, tf.float32 if dtype.is_floating else tf.int64), (values,))
     return tf.cast(strategy.gather(wide, axis=0), dtype)
-
-
-def _aggregate(batches: Iterator[dict[str, np.ndarray]], metrics: Sequence[Metric]) -> dict[str, float]:
-    read = {name for metric in metrics for name in metric.inputs}
-    sums: dict[str, float] = {}
-    count = 0
-    for results in batches:
-        count += len(next(iter(results.values()), ()))
-        for name in results.keys() - read:
-            sums[name] = sums.get(name, 0.0) + float(results[name].astype(np.float64).sum())
-        for metric in metrics:
-            metric.update(results)
-    means = {name: total / count for name, total in sorted(sums.items())}
-    return means | {name: float(value) for metric in metrics for name, value in metric.result().items()}

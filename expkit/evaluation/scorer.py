@@ -18,7 +18,7 @@ from expkit.errors import UsageError
 from expkit.evaluation import best_again
 from expkit.evaluation.evaluator import Evaluation, Evaluator
 from expkit.parameters import Role
-from expkit.runs import atomic, configs, origin, set_aside
+from expkit.runs import atomic, configs, directions, origin, set_aside
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.events import Events
 from expkit.runs.record import Record
@@ -81,7 +81,7 @@ class Scorer(contextlib.ExitStack):
             key: setting for key, setting in (Results(self._run).evaluation() or {}).items() if origin.is_data(key)
         }
         changes = {change.key: change for change in (*edits, *origin.differences(stored, inputs))}
-        read = self._spec.keys_behind(*origin.MODEL_PARAMETERS, "eval_data")
+        read = self._spec.keys_behind(*origin.MODEL_PARAMETERS, "eval_data", "reference_data", "metrics")
         effective = [
             change
             for change in changes.values()
@@ -136,7 +136,8 @@ class Scorer(contextlib.ExitStack):
                 atomic.write_text(self.results.folder / name, heading + configs.text(self._spec, defaults))
         else:
             watching = {name: a for name, a in self._actions.items() if not origin.is_training_log(a.metric or "")}
-            actions.check_metrics(watching, scores)
+            directions.write(self._run, self._session.directions)
+            actions.check_metrics(watching, scores, self._session.directions)
             actions.call(watching, scores, actions.Control(self._run, self._session, self._events, step))
         self._keep_if_different(step, scores)
         self._events.scalars(step, scores)

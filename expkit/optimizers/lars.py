@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from expkit.optimizers.exclusions import Exclusions
+from expkit.optimizers.l2 import WithL2
 from expkit.parameters import NonNegativeFloat, PositiveFloat, Range
 from expkit.registry import register
 from expkit.runtime import internals
@@ -42,18 +43,15 @@ def lars(
     return _Lars(float(learning_rate), momentum, trust_coefficient, weight_decay, exclusions)
 
 
-class _Lars(keras.optimizers.Optimizer):
+class _Lars(WithL2):
     def __init__(self, rate: float, momentum: float, trust: float, l2: float, exclusions: Exclusions) -> None:
-        super().__init__(learning_rate=rate, name="lars")
+        super().__init__(l2, exclusions, learning_rate=rate, name="lars")
         self._momentum = momentum
         self._trust = trust
-        self._l2 = l2  # Under the name `weight_decay`, Keras would apply it a second time.
-        self._exclusions = exclusions
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
             return
-        self._excluded = self._exclusions.select(variables)
         super().build(variables)
         self._velocities = self.add_optimizer_variables(variables, "velocity")
 
@@ -61,8 +59,8 @@ class _Lars(keras.optimizers.Optimizer):
         index = internals.variable_index(self, variable)
         gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype)
         rate = tf.cast(learning_rate, variable.dtype)
-        if not self._excluded[index]:
-            gradient += self._l2 * variable
+        if (l2 := self.l2[index]) is not None:
+            gradient += l2 * variable
             weight_norm, gradient_norm = tf.norm(variable), tf.norm(gradient)
             rate *= tf.where((weight_norm > 0) & (gradient_norm > 0), self._trust * weight_norm / gradient_norm, 1.0)
         velocity = self._momentum * self._velocities[index].value + rate * gradient

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from expkit.errors import UsageError
 from expkit.optimizers.exclusions import Exclusions
+from expkit.optimizers.l2 import WithL2
 from expkit.parameters import NonNegativeFloat, PositiveFloat, Range
 from expkit.registry import register
 from expkit.runtime import internals
@@ -111,22 +112,12 @@ def adamw(
     )
 
 
-class _WithL2(keras.optimizers.Optimizer):
+class _WithL2(WithL2):
     """Adds decay to the gradient in `update_step`, where the replicas' gradients have already been summed."""
 
-    def __init__(self, l2: float, exclusions: Exclusions, **settings: Any) -> None:
-        super().__init__(**settings)
-        self._l2 = l2
-        self._exclusions = exclusions
-
-    def build(self, variables: Sequence[keras.Variable]) -> None:
-        if not self.built:
-            self._excluded = self._exclusions.select(variables)
-            super().build(variables)
-
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
-        if self._l2 and not self._excluded[internals.variable_index(self, variable)]:
-            gradient = tf.convert_to_tensor(gradient) + self._l2 * variable
+        if l2 := self.l2[internals.variable_index(self, variable)]:
+            gradient = tf.convert_to_tensor(gradient) + l2 * variable
         super().update_step(gradient, variable, learning_rate)
 
 

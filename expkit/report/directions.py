@@ -1,19 +1,12 @@
 """Decides for which metrics it is known whether higher or lower is better."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from expkit.report.run import Goal, Run
+from expkit.runs import directions
 
 BY_NAME = "its name"
-
-# Whole names only: `accuracy_drop` and `negative_loss` contain a known word and mean the opposite.
-_CERTAIN = {
-    "max": re.compile(
-        r"(label_)?(top_\d+_|balanced_)?accuracy|(macro_|weighted_|mean_)?(f1|precision|recall|auc|dice|iou|psnr|ssim)"
-    ),
-    "min": re.compile(r"(total_)?loss|mae|mse|rmse"),
-}
+BY_METRIC = "the metric"
 
 
 def is_score(metric: str) -> bool:
@@ -23,15 +16,17 @@ def is_score(metric: str) -> bool:
 
 def goals(runs: Sequence[Run], metrics: Iterable[str]) -> tuple[dict[str, Goal], list[str]]:
     """Returns the goals by metric, the most important first, and the metrics about which the runs disagree."""
-    declared = sorted((goal for run in runs for goal in run.goals), key=lambda goal: goal.source == "keep_best")
+    declared = sorted((goal for run in runs for goal in run.goals if goal.direction), key=lambda goal: goal.source == "keep_best")
     found: dict[str, Goal] = {}
     disputed = {goal.metric for goal in declared if found.setdefault(goal.metric, goal).direction != goal.direction}
+    stated = {name: direction for run in runs for name, direction in run.directions.items()}
     named = [
-        Goal(metric, direction, BY_NAME)
+        Goal(metric, known, BY_METRIC if metric.partition("/")[2] in stated else BY_NAME)
         for metric in filter(is_score, metrics)
-        for direction, names in _CERTAIN.items()
-        if names.fullmatch(metric.partition("/")[2])
+        if metric.count("/") == 1 and (known := directions.of(metric, stated))
     ]
+    opposed = {name for run in runs for name, direction in run.directions.items() if direction != stated[name]}
+    disputed |= {goal.metric for goal in named if goal.metric.partition("/")[2] in opposed and goal.metric not in found}
     # The main set comes first, so that runs are not chosen by their test scores; then the order of the records.
     for goal in sorted(named, key=lambda goal: (not goal.metric.startswith("eval/"), goal.direction)):
         found.setdefault(goal.metric, goal)

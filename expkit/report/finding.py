@@ -30,7 +30,7 @@ def find(root: Path) -> tuple[list[Run], list[str]]:
     def add_trials(folder: RunDirectory) -> None:
         try:
             record = SweepRecord.read(folder)
-            goals = [Goal(record.metric, record.direction, "the sweep")] if record.metric and record.direction else []
+            goals = [Goal(record.metric, record.direction or "", "the sweep")] if record.metric else []
             trials = [
                 (folder.path / entry.name, entry, {key: str(text) for key, text in entry.settings.items()})
                 for entry in record.trials.values()

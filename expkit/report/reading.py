@@ -12,7 +12,7 @@ import numpy as np
 
 from expkit.errors import ExpkitError
 from expkit.report.run import Curve, Goal, Point, Run
-from expkit.runs import origin
+from expkit.runs import directions, origin
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record, Status
 from expkit.runs.results import Results
@@ -49,6 +49,7 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         record = _take_record(run, folder)
         run.data |= {key: s["value"] for key, s in (Results(folder).evaluation() or {}).items() if origin.is_data(key)}
         run.is_verified = bool(record.origin)
+        run.directions = directions.read(folder)
     with reading(folder.metrics):
         _add_history(rows, folder, may_be_torn=run.status != "completed")
     evaluated: list[tuple[Results, int]] = []
@@ -119,7 +120,7 @@ def _take_record(run: Run, folder: RunDirectory) -> Record:
         run.notes.append(record.message.strip().rpartition("\n")[2])
     for key in filter(lambda key: key.endswith(_KEEP_BEST), record.settings):
         keys = key, key.removesuffix("metric") + "direction"
-        metric, direction = (str(ast.literal_eval(record.settings[key]["value"])) for key in keys)
+        metric, direction = (str(ast.literal_eval(record.settings[key]["value"]) or "") for key in keys)
         run.goals.append(Goal(metric, direction, "keep_best"))
 
     fresh = max((place for place, attempt in enumerate(record.attempts) if not attempt["first_step"]), default=0)
@@ -177,7 +178,8 @@ def _take_rows(run: Run, rows: Rows) -> None:
     for step in sorted(rows):
         for metric in rows[step]:
             steps[metric].append(step)
-    run.goals = [goal.completed(steps) for goal in run.goals]
+    goals = [goal._replace(direction=goal.direction or directions.of(goal.metric, run.directions) or "") for goal in run.goals]
+    run.goals = [goal.completed(steps) for goal in goals if goal.direction]
     watched = {goal.metric for goal in run.goals}
     for metric, own in steps.items():
         has_curve = metric.count("/") < 2 or metric in watched

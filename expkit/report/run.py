@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expkit.config.settings import Settings
+from expkit.runs.directions import Direction
 from expkit.runs.sweep import SEED as SEED
 from expkit.runs.sweep import is_repeat
 
@@ -48,6 +49,7 @@ class Run:
         sweep: The path of its sweep below the report's folder, if it is a trial.
         swept: The gin text of its swept values, by the sweep's names for them, which may be macros.
         goals: Its sweep's first, then that of `keep_best`.
+        directions: What its metrics have declared.
         changes: The step, key and earlier value of each training setting, data set or module that changed on the way.
         code: Tells runs apart whose git commit or own modules differ.
         data: Describes the training data and each evaluation set.
@@ -75,6 +77,7 @@ class Run:
     data: dict[str, str] = dataclasses.field(default_factory=dict)
     is_verified: bool = True
     has_planned_parents: bool = False
+    directions: dict[str, Direction] = dataclasses.field(default_factory=dict)
 
     @property
     def repeat(self) -> tuple[str | None, ...]:

@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from expkit.runs.results import Result, Results
 
 TRAINING_DATA = "training data"
+# A reference set counts as evaluation data, under a name with this prefix.
+REFERENCE = "reference "
 # The parameters of `Experiment` on which a built model's outputs can depend.
-MODEL_PARAMETERS = ("task", "seed", "precision", "tensor_float_32", "ema_decay")
+MODEL_PARAMETERS = ("task", "seed", "precision", "tensor_float_32", "ema_decay", "variable_groups")
 
 _EVALUATION_DATA = "evaluation data"
 _CONTENT = ", content"
@@ -168,7 +170,7 @@ def are_comparable(old: Settings, new: Settings, metric: str) -> bool:
         if key == "Experiment.eval_batch_size":
             return is_cut_short
         concerns_data = is_data(key) or is_dataset_setting(key) or key == "Experiment.eval_data"
-        return key.startswith(own) if is_described and concerns_data else True
+        return key.startswith((own, f"{_EVALUATION_DATA} '{REFERENCE}")) if is_described and concerns_data else True
 
     return not any(matters(change.key) for change in differences(old, new))
 

@@ -16,7 +16,7 @@ import rich.console
 import rich.progress
 
 from expkit.errors import ExpkitError, Preempted
-from expkit.runtime import signals
+from expkit.runtime import blame, signals
 
 log = logging.getLogger("expkit")
 
@@ -80,7 +80,9 @@ def exit_code(command: Callable[[], object]) -> int:
         return error.exit_code
     except KeyboardInterrupt:
         return signals.ABORTED
-    except Exception:
+    except Exception as error:
+        if place := blame.in_user_code(error):
+            errors.print(f"{place}\n", style="red")
         traceback.print_exc()
         return 1
     return 0
@@ -137,8 +139,9 @@ def log_to_file(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def progress(label: str, done: int, total: int) -> Iterator[Callable[..., None]]:
+def progress(label: str, done: int, total: int, shown: bool = True) -> Iterator[Callable[..., None]]:
     """Yields `update(completed=..., note=...)` for a bar with an ETA, which shows only on a terminal."""
+    shown = shown and errors.is_terminal
     bar = rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
@@ -150,10 +153,10 @@ def progress(label: str, done: int, total: int) -> Iterator[Callable[..., None]]
         transient=True,
         refresh_per_second=2,
         redirect_stdout=sys.stdout.isatty(),
-        disable=not errors.is_terminal,
+        disable=not shown,
     )
     task = bar.add_task(label, total=total, completed=done, note="")
-    with bar if errors.is_terminal else contextlib.nullcontext():
+    with bar if shown else contextlib.nullcontext():
         yield lambda **fields: bar.update(task, **fields)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, masking
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph_api
@@ -166,3 +166,38 @@ def set_path(variable: keras.Variable, path: str) -> None:
 def variable_index(optimizer: keras.optimizers.Optimizer, variable: tf.Variable) -> int:
     """Returns the place of `variable` among those that `optimizer` was built for, as Keras's own optimizers do."""
     return optimizer._get_variable_index(variable)
+
+
+def inner_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """Returns the layers directly inside `layer`. The public `layers` exists for models alone."""
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Returns the weights that `layer` made itself. The public `weights` includes those of its inner layers."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def clear_added_losses(model: keras.Layer) -> None:
+    """Forgets what `add_loss` has collected. Keras does so only for the layer that is called."""
+    model._clear_losses()
+
+
+def take_over_decay(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> bool:
+    """Stops a built optimizer from decaying `variable`, and returns whether it would have.
+
+    The public `exclude_from_weight_decay` must come before `build`, and replaces the optimizer's own exclusions.
+    """
+    decays = optimizer._use_weight_decay(variable)
+    optimizer._weight_decay_by_var_key[optimizer._var_key(variable)] = False
+    return decays
+
+
+def keras_mask(tensor: tf.Tensor) -> tf.Tensor | None:
+    """Returns the mask that a layer or a loss has attached to its result."""
+    return masking.get_keras_mask(tensor)
+
+
+def metric_rises(metric: keras.metrics.Metric) -> bool | None:
+    """Whether higher values of a Keras metric are better, or None if it does not say."""
+    return {"up": True, "down": False}.get(getattr(metric, "_direction", ""))

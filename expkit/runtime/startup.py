@@ -28,6 +28,7 @@ _COMPONENTS = (
     "data",
     "losses",
     "models",
+    "evaluation.knn",
     "evaluation.scores",
     "optimizers",
     "experiment",

@@ -25,6 +25,11 @@ def user_code(function: Callable[..., Any]) -> Callable[..., Any]:
     return internals.with_autograph(function)
 
 
+def hook(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `user_code` for a call in a graph, and in eager execution the function itself, for debuggers' sake."""
+    return function if tf.executing_eagerly() else user_code(function)
+
+
 def op_by_op_on_cpu() -> bool:
     """Whether the ops that are being traced will run one by one on a CPU, and not be compiled by XLA."""
     devices = tf.distribute.get_strategy().extended.worker_devices if tf.distribute.has_strategy() else ()

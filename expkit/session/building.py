@@ -9,6 +9,7 @@ import keras
 from expkit.data import DataInfo
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
+from expkit.optimizers.groups import Groups
 from expkit.runtime import batch_norm, patches, process_state
 from expkit.runtime.internals import fresh_names
 from expkit.session.build_facts import Memory, recalling
@@ -27,6 +28,7 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
             f"{type(task).__name__}.build must return a keras.Model that is built: make it from keras.Input, "
             "or call it once on an example."
         )
+    Groups(experiment.variable_groups, model).freeze()
     patches.apply_to_layers(model, experiment.patches)
     _configure_batch_norm(experiment, model)
     return task, model

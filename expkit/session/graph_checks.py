@@ -49,6 +49,8 @@ def calls_python(function: Any) -> bool:
 
 
 def _op_types(function: Any) -> list[str]:
+    if function is None:  # The step runs eagerly.
+        return []
     graph = function.graph.as_graph_def()
     nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
     return sorted({node.op for node in nodes})

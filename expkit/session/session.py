@@ -15,11 +15,12 @@ import tensorflow as tf
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec
 from expkit.data import DataInfo, Source, training_batches
-from expkit.errors import UsageError
-from expkit.experiment import Experiment
+from expkit.errors import UsageError, suggest
+from expkit.experiment import TRAINING_SET, Experiment
 from expkit.export.saved_model import Exporter, Stamp
 from expkit.optimizers.budget import Budget
 from expkit.runs import configs, origin
+from expkit.runs.directions import Direction
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
 from expkit.runtime import batch_norm, internals, machine, patches, precision, startup, strategies
@@ -47,6 +48,7 @@ class Session:
 
     Attributes:
         origin: What produces the weights of the steps that this session trains. The trainer sets it.
+        directions: What the metrics have declared, once they have scored a batch.
     """
 
     def __init__(
@@ -69,6 +71,8 @@ class Session:
             )
         self.workers = Workers(self.strategy)
         self.replicas: int = self.strategy.num_replicas_in_sync
+        if self.experiment.eager and (self.replicas > 1 or self.experiment.xla is True):
+            raise UsageError("Experiment.eager needs Experiment.strategy = @strategy.one_device, and no Experiment.xla.")
         self.devices: list[str] = list(self.strategy.extended.worker_devices)
         self.precision = precision.resolve(self.experiment.precision, self.devices)
         scale = self.replicas if self.experiment.scale_rate_with_replicas else 1
@@ -81,6 +85,7 @@ class Session:
         self._data = data
         self.sources = Sources(self.experiment)
         self.origin: Training | None = None
+        self.directions: dict[str, Direction] = {}
         self._restored: tuple[int, Training] | None = None
 
     @property
@@ -103,19 +108,30 @@ class Session:
                     "not 'train', under which the training logs stand."
                 )
             sources[name] = source
-            if source.info.class_names and self.data.class_names not in ((), source.info.class_names):
-                raise UsageError(
-                    f"Experiment.eval_data: the classes of '{name}' ({_abridge(source.info.class_names)}) are not "
-                    f"those of the training data ({_abridge(self.data.class_names)})."
-                )
-            if source.info.may_overlap(self.data):
-                raise UsageError(
-                    f"Experiment.eval_data: '{name}' and the training data are cut from the same files by different "
-                    "rules, so they would share examples. Bind the split's seed and fractions without a scope."
-                )
+            _require_apart(name, source.info, "the training data", self.data)
             if source.info.fingerprint and source.info.fingerprint == self.data.fingerprint:
                 log.warning("The evaluation set '%s' is the training data itself.", name)
-        return dict(sorted(sources.items()))
+            for other, reference in self.sources.reference.items():
+                _require_apart(name, source.info, f"the reference set '{other}'", reference[0].info)
+                if source.info.fingerprint and source.info.fingerprint == reference[0].info.fingerprint:
+                    log.warning("The evaluation set '%s' is the reference set '%s' itself.", name, other)
+        return sources
+
+    def reference_source(self, name: str) -> Source:
+        """Returns the set that a metric reads first."""
+        if name in self.sources.reference:
+            return self.sources.reference[name][0]
+        if name != TRAINING_SET:
+            hint = suggest(name, [*self.sources.reference, TRAINING_SET])
+            raise UsageError(f"A metric reads the set '{name}', which Experiment.reference_data lacks.{hint}")
+        # Only the origin of the weights describes the training data, so no other data may stand in for it.
+        now, trained = self.train_source.info, self.data
+        if (now.examples, now.fingerprint) != (trained.examples, trained.fingerprint):
+            raise UsageError(
+                "A metric reads the training data, which is no longer what trained these weights. To score against "
+                "other data, name it in Experiment.reference_data."
+            )
+        return self.train_source
 
     @functools.cached_property
     def budget(self) -> Budget:
@@ -134,7 +150,7 @@ class Session:
         """'auto' tries XLA on GPUs only: it is slower on a CPU, and a TPU always compiles."""
         if self.experiment.xla != "auto":
             return self.experiment.xla
-        return all("GPU" in device for device in self.devices)
+        return not self.experiment.eager and all("GPU" in device for device in self.devices)
 
     @property
     def task(self) -> Task:
@@ -241,6 +257,7 @@ class Session:
             first_step=first_step,
             context=context,
             prepare=user_code(self.task.prepare),
+            always_prepare=self.task.always_prepare,
         )
 
     def distribute(self, batches: distribution.Batches) -> Iterable[Any]:
@@ -259,6 +276,19 @@ class Session:
             "threads": pool or machine.cores(),
             "onednn": "1" if internals.uses_onednn() else "0",
         }
+
+
+def _require_apart(name: str, data: DataInfo, other_title: str, other: DataInfo) -> None:
+    if data.class_names and other.class_names not in ((), data.class_names):
+        raise UsageError(
+            f"Experiment.eval_data: the classes of '{name}' ({_abridge(data.class_names)}) are not those of {other_title} "
+            f"({_abridge(other.class_names)})."
+        )
+    if data.may_overlap(other):
+        raise UsageError(
+            f"Experiment.eval_data: '{name}' and {other_title} are cut from the same files by different rules, so they "
+            "would share examples. Bind the split's seed and fractions without a scope."
+        )
 
 
 def _abridge(names: tuple[str, ...]) -> str:

@@ -34,13 +34,22 @@ class Sources:
     def evaluation(self) -> list[tuple[str, Source, Any]]:
         """Each set's name, source and factory. A factory may return several, of which '' takes the factory's name."""
         found = []
-        for name, factory in sorted((self._experiment.eval_data or {}).items()):
+        for name, factory in (self._experiment.eval_data or {}).items():
             keras.utils.set_random_seed(self._experiment.seed)
             made = factory()
             for own_name, source in (made if isinstance(made, Mapping) else {"": made}).items():
                 if not isinstance(source, Source) or not source.info.examples:
                     raise UsageError(f"{factory!r} must return a Source with at least one example.")
                 found.append((own_name or name, source, factory))
+        return found
+
+    @functools.cached_property
+    def reference(self) -> dict[str, tuple[Source, Any]]:
+        """The source and the factory of each set in `Experiment.reference_data`, by name."""
+        found = {}
+        for name, factory in (self._experiment.reference_data or {}).items():
+            keras.utils.set_random_seed(self._experiment.seed)
+            found[name] = expect(factory, Source), factory
         return found
 
     @functools.cached_property
@@ -51,7 +60,8 @@ class Sources:
     @functools.cached_property
     def evaluation_inputs(self) -> Settings:
         inputs: Settings = {}
-        for name, source, factory in self.evaluation:
+        references = [(origin.REFERENCE + name, *found) for name, found in self.reference.items()]
+        for name, source, factory in (*self.evaluation, *references):
             # Settings such as an image size change the examples and not the files. They may be the training set's too.
             behind = settings.flatten([factory]) if isinstance(factory, Factory) else {}
             chosen = [

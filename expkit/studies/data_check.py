@@ -87,7 +87,7 @@ def _in_a_child(distinct: dict[str, Spec]) -> dict[str, Data]:
 
 def _key(checked: Spec) -> str:
     """Equal for configs with the same data. A user's own data set may draw from the global generators."""
-    keys = checked.keys_behind("train_data", "eval_data")
+    keys = checked.keys_behind("train_data", "eval_data", "reference_data")
     values = [(key, checked.settings[key]["value"]) for key in sorted(keys)]
     own = {selector for selector, part in registry.components().items() if not part.module.startswith("expkit")}
     if own.intersection(re.findall(r"@(?:[\w.]+/)*([\w.]+)", repr(values))):

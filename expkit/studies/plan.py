@@ -183,8 +183,8 @@ class Plan:
         named = [case[CASE] for case in self._cases if CASE in case]
         if len(set(named)) < len(named):
             raise refuse("cases", f"two cases are named {max(named, key=named.count)!r}. Give each its own 'name'.")
-        if (sweep.metric is None) != (sweep.direction is None) or (sweep.search and not sweep.metric):
-            raise refuse("metric", "set both sweep.metric and sweep.direction ('max' or 'min').")
+        if (sweep.direction or sweep.search) and not sweep.metric:
+            raise refuse("metric", "set sweep.metric, the score by which trials are compared.")
         if idle := [name for name in _SEARCH_ONLY if name in self._bindings and not sweep.search]:
             raise refuse(idle[0], f"sweep.{idle[0]} has no effect without sweep.search.")
 

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 
 from expkit.errors import UsageError
-from expkit.runs import history, origin
+from expkit.runs import directions, history, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -42,6 +42,18 @@ def mean(folder: RunDirectory, names: Iterable[str], metric: str | None) -> floa
 
 def best(folder: RunDirectory, record: SweepRecord, candidates: Iterable[list[str]]) -> list[str] | None:
     """Returns the first of these lists of finished trials with the best mean, or None if no mean is finite."""
-    sign = 1 if record.direction == "max" else -1
-    means = [(sign * mean(folder, names, record.metric), names) for names in candidates]
-    return max((pair for pair in means if not math.isnan(pair[0])), key=lambda pair: pair[0], default=(0, None))[1]
+    means = [(mean(folder, names, record.metric), names) for names in candidates]
+    if not (finite := [pair for pair in means if not math.isnan(pair[0])]):
+        return None
+    sign = 1 if direction(RunDirectory(folder.path / finite[0][1][0]), record.metric, record.direction) == "max" else -1
+    return max(finite, key=lambda pair: sign * pair[0])[1]
+
+
+def direction(run: RunDirectory, metric: str | None, chosen: str | None) -> str:
+    """Returns the direction that the sweep has `chosen`, or else that of the metric in a trial that has scored."""
+    if found := chosen or directions.of(f"{metric}", directions.read(run)):
+        return found
+    raise UsageError(
+        f"sweep.direction is required, since nothing says whether a higher {metric} is better. "
+        "Set it to 'max' or 'min'."
+    )

@@ -178,9 +178,13 @@ class Search:
         rows = [r for r in history.read(trial.run) if r["step"] > self._reported[number] and self._ledger.score(r)]
         for row in rows:
             score = next(iter(self._ledger.score(row).values()))
-            self._open[number].report(math.nan if score is None else score, row["step"])
+            self._open[number].report(math.nan if score is None else self._sign(trial.run) * score, row["step"])
             self._reported[number] = row["step"]
         return bool(rows) and self._open[number].should_prune()
+
+    def _sign(self, run: RunDirectory) -> int:
+        """A search without a direction begins before any metric is built, so it minimises, and negates if need be."""
+        return -1 if not self._sweep.direction and scores.direction(run, self._sweep.metric, None) == "max" else 1
 
     def tell(self, number: int, names: list[str], is_complete: bool) -> None:
         """Ends a trial with the mean score of its runs, if they are complete."""
@@ -188,6 +192,7 @@ class Search:
         ledger.record.write(ledger.folder)
         value = scores.mean(ledger.folder, names, self._sweep.metric) if is_complete else math.nan
         if not math.isnan(value):
+            value *= self._sign(ledger.run(names[0]))
             self._study.tell(self._open.pop(number), value)
         else:
             is_pruned = any(ledger.record.trials[name].outcome == "pruned" for name in names)

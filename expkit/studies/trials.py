@@ -120,9 +120,15 @@ class Expander:
 
     def _folded(self, whole: Trial, point: Point) -> Trial:
         case, bindings = point.get(CASE), [*whole.lineage.bindings, *self.plan.bindings(point)]
-        training = [b for b in self._source(case, bindings).bindings if b.key == Key("", "Experiment", "train_data")]
+        written = self._source(case, bindings).bindings
+        training = [binding for binding in written if binding.key == Key("", "Experiment", "train_data")]
         if not training:
             raise UsageError("sweep.folds needs Experiment.train_data.")
+        if any(binding.key == Key("", "Experiment", "reference_data") and binding.value for binding in written):
+            raise UsageError(
+                "sweep.folds cannot be used with Experiment.reference_data, which could hold the examples of the fold "
+                "that is scored. Use the reference 'train', which is the rest of the folds."
+            )
         spec = self._spec(
             case, [*bindings, *self.plan.fold_bindings(point[FOLD], training[-1].value)], Strictness.VALUES
         )

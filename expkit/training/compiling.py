@@ -14,6 +14,7 @@ from expkit.errors import ExpkitError
 from expkit.runtime import gpu_ops, internals, native_log, process_state
 from expkit.session.session import Session
 from expkit.training.step import TrainStep
+from expkit.training.update_step import UpdateStep
 
 _SYNCHRONIZED = (
     "batch norm takes its statistics over all replicas. With Experiment.global_batch_norm = False, each replica uses "
@@ -48,6 +49,12 @@ class Verdict:
 
 def judge(session: Session, step: TrainStep, specs: dict[str, tf.TensorSpec]) -> Verdict:
     """Lowers `step`, which must have been made with `xla`, for one replica's batch of `specs`. It runs nothing."""
+    verdicts = [_judge_update(session, part, specs) for part in step.parts]
+    least = max(verdicts, key=lambda verdict: (list(Extent).index(verdict.extent), not verdict.needs_all_reduce))
+    return dataclasses.replace(least, scatters=tuple(dict.fromkeys(name for one in verdicts for name in one.scatters)))
+
+
+def _judge_update(session: Session, step: UpdateStep, specs: dict[str, tf.TensorSpec]) -> Verdict:
     layers = layer_names(session)
     context = _Uncoupled(session.strategy)
     try:
@@ -64,9 +71,10 @@ def judge(session: Session, step: TrainStep, specs: dict[str, tf.TensorSpec]) ->
     # Without a GPU, the program is lowered for the CPU.
     if lacking := next((op for op in ops if "GPU" in session.devices[0] and not op.has_kernel()), None):
         return Verdict(Extent.NOTHING, f"XLA has no GPU kernel for {lacking.describe(layers)}")
-    if context.model_crosses:
+    # A loss that calls only submodels leaves nothing to compile on its own.
+    if context.model_crosses or (context.loss_crosses and not context.calls_model):
         is_batch_norm = any(getattr(layer, "synchronized", False) for layer in internals.all_layers(session.model))
-        reason = _SYNCHRONIZED if is_batch_norm else "the model communicates between replicas"
+        reason = _SYNCHRONIZED if is_batch_norm else f"the {'model' if context.calls_model else 'loss'} communicates between replicas"
         return Verdict(Extent.NOTHING, reason, needs_all_reduce=True)
     extent = Extent.STEP if step.is_alone else Extent.MODEL if context.loss_crosses else Extent.GRADIENTS
     names = re.findall(r' scatter\(.*op_name="(.*?)"', program)
@@ -74,9 +82,9 @@ def judge(session: Session, step: TrainStep, specs: dict[str, tf.TensorSpec]) ->
 
 
 def lowered(session: Session, step: TrainStep, specs: dict[str, tf.TensorSpec], stage: str) -> str:
-    """Returns the compiled part of one replica's step as an XLA program, at a stage such as 'stablehlo'."""
+    """Returns the compiled part of one replica's first update as an XLA program, at a stage such as 'stablehlo'."""
     with _Uncoupled(session.strategy).watching(session.model):
-        function, arguments = _compiled_part(session, step, specs)
+        function, arguments = _compiled_part(session, step.parts[0], specs)
         return function.experimental_get_compiler_ir(*arguments)(stage)
 
 
@@ -94,7 +102,7 @@ def numeric(batch: Features) -> Features:
     return {name: values for name, values in batch.items() if values.dtype != tf.string}
 
 
-def _compiled_part(session: Session, step: TrainStep, specs: dict[str, tf.TensorSpec]) -> tuple[Any, tuple[Any, ...]]:
+def _compiled_part(session: Session, step: UpdateStep, specs: dict[str, tf.TensorSpec]) -> tuple[Any, tuple[Any, ...]]:
     rows = session.budget.batch_size // session.replicas // session.experiment.accumulation_steps
     batch = {name: tf.zeros([rows, *spec.shape[1:]], spec.dtype) for name, spec in numeric(specs).items()}
     if step.is_alone:
@@ -124,7 +132,7 @@ class _Uncoupled(tf.distribute.ReplicaContext):
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         super().__init__(strategy, 0)
-        self.model_crosses = self.loss_crosses = False
+        self.model_crosses = self.loss_crosses = self.calls_model = False
         self._depth = 0
 
     @contextlib.contextmanager
@@ -134,6 +142,7 @@ class _Uncoupled(tf.distribute.ReplicaContext):
 
         def counted(*arguments: Any, **options: Any) -> Any:
             self._depth += 1
+            self.calls_model = True
             try:
                 return call(*arguments, **options)
             finally:

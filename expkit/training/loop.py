@@ -52,7 +52,7 @@ class Loop:
             checkpoint.restore(self.variables)
         for name, action in self.actions.items():
             action.state.update(_copy(self.state["actions"].get(name, {}), name))
-        self.stepper = Stepper(session, self.update, self.step)
+        self.stepper = Stepper(session, self.update, self.step, self.state["logs"])
 
     def control(self, run: RunDirectory, events: Events | Silent) -> actions.Control:
         return actions.Control(run, self.session, cast(Events, events), self.step, self.state["rate_scale"])
@@ -118,7 +118,7 @@ class Loop:
         for factory in self.session.experiment.actions:
             name = repr(factory)
             if cast(Factory, factory).component.role is Role.TRAINING and self.actions[name] not in skipped:
-                trial[name].metric = self.actions[name].metric
+                actions.check_metrics({name: trial[name]}, [self.actions[name].metric or ""], self.session.directions)
                 trial[name].state.update(_copy(self.actions[name].state, name))
                 with console.muted():
                     actions.call({name: trial[name]}, results, control)

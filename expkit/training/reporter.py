@@ -48,11 +48,13 @@ class Reporter(contextlib.ExitStack):
         self.events.text(step, "config", run.operative_config.read_text("utf-8"))
         if step == 0:
             self._describe_model()
-        self._show = self.enter_context(console.progress("Training", step, session.budget.total_steps))
+        self._has_bar = console.errors.is_terminal and not session.experiment.eager  # It would hide a debugger's prompt.
+        self._show = self.enter_context(console.progress("Training", step, session.budget.total_steps, self._has_bar))
 
     def _describe_model(self) -> None:
         model = self._session.model
-        self.events.graph(self._stepper.graph)
+        if self._stepper.graph:
+            self.events.graph(self._stepper.graph)
         for name, images in self._stepper.preview().items():
             self.events.images(0, name, images)
         summary = io.StringIO()
@@ -96,11 +98,11 @@ class Reporter(contextlib.ExitStack):
             self._steps, self._seconds = 0, 0.0
         self.events.scalars(step, numbers)
         self._show(note=f"loss {console.number(logs[LOSS])}")
-        log.info("%s", line, extra={"file_only": console.errors.is_terminal})
+        log.info("%s", line, extra={"file_only": self._has_bar})
         if scores:
             as_result = self._prints_result and step == budget.total_steps
             log.info("step %d  %s", step, console.inline(console.headline(scores)), extra={"file_only": as_result})
-        for variable, gradient in zip(self._session.model.trainable_variables, self._stepper.gradients, strict=False):
+        for variable, gradient in zip(self._stepper.watched, self._stepper.gradients, strict=True):
             self.events.histogram(step, f"weights/{variable.path}", variable.numpy())
             self.events.histogram(step, f"gradients/{variable.path}", gradient.numpy())
 

@@ -1,164 +1,101 @@
-"""One training step, over all replicas, as a graph."""
+"""One training step, as a graph: each of the task's updates that is due, and then what follows them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from expkit.data import Features
 from expkit.errors import UsageError
-from expkit.randomness import Purpose, Random, fold
-from expkit.runtime import batch_norm, process_state, replica
-from expkit.runtime.tracing import graph, in_pieces, user_code
+from expkit.runtime import process_state, replica
+from expkit.runtime.tracing import graph, hook, in_pieces, user_code
 from expkit.session.session import Session
 from expkit.task import Step
-from expkit.training.update import Gradients, Update
-
-LOSS = "train/total_loss"
+from expkit.training.update import Update
+from expkit.training.update_step import LOSS as LOSS
+from expkit.training.update_step import Outcome, UpdateStep
 
 
 class TrainStep:
     """Builds the ops of a step.
 
     Args:
-        xla: Compile the whole step, or with several replicas or accumulation, each replica's loss and gradients.
+        xla: Compile each update, or with several replicas or accumulation, each replica's loss and gradients.
         model_only: With `xla`, compile only the calls of the model, since the rest of the loss crosses replicas.
 
     Attributes:
-        names: The logs, once the step has been traced.
-        buffers: The gradient accumulators. They are zero between steps, so no checkpoint has them.
+        parts: One for each update.
+        whole: One replica's work for the first update, which for most tasks is the whole step.
     """
 
     def __init__(self, session: Session, update: Update, xla: bool, model_only: bool = False) -> None:
         self._session, self._update = session, update
-        self._passes = session.experiment.accumulation_steps
-        self._share = session.budget.batch_size // session.replicas
         self._model_only = xla and model_only
-        self._statistics = batch_norm.local_statistics(session.model) if session.replicas > 1 else []
-        self._check()
-        self.names: list[str] = []
-        self.watched = session.model.trainable_variables if session.experiment.histograms else []
-        self._reached: list[bool] = []
-        with session.strategy.scope():
-            self.buffers = [_buffer(weight) for weight in session.model.trainable_variables if self._passes > 1]
+        require_even_shares(session.budget.batch_size, session.replicas, session.experiment.accumulation_steps)
+        self._require_separable_loss()
+        finish = self._finish if len(update.descents) == 1 else None
+        self.parts = [
+            UpdateStep(session, descent, place, xla and not model_only, finish)
+            for place, descent in enumerate(update.descents)
+        ]
+        self.whole = self.parts[0].whole
+        self.watched = [variable for part in self.parts for variable in part.watched]
+        self.buffers = [buffer for part in self.parts for buffer in part.buffers]
 
-        def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
-            return graph(function, jit_compile=True) if wanted else function
-
-        # XLA cannot compile communication between replicas, which the optimizer needs.
-        self.is_alone = session.replicas == 1 and self._passes == 1
-        self.whole = compiled(self._whole, xla and self.is_alone)
-        self.differentiate = compiled(self._gradients, xla and not (self.is_alone or model_only))
-
-    def _check(self) -> None:
+    def _require_separable_loss(self) -> None:
         session = self._session
-        require_even_shares(session.budget.batch_size, session.replicas, self._passes)
-        if self._passes > 1 and session.task.loss_spans_batch:
+        if session.experiment.accumulation_steps > 1 and session.task.loss_spans_batch:
             raise UsageError(
                 f"Experiment.accumulation_steps would change the loss of {type(session.task).__name__}, in which the "
                 "examples of a batch depend on each other. Use more replicas or mixed precision to fit the batch."
             )
 
+    @property
+    def names(self) -> list[str]:
+        """The logs of all updates, once the step has been traced."""
+        return [name for part in self.parts for name in part.names]
+
     def __call__(self, batch: Any, number: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """Returns the logs as one vector, and the gradients of `watched`. Runs in cross-replica context."""
-        strategy = self._session.strategy
+        """Returns the logs of the updates that were due, as one vector, and the gradients of `watched`."""
+        outcomes = self.advance(batch, number, rate, [part.not_run() for part in self.parts])
+        return tf.concat([one.logs for one in outcomes], 0), [each for one in outcomes for each in one.gradients]
+
+    def advance(self, batch: Any, number: tf.Tensor, rate: tf.Tensor, earlier: Sequence[Outcome]) -> list[Outcome]:
+        """Returns each update's outcome, or its `earlier` one if it is not due. Runs in cross-replica context."""
+        outcomes = []
         with _model_compiled(self._session.model) if self._model_only else contextlib.nullcontext():
-            if self._passes == 1:
-                logs, gradients = strategy.run(self.whole, (batch, number, rate))
-                logs = strategy.experimental_local_results(logs)[0]
-            else:
-                logs = self._accumulate(batch, number)
-                gradients = strategy.run(self._apply_accumulated, (number, rate))
-        return logs, [strategy.reduce("SUM", gradient, axis=None) for gradient in gradients]
+            for part, before in zip(self.parts, earlier, strict=True):
+                run = functools.partial(part, batch, number, rate)
+                outcomes.append(_if_due(number, part.descent.declared.every, run, before))
+            if len(self.parts) > 1:
+                self._session.strategy.run(self._finish, (number,))
+        self._require_separable_loss()  # A task may find it out only while its loss is traced.
+        if len(set(self.names)) < len(self.names):
+            twice = max(self.names, key=self.names.count).removeprefix("train/")
+            raise UsageError(f"{type(self._session.task).__name__} logs '{twice}' twice. Give each log its own name.")
+        return outcomes
 
     def context(self, number: tf.Tensor, positions: tf.Tensor) -> Step:
-        random = Random(fold(self._session.experiment.seed, Purpose.TRAINING, number), positions)
-        return Step(number, self._session.budget.total_steps, random)
-
-    def _whole(self, batch: Features, number: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        logs, gradients = self._pass(batch, number, 0)
-        return logs, self._apply(gradients, number, rate)
-
-    def _pass(self, batch: Features, number: tf.Tensor, index: tf.Tensor | int) -> tuple[tf.Tensor, Gradients]:
-        """Returns the mean logs of all replicas, and this one's gradients, for one part of each replica's share."""
-        session, rows = self._session, self._share // self._passes
-        positions = replica.positions(0, self._share)
-
-        def part(values: tf.Tensor) -> tf.Tensor:
-            # Neither `tf.gather` nor `tf.slice` has a GPU kernel for uint8.
-            return tf.reshape(values, [self._passes, rows, *values.shape[1:]])[index]
-
-        if self._passes > 1:
-            batch, positions = tf.nest.map_structure(part, (batch, positions))
-        replica.reseed_layers(session.model, session.experiment.seed, Purpose.TRAINING, fold(number, index))
-        logs, gradients = self.differentiate(batch, number, positions)
-        return self._averaged(logs) if session.replicas > 1 else logs, gradients
-
-    def _averaged(self, logs: tf.Tensor) -> tf.Tensor:
-        """Averages the logs over replicas and, in the same all-reduce, the statistics of per-replica batch norm."""
-        own = [logs, *(tf.cast(variable.value, tf.float32) for variable in self._statistics)]
-        means = tf.distribute.get_replica_context().all_reduce("MEAN", tf.concat(own, 0))
-        logs, *statistics = tf.split(means, [part.shape[0] for part in own])
-        for variable, mean in zip(self._statistics, statistics, strict=True):
-            variable.assign(mean)
-        return logs
-
-    def _gradients(self, batch: Features, number: tf.Tensor, positions: tf.Tensor) -> tuple[tf.Tensor, Gradients]:
-        task, model = self._session.task, self._session.model
-        with tf.GradientTape() as tape:
-            returned = user_code(task.loss)(model, batch, self.context(number, positions))
-            loss, logs = _checked(returned, type(task).__name__)
-            loss = sum((tf.cast(penalty, loss.dtype) for penalty in model.losses), loss)
-            objective = self._update.objective(loss)
-        gradients = tape.gradient(objective, model.trainable_variables)
-        self._reached = [gradient is not None for gradient in gradients]
-        if not any(self._reached):
-            raise UsageError(f"The loss of {type(task).__name__} depends on no trainable variable of its model.")
-        self.names = [LOSS, *(f"train/{name}" for name in logs)]
-        return tf.stack([tf.cast(value, tf.float32) for value in (loss, *logs.values())]), gradients
+        return self.parts[0].context(number, positions)
 
     def unreached(self) -> list[str]:
-        """Names the trainable variables on which the loss does not depend."""
-        weights = self._session.model.trainable_variables
-        return [weight.path for weight, reached in zip(weights, self._reached, strict=True) if not reached]
+        """Names the trainable variables that no update has a gradient for."""
+        pairs = (pair for part in self.parts for pair in zip(part.descent.weights, part.reached, strict=True))
+        reached = {id(weight) for weight, is_reached in pairs if is_reached}
+        return [weight.path for weight in self._session.model.trainable_variables if id(weight) not in reached]
 
-    def _apply(self, gradients: Gradients, number: tf.Tensor, rate: tf.Tensor) -> list[tf.Tensor]:
-        watched = [
-            tf.zeros_like(variable) if gradient is None else self._update.unscaled(tf.convert_to_tensor(gradient))
-            for variable, gradient in zip(self.watched, gradients, strict=False)
-        ]
-        self._update.apply(gradients, rate)
-        context = self.context(number, replica.positions(0, self._share))
-        user_code(self._session.task.after_update)(self._session.model, context)
+    def _finish(self, number: tf.Tensor) -> None:
+        session = self._session
+        context = self.context(number, replica.positions(0, session.budget.batch_size // session.replicas))
+        hook(session.task.after_update)(session.model, context)
         self._update.average(number)
-        return watched
 
-    def _accumulate(self, batch: Any, number: tf.Tensor) -> tf.Tensor:
-        strategy = self._session.strategy
 
-        def add(batch: Features, index: tf.Tensor) -> tf.Tensor:
-            logs, gradients = self._pass(batch, number, index)
-            for buffer, gradient in zip(self.buffers, gradients, strict=True):
-                if gradient is not None:
-                    buffer.assign_add(tf.convert_to_tensor(gradient))
-            return logs
-
-        def one_pass(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return index + 1, total + strategy.experimental_local_results(strategy.run(add, (batch, index)))[0]
-
-        # The loop is outside `strategy.run`, since batch norm cannot be synchronised inside a replica's own loop.
-        shapes = (tf.TensorShape([]), tf.TensorShape([None]))
-        start = (tf.constant(0), tf.zeros([1]))
-        _, total = tf.while_loop(lambda index, _: index < self._passes, one_pass, start, shapes, parallel_iterations=1)
-        return total / self._passes
-
-    def _apply_accumulated(self, number: tf.Tensor, rate: tf.Tensor) -> list[tf.Tensor]:
-        sums = [tf.identity(buffer) if used else None for buffer, used in zip(self.buffers, self._reached, strict=True)]
-        for buffer in self.buffers:
-            buffer.assign(tf.zeros(buffer.shape, buffer.dtype))
-        return self._apply(sums, number, rate)
+def _if_due(number: tf.Tensor, every: int, run: Callable[[], Outcome], before: Outcome) -> Outcome:
+    # The branch is outside `strategy.run`, since replicas cannot communicate inside a branch of their own.
+    return run() if every == 1 else tf.cond(tf.equal(number % every, 0), run, lambda: before)
 
 
 def require_even_shares(batch_size: int, replicas: int, passes: int) -> None:
@@ -185,25 +122,3 @@ def _model_compiled(model: keras.Model) -> Iterator[None]:
     with process_state.restored(), in_pieces():
         process_state.set_attribute(model, "call", compiled)
         yield
-
-
-def _buffer(like: Any) -> tf.Variable:
-    """Returns a variable of zeros, with a separate copy on each replica."""
-    return tf.Variable(
-        tf.zeros(like.shape, like.dtype),
-        trainable=False,
-        synchronization=tf.VariableSynchronization.ON_READ,
-        aggregation=tf.VariableAggregation.SUM,
-    )
-
-
-def _checked(returned: Any, task: str) -> tuple[tf.Tensor, Features]:
-    if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)):
-        raise UsageError(f"{task}.loss must return the loss and a dict of logs, as in `return loss, {{}}`.")
-    loss, logs = returned
-    if "total_loss" in logs:
-        raise UsageError(f"{task}.loss cannot log 'total_loss': the loop logs the loss under that name.")
-    for name, value in {"the loss": loss, **logs}.items():
-        if (shape := tf.convert_to_tensor(value).shape).rank:
-            raise UsageError(f"{task}.loss: {name} has shape {shape}. Return its mean over the batch.")
-    return tf.cast(loss, tf.float64 if loss.dtype == tf.float64 else tf.float32), logs

@@ -11,7 +11,7 @@ from expkit.config import settings
 from expkit.config.settings import Change, Settings
 from expkit.errors import ExpkitError, Preempted, UsageError
 from expkit.evaluation import best_again
-from expkit.runs import atomic, configs, history, origin, provenance
+from expkit.runs import atomic, configs, directions, history, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.record import Status
@@ -175,6 +175,7 @@ class Trainer:
         self._announce(changes, details)
         resume.clear_the_way(run, self.step, self._state.damaged, diverges=self._goes_back or bool(self._changes))
         amending.adopt_evaluation(run, session, record)
+        directions.write(run, session.directions)
         record.begin_attempt(
             self.step,
             {**details, "changes": amending.as_json(changes), "parent": self.loop and self.loop.parent},

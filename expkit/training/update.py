@@ -1,80 +1,54 @@
-"""From gradients to new weights: replica and loss scaling, clipping, the optimizer, the moving average."""
+"""All that changes the weights in a run: the task's updates, the learning rate, and the moving average."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import keras
 import tensorflow as tf
 
+from expkit import task
 from expkit.errors import UsageError
+from expkit.optimizers.groups import Groups
 from expkit.runtime import internals
-from expkit.runtime.tracing import user_code
-from expkit.session.building import expect
+from expkit.runtime.tracing import hook
 from expkit.session.checkpoint import AVERAGE, Variables
 from expkit.session.session import Session
-
-Gradients = Sequence[tf.Tensor | None]
-
-# Keras applies these to each replica's share of the gradient, or keeps their result where no export would see it.
-_OURS_INSTEAD = {"use_ema": "ema_decay", "gradient_accumulation_steps": "accumulation_steps"}
-_OURS_ON_REPLICAS = {"clipnorm": "clip_norm", "clipvalue": "clip_norm", "global_clipnorm": "global_clip_norm"}
+from expkit.training.descent import Descent
+from expkit.training.descent import Gradients as Gradients
 
 
 class Update:
-    """Owns the optimizer, the learning rate, the loss scale and the moving average of the weights."""
+    """Owns a `Descent` for each update that the task declares, the schedule, and the moving average of the weights."""
 
     def __init__(self, session: Session) -> None:
         self._experiment = experiment = session.experiment
-        self._replicas = session.replicas
         self._model = session.model
-        self._weights = session.model.trainable_variables
         self._schedule = experiment.schedule(session.learning_rate, session.budget)
-        self._scaled = session.precision == "mixed_float16"
+        groups = Groups(experiment.variable_groups, self._model)
         with session.strategy.scope(), internals.fresh_names():
-            optimizer = expect(experiment.optimizer, keras.optimizers.Optimizer, session.learning_rate)
-            for theirs, ours in (_OURS_INSTEAD | (_OURS_ON_REPLICAS if self._replicas > 1 else {})).items():
-                if getattr(optimizer, theirs):
-                    raise UsageError(
-                        f"{experiment.optimizer!r}: Keras's '{theirs}' would give wrong results. Use Experiment.{ours}."
-                    )
-            self._optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if self._scaled else optimizer
-            self._optimizer.build(self._weights)
+            self.descents = [Descent(session, declared, groups) for declared in _declared(session)]
             self._averages = [_shadow(variable) for variable in self._model.variables if experiment.ema_decay]
+        groups.require_effect()
 
     @property
     def variables(self) -> Variables:
-        return {"optimizer": self._optimizer.variables} | ({AVERAGE: self._averages} if self._averages else {})
-
-    def objective(self, loss: tf.Tensor) -> tf.Tensor:
-        """Returns what to differentiate for the mean loss of one pass, given that gradients are summed over all."""
-        return self._optimizer.scale_loss(loss / (self._replicas * self._experiment.accumulation_steps))
+        optimizers = {"optimizer" + (d.declared.name and f".{d.declared.name}"): d.optimizer for d in self.descents}
+        averages = {AVERAGE: self._averages} if self._averages else {}
+        return {group: optimizer.variables for group, optimizer in optimizers.items()} | averages
 
     def rate(self, step: tf.Tensor) -> tf.Tensor:
-        return tf.cast(user_code(self._schedule)(step), tf.float32)
+        return tf.cast(hook(self._schedule)(step), tf.float32)
+
+    # Version 0.1.2 had these three, for the only update that a task could have.
+    def objective(self, loss: tf.Tensor) -> tf.Tensor:
+        return self.descents[0].objective(loss)
 
     def apply(self, gradients: Gradients, rate: tf.Tensor) -> None:
-        """Takes one step with this replica's gradients of the objective. Runs in replica context."""
-        pairs = [(gradient, weight) for gradient, weight in zip(gradients, self._weights, strict=True)]
-        present = [gradient for gradient, _ in pairs if gradient is not None]
-        clips = self._experiment.clip_norm or self._experiment.global_clip_norm
-        if clips or (self._scaled and self._replicas > 1):
-            # Clipping and the overflow check need the summed gradient: Keras looks for an overflow on the first replica
-            # alone. The optimizer then sums over the replicas once more.
-            whole = tf.distribute.get_replica_context().all_reduce("SUM", list(map(tf.convert_to_tensor, present)))
-            present = [gradient / self._replicas for gradient in self._clipped(whole)]
-        self._optimizer.learning_rate = rate
-        self._optimizer.apply(present, [weight for gradient, weight in pairs if gradient is not None])
+        self.descents[0].apply(gradients, rate)
 
     def unscaled(self, value: tf.Tensor) -> tf.Tensor:
-        return value / self._optimizer.scale_loss(tf.ones([], value.dtype))
-
-    def _clipped(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-        if limit := self._experiment.clip_norm:
-            gradients = [g * limit / tf.maximum(tf.norm(self.unscaled(g)), limit) for g in gradients]
-        if limit := self._experiment.global_clip_norm:
-            norm = tf.linalg.global_norm([self.unscaled(gradient) for gradient in gradients])
-            gradients = [gradient * limit / tf.maximum(norm, limit) for gradient in gradients]
-        return gradients
+        return self.descents[0].unscaled(value)
 
     def average(self, step: tf.Tensor) -> None:
         """Moves the average towards the weights after the step with this number. Runs in replica context."""
@@ -102,6 +76,21 @@ class Update:
         finally:
             for variable, value in zip(self._model.variables, trained, strict=False):
                 variable.assign(value)
+
+
+def _declared(session: Session) -> Sequence[task.Update]:
+    updates, where = session.task.declare_updates(session.model), f"{type(session.task).__name__}.declare_updates"
+    if not (isinstance(updates, list | tuple) and updates and all(isinstance(one, task.Update) for one in updates)):
+        raise UsageError(f"{where} must return a list of expkit.Update.")
+    names = [update.name for update in updates]
+    if names != [""] and (len(set(names)) < len(names) or "total" in names or not all(map(str.isidentifier, names))):
+        raise UsageError(f"{where}: each update needs its own name of letters, digits and _, other than 'total'.")
+    for update in updates:
+        if not (isinstance(update.every, int) and update.every >= 1 and 0 <= update.rate_multiplier < math.inf):
+            raise UsageError(f"{where}: '{update.name}' needs a whole `every` from 1, and a `rate_multiplier` from 0.")
+    if all(update.every > 1 for update in updates):
+        raise UsageError(f"{where}: one update must run in every step, or some batches would train nothing.")
+    return updates
 
 
 def _shadow(variable: keras.Variable) -> keras.Variable:

@@ -52,6 +52,7 @@ class ImageTask(Task):
     view_names: ClassVar[tuple[str, ...]] = ("view",)
     stages: list[keras.KerasTensor]
     feature_layer = 0
+    always_prepare = False
 
     def __init__(
         self, augment: Callable[[], Views] | None, image_size: ImageSize, central_fraction: float | None = None
@@ -102,6 +103,10 @@ class ImageTask(Task):
         Its values are in [0, 1].
         """
         return to_unit(batch[_EVALUATION_CROP] if _EVALUATION_CROP in batch else self._central(batch["image"]))
+
+    def embed(self, model: keras.Model, batch: Features) -> tf.Tensor:
+        """Returns the model's `features` of the evaluation crop."""
+        return model(self.evaluation_view(batch), training=False)["features"]
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
         """Adds the mean scores of each suite of evaluation sets, such as `dataset.corruption_suite` gives."""

@@ -49,6 +49,7 @@ def ratio(part: np.ndarray | float, whole: np.ndarray | float) -> np.ndarray:
 class _Counting(Score):
     parts = ("counts", "broken")
     kinds: tuple[str, ...] = ("class", "mask")
+    higher_is_better = True
     _rounded = False
 
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -131,6 +132,7 @@ class Auc(Score):
     name = "auc"
     parts = ("target", "logits")
     kinds = ("class",)
+    higher_is_better = True
 
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"target": target, "logits": prediction}

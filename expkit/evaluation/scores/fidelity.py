@@ -28,6 +28,7 @@ class MSE(_SquaredError):
     """The mean squared difference over all values of the set."""
 
     name = "mse"
+    higher_is_better = False
 
     def summarize(self, parts: Mapping[str, np.ndarray]) -> dict[str, float]:
         return {self.name: parts["error"].mean()}
@@ -44,6 +45,7 @@ class PSNR(_SquaredError):
     """
 
     name = "psnr"
+    higher_is_better = True
 
     def __init__(self, peak: PositiveFloat = 1.0) -> None:
         self._peak = peak
@@ -62,6 +64,7 @@ class SSIM(Score):
     """
 
     name = "ssim"
+    higher_is_better = True
     kinds = ("values",)
     parts = ("similarity",)
 
@@ -88,6 +91,7 @@ class SpectralAngle(Score):
     """
 
     name = "spectral_angle"
+    higher_is_better = False
     kinds = ("values",)
     parts = ("gap", "pixels")
 

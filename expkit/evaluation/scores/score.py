@@ -22,11 +22,13 @@ class Score(abc.ABC):
         name: The name under which the score is reported.
         parts: The keys of the dict that `measure` returns.
         kinds: The kinds of output that the score supports. `Loss.kinds` defines them.
+        higher_is_better: As for a `Metric`.
     """
 
     name: str
     parts: tuple[str, ...]
     kinds: tuple[str, ...] = ("values", "class", "mask", "survival")
+    higher_is_better: bool | Mapping[str, bool] | None = None
 
     @abc.abstractmethod
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -60,6 +62,8 @@ class Scored(Metric):
         self._keys = {part: f"{prefix}{score.name}:{part}" for part in score.parts}
         self._batches: dict[str, list[np.ndarray]] = {part: [] for part in score.parts}
         self.inputs = tuple(self._keys.values())
+        rises = score.higher_is_better
+        self.higher_is_better = {prefix + name: rises[name] for name in rises} if isinstance(rises, Mapping) else rises
 
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
         """Returns the results of `Score.measure` under the keys that `update` reads. Call it in `Task.evaluate`."""

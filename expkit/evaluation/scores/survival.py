@@ -21,6 +21,7 @@ class Concordance(Score):
     name = "concordance"
     parts = ("target", "risk")
     kinds = ("survival",)
+    higher_is_better = True
 
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"target": target, "risk": prediction[:, 0]}

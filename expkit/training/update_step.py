@@ -1,0 +1,199 @@
+"""One update of a training step, over all replicas: the gradient tape, accumulation and XLA."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from expkit.data import Features
+from expkit.errors import UsageError
+from expkit.randomness import Purpose, Random, fold
+from expkit.runtime import batch_norm, internals, replica
+from expkit.runtime.tracing import graph, hook
+from expkit.session.session import Session
+from expkit.task import Step
+from expkit.training.descent import Descent, Gradients
+
+LOSS = "train/total_loss"
+
+
+class Outcome(NamedTuple):
+    """What an update reports. Its vectors are empty if it has not run.
+
+    Attributes:
+        logs: The values of `UpdateStep.names`, averaged over all replicas.
+        sizes: For each variable, a number that is finite if its gradient is, on this worker's replicas.
+        gradients: Those of `UpdateStep.watched`.
+    """
+
+    logs: tf.Tensor
+    sizes: tf.Tensor
+    gradients: list[tf.Tensor]
+
+
+class UpdateStep:
+    """Builds the ops of the update at `place` among those of a step.
+
+    Args:
+        xla: Compile the whole update, or with several replicas or accumulation, each replica's loss and gradients.
+        finish: Called in replica context after the optimizer, with the step's number, and compiled with it.
+
+    Attributes:
+        names: The logs, once it has been traced or run. The loss comes first.
+        reached: Whether the loss depends on each of the variables, by then.
+        buffers: The gradient accumulators. They are zero between steps, so no checkpoint has them.
+    """
+
+    def __init__(
+        self, session: Session, descent: Descent, place: int, xla: bool, finish: Callable[[tf.Tensor], None] | None
+    ) -> None:
+        self._session, self.descent, self._place, self._finish = session, descent, place, finish
+        self._passes = session.experiment.accumulation_steps
+        self._share = session.budget.batch_size // session.replicas
+        self._statistics = batch_norm.local_statistics(session.model) if session.replicas > 1 else []
+        self.loss_name = f"train/{descent.declared.name}_loss" if descent.declared.name else LOSS
+        self.names: list[str] = []
+        self.watched = descent.weights if session.experiment.histograms else []
+        self.reached: list[bool] = []
+        with session.strategy.scope():
+            self.buffers = [_buffer(weight) for weight in descent.weights if self._passes > 1]
+
+        def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
+            return graph(function, jit_compile=True) if wanted else function
+
+        # XLA cannot compile communication between replicas, which the optimizer needs.
+        self.is_alone = session.replicas == 1 and self._passes == 1
+        self.whole = compiled(self._whole, xla and self.is_alone)
+        self.differentiate = compiled(self._gradients, xla and not self.is_alone)
+
+    def __call__(self, batch: Any, number: tf.Tensor, rate: tf.Tensor) -> Outcome:
+        """Runs in cross-replica context."""
+        strategy = self._session.strategy
+        if self._passes == 1:
+            logs, (sizes, gradients) = strategy.run(self.whole, (batch, number, rate))
+            logs = strategy.experimental_local_results(logs)[0]
+        else:
+            logs = self._accumulate(batch, number)
+            sizes, gradients = strategy.run(self._apply_accumulated, (number, rate))
+        first, *others = strategy.experimental_local_results(sizes)
+        return Outcome(logs, sum(others, first), [strategy.reduce("SUM", one, axis=None) for one in gradients])
+
+    def not_run(self) -> Outcome:
+        return Outcome(tf.zeros([0]), tf.zeros([0]), [tf.zeros(weight.shape, weight.dtype) for weight in self.watched])
+
+    def context(self, number: tf.Tensor, positions: tf.Tensor) -> Step:
+        stream = (Purpose.LATER_UPDATES, self._place) if self._place else (Purpose.TRAINING,)
+        random = Random(fold(self._session.experiment.seed, *stream, number), positions)
+        return Step(number, self._session.budget.total_steps, random)
+
+    def _whole(self, batch: Features, number: tf.Tensor, rate: tf.Tensor) -> Any:
+        logs, gradients = self._pass(batch, number, 0)
+        return logs, self._apply(gradients, number, rate)
+
+    def _pass(self, batch: Features, number: tf.Tensor, index: tf.Tensor | int) -> tuple[tf.Tensor, Gradients]:
+        """Returns the mean logs of all replicas, and this one's gradients, for one part of each replica's share."""
+        session, rows = self._session, self._share // self._passes
+        positions = replica.positions(0, self._share)
+
+        def part(values: tf.Tensor) -> tf.Tensor:
+            # Neither `tf.gather` nor `tf.slice` has a GPU kernel for uint8.
+            return tf.reshape(values, [self._passes, rows, *values.shape[1:]])[index]
+
+        if self._passes > 1:
+            batch, positions = tf.nest.map_structure(part, (batch, positions))
+        moment = fold(number, index, self._place) if self._place else fold(number, index)
+        replica.reseed_layers(session.model, session.experiment.seed, Purpose.TRAINING, moment)
+        logs, gradients = self.differentiate(batch, number, positions)
+        return self._averaged(logs) if session.replicas > 1 else logs, gradients
+
+    def _averaged(self, logs: tf.Tensor) -> tf.Tensor:
+        """Averages the logs over replicas and, in the same all-reduce, the statistics of per-replica batch norm."""
+        own = [logs, *(tf.cast(variable.value, tf.float32) for variable in self._statistics)]
+        means = tf.distribute.get_replica_context().all_reduce("MEAN", tf.concat(own, 0))
+        logs, *statistics = tf.split(means, [part.shape[0] for part in own])
+        for variable, mean in zip(self._statistics, statistics, strict=True):
+            variable.assign(mean)
+        return logs
+
+    def _gradients(self, batch: Features, number: tf.Tensor, positions: tf.Tensor) -> tuple[tf.Tensor, Gradients]:
+        model, descent, name = self._session.model, self.descent, self.descent.declared.name
+        if name:  # It may call only some submodels, and what the others hold is left from another update.
+            internals.clear_added_losses(model)
+        with tf.GradientTape() as tape:
+            returned = hook(descent.declared.loss)(model, batch, self.context(number, positions))
+            loss, logs = _checked(returned, descent.title)
+            loss = sum((tf.cast(penalty, loss.dtype) for penalty in descent.penalties()), loss)
+            objective = descent.objective(loss)
+        gradients = tape.gradient(objective, descent.weights)
+        self.reached = [gradient is not None for gradient in gradients]
+        if not any(self.reached):
+            task = type(self._session.task).__name__
+            raise UsageError(f"The loss of {task} depends on no trainable variable of its {f'update {name!r}' if name else 'model'}.")
+        self.names = [self.loss_name, *(f"train/{log}" for log in logs)]
+        return tf.stack([tf.cast(value, tf.float32) for value in (loss, *logs.values())]), gradients
+
+    def _apply(self, gradients: Gradients, number: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        watched = [
+            tf.zeros_like(variable) if gradient is None else self.descent.unscaled(tf.convert_to_tensor(gradient))
+            for variable, gradient in zip(self.watched, gradients, strict=False)
+        ]
+        # With a loss scale, an overflow is routine, and its step is skipped.
+        sizes = tf.zeros([0]) if self.descent.is_scaled else tf.stack(list(map(_size, gradients)))
+        self.descent.apply(gradients, rate)
+        if self._finish:
+            self._finish(number)
+        return sizes, watched
+
+    def _accumulate(self, batch: Any, number: tf.Tensor) -> tf.Tensor:
+        strategy = self._session.strategy
+
+        def add(batch: Features, index: tf.Tensor) -> tf.Tensor:
+            logs, gradients = self._pass(batch, number, index)
+            for buffer, gradient in zip(self.buffers, gradients, strict=True):
+                if gradient is not None:
+                    buffer.assign_add(tf.convert_to_tensor(gradient))
+            return logs
+
+        def one_pass(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return index + 1, total + strategy.experimental_local_results(strategy.run(add, (batch, index)))[0]
+
+        # The loop is outside `strategy.run`, since batch norm cannot be synchronised inside a replica's own loop.
+        shapes = (tf.TensorShape([]), tf.TensorShape([None]))
+        start = (tf.constant(0), tf.zeros([1]))
+        _, total = tf.while_loop(lambda index, _: index < self._passes, one_pass, start, shapes, parallel_iterations=1)
+        return total / self._passes
+
+    def _apply_accumulated(self, number: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        sums = [tf.identity(buffer) if used else None for buffer, used in zip(self.buffers, self.reached, strict=True)]
+        for buffer in self.buffers:
+            buffer.assign(tf.zeros(buffer.shape, buffer.dtype))
+        return self._apply(sums, number, rate)
+
+
+def _size(gradient: Any) -> tf.Tensor:
+    if gradient is None:
+        return tf.zeros([])
+    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+    return tf.cast(tf.nn.l2_loss(values), tf.float32)
+
+
+def _buffer(like: Any) -> tf.Variable:
+    """Returns a variable of zeros, with a separate copy on each replica."""
+    return tf.Variable(
+        tf.zeros(like.shape, like.dtype),
+        trainable=False,
+        synchronization=tf.VariableSynchronization.ON_READ,
+        aggregation=tf.VariableAggregation.SUM,
+    )
+
+
+def _checked(returned: Any, title: str) -> tuple[tf.Tensor, Features]:
+    if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)):
+        raise UsageError(f"{title} must return the loss and a dict of logs, as in `return loss, {{}}`.")
+    loss, logs = returned
+    if "total_loss" in logs:
+        raise UsageError(f"{title} cannot log 'total_loss': the loop logs the loss under that name.")
+    for name, value in {"the loss": loss, **logs}.items():
+        if (shape := tf.convert_to_tensor(value).shape).rank:
+            raise UsageError(f"{title}: {name} has shape {shape}. Return its mean over the batch.")
+    return tf.cast(loss, tf.float64 if loss.dtype == tf.float64 else tf.float32), logs
