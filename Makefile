@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CODE := run.py expkit experiments gin_configs tests benchmarks tools
+CODE := run.py expkit experiments gin_configs examples tests benchmarks tools
 
 .PHONY: quickstart test test-quick lint reference
 

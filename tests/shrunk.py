@@ -83,6 +83,13 @@ def cifar10_and_fog(folder):
     return [f"DATA_DIR={str(folder / 'named')!r}", "dataset.cifar10_c.corruptions=['fog']", *offline]
 
 
+def table(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [f"{place * 1.5},{'ab'[place % 2]},{'yes' if place % 3 else 'no'}" for place in range(20)]
+    (folder / "rows.csv").write_text("\n".join(["size,kind,sold", *rows]))
+    return [f"TABLE={str(folder / 'rows.csv')!r}", "TARGET='sold'"]
+
+
 def adapting(task):
     """A ResNet's second derivatives take many seconds to trace."""
     return [f"task.{task}.encoder=@model.mlp", "model.mlp.widths=[16]", f"task.{task}.adapt_pairs=1"]
@@ -120,6 +127,7 @@ SHRUNK = {
     "simclr_finetune.gin": Shrunk([], simclr_run),
     "simclr_linear_eval.gin": Shrunk([], simclr_run),
     "simclr_imagenet.gin": Shrunk([*RESNET, "task.simclr.image_size=32"], tfds("imagenet2012", "validation", None)),
+    "table.gin": Shrunk([], table),
 }
 
 

@@ -22,7 +22,11 @@ class EarlyStopping(Watching):
     """
 
     def __init__(
-        self, metric: str, direction: Direction | None = None, patience: PositiveInt = 10, min_delta: NonNegativeFloat = 0.0
+        self,
+        metric: str,
+        direction: Direction | None = None,
+        patience: PositiveInt = 10,
+        min_delta: NonNegativeFloat = 0.0,
     ) -> None:
         super().__init__(metric, direction, min_delta)
         self.patience = patience

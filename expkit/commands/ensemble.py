@@ -40,9 +40,7 @@ def predict(request: Request, ledger: Ledger, trials: dict[str, Trial]) -> Resul
             raise UsageError(f"The trial {name} was trained with other settings ({changes[0]}). Train it first.")
     settings = scores.settings(swept)
     if len(settings) > 1 and not ledger.record.metric:
-        raise UsageError(
-            "This sweep has several settings. Train it with sweep.metric to rank them."
-        )
+        raise UsageError("This sweep has several settings. Train it with sweep.metric to rank them.")
     names = scores.best(ledger.folder, ledger.record, settings.values()) if len(settings) > 1 else list(swept)
     if not names:
         raise UsageError(f"No setting has a finite {ledger.record.metric}, so none is the best.")

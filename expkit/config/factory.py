@@ -75,6 +75,13 @@ class Factory:
         return repr(Reference(self.scope, self.component.selector, self.evaluate))
 
     @property
+    def __signature__(self) -> inspect.Signature:
+        """Has `inspect.signature` show the parameters that the config leaves to the caller."""
+        bound = {name for name, argument in self.arguments.items() if argument.binding}
+        signature = self.component.signature
+        return signature.replace(parameters=[p for name, p in signature.parameters.items() if name not in bound])
+
+    @property
     def name(self) -> str:
         return scoped(self.scope, self.component.selector)
 

@@ -17,6 +17,8 @@ from expkit.data.records.examples import example_records
 from expkit.data.records.source import RecordSource, Shard
 from expkit.data.source import DataInfo, Features, Source
 from expkit.data.subset import subset
+from expkit.data.tables.table import table
+from expkit.data.tf_data.source import from_tf_data
 from expkit.data.tfds.source import tfds
 
 __all__ = [
@@ -36,12 +38,14 @@ __all__ = [
     "digits",
     "evaluation_batches",
     "example_records",
+    "from_tf_data",
     "hdf5",
     "image_folder",
     "npz",
     "reading",
     "require",
     "subset",
+    "table",
     "tfds",
     "training_batches",
 ]

@@ -48,7 +48,14 @@ def training_batches(
 
 
 def evaluation_batches(
-    source: Source, *, seed: int, batch_size: int, context: tf.distribute.InputContext, prepare: Prepare, examples: int, always_prepare: bool = False
+    source: Source,
+    *,
+    seed: int,
+    batch_size: int,
+    context: tf.distribute.InputContext,
+    prepare: Prepare,
+    examples: int,
+    always_prepare: bool = False,
 ) -> tf.data.Dataset:
     """Returns the first `examples` examples in a fixed order, padded to full global batches with copies of the last."""
     _require_examples(source)
@@ -113,7 +120,11 @@ def _load(
         examples = numbered.map(load_and_prepare, num_parallel_calls=machine.cores(), deterministic=True)
         batches = examples.batch(per_replica, drop_remainder=True)
     _require_fixed_shapes(batches.element_spec)
-    return untuned(batches if source.only_copies and not always_prepare else _ahead(batches, _STEPS_AHEAD * own_rows // per_replica))
+    return untuned(
+        batches
+        if source.only_copies and not always_prepare
+        else _ahead(batches, _STEPS_AHEAD * own_rows // per_replica)
+    )
 
 
 def _ahead(batches: tf.data.Dataset, count: int) -> tf.data.Dataset:

@@ -69,8 +69,8 @@ class Source(abc.ABC):
     `shuffled` and `ordered`.
 
     Reading has two stages: a source first orders references to its examples, and then loads them. A reference is a
-    scalar tensor that is cheap to skip, such as an index or an undecoded record. Every worker computes the same order
-    and loads only the examples of its own replicas.
+    scalar tensor that is cheap to skip, such as an index or an undecoded record, or a dict of tensors. Every
+    worker computes the same order and loads only the examples of its own replicas.
 
     Attributes:
         info: The description of the split. A subclass must set it.
@@ -144,6 +144,13 @@ class Source(abc.ABC):
         label = self.info.features.get("label")
         has_classes = label is not None and label.shape.rank == 0 and label.dtype.is_integer
         return self.labels().tolist() if has_classes else None
+
+    def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
+        """Returns `info.facts` for a subset or a fold, from its places in the order of `ordered`.
+
+        Override it if the facts hold statistics, which must not include held-out examples.
+        """
+        return self.info.facts
 
     def checksum(self) -> str:
         """Returns a hash of all of the data, or '' if there is none. The default is `info.fingerprint`.

@@ -82,17 +82,20 @@ class Selection(IndexedSource):
         kept, start = [], 0
         with tf.device("CPU:0"):
             for references in untuned(whole.ordered(len(mask), _SCANNED_AT_ONCE)):
-                kept.append(tf.gather(references, np.flatnonzero(mask[start : start + len(references)])))
-                start += len(references)
-            self._references = tf.concat(kept, axis=0)
+                stop = start + len(tf.nest.flatten(references)[0])
+                kept.append(_gather(references, np.flatnonzero(mask[start:stop])))
+                start = stop
+            self._references = tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *kept)
         fingerprint = hashlib.sha256(whole.info.fingerprint.encode() + mask.tobytes()).hexdigest()[:16]
-        self.info = dataclasses.replace(whole.info, examples=int(mask.sum()), fingerprint=fingerprint)
+        self.info = dataclasses.replace(
+            whole.info, examples=len(self.rows), fingerprint=fingerprint, facts=whole.facts_for(self.rows)
+        )
 
     def load(self, reference: tf.Tensor) -> Features:
-        return self._whole.load(tf.gather(self._references, reference))
+        return self._whole.load(_gather(self._references, reference))
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        return self._whole.load_batches(references.map(lambda rows: tf.gather(self._references, rows)), batch_size)
+        return self._whole.load_batches(references.map(lambda rows: _gather(self._references, rows)), batch_size)
 
     @property
     def only_copies(self) -> bool:
@@ -113,8 +116,15 @@ class Selection(IndexedSource):
     def _selected(self, column: Sequence[Any] | None) -> list[Any] | None:
         return None if column is None else [column[row] for row in self.rows.tolist()]
 
+    def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
+        return self._whole.facts_for(self.rows[rows])
+
     def checksum(self) -> str:
         return self._whole.checksum()
 
     def find_damage(self) -> str | None:
         return self._whole.find_damage()
+
+
+def _gather(references: Any, rows: Any) -> Any:
+    return tf.nest.map_structure(lambda part: tf.gather(part, rows), references)

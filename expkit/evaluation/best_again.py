@@ -11,7 +11,7 @@ from expkit import actions
 from expkit.actions import KeepBest
 from expkit.evaluation.evaluator import Evaluator
 from expkit.experiment import MAIN_SET
-from expkit.runs import directions, atomic, best, checkpoints, history, origin, set_aside
+from expkit.runs import atomic, best, checkpoints, directions, history, origin, set_aside
 from expkit.runs.best import Best
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record

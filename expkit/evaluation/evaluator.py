@@ -14,9 +14,9 @@ from expkit import data
 from expkit.errors import UsageError
 from expkit.evaluation.metrics import Mean, Metric
 from expkit.randomness import Purpose, Random, fold
+from expkit.runs.directions import Direction
 from expkit.runtime import console, device_memory, replica
 from expkit.runtime.tracing import graph, hook, user_code
-from expkit.runs.directions import Direction
 from expkit.session.building import expect
 from expkit.session.session import Session
 from expkit.task import Task
@@ -125,10 +125,14 @@ class Evaluator:
         with data.reading(source), device_memory.explained(work, "Lower Experiment.eval_batch_size."):
             yield
 
-    def _results(self, name: str, source: data.Source, examples: int, reference: str | None = None) -> Iterator[Results]:
+    def _results(
+        self, name: str, source: data.Source, examples: int, reference: str | None = None
+    ) -> Iterator[Results]:
         session = self._session
         if (id(source), examples) not in self._datasets:
-            self._datasets[id(source), examples] = session.distribute(functools.partial(self._batches, source, examples))
+            self._datasets[id(source), examples] = session.distribute(
+                functools.partial(self._batches, source, examples)
+            )
         with console.progress(f"Evaluating {name}", 0, examples, shown=not session.experiment.eager) as show:
             for index, batch in enumerate(self._datasets[id(source), examples]):
                 session.workers.check_signals()

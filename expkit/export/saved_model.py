@@ -15,6 +15,7 @@ import tensorflow as tf
 from expkit.data import DataInfo
 from expkit.errors import RunError
 from expkit.runs import atomic
+from expkit.runtime import internals
 from expkit.runtime.tracing import graph, user_code
 from expkit.task import Task
 
@@ -56,6 +57,8 @@ class Exporter:
 
         self._module: Any = tf.Module()
         self._module.weights = [variable.value for variable in model.variables]
+        if tables := [layer.lookup_table for layer in internals.all_layers(model) if hasattr(layer, "lookup_table")]:
+            self._module.lookup_tables = tables
         self._module.class_names = tf.Variable(list(data.class_names), dtype=tf.string, trainable=False)
         task.extend_export(self._module, model)
         self._module.serve = graph(serve)

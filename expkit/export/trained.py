@@ -138,6 +138,10 @@ def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[
 def _conform(name: str, values: np.ndarray, wanted: tf.TensorSpec) -> tf.Tensor:
     if not wanted.shape.is_compatible_with(values.shape):
         raise UsageError(f"'{name}' must have shape {wanted.shape}, batch axis first, and has {values.shape}.")
+    if wanted.dtype == tf.string:
+        if not all(isinstance(cell, str | bytes) for cell in values.flat):
+            raise UsageError(f"'{name}' must be text. Give '' for a missing value.")
+        return tf.constant(values.astype(object), tf.string)
     dtype = wanted.dtype.as_numpy_dtype
     if wanted.dtype.is_integer and (values.dtype.kind == "f" or not np.array_equal(values, values.astype(dtype))):
         raise UsageError(f"'{name}' must be raw {wanted.dtype.name} values, such as pixels from 0 to 255, not scaled.")

@@ -5,8 +5,32 @@ process.
 """
 
 from expkit import _moved
-from expkit.models import densenet, inception, multi_date, plain, preactivation, resnet, single_date, small, unet
+from expkit.models import (
+    densenet,
+    inception,
+    multi_date,
+    plain,
+    preactivation,
+    resnet,
+    single_date,
+    small,
+    teacher,
+    unet,
+)
+from expkit.models.tables import table_inputs
 
-__all__ = ["densenet", "inception", "multi_date", "plain", "preactivation", "resnet", "single_date", "small", "unet"]
+__all__ = [
+    "densenet",
+    "inception",
+    "multi_date",
+    "plain",
+    "preactivation",
+    "resnet",
+    "single_date",
+    "small",
+    "table_inputs",
+    "teacher",
+    "unet",
+]
 
 _moved.keep_old_names(__name__)

@@ -16,7 +16,9 @@ def is_score(metric: str) -> bool:
 
 def goals(runs: Sequence[Run], metrics: Iterable[str]) -> tuple[dict[str, Goal], list[str]]:
     """Returns the goals by metric, the most important first, and the metrics about which the runs disagree."""
-    declared = sorted((goal for run in runs for goal in run.goals if goal.direction), key=lambda goal: goal.source == "keep_best")
+    declared = sorted(
+        (goal for run in runs for goal in run.goals if goal.direction), key=lambda goal: goal.source == "keep_best"
+    )
     found: dict[str, Goal] = {}
     disputed = {goal.metric for goal in declared if found.setdefault(goal.metric, goal).direction != goal.direction}
     stated = {name: direction for run in runs for name, direction in run.directions.items()}

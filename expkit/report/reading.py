@@ -178,7 +178,10 @@ def _take_rows(run: Run, rows: Rows) -> None:
     for step in sorted(rows):
         for metric in rows[step]:
             steps[metric].append(step)
-    goals = [goal._replace(direction=goal.direction or directions.of(goal.metric, run.directions) or "") for goal in run.goals]
+    goals = [
+        goal._replace(direction=goal.direction or directions.of(goal.metric, run.directions) or "")
+        for goal in run.goals
+    ]
     run.goals = [goal.completed(steps) for goal in goals if goal.direction]
     watched = {goal.metric for goal in run.goals}
     for metric, own in steps.items():

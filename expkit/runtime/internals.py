@@ -41,6 +41,16 @@ def preserve_global_state() -> None:
     process_state.on_exit(set_op_determinism, config.is_op_determinism_enabled())
 
 
+@contextlib.contextmanager
+def global_seed(seed: int) -> Iterator[None]:
+    """Seeds Python, NumPy, TensorFlow and Keras within the block. Their generators go on afterwards as they were."""
+    with process_state.restored():
+        process_state.preserve_generators()
+        preserve_global_state()
+        keras.utils.set_random_seed(seed)
+        yield
+
+
 def set_op_determinism(enabled: bool) -> None:
     """The public API can only turn it on."""
     if enabled:

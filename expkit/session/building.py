@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import keras
+import tensorflow as tf
 
 from expkit.data import DataInfo
 from expkit.errors import UsageError
@@ -12,6 +13,7 @@ from expkit.experiment import Experiment
 from expkit.optimizers.groups import Groups
 from expkit.runtime import batch_norm, patches, process_state
 from expkit.runtime.internals import fresh_names
+from expkit.session import adapted
 from expkit.session.build_facts import Memory, recalling
 from expkit.task import Task
 
@@ -28,6 +30,8 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
             f"{type(task).__name__}.build must return a keras.Model that is built: make it from keras.Input, "
             "or call it once on an example."
         )
+    with recalling(memory):
+        adapted.pin(model)
     Groups(experiment.variable_groups, model).freeze()
     patches.apply_to_layers(model, experiment.patches)
     _configure_batch_norm(experiment, model)
@@ -47,7 +51,8 @@ def expect(factory: Any, kind: Callable[..., T], *arguments: Any) -> T:
     """Calls a factory from the config, and checks that it returns an instance of the class `kind`."""
     made = factory(*arguments)
     if not isinstance(made, cast(type, kind)):
-        raise UsageError(f"{factory!r} must return a {kind.__name__}, but it returned a {type(made).__name__}.")
+        hint = " Bind it to dataset.from_tf_data.function." if isinstance(made, tf.data.Dataset) else ""
+        raise UsageError(f"{factory!r} must return a {kind.__name__}, but it returned a {type(made).__name__}.{hint}")
     return cast(T, made)
 
 

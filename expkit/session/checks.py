@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from expkit.data.pipeline import has_one_shape
 from expkit.errors import UsageError, suggest
 from expkit.experiment import MAIN_SET, TRAINING_SET
-from expkit.data.pipeline import has_one_shape
 from expkit.runs import directions
 from expkit.runtime import internals, replica
 from expkit.session import graph_checks

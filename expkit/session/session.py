@@ -72,7 +72,9 @@ class Session:
         self.workers = Workers(self.strategy)
         self.replicas: int = self.strategy.num_replicas_in_sync
         if self.experiment.eager and (self.replicas > 1 or self.experiment.xla is True):
-            raise UsageError("Experiment.eager needs Experiment.strategy = @strategy.one_device, and no Experiment.xla.")
+            raise UsageError(
+                "Experiment.eager needs Experiment.strategy = @strategy.one_device, and no Experiment.xla."
+            )
         self.devices: list[str] = list(self.strategy.extended.worker_devices)
         self.precision = precision.resolve(self.experiment.precision, self.devices)
         scale = self.replicas if self.experiment.scale_rate_with_replicas else 1
@@ -281,8 +283,8 @@ class Session:
 def _require_apart(name: str, data: DataInfo, other_title: str, other: DataInfo) -> None:
     if data.class_names and other.class_names not in ((), data.class_names):
         raise UsageError(
-            f"Experiment.eval_data: the classes of '{name}' ({_abridge(data.class_names)}) are not those of {other_title} "
-            f"({_abridge(other.class_names)})."
+            f"Experiment.eval_data: the classes of '{name}' ({_abridge(data.class_names)}) are not those of "
+            f"{other_title} ({_abridge(other.class_names)})."
         )
     if data.may_overlap(other):
         raise UsageError(

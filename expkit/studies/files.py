@@ -164,9 +164,7 @@ class _Reader:
             if own.pruning:
                 raise UsageError(f"{need.origin}: sweep.pruning compares single runs, so its stage can have no parent.")
             if need.takes_best and not parent.metric:
-                raise UsageError(
-                    f"{need.origin}: study.after_best needs sweep.metric in the stage {need.stage}."
-                )
+                raise UsageError(f"{need.origin}: study.after_best needs sweep.metric in the stage {need.stage}.")
             if own.folds and parent.folds and (own.folds, own.fold_seed) != (parent.folds, parent.fold_seed):
                 raise UsageError(
                     f"{need.origin}: {need.stage} has other folds than this stage, so it would have trained on "

@@ -74,7 +74,11 @@ def _judge_update(session: Session, step: UpdateStep, specs: dict[str, tf.Tensor
     # A loss that calls only submodels leaves nothing to compile on its own.
     if context.model_crosses or (context.loss_crosses and not context.calls_model):
         is_batch_norm = any(getattr(layer, "synchronized", False) for layer in internals.all_layers(session.model))
-        reason = _SYNCHRONIZED if is_batch_norm else f"the {'model' if context.calls_model else 'loss'} communicates between replicas"
+        reason = (
+            _SYNCHRONIZED
+            if is_batch_norm
+            else f"the {'model' if context.calls_model else 'loss'} communicates between replicas"
+        )
         return Verdict(Extent.NOTHING, reason, needs_all_reduce=True)
     extent = Extent.STEP if step.is_alone else Extent.MODEL if context.loss_crosses else Extent.GRADIENTS
     names = re.findall(r' scatter\(.*op_name="(.*?)"', program)

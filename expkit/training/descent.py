@@ -46,7 +46,9 @@ class Descent:
         found: dict[int, keras.Variable] = {}
         for part in self._parts:
             if not isinstance(part, keras.Layer | keras.Variable):
-                raise UsageError(f"The update '{self.declared.name}' must train Keras layers or variables, not {part!r}.")
+                raise UsageError(
+                    f"The update '{self.declared.name}' must train Keras layers or variables, not {part!r}."
+                )
             variables = part.trainable_variables if isinstance(part, keras.Layer) else [part]
             found |= {id(variable): variable for variable in variables if variable.trainable}
         if strangers := found.keys() - set(map(id, model.variables)):

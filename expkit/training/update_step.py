@@ -128,7 +128,9 @@ class UpdateStep:
         self.reached = [gradient is not None for gradient in gradients]
         if not any(self.reached):
             task = type(self._session.task).__name__
-            raise UsageError(f"The loss of {task} depends on no trainable variable of its {f'update {name!r}' if name else 'model'}.")
+            raise UsageError(
+                f"The loss of {task} depends on no trainable variable of its {f'update {name!r}' if name else 'model'}."
+            )
         self.names = [self.loss_name, *(f"train/{log}" for log in logs)]
         return tf.stack([tf.cast(value, tf.float32) for value in (loss, *logs.values())]), gradients
 

@@ -1,14 +1,21 @@
-"""The assignment of images to classes and splits, as read from either folders or a table."""
+"""The assignment of examples to classes and splits: images in folders or in a table, or a table's own rows."""
 
 import collections
 import dataclasses
 import hashlib
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 from expkit.data.images.listing import composed
+from expkit.data.splits import is_cross_validated
+from expkit.errors import UsageError, suggest
+from expkit.parameters import Range
 
+HeldOut = Annotated[float, Range(at_least=0, below=1)]
+_DEFAULT_VALIDATION = 0.2
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
@@ -18,7 +25,7 @@ SPLIT_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Files:
-    """The images of one split, as parallel lists. `labels` and `groups` are None if the split has none."""
+    """The examples of one split, as parallel lists. `labels` and `groups` are None if the split has none."""
 
     paths: list[str]
     labels: list[str] | None = None
@@ -37,6 +44,66 @@ class Catalog:
 
     root: Path
     splits: dict[str, Files]
+
+    def class_names(self, given: Sequence[str] | None, component: str) -> list[str]:
+        """Checks the `given` class names, or else returns the sorted classes of all splits."""
+        present = {split: set(files.labels) for split, files in self.splits.items() if files.labels}
+        found = sorted(set().union(*present.values()))
+        if given:
+            names = [composed(name) for name in given]
+            if not found:
+                raise UsageError(f"class_names is set, but {self.root} has no labels.")
+            if len(set(names)) < len(names):
+                raise UsageError(f"{component}.class_names has a name twice.")
+            if unknown := sorted(set(found) - set(names)):
+                raise UsageError(
+                    f"{self.root} has the class {unknown[0]!r}, which class_names lacks.{suggest(unknown[0], names)}"
+                )
+            return names
+        spellings: dict[str, str] = {}
+        for name in found:
+            # Spreadsheets and pandas turn some of a column's 1s into 1.0.
+            if (other := spellings.setdefault(re.sub(r"^(\d+)[.,]0+$", r"\1", name.casefold().strip()), name)) != name:
+                raise UsageError(
+                    f"{self.root} has the classes {other!r} and {name!r}. Spell one class in one way, or list both in "
+                    f"{component}.class_names if they do differ."
+                )
+        for split, classes in present.items():
+            if "train" in present and classes.isdisjoint(present["train"]):
+                raise UsageError(
+                    f"The split {split!r} of {self.root} shares no class with 'train': it has {min(classes)!r}. Name "
+                    "the classes alike. Images without labels belong directly in the split's folder."
+                )
+        # Numeric class names are sorted by value, so that '10' does not come before '2'.
+        return sorted(found, key=int) if all(name.isdecimal() for name in found) else found
+
+    def divided(self, validation: float | None, test: float, seed: int, component: str) -> tuple[dict[str, Files], str]:
+        """Holds out the validation and test fractions, and returns all splits and their `DataInfo.division`."""
+        stored = self.splits
+        if validation is None:
+            labelled = [name for name, files in stored.items() if files.labels]
+            needs_one = labelled == ["train"] and "validation" not in stored and not is_cross_validated()
+            validation = _DEFAULT_VALIDATION if needs_one else 0.0
+        for name, fraction in (("validation", validation), ("test", test)):
+            if fraction and (name in stored or "train" not in stored):
+                raise UsageError(
+                    f"{name}_fraction has no effect, since {self.root} has the splits {', '.join(stored)}."
+                )
+        if validation + test >= 1:
+            raise UsageError(f"validation_fraction {validation} and test_fraction {test} leave nothing to train on.")
+        if seed and not (validation or test):
+            raise UsageError(f"split_seed has no effect, since no fraction of {self.root} is held out.")
+        if "train" not in stored:
+            return stored, ""
+        pool = stored["train"]
+        splits = stored | (divide(pool, validation, test, seed) if validation or test else {})
+        for name, fraction in (("validation", validation), ("test", test)):
+            if fraction and name not in splits:
+                raise UsageError(
+                    f"{self.root} has too few {'groups' if pool.groups else 'examples'} in each class to hold any out. "
+                    f"Add some, or set {component}.{name}_fraction = 0."
+                )
+        return splits, f"{_digest(pool)}/{_digest(splits['train'])}"
 
 
 def divide(files: Files, validation: float, test: float, seed: int) -> dict[str, Files]:
@@ -84,3 +151,7 @@ def _labelled_units(files: Files) -> dict[str, str]:
     counts = collections.Counter(zip(files.groups, labels, strict=True))
     # The most common label sorts last and is kept.
     return dict(sorted(counts, key=lambda pair: (counts[pair], pair[1])))
+
+
+def _digest(files: Files) -> str:
+    return hashlib.sha256(composed("\0".join(files.paths)).encode(errors="surrogateescape")).hexdigest()[:16]

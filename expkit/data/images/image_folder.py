@@ -1,27 +1,22 @@
 """The user's own images, in folders or listed in a table."""
 
-import hashlib
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 from expkit.data.images import tables
-from expkit.data.images.catalog import Catalog, Files, divide
+from expkit.data.images.catalog import Catalog, Files, HeldOut
 from expkit.data.images.folders import read_folders
 from expkit.data.images.image_files import ImageFiles, readable
-from expkit.data.images.listing import composed
 from expkit.data.source import Source
-from expkit.data.splits import is_cross_validated
-from expkit.errors import UsageError, suggest
-from expkit.parameters import NonNegativeFloat, NonNegativeInt, Operating, PositiveInt, Range
+from expkit.data.tables.text import SUFFIXES
+from expkit.errors import UsageError
+from expkit.parameters import NonNegativeFloat, NonNegativeInt, Operating, PositiveInt
 from expkit.registry import register
 
 log = logging.getLogger(__name__)
 
-_HeldOut = Annotated[float, Range(at_least=0, below=1)]
-_DEFAULT_VALIDATION = 0.2
 LABEL_TABLES = ("labels.csv", "labels.tsv")
 
 
@@ -33,8 +28,8 @@ def image_folder(
     channels: Literal[1, 3] = 3,
     labels: bool = True,
     class_names: Sequence[str] | None = None,
-    validation_fraction: _HeldOut | None = None,
-    test_fraction: _HeldOut = 0.0,
+    validation_fraction: HeldOut | None = None,
+    test_fraction: HeldOut = 0.0,
     split_seed: NonNegativeInt = 0,
     skip_unreadable: bool = False,
     path_column: str | None = None,
@@ -77,12 +72,12 @@ def image_folder(
     if not labels and (class_names or label_column):
         raise UsageError("dataset.image_folder: class_names and label_column have no effect while labels is False.")
     catalog = _read(Path(path).expanduser(), columns, image_root, labels, skip_unreadable)
-    names = _class_names(catalog, class_names)
+    names = catalog.class_names(class_names, "dataset.image_folder")
     shape = (size, size) if isinstance(size, int) else size and (size[0], size[1])
     if split == "all":
         splits, division = {"all": _joined(catalog)}, ""
     else:
-        splits, division = _divided(catalog, validation_fraction, test_fraction, split_seed)
+        splits, division = catalog.divided(validation_fraction, test_fraction, split_seed, "dataset.image_folder")
 
     def source(name: str) -> Source:
         files = readable(catalog.root, splits[name], name, channels, shape) if skip_unreadable else splits[name]
@@ -110,41 +105,9 @@ def _read(path: Path, columns: tables.Columns, image_root: Path | None, labels: 
         if columns != tables.Columns() or image_root:
             raise UsageError(f"Columns and image_root apply to a table, but {path} is a folder without labels.csv.")
         return read_folders(path, labels)
-    if found[0].suffix.lower() not in tables.SUFFIXES:
+    if found[0].suffix.lower() not in SUFFIXES:
         raise UsageError(f"{path} is neither a folder nor a CSV or TSV table. Save a spreadsheet as 'CSV UTF-8'.")
     return tables.read_table(found[0], columns, image_root and Path(image_root), labels, require_files=not skip)
-
-
-def _class_names(catalog: Catalog, given: Sequence[str] | None) -> list[str]:
-    present = {split: set(files.labels) for split, files in catalog.splits.items() if files.labels}
-    found = sorted(set().union(*present.values()))
-    if given:
-        names = [composed(name) for name in given]
-        if not found:
-            raise UsageError(f"class_names is set, but {catalog.root} has no labels.")
-        if len(set(names)) < len(names):
-            raise UsageError("dataset.image_folder.class_names has a name twice.")
-        if unknown := sorted(set(found) - set(names)):
-            raise UsageError(
-                f"{catalog.root} has the class {unknown[0]!r}, which class_names lacks.{suggest(unknown[0], names)}"
-            )
-        return names
-    spellings: dict[str, str] = {}
-    for name in found:
-        # Spreadsheets and pandas turn some of a column's 1s into 1.0.
-        if (other := spellings.setdefault(re.sub(r"^(\d+)[.,]0+$", r"\1", name.casefold().strip()), name)) != name:
-            raise UsageError(
-                f"{catalog.root} has the classes {other!r} and {name!r}. Spell one class in one way, or list both in "
-                "dataset.image_folder.class_names if they do differ."
-            )
-    for split, classes in present.items():
-        if "train" in present and classes.isdisjoint(present["train"]):
-            raise UsageError(
-                f"The split {split!r} of {catalog.root} shares no class with 'train': it has {min(classes)!r}. Name "
-                "the classes alike, or put images without labels directly in the split's folder."
-            )
-    # Numeric class names are sorted by value, so that '10' does not come before '2'.
-    return sorted(found, key=int) if all(name.isdecimal() for name in found) else found
 
 
 def _joined(catalog: Catalog) -> Files:
@@ -154,37 +117,6 @@ def _joined(catalog: Catalog) -> Files:
     if 0 < len(labels) < len(paths):
         raise UsageError(f"Only some splits of {catalog.root} have labels, so split = 'all' needs labels = False.")
     return Files(paths, labels or None)
-
-
-def _divided(catalog: Catalog, validation: float | None, test: float, seed: int) -> tuple[dict[str, Files], str]:
-    """Holds out the validation and test fractions, and returns all splits and their `DataInfo.division`."""
-    stored = catalog.splits
-    if validation is None:
-        labelled = [name for name, files in stored.items() if files.labels]
-        needs_one = labelled == ["train"] and "validation" not in stored and not is_cross_validated()
-        validation = _DEFAULT_VALIDATION if needs_one else 0.0
-    for name, fraction in (("validation", validation), ("test", test)):
-        if fraction and (name in stored or "train" not in stored):
-            raise UsageError(f"{name}_fraction has no effect, since {catalog.root} has the splits {', '.join(stored)}.")
-    if validation + test >= 1:
-        raise UsageError(f"validation_fraction {validation} and test_fraction {test} leave nothing to train on.")
-    if seed and not (validation or test):
-        raise UsageError(f"split_seed has no effect, since no fraction of {catalog.root} is held out.")
-    if "train" not in stored:
-        return stored, ""
-    pool = stored["train"]
-    splits = stored | (divide(pool, validation, test, seed) if validation or test else {})
-    for name, fraction in (("validation", validation), ("test", test)):
-        if fraction and name not in splits:
-            raise UsageError(
-                f"{catalog.root} has too few {'groups' if pool.groups else 'images'} in each class to hold any out. "
-                f"Add some, or set dataset.image_folder.{name}_fraction = 0."
-            )
-    return splits, f"{_digest(pool)}/{_digest(splits['train'])}"
-
-
-def _digest(files: Files) -> str:
-    return hashlib.sha256(composed("\0".join(files.paths)).encode(errors="surrogateescape")).hexdigest()[:16]
 
 
 def _scorable(path: Path, splits: dict[str, Files]) -> list[str]:

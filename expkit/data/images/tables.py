@@ -1,27 +1,20 @@
-"""Reads CSV and TSV tables of image paths, including the dialects and encodings that spreadsheets write."""
+"""Reads CSV and TSV tables of image paths."""
 
 import collections
-import csv
 import dataclasses
 import functools
-import io
 import logging
 import os
 import posixpath
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import chardet
-import clevercsv
-
 from expkit.data.images.catalog import SPLIT_NAMES, Catalog, Files
 from expkit.data.images.listing import composed
+from expkit.data.tables.text import SPREADSHEET_ERROR, plain, read_cells
 from expkit.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)
-
-SUFFIXES = (".csv", ".tsv", ".txt")
 
 _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "imagefile", "imagename", "image"),
@@ -29,10 +22,6 @@ _HEADINGS = {
     "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid", "slide", "slideid"),
     "split": ("split",),
 }
-# Detection is limited to these encodings, because a few accented labels are not enough to choose among all code pages.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-_SAMPLED_CHARACTERS = 2**15
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +46,9 @@ class Table:
 
     def __init__(self, file: Path, path_column: str | None = None, root: Path | None = None) -> None:
         self.file, self.root = file, (root or file.parent).absolute()
-        rows = _rows(file)
-        wanted = {_plain(path_column)} if path_column else set(_HEADINGS["path"])
-        top = next((at for at, (_, cells) in enumerate(rows) if wanted & set(map(_plain, cells))), None)
+        rows = read_cells(file).rows
+        wanted = {plain(path_column)} if path_column else set(_HEADINGS["path"])
+        top = next((at for at, (_, cells) in enumerate(rows) if wanted & set(map(plain, cells))), None)
         if top is None:
             found = f"starts with {', '.join(rows[0][1])}" if rows else "is empty"
             raise UsageError(f"{file} needs a header with a column named {path_column or 'path'!r}, and {found}.")
@@ -82,8 +71,8 @@ class Table:
         """Returns the cells under `heading`, by default a common heading for `role`, or None if there is no column."""
         if heading == "":
             return None
-        wanted = [_plain(heading)] if heading else _HEADINGS[role]
-        places = [place for place, name in enumerate(self._header) if _plain(name) in wanted]
+        wanted = [plain(heading)] if heading else _HEADINGS[role]
+        places = [place for place, name in enumerate(self._header) if plain(name) in wanted]
         if len(places) > 1:
             names = " and ".join(repr(self._header[place]) for place in places)
             raise UsageError(f"{self.file} has the columns {names}. Rename one, or choose with {role}_column.")
@@ -95,7 +84,7 @@ class Table:
         self.used[role] = self._header[place]
         values = [composed(cells[place]) if place < len(cells) else "" for _, cells in self._rows]
         for row, value in enumerate(values):
-            if not (value or blanks) or _SPREADSHEET_ERROR.fullmatch(value):
+            if not (value or blanks) or SPREADSHEET_ERROR.fullmatch(value):
                 raise UsageError(f"{self.where(row)} has {value or 'nothing'} under {self._header[place]!r}.")
         return values
 
@@ -143,31 +132,6 @@ def read_table(file: Path, columns: Columns, root: Path | None, labels: bool, re
         rows[splits[row]].append(row)
     everything = Files(table.paths, names, groups)
     return Catalog(table.root, {split: _files(table, everything, chosen) for split, chosen in rows.items()})
-
-
-def _rows(file: Path) -> list[tuple[int, list[str]]]:
-    """Returns the line number and trimmed cells of each row that is not blank."""
-    try:
-        data = file.read_bytes()
-        text = data.decode(
-            chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-        )
-        dialect = clevercsv.Detector().detect(text[:_SAMPLED_CHARACTERS], delimiters=[",", ";", "\t", "|"])
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-    except (UnicodeError, clevercsv.Error) as error:
-        raise UsageError(f"{file} is not a table in plain text ({error}). Save it as 'CSV UTF-8'.") from None
-    delimiter = (dialect and dialect.delimiter) or ","
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise UsageError(f"{file}, line {reader.line_num} has a stray or unclosed quote: {error}.") from None
-    return [(line, cells) for line, cells in rows if any(cells)]
-
-
-def _plain(heading: str) -> str:
-    return re.sub(r"[\s_.-]", "", composed(heading).casefold())
 
 
 def _splits(table: Table, cells: Sequence[str] | None) -> list[str]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from expkit.errors import UsageError, suggest
@@ -45,6 +46,14 @@ def is_image(feature: Any) -> bool:
 
 def is_label(feature: Any) -> bool:
     return isinstance(feature, tfds.features.ClassLabel) and bool(feature.num_classes)
+
+
+def tensor_spec(feature: Any, title: str) -> tf.TensorSpec:
+    """Describes a feature as expkit passes it on: one dense tensor, with float32 in place of float64."""
+    spec = feature.get_tensor_spec()
+    if not isinstance(spec, tf.TensorSpec):
+        raise UsageError(f"{title} is not one dense tensor. List the features to read in dataset.tfds.features.")
+    return tf.TensorSpec(spec.shape, tf.float32 if spec.dtype == tf.float64 else spec.dtype)
 
 
 def decoder(features: dict[str, Any]) -> Any:

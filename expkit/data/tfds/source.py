@@ -1,10 +1,10 @@
-"""Image data sets from TensorFlow Datasets."""
+"""Data sets from TensorFlow Datasets."""
 
 import hashlib
 import itertools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,9 @@ def tfds(
     image_key: str | None = None,
     label_key: str | None = None,
     labels: bool = True,
+    features: Sequence[str] | None = None,
 ) -> Source:
-    """An image data set from TensorFlow Datasets, or from a builder of your own.
+    """A data set from TensorFlow Datasets, or from a builder of your own.
 
     Args:
         name: A TFDS name, such as 'cifar10', 'imagenette/160px' or 'mnist:3.0.1'.
@@ -47,6 +48,8 @@ def tfds(
         image_key: The feature to read as `image`, if the data set has several images.
         label_key: The feature to read as `label`, if the data set has several labels.
         labels: Whether to read the labels.
+        features: The tensor or text features to read besides the label, each under its own name with '_' for '/'. None
+            means the image; without one, the data set's supervised inputs, or else all features.
     """
     if label_key and not labels:
         raise UsageError(f"label_key = {label_key!r} has no effect while labels is False.")
@@ -54,13 +57,27 @@ def tfds(
     from expkit.data.tfds import builders
 
     info = builders.prepared_builder(name, data_dir, download).info
-    features = builders.flat_features(info.features)
-    image_key = _choose(info, features, builders.is_image, "image", image_key)
-    if image_key is None:
-        raise UsageError(f"{name!r} has no image. Its features are {', '.join(features)}.")
-    label_key = _choose(info, features, builders.is_label, "label", label_key) if labels else None
-    wanted = {key: features[key] for key in (image_key, label_key) if key is not None}
-    source = _Split(f"{name} {split!r}", _shards(info, split), wanted, builders.decoder(wanted), image_key, label_key)
+    known = builders.flat_features(info.features)
+    if features is None or image_key:
+        image_key = _choose(info, known, builders.is_image, "image", image_key)
+    title, shards = f"{name} {split!r}", _shards(info, split)
+    if features is None and image_key:
+        label_key = _choose(info, known, builders.is_label, "label", label_key) if labels else None
+        if (dtype := known[image_key].tf_dtype) != tf.uint8:
+            raise UsageError(
+                f"{image_key!r} of {title} is {dtype.name}; only 8-bit images can be read as `image`. For a task that "
+                "takes any tensor, name it in dataset.tfds.features."
+            )
+        names = {image_key: "image"}
+    else:
+        label_key = _target(info, known, label_key, builders.is_label) if labels else None
+        names = _inputs(info, known, features, label_key) | ({image_key: "image"} if image_key else {})
+    has_classes = bool(label_key and builders.is_label(known[label_key]))
+    if label_key and not has_classes:
+        names[label_key], label_key = "label", None
+    wanted = {key: known[key] for key in (*names, label_key) if key is not None}
+    specs = {names[key]: builders.tensor_spec(wanted[key], f"{key!r} of {title}") for key in names}
+    source = _Split(title, shards, wanted, builders.decoder(wanted), names, specs, label_key)
     return CachedSource(source) if cache else source
 
 
@@ -69,6 +86,10 @@ class _Split(RecordSource):
 
     TFDS stores a missing label as -1. If all labels are missing, the split has no `label` feature. A mixture of
     labelled and unlabelled examples is an error.
+
+    Args:
+        names: The name of each feature that is read as it is, by its key in a record.
+        label_key: The key of the class label, if there is one.
     """
 
     def __init__(
@@ -77,19 +98,16 @@ class _Split(RecordSource):
         shards: list[Shard],
         features: dict[str, Any],
         decode: Callable[[tf.Tensor], Features],
-        image_key: str,
+        names: dict[str, str],
+        specs: dict[str, tf.TensorSpec],
         label_key: str | None,
     ) -> None:
         self.shards = shards
-        self._decode, self._image_key, self._label_key = decode, image_key, label_key
+        self._decode, self._names, self._label_key = decode, names, label_key
         self._mixed = (
             f"{title} has examples with a label and examples without one (-1 in {label_key!r}). "
             "Choose a split that is labelled throughout, or set labels = False."
         )
-        image = features[image_key]
-        if image.tf_dtype != tf.uint8:
-            raise UsageError(f"{image_key!r} of {title} is {image.tf_dtype.name}; only 8-bit images can be read.")
-        specs = {"image": tf.TensorSpec(image.shape, tf.uint8)}
         class_names: tuple[str, ...] = ()
         sample = _sample(shards)
         if label_key is not None:
@@ -101,12 +119,13 @@ class _Split(RecordSource):
                 class_names = tuple(features[label_key].names)
             else:
                 log.warning("%s has no labels (they are -1), so it is read as unlabelled data.", title)
-        fingerprint = _fingerprint(shards, sample, (image_key, label_key, class_names))
+        meaning = next(iter(names)) if list(names.values()) == ["image"] else names
+        fingerprint = _fingerprint(shards, sample, (meaning, label_key, class_names))
         self.info = DataInfo(sum(shard.examples for shard in shards), specs, class_names, fingerprint)
 
     def decode(self, record: tf.Tensor) -> Features:
         decoded = self._decode(record)
-        example = {"image": decoded[self._image_key]}
+        example = {name: tf.cast(decoded[key], self.info.features[name].dtype) for key, name in self._names.items()}
         if self._label_key is not None:
             label, labelled = decoded[self._label_key], "label" in self.info.features
             require(tf.equal(label >= 0, labelled), self._mixed)
@@ -131,6 +150,38 @@ def _choose(info: Any, features: dict[str, Any], fits: Callable[[Any], bool], ro
     if len(candidates) > 1:
         raise UsageError(f"{info.name!r} has several {role}s. Set {role}_key to one of {choices}.")
     return candidates[0] if candidates else None
+
+
+def _supervised_keys(info: Any, side: int) -> list[str]:
+    """Returns the features that the data set declares as inputs (side 0) or as targets (side 1)."""
+    return tf.nest.flatten(info.supervised_keys[side]) if info.supervised_keys else []
+
+
+def _target(info: Any, features: dict[str, Any], key: str | None, is_label: Callable[[Any], bool]) -> str | None:
+    """Returns the feature to read as `label`, which may be any tensor, or None."""
+    if key:
+        return _choose(info, features, lambda _: True, "label", key)
+    declared = _supervised_keys(info, 1)
+    if len(declared) == 1 and declared[0] in features:
+        return declared[0]
+    return _choose(info, features, is_label, "label", None)
+
+
+def _inputs(info: Any, features: dict[str, Any], keys: Sequence[str] | None, label_key: str | None) -> dict[str, str]:
+    """Returns the name of each feature to read, by its key. The key of a dict of features stands for all of them."""
+    chosen = []
+    for key in keys or _supervised_keys(info, 0) or features:
+        found = [own for own in features if f"{own}/".startswith(f"{key}/")]
+        if not found:
+            raise UsageError(
+                f"dataset.tfds.features: {info.name!r} has no feature {key!r}; it has {', '.join(features)}."
+                f"{suggest(key, features)}"
+            )
+        chosen += [own for own in found if own != label_key and (keys or own != "label")]
+    names = {key: re.sub(r"\W", "_", key) for key in chosen}
+    if len({*names.values()}) < len(names) or (label_key and "label" in names.values()):
+        raise UsageError(f"dataset.tfds.features: some of {', '.join(names)} and the label would get the same name.")
+    return names
 
 
 def _shards(info: Any, split: str) -> list[Shard]:

@@ -1,7 +1,8 @@
-"""What a model can be asked to predict on: image files, or raw arrays."""
+"""What a model can be asked to predict on: image files, raw arrays, or the rows of a table."""
 
 import collections
 import concurrent.futures
+import logging
 import zipfile
 import zlib
 from pathlib import Path
@@ -11,8 +12,13 @@ import tensorflow as tf
 
 from expkit.data.images import decoding, tables
 from expkit.data.images.listing import list_images
+from expkit.data.tables import sheet, text
+from expkit.data.tables.columns import Column, read_values
+from expkit.data.tables.numbers import Numbers
 from expkit.errors import UsageError
 from expkit.export.trained import Trained
+
+log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
@@ -99,7 +105,32 @@ class ArrayInputs:
             raise UsageError(f"Cannot read arrays from {self._file}: {error}") from None
 
 
-def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs:
+class TableInputs:
+    """The rows of a table that has the input columns of the run's `dataset.table`. Other columns are ignored."""
+
+    paths = None
+
+    def __init__(self, trained: Trained, file: Path) -> None:
+        self._trained, facts = trained, trained.data.facts["table"]
+        described = [column for column in facts["columns"] if column["name"] in trained.inputs]
+        wanted = [Column(column["heading"], column["name"], column["kind"]) for column in described]
+        table = sheet.read_sheet(file, wanted[0].heading)
+        numeric = [column.heading for column in wanted if column.kind == "number"]
+        self._arrays = read_values(table, wanted, Numbers(table, numeric, facts["missing"], facts["decimal"]))
+        self.count = len(table.lines)
+        for column in (column for column in described if column["kind"] == "category"):
+            known = set(column["vocabulary"])
+            if unknown := [cell for cell in table.cells(column["heading"]) if cell not in known]:
+                log.warning(
+                    "%d row(s) of %s have a value under %r that the model does not know, such as %r.",
+                    *(len(unknown), file, column["heading"], unknown[0]),
+                )
+
+    def predict(self, rows: range) -> Arrays:
+        return _predict(self._trained, {name: array[rows.start : rows.stop] for name, array in self._arrays.items()})
+
+
+def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs | TableInputs:
     """Returns the examples at `path`. Their `paths` are relative to a folder, or as a table spells them."""
     if path.is_dir():
         _image_input(trained)  # First, so that a model that takes no images says so.
@@ -107,7 +138,9 @@ def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs:
         return ImageInputs(trained, listing.root, listing.images, listing.images)
     if path.suffix.lower() in (".npz", ".npy"):
         return ArrayInputs(trained, path)
-    if path.suffix.lower() in tables.SUFFIXES:
+    if "table" in trained.data.facts:
+        return TableInputs(trained, path)
+    if path.suffix.lower() in text.SUFFIXES:
         table = tables.Table(path)
         table.require_files()
         return ImageInputs(trained, table.root, table.paths, table.written)

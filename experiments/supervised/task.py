@@ -1,0 +1,150 @@
+"""What `model.compile` and `model.fit` do, as a task."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import expkit
+from expkit.data.source import Features
+from expkit.experiments.supervised import wiring
+from expkit.experiments.supervised.output import MeanLoss, Output
+from expkit.parameters import Evaluation, ModelFactory
+
+_Choice = str | Callable[..., Any]
+
+
+@expkit.register("task", "supervised")
+class Supervised(expkit.Task):
+    """Trains any Keras model with Keras losses and metrics.
+
+    A setting for several outputs is a dict by the output's name, a list in their order, or one value for all.
+
+    Args:
+        model: Returns the model. If its first parameter is named `data`, it receives the `DataInfo` of the training
+            set, and if it is named `input_shape`, the shape of one example's input.
+        loss: A Keras name such as 'mse', a reference such as `@keras.losses.Huber`, or a function of
+            `(y_true, y_pred)`. An output without a loss is only exported.
+        metrics: A list for every output, or a dict of lists. Each item is given like a loss. They are computed on the
+            evaluation sets, without sample weights.
+        loss_weights: Multiplies an output's loss.
+        inputs: The features that the model takes: a name, a list of names, or a dict from the model's keys to names.
+            None matches the model's inputs by name, or else by position.
+        targets: The feature that an output predicts. None means `label`, and for several outputs `label_<output>` or
+            `label_<position>`.
+    """
+
+    def __init__(
+        self,
+        model: ModelFactory,
+        loss: _Choice | Sequence[_Choice | None] | Mapping[str, _Choice],
+        metrics: Evaluation[Sequence[_Choice] | Mapping[str, Sequence[_Choice] | _Choice]] = (),
+        loss_weights: float | Sequence[float] | Mapping[str, float] = 1.0,
+        inputs: str | Sequence[str] | Mapping[str, str] | None = None,
+        targets: str | Sequence[str] | Mapping[str, str] | None = None,
+    ) -> None:
+        self._make_model, self._losses, self._metrics, self._loss_weights = model, loss, metrics, loss_weights
+        self._chosen_inputs, self._targets = inputs, targets
+
+    def build(self, data: expkit.DataInfo) -> keras.Model:
+        model, self._inputs = wiring.make_model(self._make_model, data, self._chosen_inputs)
+        batch = {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in data.features.items()}
+
+        # Only a trace shows the outputs of every kind of model, and whether they are masked.
+        def examine(batch: Features) -> None:
+            values = self._call(model, batch, training=False)
+            with tf.init_scope():
+                self._outputs = self._make_outputs(list(values), data)
+            for output in self._outputs:
+                output.examine(batch, values[output.name])
+
+        tf.function(examine).get_concrete_function(batch)
+        for output in self._outputs:
+            output.choose_metrics()
+        self.loss_spans_batch = any(output.loss.spans_batch for output in self._outputs)
+        has_features = hasattr(model, "inputs") and any(layer.name == "features" for layer in model.layers)
+        self._encoder = (
+            keras.Model(
+                model.input if isinstance(self._inputs, dict) else model.inputs,
+                model.get_layer("features").output,
+                name="encoder",
+            )
+            if has_features
+            else None
+        )
+        return model
+
+    def loss(self, model: keras.Model, batch: Features, step: expkit.Step) -> tuple[tf.Tensor, Features]:
+        values = self._call(model, batch, training=True)
+        losses = {output: output.mean_loss(batch, values[output.name]) for output in self._outputs}
+        logs = {f"{output.name}_loss": loss for output, loss in losses.items() if output.prefix}
+        return tf.add_n([output.weight * loss for output, loss in losses.items()]), logs
+
+    def evaluate(self, model: keras.Model, batch: Features, rng: expkit.Random) -> Features:
+        values = self._call(model, batch, training=False)
+        return {
+            key: own for output in self._outputs for key, own in output.evaluate(batch, values[output.name]).items()
+        }
+
+    def metrics(self) -> Sequence[expkit.Metric]:
+        return [MeanLoss(self._outputs), *(metric for output in self._outputs for metric in output.metrics())]
+
+    def embed(self, model: keras.Model, batch: Features) -> tf.Tensor:
+        """Returns the output of the layer `features`, or else the model's output of that name or its only one."""
+        values = self._call(self._encoder or model, batch, training=False)
+        if len(values) > 1 and "features" not in values:
+            raise expkit.UsageError("It is unclear which output represents an example. Name a layer 'features'.")
+        return values.get("features", next(iter(values.values())))
+
+    def serving_inputs(self, data: expkit.DataInfo) -> dict[str, tf.TensorSpec]:
+        specs = {name: data.features[name] for name in tf.nest.flatten(self._inputs)}
+        return {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in specs.items()}
+
+    def serve(self, model: keras.Model, inputs: Features) -> Features:
+        """Returns the model's outputs. A classifier with one loss also gives `probabilities` and `class_id`."""
+        values = self._call(model, inputs, training=False)
+        first, *more = self._outputs
+        probabilities = None if more else first.probabilities(tf.cast(values[first.name], tf.float32))
+        if probabilities is None:
+            return values
+        return {"probabilities": probabilities, "class_id": tf.argmax(probabilities, 1, tf.int32), **values}
+
+    def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        combined = super().ensemble(outputs)
+        if {"probabilities", "class_id"} <= combined.keys():
+            combined["class_id"] = combined["probabilities"].argmax(axis=1).astype(np.int32)
+        return combined
+
+    def _call(self, model: keras.Model, batch: Features, training: bool) -> Features:
+        inputs = tf.nest.map_structure(lambda name: batch[name], self._inputs)
+        return wiring.named_outputs(model, model(inputs, training=training))
+
+    def _make_outputs(self, names: list[str], data: expkit.DataInfo) -> list[Output]:
+        losses = {name: loss for name, loss in wiring.by_output(self._losses, names, "loss").items() if loss}
+        if not losses:
+            raise expkit.UsageError("task.supervised.loss must give at least one output a loss.")
+        weights = wiring.by_output(self._loss_weights, names, "loss_weights")
+        targets = wiring.by_output(self._targets, names, "targets")
+        wanted = self._metrics if isinstance(self._metrics, Mapping) else dict.fromkeys(losses, self._metrics)
+        metrics = wiring.by_output(wanted, list(losses), "metrics")
+        outputs = []
+        for name, loss in losses.items():
+            suffixes = [f"_{name}", f"_{names.index(name)}", ""]
+            target = targets.get(name) or _feature(data, "label", suffixes if len(losses) == 1 else suffixes[:2])
+            if not target:
+                raise expkit.UsageError(
+                    f"The output {name!r} has no target among the features {', '.join(data.features)}. Set "
+                    "task.supervised.targets."
+                )
+            wiring.require_feature(data, target, "targets")
+            prefix = f"{name}/" if len(losses) > 1 else ""
+            weight = _feature(data, "sample_weight", suffixes)
+            own = tf.nest.flatten(metrics.get(name, ()))
+            outputs.append(Output(name, prefix, target, weight, loss, weights.get(name, 1.0), own))
+        return outputs
+
+
+def _feature(data: expkit.DataInfo, stem: str, suffixes: Sequence[str]) -> str | None:
+    return next((stem + suffix for suffix in suffixes if stem + suffix in data.features), None)

@@ -1,0 +1,1 @@
+"""Tables in CSV, TSV and Parquet files: their cells, the kinds of their columns, and `dataset.table`."""

@@ -1,0 +1,86 @@
+"""Reads the columns of a table that are not inputs: the target, the groups and the splits."""
+
+import collections
+import logging
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from expkit.data.images.catalog import SPLIT_NAMES, Files
+from expkit.data.tables.columns import require_one_spelling
+from expkit.data.tables.numbers import is_missing, is_number
+from expkit.data.tables.sheet import Sheet
+from expkit.data.tables.text import SPREADSHEET_ERROR
+from expkit.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_FEW_CLASSES = 20
+
+
+def filled(sheet: Sheet, heading: str, allowed: Collection[str] = (), missing: Collection[str] = ()) -> list[str]:
+    """Returns the cells of a column in which none may be missing. Values in `allowed` never count as missing."""
+    cells = sheet.cells(heading)
+    for cell in dict.fromkeys(cells):
+        if cell not in allowed and (is_missing(cell, missing) or SPREADSHEET_ERROR.fullmatch(cell)):
+            hint = " If it is a class, list the classes in dataset.table.class_names." if cell else ""
+            found = repr(cell) if cell else "nothing"
+            raise UsageError(
+                f"{sheet.where(cells.index(cell))} has {found} under {heading!r}. Fill it in or delete the row.{hint}"
+            )
+    return cells
+
+
+def target_kind(sheet: Sheet, target: str) -> Literal["classes", "regression"]:
+    values = collections.Counter(cell for cell in sheet.cells(target) if not is_missing(cell))
+    numeric = sum(count for cell, count in values.items() if is_number(cell))
+    if sheet.require(target) in sheet.strings or 2 * numeric <= values.total() or len(values) <= 2:
+        return "classes"
+    if len(values) <= _FEW_CLASSES and all(value.removesuffix(".0").lstrip("-").isdecimal() for value in values):
+        raise UsageError(
+            f"The target {target!r} of {sheet.file} has {len(values)} whole numbers, which may be classes or amounts. "
+            "Set dataset.table.kind to 'classes' or 'regression'."
+        )
+    return "regression"
+
+
+def rows_of(sheet: Sheet, labels: list[str], group: str | None, prefix: str) -> Files:
+    """Names each row by its place below the header, from 1, which no way of saving the file changes."""
+    if group:
+        require_one_spelling(sheet, group)
+    groups = filled(sheet, group, allowed=set(sheet.cells(group)) - {""}) if group else None
+    return Files([f"{prefix}{row + 1}" for row in range(len(labels))], labels, groups)
+
+
+def by_split(sheet: Sheet, files: Files, heading: str | None) -> dict[str, Files]:
+    if not heading:
+        return {"train": files}
+    rows = collections.defaultdict(list)
+    for row, cell in enumerate(sheet.cells(heading)):
+        if cell.lower() not in SPLIT_NAMES:
+            raise UsageError(
+                f"{sheet.where(row)} has the split {cell!r}. Write train, validation or test, or set "
+                "dataset.table.split_column = '' if the column means something else."
+            )
+        rows[SPLIT_NAMES[cell.lower()]].append(row)
+    return {split: files.select(chosen) for split, chosen in rows.items()}
+
+
+def refuse_shared_groups(splits: dict[str, Files]) -> None:
+    homes: dict[str, str] = {}
+    for split, files in splits.items():
+        for group in files.groups or ():
+            if homes.setdefault(group, split) != split:
+                raise UsageError(
+                    f"dataset.table.group_column: the group {group!r} is in the splits {homes[group]!r} and {split!r}. "
+                    "Scores would be inflated: keep each group in one split."
+                )
+
+
+def warn_if_identifier(sheet: Sheet, heading: str, is_numeric: bool, rows: Sequence[int]) -> None:
+    """A column that names or numbers the rows lets a model learn them by heart, or read a sorted target from them."""
+    cells = sheet.cells(heading)
+    if len(rows) < _FEW_CLASSES or len({cells[row] for row in rows}) < len(rows):
+        return
+    words = heading.lower().replace("_", " ").replace(":", " ").split()
+    if not is_numeric or {"id", "index", "unnamed"} & set(words) or heading.endswith(("Id", "ID")):
+        log.warning("%r in %s seems to identify the rows. If so, name it in dataset.table.ignore.", heading, sheet.file)

@@ -1,0 +1,80 @@
+"""One split of a table, held in memory as raw values."""
+
+import functools
+import hashlib
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from expkit.data.images.catalog import Files
+from expkit.data.indexed import IndexedSource
+from expkit.data.source import DataInfo, Features
+from expkit.data.tables import columns
+from expkit.data.tables.columns import Column
+
+
+class TableRows(IndexedSource):
+    """Has a scalar feature for each column, and `label`: a class index, or a float32 number.
+
+    `info.facts['table']` has `target` and `columns`, with their statistics and vocabularies over these rows.
+
+    Args:
+        files: The name and group of each row.
+        reading: The settings that `--mode=predict` needs to read another file in the same way.
+    """
+
+    def __init__(
+        self,
+        arrays: dict[str, np.ndarray],
+        inputs: Sequence[Column],
+        files: Files,
+        class_names: Sequence[str],
+        division: str,
+        vocabulary_size: int,
+        reading: dict[str, Any],
+    ) -> None:
+        self._arrays, self._columns, self._files = arrays, inputs, files
+        self._vocabulary_size, self._reading = vocabulary_size, reading
+        digest = hashlib.sha256(repr((tuple(class_names), [(c.name, c.kind) for c in inputs])).encode())
+        for array in arrays.values():
+            digest.update(b"\0".join(array) if array.dtype == object else array.tobytes())
+        self.info = DataInfo(
+            examples=len(files.paths),
+            features={name: tf.TensorSpec([], tf.as_dtype(array.dtype)) for name, array in arrays.items()},
+            class_names=tuple(class_names),
+            fingerprint=digest.hexdigest()[:16],
+            division=division,
+            facts=self.facts_for(np.arange(len(files.paths))),
+        )
+
+    def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
+        described = [columns.describe(c, self._arrays[c.name][rows], self._vocabulary_size) for c in self._columns]
+        target = self._arrays["label"][rows]
+        moments = columns.moments(target) if target.dtype.kind == "f" else {}
+        return {"table": {"columns": described, "target": moments, **self._reading}}
+
+    def load(self, reference: tf.Tensor) -> Features:
+        return {name: tf.gather(values, reference) for name, values in self._tensors.items()}
+
+    def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        return references.map(self.load)
+
+    @property
+    def only_copies(self) -> bool:
+        return True
+
+    def labels(self) -> np.ndarray:
+        return self._arrays["label"]
+
+    def example_names(self) -> Sequence[str]:
+        return self._files.paths
+
+    def example_groups(self) -> Sequence[Hashable] | None:
+        return self._files.groups
+
+    @functools.cached_property
+    def _tensors(self) -> Features:
+        with tf.init_scope(), tf.device("CPU:0"):
+            return {name: tf.constant(array, self.info.features[name].dtype) for name, array in self._arrays.items()}

@@ -1,0 +1,164 @@
+"""`dataset.from_tf_data`: a function that returns a `tf.data.Dataset`."""
+
+import logging
+import random
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from expkit.data.source import DataInfo, Features, Source
+from expkit.data.subset import Selection
+from expkit.data.tf_data import elements, survey
+from expkit.errors import UsageError
+from expkit.parameters import PositiveInt
+from expkit.registry import register
+from expkit.runtime import internals
+
+log = logging.getLogger(__name__)
+
+_WORTH_MENTIONING = 100_000
+
+
+@register("dataset")
+def from_tf_data(
+    function: Callable[..., Any],
+    examples: PositiveInt | None = None,
+    class_names: Sequence[str] = (),
+    batched: bool | None = None,
+    cache: bool = False,
+) -> Source:
+    """A `tf.data` pipeline of your own, with the elements that `model.fit` takes.
+
+    Args:
+        function: Returns the `tf.data.Dataset`. It is called several times, and must build a new pipeline each time.
+        examples: The number of examples in an epoch, which an endless pipeline needs. None counts them in a pass that
+            also fingerprints them. With a number, only the first 512 are fingerprinted.
+        class_names: The class names in index order. The default is the dataset's attribute `class_names`, if any.
+        batched: Whether the elements are batches, which are then regrouped to `Experiment.batch_size`. None infers it
+            from their shapes.
+        cache: Whether to keep one pass in memory, random augmentation included. Each epoch is then a full permutation,
+            and a resume reads nothing again.
+    """
+    pipeline = _Pipeline(function, examples, class_names, batched)
+    return Selection(pipeline, np.ones(pipeline.info.examples, bool)) if cache else pipeline
+
+
+class _Pipeline(Source):
+    """Its references are the examples themselves, in the pipeline's own order.
+
+    The pipeline is built anew for every use and always under one seed, so that its shuffles and random ops start from
+    the same state in every process.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], examples: int | None, class_names: Sequence[str], batched: bool | None
+    ) -> None:
+        self._function, self._class_names, self._batched = function, tuple(class_names), batched
+        self._title = getattr(function, "__name__", repr(function))
+        # The run has seeded Python's generator. Its state is left alone, so that all splits get the same seed and a
+        # random division into splits agrees between them.
+        generator = random.Random()
+        generator.setstate(random.getstate())
+        self._seed = generator.getrandbits(31)
+
+        own = self._build(self._seed)
+        size = int(own.cardinality())
+        if size == tf.data.INFINITE_CARDINALITY and not examples:
+            raise UsageError(f"{self._title} never ends. Set dataset.from_tf_data.examples, or leave out its repeat().")
+        if size >= 0 and examples not in (None, size):
+            raise UsageError(f"dataset.from_tf_data.examples is {examples}, but {self._title} has {size}.")
+        first, second = self._read(own, survey.SAMPLE, 1), self._read(own, survey.SAMPLE, 2)
+        if not first.hashes.size:
+            raise UsageError(f"{self._title} gives no examples.")
+        self._repeats = first.starts_like(second)
+        self._is_deterministic = first.starts_like(self._read(self._build(self._seed), survey.SAMPLE, 3))
+        if not self._is_deterministic:
+            log.warning(
+                "%s is not deterministic: built twice with one seed, it gave different examples. The run cannot be "
+                "repeated or resumed exactly, and a change to the data goes unnoticed. Draw random numbers with "
+                "TensorFlow ops, or from a seeded generator that is made inside the function.",
+                self._title,
+            )
+        if not examples:
+            log.info("Reading %s once, to count and fingerprint its examples.", self._title)
+        # Under one seed for all runs, so that those of a sweep over seeds agree that their data is the same.
+        whole = self._read(self._build(0), examples and survey.SAMPLE, 1)
+        if not examples and size < 0:
+            size = len((whole if whole.starts_like(first) else self._read(own, None, 1)).hashes)
+        fingerprint = whole.fingerprint if self._is_deterministic else ""
+        self.info = DataInfo(examples or size, dict(own.element_spec), self._class_names, fingerprint)
+
+    def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
+        if self._repeats and not start:
+            log.info("%s gives its examples in one order. Shuffle in it, or set cache = True.", self._title)
+        if self._repeats and start > 3 * self.info.examples and (length := self._period()):
+            start %= length
+        if not self._is_deterministic and start:
+            log.warning("%s is not deterministic, so it starts again from its beginning.", self._title)
+            start = 0
+        if start > _WORTH_MENTIONING:
+            log.info("Reading past the first %s examples of %s, to resume exactly.", f"{start:,}", self._title)
+        return self._packed(self._build(self._seed).repeat().skip(start)).batch(batch_size, drop_remainder=True)
+
+    def ordered(self, examples: int, batch_size: int) -> tf.data.Dataset:
+        first = self._build(self._seed).take(examples).apply(tf.data.experimental.assert_cardinality(examples))
+        batches = self._packed(first).batch(batch_size)
+        # Every evaluation must see the same examples, also after a resume.
+        return batches if self._repeats and self._is_deterministic else batches.cache()
+
+    def load(self, reference: Any) -> Features:
+        return {
+            name: reference[name]
+            if spec.shape.is_fully_defined()
+            else tf.ensure_shape(tf.io.parse_tensor(reference[name], spec.dtype), spec.shape)
+            for name, spec in self.info.features.items()
+        }
+
+    def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        specs = self.info.features
+        return references.map(
+            lambda batch: {name: tf.ensure_shape(batch[name], [batch_size, *specs[name].shape]) for name in specs}
+        )
+
+    def labels(self) -> np.ndarray:
+        self._require_one_order()
+        return super().labels()
+
+    def example_groups(self) -> Sequence[Hashable] | None:
+        self._require_one_order()
+        return super().example_groups()
+
+    def _require_one_order(self) -> None:
+        if not self._is_deterministic:
+            raise UsageError(f"{self._title} is not deterministic, so its examples cannot be selected by their place.")
+
+    def _build(self, seed: int) -> tf.data.Dataset:
+        with tf.init_scope(), tf.device("CPU:0"), internals.global_seed(seed):
+            made = self._function()
+            if not isinstance(made, tf.data.Dataset):
+                raise UsageError(f"{self._title} must return a tf.data.Dataset, not a {type(made).__name__}.")
+            self._class_names = self._class_names or tuple(map(str, getattr(made, "class_names", None) or ()))
+            if elements.is_batched(made.element_spec, self._title, self._batched):
+                made = made.unbatch()
+            has_classes = bool(self._class_names)
+            return made.map(lambda *parts: elements.as_features(parts[0] if len(parts) == 1 else parts, has_classes))
+
+    def _packed(self, examples: tf.data.Dataset) -> tf.data.Dataset:
+        """Serialises features whose shape varies, so that references can be batched."""
+        varying = {name for name, spec in self.info.features.items() if not spec.shape.is_fully_defined()}
+        if not varying:
+            return examples
+        return examples.map(lambda one: {**one, **{name: tf.io.serialize_tensor(one[name]) for name in varying}})
+
+    def _read(self, examples: tf.data.Dataset, limit: int | None, ambient_seed: int) -> survey.Pass:
+        return survey.read(examples, limit, ambient_seed, self._title)
+
+    def _period(self) -> int:
+        """Returns the length of a pass if two whole passes are equal, so that a resume may skip them; otherwise 0."""
+        length = self.info.examples
+        if len(self._read(self._build(self._seed), length + 1, 1).hashes) != length:
+            return 0
+        twice = self._read(self._build(self._seed).repeat(), 2 * length, 1).hashes
+        return length if np.array_equal(twice[:length], twice[length:]) else 0

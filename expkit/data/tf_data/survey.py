@@ -1,0 +1,47 @@
+"""Reads a pipeline to count its examples, and to learn whether it gives the same ones again."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from expkit.data.faults import cause
+from expkit.data.source import Features, untuned
+from expkit.errors import UsageError
+from expkit.runtime import internals
+
+SAMPLE = 512
+
+
+class Pass(NamedTuple):
+    """What one pass has given: a hash of each example, int64 [examples]."""
+
+    hashes: np.ndarray
+
+    def starts_like(self, other: "Pass") -> bool:
+        return np.array_equal(self.hashes[:SAMPLE], other.hashes[:SAMPLE])
+
+    @property
+    def fingerprint(self) -> str:
+        """Beyond the sample, whose order is known to repeat, it covers the examples and not their order."""
+        return hashlib.sha256(self.hashes[:SAMPLE].tobytes() + np.sort(self.hashes).tobytes()).hexdigest()[:16]
+
+
+def read(examples: tf.data.Dataset, limit: int | None, ambient_seed: int, title: str) -> Pass:
+    """Reads at most `limit` examples.
+
+    `ambient_seed` seeds the global generators meanwhile. Two passes with different ones expose a pipeline that draws
+    from those while it runs, which a resumed run could not repeat.
+    """
+    hashes = untuned(examples.take(limit or -1).map(_hash).batch(4096))
+    with internals.global_seed(ambient_seed):
+        try:
+            return Pass(np.concatenate([np.zeros(0, np.int64), *hashes.as_numpy_iterator()]))
+        except tf.errors.OpError as error:
+            raise UsageError(f"{title} fails while it is read: {cause(error)}") from None
+
+
+def _hash(example: Features) -> tf.Tensor:
+    parts = tf.concat([tf.fingerprint(tf.reshape(example[name], [1, -1])) for name in sorted(example)], axis=1)
+    return tf.bitcast(tf.fingerprint(parts)[0], tf.int64)

@@ -1,0 +1,77 @@
+"""The frozen model of another run, as a layer."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+import expkit
+from expkit.errors import UsageError
+from expkit.parameters import NonNegativeInt
+from expkit.registry import register
+from expkit.runtime.tracing import user_code
+
+log = logging.getLogger(__name__)
+
+
+@register("model", "teacher")
+class Teacher(keras.Layer):
+    """The frozen model of another run, for distillation or pseudo-labels.
+
+    Make it in `Task.build` from the `DataInfo`, and keep it in the model. Its weights are then in this run's
+    checkpoints, so the other run is needed only at the start. Called on a batch, it returns what the other run's export
+    returns, in inference mode and without gradients.
+
+    Args:
+        run_dir: The directory of the teacher's run.
+        checkpoint: The checkpoint to load: 'latest', 'best' or a step number.
+    """
+
+    def __init__(
+        self, data: Any, /, run_dir: Path, checkpoint: Literal["latest", "best"] | NonNegativeInt = "latest"
+    ) -> None:
+        super().__init__(autocast=False)
+        weights = []
+
+        def read() -> dict[str, Any]:
+            parent = _load(data, run_dir, checkpoint)
+            weights.extend(parent.model.get_weights())
+            return {
+                "blueprint": parent.blueprint,
+                "inputs": list(parent.inputs),
+                "run_id": parent.run_id,
+                "step": parent.step,
+            }
+
+        # The name tells several teachers apart, and is the same in every build.
+        facts = expkit.remembered(f"model.teacher/{self.name}", read)
+        task, self.model = expkit.rebuild(facts["blueprint"])
+        self._serve, self._input_names = user_code(task.serve), facts["inputs"]
+        if weights:  # Otherwise a checkpoint supplies them.
+            self.model.set_weights(weights)
+        self.trainable, self.built = False, True
+
+    def call(self, batch: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Takes the raw inputs of the teacher's export by name, and ignores other features."""
+        if missing := [name for name in self._input_names if name not in batch]:
+            raise UsageError(f"model.teacher takes {', '.join(missing)}, and the batch has {', '.join(batch)}.")
+        outputs = self._serve(self.model, {name: batch[name] for name in self._input_names})
+        return {name: tf.stop_gradient(values) for name, values in outputs.items()}
+
+
+def _load(data: Any, run_dir: Path, checkpoint: int | str) -> Any:
+    try:
+        parent = expkit.load(run_dir, checkpoint)
+    except UsageError as error:
+        raise UsageError(f"model.teacher.run_dir: {error}") from None
+    log.info("The teacher is step %d of %s.", parent.step, parent.run_dir)
+    if checkpoint == "latest" and not parent.run_is_complete:
+        log.warning("%s is unfinished. This run keeps to that step, even once the teacher has trained on.", run_dir)
+    if parent.data.may_overlap(data):
+        log.warning("%s divided the same examples in another way, so it may have seen some that are held out.", run_dir)
+    if data.class_names and parent.class_names and parent.class_names != data.class_names:
+        log.warning("%s has other classes, or has them in another order, so its logits do not match.", run_dir)
+    return parent
