@@ -45,7 +45,7 @@ class Moco(expkit.Task):
         return [expkit.Update("contrastive", self.loss, trains=model.query)]
 
     def loss(self, model, batch, step):
-        first, second = (self.views.view(batch["image"], step.random.fork(i), self.shape[:2]) for i in range(2))
+        first, second = (self.views.view(batch["image"], self.shape[:2], step.random.fork(i)) for i in range(2))
         queries = tf.math.l2_normalize(model.query(first, training=True), axis=1)
         keys = tf.stop_gradient(tf.math.l2_normalize(model.key(second, training=True), axis=1))
         queue = tf.math.l2_normalize(tf.convert_to_tensor(model.queue.value), axis=1)

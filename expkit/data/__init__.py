@@ -17,7 +17,7 @@ from expkit.data.records.examples import example_records
 from expkit.data.records.source import RecordSource, Shard
 from expkit.data.source import DataInfo, Features, Source
 from expkit.data.subset import subset
-from expkit.data.tables.table import table
+from expkit.data.tabular.table import table
 from expkit.data.tf_data.source import from_tf_data
 from expkit.data.tfds.source import tfds
 

@@ -47,7 +47,7 @@ class Evaluator:
         self._batch_size = self._share * session.replicas
         # TensorFlow counts the traces of a method over all instances, and would warn after a few runs in one process.
         step = functools.partial(Evaluator._global_step, self)
-        self._step = step if experiment.eager else graph(step)
+        self._step: Any = step if experiment.eager else graph(step)
         self._datasets: dict[tuple[int, int], Iterable[data.Features]] = {}
 
     def run(self, most_examples: int | None = None) -> Evaluation:

@@ -10,7 +10,7 @@ from expkit.data.images.catalog import Catalog, Files, HeldOut
 from expkit.data.images.folders import read_folders
 from expkit.data.images.image_files import ImageFiles, readable
 from expkit.data.source import Source
-from expkit.data.tables.text import SUFFIXES
+from expkit.data.tabular.text import SUFFIXES
 from expkit.errors import UsageError
 from expkit.parameters import NonNegativeFloat, NonNegativeInt, Operating, PositiveInt
 from expkit.registry import register

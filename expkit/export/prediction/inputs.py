@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from expkit.data.images import decoding, tables
 from expkit.data.images.listing import list_images
-from expkit.data.tables import sheet, text
-from expkit.data.tables.columns import Column, read_values
-from expkit.data.tables.numbers import Numbers
+from expkit.data.tabular import sheet, text
+from expkit.data.tabular.columns import Column, read_values
+from expkit.data.tabular.numbers import Numbers
 from expkit.errors import UsageError
 from expkit.export.trained import Trained
 

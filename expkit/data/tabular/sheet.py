@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from expkit.data.images.listing import composed
-from expkit.data.tables import text
+from expkit.data.tabular import text
 from expkit.errors import UsageError, suggest
 
 PARQUET_SUFFIXES = (".parquet", ".pq")

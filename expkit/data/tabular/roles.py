@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 from expkit.data.images.catalog import SPLIT_NAMES, Files
-from expkit.data.tables.columns import require_one_spelling
-from expkit.data.tables.numbers import is_missing, is_number
-from expkit.data.tables.sheet import Sheet
-from expkit.data.tables.text import SPREADSHEET_ERROR
+from expkit.data.tabular.columns import require_one_spelling
+from expkit.data.tabular.numbers import is_missing, is_number
+from expkit.data.tabular.sheet import Sheet
+from expkit.data.tabular.text import SPREADSHEET_ERROR
 from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)

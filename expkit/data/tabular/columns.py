@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from expkit.data.tables.numbers import Numbers, is_missing, is_number
-from expkit.data.tables.sheet import Sheet
+from expkit.data.tabular.numbers import Numbers, is_missing, is_number
+from expkit.data.tabular.sheet import Sheet
 from expkit.errors import UsageError
 
 Kind = Literal["number", "category", "text"]

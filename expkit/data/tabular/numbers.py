@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from expkit.data.tables.sheet import Sheet
+from expkit.data.tabular.sheet import Sheet
 from expkit.errors import UsageError
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "."})

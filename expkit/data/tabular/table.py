@@ -9,11 +9,11 @@ import numpy as np
 
 from expkit.data.images.catalog import Catalog, Files, HeldOut
 from expkit.data.source import Source
-from expkit.data.tables import columns, roles
-from expkit.data.tables.columns import Column, Kind
-from expkit.data.tables.numbers import Numbers
-from expkit.data.tables.sheet import Sheet, read_sheet
-from expkit.data.tables.source import TableRows
+from expkit.data.tabular import columns, roles
+from expkit.data.tabular.columns import Column, Kind
+from expkit.data.tabular.numbers import Numbers
+from expkit.data.tabular.sheet import Sheet, read_sheet
+from expkit.data.tabular.source import TableRows
 from expkit.errors import UsageError
 from expkit.parameters import NonNegativeInt, PositiveInt
 from expkit.registry import register

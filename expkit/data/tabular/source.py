@@ -11,8 +11,8 @@ import tensorflow as tf
 from expkit.data.images.catalog import Files
 from expkit.data.indexed import IndexedSource
 from expkit.data.source import DataInfo, Features
-from expkit.data.tables import columns
-from expkit.data.tables.columns import Column
+from expkit.data.tabular import columns
+from expkit.data.tabular.columns import Column
 
 
 class TableRows(IndexedSource):
