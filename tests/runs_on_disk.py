@@ -5,9 +5,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 import tensorflow as tf
 
+import expkit
+
 TOY = Path(__file__).with_name("toy.gin")
+TWO_REPLICAS = ["Experiment.strategy = @strategy.mirrored", "strategy.mirrored.cpu_replicas = 2"]
 
 
 def toy(*bindings, mode="train", run_dir="run"):
@@ -51,3 +55,20 @@ def bits(run, step=None):
 def assert_same_run(run, reference):
     assert bits(run) == bits(reference)
     assert Path(run, "metrics.jsonl").read_text() == Path(reference, "metrics.jsonl").read_text()
+
+
+def assert_resumes_exactly(bindings, files=(), step=7):
+    """Trains in the working directory without a stop as `whole`, and with a crash after `step` as `resumed`."""
+    bindings = ["import tests.toy", *bindings, "Experiment.log_every = 1", "Experiment.checkpoint_every = 5"]
+    expkit.run(files, bindings, "train", "whole")
+    with pytest.raises(expkit.RunError, match="power"):
+        expkit.run(
+            files, [*bindings, "Experiment.actions = [@action.crash]", f"crash.step = {step}"], "train", "resumed"
+        )
+    assert 0 < steps("resumed")[-1] < steps("whole")[-1]
+    expkit.run(files, bindings, "train", "resumed")
+    assert_same_run("resumed", "whole")
+
+
+def weights(run):
+    return expkit.load(run).model.get_weights()

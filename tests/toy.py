@@ -83,3 +83,15 @@ class Gate(expkit.Action):
     def __call__(self, results, control):
         while int(Path("gate").read_text()) <= control.step and not signals.received():
             time.sleep(0.005)
+
+
+@expkit.register("action", "crash", operating=True)
+class Crash(expkit.Action):
+    """Fails at the first log after `step`."""
+
+    def __init__(self, step: int = 7):
+        self.step = step
+
+    def __call__(self, results, control):
+        if control.step > self.step:
+            raise expkit.RunError("The power is off.")

@@ -16,12 +16,12 @@ Names that were importable in version 0.1.2 also keep working, under their old p
 
 SECTIONS = {
     "Running": "run load Trained rebuild ExpkitError UsageError RunError Preempted",
-    "Tasks": "register Task Step remembered Budget",
+    "Tasks": "register Task Step Update remembered Budget",
     "Random numbers": "Random",
-    "Metrics": "Metric evaluation.scores.Score evaluation.scores.Scored losses.Loss losses.Terms losses.batch_mean "
+    "Metrics": "Metric Mean evaluation.scores.Score evaluation.scores.Scored losses.Loss losses.Terms losses.batch_mean "
     "losses.sparse_cross_entropy",
     "Data": """DataInfo Source data.ArraySource data.IndexedSource data.RecordSource data.Shard data.CachedSource
-        data.require data.images.decode""",
+        data.require data.images.decode data.from_tf_data data.table models.table_inputs""",
     "Images": """vision.ImageTask augment.views.Views augment.views.SimclrViews augment.supervised.CropAndFlip
         vision.classifier.cross_entropy vision.classifier.accuracies vision.classifier.predictions
         vision.pretrained.Pretrained vision.pretrained.Weights experiments.simclr.nt_xent""",

@@ -59,5 +59,6 @@ def _has_names(part: Any) -> bool:
 def _named(stem: str, part: Any) -> list[tuple[str, tf.Tensor]]:
     if tf.is_tensor(part):
         return [(stem, part)]
-    items = getattr(part, "_asdict", lambda: part)().items() if _has_names(part) else enumerate(part or ())
+    part = part._asdict() if hasattr(part, "_asdict") else part
+    items = part.items() if _has_names(part) else enumerate(part or ())
     return [leaf for key, inner in items for leaf in _named(f"{stem}_{key}" if stem else str(key), inner)]

@@ -1,0 +1,182 @@
+"""`dataset.from_tf_data`."""
+
+import collections
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import expkit
+from expkit.data import from_tf_data, subset
+from tests.runs_on_disk import TOY, TWO_REPLICAS, assert_resumes_exactly
+
+Dataset = tf.data.Dataset
+POINTS = np.random.default_rng(0).normal(size=(30, 4)).astype("float32")
+LABELS = np.arange(30) % 3
+
+
+def plain():
+    return Dataset.from_tensor_slices(({"point": POINTS}, LABELS))
+
+
+def augmented():
+    noisy = plain().shuffle(30).map(lambda x, y: ({"point": x["point"] + tf.random.normal([4])}, y), tf.data.AUTOTUNE)
+    return noisy.batch(7).prefetch(2)
+
+
+def from_numpy_generator():
+    def examples():
+        for row in np.random.permutation(30):
+            yield {"point": POINTS[row]}, LABELS[row]
+
+    return Dataset.from_generator(examples, output_signature=plain().element_spec)
+
+
+def with_keras_layer():
+    noise = keras.layers.GaussianNoise(1.0)
+    return plain().map(lambda x, y: ({"point": noise(x["point"], training=True)}, y))
+
+
+@expkit.register("dataset")
+def own_pipeline(name: str):
+    return globals()[name]()
+
+
+def config(name):
+    return [
+        "Experiment.train_data = @dataset.from_tf_data",
+        "from_tf_data.function = @dataset.own_pipeline",
+        "from_tf_data.class_names = ['a', 'b', 'c']",
+        f"own_pipeline.name = {name!r}",
+    ]
+
+
+def drawn(source, count, start=0):
+    batch = next(iter(source.load_batches(source.shuffled(tf.constant(0, tf.uint64), start, count), count)))
+    return batch["point"].numpy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "bindings"),
+    [
+        ("augmented", []),
+        ("augmented", TWO_REPLICAS),
+        ("with_keras_layer", []),
+        ("augmented", ["from_tf_data.cache = True"]),
+    ],
+    ids=str,
+)
+def test_a_deterministic_pipeline_resumes_exactly(workdir, name, bindings):
+    assert_resumes_exactly([*config(name), *bindings], TOY)
+
+
+@pytest.mark.parametrize("function", [plain, augmented])
+def test_a_resume_continues_the_stream(function):
+    tf.config.experimental.enable_op_determinism()
+    source = from_tf_data(function)
+    np.testing.assert_array_equal(drawn(source, 20, start=137), drawn(source, 157)[137:])
+
+
+def test_every_epoch_is_shuffled_and_augmented_anew():
+    first, second = np.sort(drawn(from_tf_data(augmented), 60).reshape(2, -1), axis=1)
+    noise = [np.sum(epoch) - POINTS.sum() for epoch in (first, second)]
+    assert abs(noise[0] - noise[1]) > 1e-2
+
+
+def test_a_pipeline_that_is_not_deterministic_says_so(caplog):
+    source = from_tf_data(from_numpy_generator, class_names="abc")
+    assert "from_numpy_generator is not deterministic" in caplog.text
+    assert (source.info.examples, source.info.fingerprint) == (30, "")
+    with pytest.raises(expkit.UsageError, match="not deterministic"):
+        subset(lambda: source, 0.5)
+
+
+def test_every_evaluation_sees_the_same_examples():
+    batches = from_tf_data(augmented).ordered(10, 10)
+    np.testing.assert_array_equal(next(iter(batches))["point"], next(iter(batches))["point"])
+
+
+def test_the_fingerprint_follows_the_data_and_not_the_seed():
+    def fingerprint(seed, last):
+        keras.utils.set_random_seed(seed)
+        values = np.append(np.arange(2000), last)
+        return from_tf_data(lambda: Dataset.from_tensor_slices(values).shuffle(10)).info.fingerprint
+
+    assert fingerprint(1, 5) == fingerprint(2, 5) != fingerprint(1, 6)
+
+
+def test_a_random_division_agrees_between_the_splits():
+    def part(training):
+        return Dataset.from_tensor_slices(np.flatnonzero((np.random.rand(100) < 0.8) == training))
+
+    sources = [from_tf_data(lambda training=training: part(training)) for training in (True, False)]
+    rows = [next(iter(source.ordered(source.info.examples, 100)))["input"] for source in sources]
+    assert sorted(np.concatenate(rows)) == list(range(100))
+
+
+def test_it_leaves_the_global_generators_alone():
+    def draws(between):
+        keras.utils.set_random_seed(3)
+        between()
+        return np.random.rand(), float(tf.random.uniform([])), float(keras.initializers.RandomNormal()([]))
+
+    assert draws(lambda: from_tf_data(augmented)) == draws(lambda: None)
+
+
+Named = collections.namedtuple("Named", "left right")
+
+
+@pytest.mark.parametrize(
+    ("element", "names"),
+    [
+        (POINTS[:, 0], {"input"}),
+        ((np.zeros((30, 2, 2, 1), np.uint8), LABELS), {"image", "label"}),
+        (
+            ((POINTS, POINTS), {"a": LABELS, "b": POINTS}, LABELS),
+            {"input_0", "input_1", "label_a", "label_b", "sample_weight"},
+        ),
+        ({"image": POINTS, "label": LABELS, "more": {"id": LABELS}}, {"image", "label", "more_id"}),
+        ((Named(POINTS, POINTS), LABELS), {"left", "right", "label"}),
+    ],
+)
+def test_features_are_named_alike_with_and_without_batches(element, names):
+    single = from_tf_data(lambda: Dataset.from_tensor_slices(element)).info
+    assert (set(single.features), single.examples) == (names, 30)
+    assert from_tf_data(lambda: Dataset.from_tensor_slices(element).batch(4), batched=True).info == single
+
+
+def test_examples_may_differ_in_shape():
+    source = from_tf_data(lambda: Dataset.range(1, 5).map(lambda n: (tf.range(n), n)))
+    references = source.ordered(4, 3).unbatch()
+    assert [source.load(one)["input"].numpy().tolist() for one in references] == [[0], [0, 1], [0, 1, 2], [0, 1, 2, 3]]
+
+
+def test_a_subset_keeps_examples_with_their_labels():
+    half = subset(lambda: from_tf_data(lambda: plain().shuffle(30), class_names="abc"), 0.5)
+    chosen = half.load(tf.range(15))
+    assert np.bincount(chosen["label"]).tolist() == [5, 5, 5]
+    assert [LABELS[(point == POINTS).all(1)][0] for point in chosen["point"].numpy()] == half.labels().tolist()
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (lambda: plain().repeat(), {}, "never ends"),
+        (plain, {"examples": 29}, "is 29, but plain has 30"),
+        (lambda: plain().batch(4, drop_remainder=True), {}, "Set dataset.from_tf_data.batched"),
+        (lambda: plain().take(0), {}, "no examples"),
+        (lambda: [1, 2], {}, "must return a tf.data.Dataset"),
+        (lambda: Dataset.range(3).map(tf.range).ragged_batch(2), {}, "Pad ragged"),
+        (lambda: Dataset.from_tensor_slices(["no such file"]).map(tf.io.read_file), {}, "fails while it is read"),
+    ],
+)
+def test_what_cannot_work_is_refused(function, options, message):
+    with pytest.raises(expkit.UsageError, match=message):
+        from_tf_data(function, **options)
+
+
+def test_a_pipeline_that_is_bound_directly_gets_a_hint(workdir):
+    with pytest.raises(expkit.UsageError, match=r"Bind it to dataset\.from_tf_data\.function"):
+        expkit.run(TOY, ["Experiment.train_data = @dataset.own_pipeline", "own_pipeline.name = 'plain'"], "check")

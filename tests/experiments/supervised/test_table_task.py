@@ -1,0 +1,86 @@
+"""`table.gin`, from a file to an export that takes raw values."""
+
+import csv
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from sklearn import metrics
+from sklearn.feature_extraction.text import CountVectorizer
+
+import expkit
+from expkit.data import table
+from expkit.models import table_inputs
+from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly
+
+rng = np.random.default_rng(0)
+AREA = np.where(rng.random(300) < 0.2, np.nan, rng.normal(1000, 200, 300).round(1))
+CITY = rng.choice(["Köln", "Bonn", ""], 300)
+NOTE = np.array([f"Flat {n}: {rng.choice(['Sunny!', 'dark,'])} and quiet" for n in range(300)])
+PRICE = 1e6 + np.where(np.isnan(AREA), 1500, AREA) + 300 * (CITY == "Bonn") + 400 * (np.char.find(NOTE, "Sunny") > 0)
+RAW = {"area": AREA[240:], "city": CITY[240:], "note": NOTE[240:]}
+
+
+def write(target):
+    with Path("flats.csv").open("w", newline="") as file:
+        rows = zip(AREA, CITY, NOTE, target, ["train"] * 240 + ["validation"] * 60, strict=True)
+        csv.writer(file).writerows([["Area", "City", "Note", "y", "split"], *rows])
+    return ["TABLE = 'flats.csv'", "TARGET = 'y'", "dataset.table.vocabulary_size = 5"]
+
+
+def test_the_encoding_agrees_with_numpy_and_scikit_learn(workdir):
+    write(PRICE)
+    model = keras.Model(*table_inputs(table(Path("flats.csv"), "y", vocabulary_size=5).info))
+    city, note = np.array(["Bonn", "Ulm", ""]), np.array(["SUNNY, sunny flat", "", "quiet cellar"])
+    found = model({"area": tf.constant([900, np.nan, 0]), "city": tf.constant(city), "note": tf.constant(note)})
+    area = (np.array([900, np.nan, 0]) - np.nanmean(AREA[:240])) / np.nanstd(AREA[:240])
+    cities = sorted(set(CITY), key=lambda name: -np.sum(CITY[:240] == name))
+    words = CountVectorizer(max_features=5).fit(NOTE[:240])
+    order = np.argsort(-words.transform(NOTE[:240]).toarray().sum(0), kind="stable")
+    bag = words.transform(note).toarray()[:, order] > 0
+    expected = np.column_stack([np.nan_to_num(area), np.isnan(area), city[:, None] == np.array(cities), bag])
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_regression_learns_from_every_kind_of_column_and_exports_raw_inputs(workdir):
+    scores = expkit.run("table.gin", [*write(PRICE), "task.table.dropout = 0"], run_dir="run")
+    Path("flats.csv").rename("new.csv")
+    serve = tf.saved_model.load("run/export/saved_model").signatures["serving_default"]
+    tensors = {name: tf.constant(values, tf.float32 if name == "area" else tf.string) for name, values in RAW.items()}
+    served = serve(**tensors)["prediction"].numpy()
+    assert scores["eval/r2"] == pytest.approx(metrics.r2_score(PRICE[240:], served), abs=1e-4)
+    assert scores["eval/mae"] == pytest.approx(metrics.mean_absolute_error(PRICE[240:], served), abs=0.1)
+    assert scores["eval/rmse"] == pytest.approx(metrics.root_mean_squared_error(PRICE[240:], served), abs=0.1)
+    assert scores["eval/r2"] > 0.97
+    np.testing.assert_allclose(expkit.load("run").predict(**RAW)["prediction"], served, rtol=1e-6)
+    np.testing.assert_allclose(
+        keras.saving.load_model("run/export/model.keras")(tensors)["prediction"], served, rtol=1e-6
+    )
+    expkit.run(mode="predict", run_dir="run", input="new.csv", output="out.csv")
+    written = np.genfromtxt("out.csv", delimiter=",", names=True, encoding="utf-8-sig")
+    np.testing.assert_allclose(written["prediction"][240:], served, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_classes_are_scored_and_predicted_by_name(cli):
+    names = np.where(np.median(PRICE) < PRICE, "dear", "cheap")
+    scores = expkit.run("table.gin", [*write(names), "task.table.metrics = [@metric.auc]"], run_dir="run")
+    dear = expkit.load("run").predict(**RAW)["probabilities"][:, 1]
+    assert scores["eval/auc"] == pytest.approx(metrics.roc_auc_score(names[240:] == "dear", dear))
+    assert scores["eval/accuracy"] == pytest.approx(np.mean((dear > 0.5) == (names[240:] == "dear")))
+    assert scores["eval/accuracy"] > 0.85
+    Path("new.csv").write_text("note;city;area\nsunny;Bonn;1500,5\ndark;Ulm;600\n")
+    assert "such as 'Ulm'" in cli("--mode=predict", "--run_dir=run", "--input=new.csv", "--output=out.csv").stderr
+    assert [row["class"] for row in csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())] == [
+        "dear",
+        "cheap",
+    ]
+
+
+@pytest.mark.slow
+def test_it_resumes_exactly_on_replicas_in_mixed_precision(workdir):
+    bindings = [*write(PRICE), *TWO_REPLICAS, "Experiment.precision = 'mixed_float16'", "Experiment.train_steps = 12"]
+    assert_resumes_exactly(bindings, "table.gin")

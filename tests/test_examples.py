@@ -1,0 +1,97 @@
+"""The files in examples/ are short, use the documented interface, pass the check, and learn."""
+
+import ast
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import expkit
+from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, bits
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+NAMES = ["dcgan", "diabetes", "distillation", "moco", "text"]
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    scores = expkit.run("classify.gin", ["Experiment.train_epochs = 8"], run_dir=folder)
+    return folder, scores["test/accuracy"]
+
+
+def run(name, *bindings, **options):
+    return expkit.run(EXAMPLES / f"{name}.gin", bindings, **options)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_example_is_short_and_uses_only_documented_names(name):
+    assert sorted(path.stem for path in EXAMPLES.glob("*.gin")) == NAMES
+    code, manual = (EXAMPLES / f"{name}.py").read_text(), (ROOT / "docs/api.md").read_text()
+    assert len(code.splitlines()) < 100
+    used = set(re.findall(r"(?<!import )(?<!from )expkit(?:\.\w+)+", code))
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("expkit"):
+            used |= {node.module if "parameters" in node.module else f"{node.module}.{a.name}" for a in node.names}
+    assert used
+    assert [own for own in used if f"### `{own}`" not in manual] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_an_example_passes_the_check_on_two_replicas_in_mixed_precision(name, teacher):
+    needs = [f"TEACHER = {str(teacher[0])!r}"] if name == "distillation" else []
+    run(name, *needs, *TWO_REPLICAS, "Experiment.precision = 'mixed_float16'", mode="check")
+
+
+@pytest.mark.slow
+def test_moco_improves_on_its_untrained_encoder():
+    before, after = (run("moco", f"Experiment.train_steps = {steps}", run_dir=f"{steps}") for steps in (0, 400))
+    assert 1 - after["eval/knn_accuracy"] < (1 - before["eval/knn_accuracy"]) / 2
+
+
+@pytest.mark.slow
+def test_the_gan_approaches_the_digits_and_draws_them():
+    before, after = (run("dcgan", f"Experiment.train_steps = {steps}", run_dir=f"{steps}") for steps in (0, 800))
+    assert after["eval/pixel_frechet"] < before["eval/pixel_frechet"] / 4
+    (picture,) = Path("800/details/step-800").rglob("samples.png")
+    assert np.asarray(Image.open(picture)).shape == (256, 256)
+
+
+@pytest.mark.slow
+def test_the_student_learns_from_a_frozen_teacher_that_is_needed_only_at_the_start(teacher):
+    shutil.copytree(teacher[0], "teacher")
+    scores = run("distillation", "TEACHER = 'teacher'", run_dir="run")
+    assert scores["eval/teacher_accuracy"] == teacher[1]
+    assert scores["eval/accuracy"] > 0.85
+    trained = bits("run")
+    run("distillation", "TEACHER = 'teacher'", run_dir="run", restart=True)
+    assert bits("run") == trained
+    shutil.rmtree("teacher")
+    again = run("distillation", "TEACHER = 'teacher'", "Experiment.eval_batch_size = 50", run_dir="run", mode="eval")
+    assert again["eval/teacher_accuracy"] == teacher[1]
+    assert expkit.load("run").predict(image=np.zeros((1, 8, 8, 1), np.uint8))["class_id"].shape == (1,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distillation", "moco"])
+def test_a_teacher_and_a_queue_resume_exactly(name, teacher):
+    needs = [f"TEACHER = {str(teacher[0])!r}"] if name == "distillation" else TWO_REPLICAS
+    assert_resumes_exactly([*needs, "Experiment.train_steps = 10"], EXAMPLES / f"{name}.gin")
+
+
+@pytest.mark.slow
+def test_the_regression_explains_part_of_the_variance():
+    assert run("diabetes", run_dir="run")["eval/r2_score"] > 0.3
+
+
+@pytest.mark.slow
+def test_the_text_model_beats_the_frequencies_of_bytes():
+    """Those alone give about 3.1 nats per byte."""
+    assert run("text", "Experiment.train_steps = 150", run_dir="run")["eval/loss"] < 2.4
