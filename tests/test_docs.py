@@ -228,3 +228,10 @@ def test_every_binding_that_the_prose_names_exists(page):
     components = registry.components()
     for selector, name in re.findall(rf"[`/]@?((?:(?:{'|'.join(registry.KINDS)})\.\w+|Experiment))\.(\w+)", prose):
         assert name in components[selector].parameters, f"{selector}.{name}"
+
+
+def test_a_fit_script_changes_in_as_few_lines_as_its_page_says():
+    files = {block.file.name: block.text.splitlines()[1:] for block in blocks("docs/keras.md") if block.file}
+    added = [line for line in [*files["after.py"], *files["after.gin"]] if line and line not in files["before.py"]]
+    assert len(added) < 20
+    assert f"changes {len(added)} lines" in (ROOT / "docs/keras.md").read_text("utf-8")

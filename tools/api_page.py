@@ -18,8 +18,8 @@ SECTIONS = {
     "Running": "run load Trained rebuild ExpkitError UsageError RunError Preempted",
     "Tasks": "register Task Step Update remembered Budget",
     "Random numbers": "Random",
-    "Metrics": "Metric Mean evaluation.scores.Score evaluation.scores.Scored losses.Loss losses.Terms losses.batch_mean "
-    "losses.sparse_cross_entropy",
+    "Metrics": "Metric Mean evaluation.scores.Score evaluation.scores.Scored losses.Loss losses.Terms "
+    "losses.batch_mean losses.sparse_cross_entropy",
     "Data": """DataInfo Source data.ArraySource data.IndexedSource data.RecordSource data.Shard data.CachedSource
         data.require data.images.decode data.from_tf_data data.table models.table_inputs""",
     "Images": """vision.ImageTask augment.views.Views augment.views.SimclrViews augment.supervised.CropAndFlip

@@ -56,7 +56,13 @@ def as_shipped(name, folder):
     return [*BRIEF, *model, *narrow, *row.data(folder)]
 
 
-@pytest.mark.parametrize("name", SHIPPED_EXPERIMENTS)
+def test_a_table_with_strings_is_left_uncompiled(workdir):
+    found = foreseen(*as_shipped("table.gin", workdir), files=["table.gin"])
+    assert found.verdict.obstacle
+    assert not found.is_compiled
+
+
+@pytest.mark.parametrize("name", [name for name in SHIPPED_EXPERIMENTS if name != "table.gin"])
 def test_a_shipped_config_compiles_whole_on_one_gpu(workdir, name):
     found = foreseen(*as_shipped(name, workdir), "Experiment.deterministic_ops = True", files=[name])
     assert (found.verdict.obstacle, found.verdict.extent, found.is_compiled) == ("", Extent.STEP, True)

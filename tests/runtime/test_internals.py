@@ -109,3 +109,20 @@ def test_layers_variables_and_optimizers():
     optimizer = keras.optimizers.SGD()
     optimizer.build(variables)
     assert internals.variable_index(optimizer, variables[1].value) == 1
+
+
+def test_a_layer_names_its_own_weights_and_inner_layers():
+    inner = keras.layers.Dense(2, activity_regularizer="l2")
+    outer = keras.Sequential([inner])
+    outer(tf.ones([1, 3]))
+    assert inner in internals.inner_layers(outer)
+    assert (len(internals.own_weights(outer)), len(internals.own_weights(inner)), len(outer.losses)) == (0, 2, 1)
+    internals.clear_added_losses(outer)
+    assert outer.losses == []
+
+
+def test_masks_and_the_directions_of_metrics_can_be_read():
+    embedded = keras.layers.Embedding(3, 2, mask_zero=True)(tf.constant([[1, 0]]))
+    assert internals.keras_mask(embedded).numpy().tolist() == [[True, False]]
+    metrics = (keras.metrics.AUC(), keras.metrics.MeanAbsoluteError(), keras.metrics.Sum())
+    assert list(map(internals.metric_rises, metrics)) == [True, False, None]
