@@ -11,6 +11,7 @@ import tensorflow as tf
 import expkit
 
 TOY = Path(__file__).with_name("toy.gin")
+BLANK = TOY.with_name("blank.gin")
 TWO_REPLICAS = ["Experiment.strategy = @strategy.mirrored", "strategy.mirrored.cpu_replicas = 2"]
 
 
@@ -57,7 +58,7 @@ def assert_same_run(run, reference):
     assert Path(run, "metrics.jsonl").read_text() == Path(reference, "metrics.jsonl").read_text()
 
 
-def assert_resumes_exactly(bindings, files=(), step=7):
+def assert_resumes_exactly(bindings, files=BLANK, step=7):
     """Trains in the working directory without a stop as `whole`, and with a crash after `step` as `resumed`."""
     bindings = ["import tests.toy", *bindings, "Experiment.log_every = 1", "Experiment.checkpoint_every = 5"]
     expkit.run(files, bindings, "train", "whole")

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
 def teacher(tmp_path_factory):
     folder = tmp_path_factory.mktemp("teacher")
     scores = expkit.run("classify.gin", ["Experiment.train_epochs = 8"], run_dir=folder)
-    return folder, scores["test/accuracy"]
+    return folder, scores["test/label_top_1_accuracy"]
 
 
 def run(name, *bindings, **options):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from expkit import registry
-from expkit.config import effect, gin_state, keras_names, modules, names, settings, types
+from expkit.config import effect, gin_state, library_names, modules, names, settings, types
 from expkit.config.factory import Factory
 from expkit.config.graph import Graph
 from expkit.config.statements import Binding, Key, Macro, Reference, Source, leaves, map_leaves, render
@@ -47,7 +47,7 @@ class Spec:
         strictness: Strictness = Strictness.EFFECTS,
     ) -> None:
         self._components = {**gin_state.plain_configurables(), **registry.components(), root.selector: root}
-        self._components |= keras_names.components(source.bindings, self._components)
+        self._components |= library_names.components(source.bindings, self._components)
         self._completed = {binding: names.complete(binding, self._components) for binding in source.bindings}
         bindings = list(self._completed.values())
         self._follow = follow = functools.partial(Graph, root, components=self._components)

@@ -45,7 +45,7 @@ class OutputLoss:
         if self._is_scalar:
             context = tf.distribute.get_replica_context()
             whole = [context.all_gather(tf.cast(part, tf.float32), 0) for part in (target, output)]
-            return self._function(*whole)
+            return self._function(*self._comparable(*whole))
         terms = self.terms(target, output, weight)
         return batch_mean(terms) if self.spans_batch else tf.reduce_mean(terms.values)
 
@@ -56,8 +56,7 @@ class OutputLoss:
             self.spans_batch = True
             terms = self.loss(as_expkit_target(target, output, self.loss.kinds), output)
             return terms if weight is None else Terms(terms.values * _aligned(weight, terms.values), terms.weights)
-        if not hasattr(self.loss, "call") or hasattr(self.loss, "fn"):  # As Keras does for a function.
-            target, output = _same_rank(target, output)
+        target, output = self._comparable(target, output)
         values = self._function(target, output)
         if values.shape.rank == 0:
             if weight is not None or mask is not None:
@@ -76,6 +75,10 @@ class OutputLoss:
         axes = list(range(1, values.shape.rank))
         count = tf.reduce_sum(counted, axes)
         return Terms(tf.math.divide_no_nan(tf.reduce_sum(values * weights, axes), count), count)
+
+    def _comparable(self, target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Keras aligns the ranks for a function, and leaves that to the `call` of a class."""
+        return (target, output) if isinstance(self.loss, keras.losses.Loss) else _same_rank(target, output)
 
 
 def output_mask(output: tf.Tensor) -> tf.Tensor | None:

@@ -23,7 +23,7 @@ def table_inputs(data: Any) -> tuple[dict[str, keras.KerasTensor], keras.KerasTe
     for column in data.facts["table"]["columns"]:
         name = column["name"]
         inputs[name] = keras.Input((), dtype="float32" if column["kind"] == "number" else "string", name=name)
-        cells = keras.ops.expand_dims(inputs[name], 1)
+        cells = inputs[name] if column["kind"] == "text" else keras.ops.expand_dims(inputs[name], 1)
         parts += _number(cells, column) if column["kind"] == "number" else _words(cells, column)
     # A dot keeps these names apart from those of the columns.
     return inputs, keras.layers.Concatenate(dtype="float32", name="table.encoded")(parts)

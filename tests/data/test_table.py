@@ -79,7 +79,9 @@ def test_parquet_reads_like_csv(read, tmp_path):
 def test_statistics_and_vocabularies_come_from_the_training_rows_alone(read):
     def content(held_out):
         return (
-            "x,kind,note,y,split\n" + numbered(30, lambda n: f"{n},k{n % 2},row number w{n},{n / 3},train") + held_out
+            "x,kind,note,price,split\n"
+            + numbered(30, lambda n: f"{n},k{n % 2},row number w{n},{n / 3},train")
+            + held_out
         )
 
     one, other = (read(content(f"\n{row},test")) for row in ("5,k0,row number w1,1", "1e6,new,novel words here,99"))

@@ -7,7 +7,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import expkit
 from expkit.data import ArraySource
-from tests.runs_on_disk import TOY, TWO_REPLICAS, load
+from tests.runs_on_disk import TOY, TWO_REPLICAS, rows
 from tests.toy import Toy, blobs
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -83,9 +83,9 @@ def test_keep_best_takes_its_direction_from_the_metric(workdir):
         "Experiment.eval_every = 5",
     ]
     expkit.run(TOY, ["Experiment.task = @task.surprised", *best], run_dir="run")
-    results = [load(path) for path in (workdir / "run").glob("result_*.json")]
+    results = [row for row in rows(workdir / "run") if "eval/surprise" in row]
     assert len({result["eval/surprise"] for result in results}) == 4
-    assert expkit.load("run", "best").step == min(results, key=lambda result: result["eval/surprise"])["global_step"]
+    assert expkit.load("run", "best").step == min(results, key=lambda result: result["eval/surprise"])["step"]
 
 
 def test_a_reference_set_that_no_metric_reads_is_refused():

@@ -72,7 +72,9 @@ def test_every_binding_flag_and_mode_is_there_with_its_default():
         importlib.import_module(name)
     now = surface.bindings()
     for selector, old in RELEASED["bindings"].items():
-        assert old.items() <= now[selector].items(), selector
+        assert old.keys() <= now[selector].keys(), selector
+        # A parameter that was required may gain a default, since every config of the release sets it.
+        assert {item for item in old.items() if item[1] != "required"} <= now[selector].items(), selector
         assert "required" not in {now[selector][name] for name in now[selector].keys() - old.keys()}, selector
     assert RELEASED["flags"].items() <= surface.flags().items()
     assert set(RELEASED["modes"]) <= set(MODES)

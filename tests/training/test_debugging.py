@@ -46,7 +46,7 @@ def test_an_eager_task_can_print_the_values_of_every_step(mine):
 def test_an_exception_shows_the_users_line_first(mine, eager):
     text = mine("loss += batch['pont']", f"Experiment.eager = {eager}", code=1).stderr
     error = text[text.index("Error") :].splitlines()
-    assert error[0].endswith("mine.py, line 15, in loss:")
+    assert error[0].endswith("mine.py, line 16, in loss:")
     assert error[1:3] == ["    loss += batch['pont']", "KeyError: 'pont'"]
     assert "Traceback" not in text[: text.index("Error")]
 

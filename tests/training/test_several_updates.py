@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import expkit
-from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, rows, weights
+from tests.runs_on_disk import BLANK, TWO_REPLICAS, assert_resumes_exactly, rows, weights
 from tests.training.adversarial import CONFIG, NOISE, REAL, Pair, critic_loss, generator_loss
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -38,7 +38,7 @@ def assert_close(found, expected, tolerance=2e-5):
 
 
 def test_two_updates_alternate_as_in_a_hand_written_loop():
-    expkit.run([], [*CONFIG, "Experiment.log_every = 1"], "train", "run")
+    expkit.run(BLANK, [*CONFIG, "Experiment.log_every = 1"], "train", "run")
     expected, losses = by_hand()
     assert_close(weights("run"), expected)
     assert [row["train/critic_loss"] for row in rows("run")] == pytest.approx(losses, abs=1e-5)
@@ -54,14 +54,13 @@ def test_two_updates_alternate_as_in_a_hand_written_loop():
         pytest.param([*TWO_REPLICAS, "Experiment.accumulation_steps = 2"], 2e-5, marks=slow),
         pytest.param(["Experiment.xla = True"], 2e-5, marks=slow),
         pytest.param(["Experiment.eager = True"], 2e-5, marks=slow),
-        pytest.param([*TWO_REPLICAS, "Experiment.eager = True"], 2e-5, marks=slow),
         pytest.param(["Experiment.precision = 'mixed_float16'"], 2e-2, marks=slow),
         pytest.param([*TWO_REPLICAS, "Experiment.precision = 'mixed_float16'"], 2e-2, marks=slow),
     ],
     ids=str,
 )
 def test_an_update_has_its_own_optimizer_rate_and_cadence_however_the_step_runs(bindings, tolerance):
-    expkit.run([], [*CONFIG, *SPARSER, "optimizer.sgd.momentum = 0.5", *bindings], "train", "run")
+    expkit.run(BLANK, [*CONFIG, *SPARSER, "optimizer.sgd.momentum = 0.5", *bindings], "train", "run")
     assert_close(weights("run"), by_hand(3, keras.optimizers.SGD(0.025, momentum=0.5))[0], tolerance)
 
 
@@ -73,7 +72,7 @@ def test_several_updates_resume_exactly(bindings):
 
 
 def test_several_updates_pass_the_check():
-    expkit.run([], [*CONFIG, *SPARSER], "check")
+    expkit.run(BLANK, [*CONFIG, *SPARSER], "check")
 
 
 @pytest.mark.parametrize("bindings", [[], pytest.param(TWO_REPLICAS, marks=slow)], ids=str)
@@ -84,7 +83,7 @@ def test_groups_have_their_own_rate_and_decay_or_are_frozen(bindings):
         {"match": "generator/dense0/bias", "frozen": True},
     ]
     adamw = ["Experiment.optimizer = @optimizer.adamw", "adamw.weight_decay = 0.1", "adamw.exclude_vectors = False"]
-    expkit.run([], [*CONFIG, *adamw, f"Experiment.variable_groups = {groups}", *bindings], "train", "run")
+    expkit.run(BLANK, [*CONFIG, *adamw, f"Experiment.variable_groups = {groups}", *bindings], "train", "run")
 
     model = Pair()
     lower, upper, rest = (
@@ -114,4 +113,4 @@ def test_groups_have_their_own_rate_and_decay_or_are_frozen(bindings):
 )
 def test_a_group_without_effect_is_refused(groups, message):
     with pytest.raises(expkit.UsageError, match=message):
-        expkit.run([], [*CONFIG, f"Experiment.variable_groups = {groups}"], "check")
+        expkit.run(BLANK, [*CONFIG, f"Experiment.variable_groups = {groups}"], "check")

@@ -12,6 +12,7 @@ from pathlib import Path
 from expkit.data.images.catalog import SPLIT_NAMES, Catalog, Files
 from expkit.data.images.listing import composed
 from expkit.data.tabular.text import SPREADSHEET_ERROR, plain, read_cells
+from expkit.data.tabular.text import SUFFIXES as SUFFIXES
 from expkit.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)

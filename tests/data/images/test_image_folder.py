@@ -80,7 +80,7 @@ def test_class_names(tmp_path):
         ("train/a/1 val/a/1", {"split_seed": 1}, "split_seed has no effect"),
         ("train/a/1 val/a/1", {"split": "test"}, "has no split 'test'"),
         ("train/a/1 val/a/1", {"group_column": "patient"}, "apply to a table"),
-        ("a/1 b/1", {}, "too few images"),
+        ("a/1 b/1", {}, "too few examples"),
         ("a/1 b/1", {"class_names": ["a"]}, "class_names lacks"),
         ("", {}, "holds no images"),
     ],

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import expkit
-from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, weights
+from tests.runs_on_disk import BLANK, TWO_REPLICAS, assert_resumes_exactly, weights
 
 pytestmark = pytest.mark.usefixtures("workdir")
 slow = pytest.mark.slow
@@ -152,7 +152,7 @@ def config(case):
     ids=str,
 )
 def test_it_trains_and_scores_as_keras_does(case, bindings):
-    scores = expkit.run([], [*config(case), *bindings], run_dir="run")
+    scores = expkit.run(BLANK, [*config(case), *bindings], run_dir="run")
     make, _, arguments, _ = CASES[case]
     model = make()
     model.compile(keras.optimizers.Adam(0.05), **arguments)
@@ -174,12 +174,12 @@ def test_mixed_precision_resumes_exactly():
 @pytest.mark.parametrize("case", ["masked", "scalar"])
 def test_accumulation_is_refused_where_it_would_change_the_loss(case):
     with pytest.raises(expkit.UsageError, match="accumulation_steps would change the loss"):
-        expkit.run([], [*config(case), "Experiment.accumulation_steps = 2"], "check")
+        expkit.run(BLANK, [*config(case), "Experiment.accumulation_steps = 2"], "check")
 
 
 @slow
 def test_the_export_has_the_vocabulary_and_gives_probabilities():
-    expkit.run([], config("text"), run_dir="run")
+    expkit.run(BLANK, config("text"), run_dir="run")
     served = tf.saved_model.load("run/export/saved_model").signatures["serving_default"](input=tf.constant(WORDS[:4]))
     assert served["class_id"].numpy().tolist() == [0, 1, 0, 1]
     np.testing.assert_allclose(served["probabilities"][:, 1:], expkit.load("run").predict(input=WORDS[:4])["output"])
@@ -187,7 +187,7 @@ def test_the_export_has_the_vocabulary_and_gives_probabilities():
 
 @slow
 def test_adapted_statistics_stay_those_that_were_trained_with():
-    scores = expkit.run([], config("adapted"), run_dir="run")
+    scores = expkit.run(BLANK, config("adapted"), run_dir="run")
     served = tf.saved_model.load("run/export/saved_model").signatures["serving_default"](input=tf.constant(X))
     for outputs in (served, expkit.load("run").predict(input=X)):
         assert np.square(outputs["output"][:, 0] - AMOUNT).mean() == pytest.approx(scores["eval/loss"], rel=1e-5)
@@ -195,7 +195,7 @@ def test_adapted_statistics_stay_those_that_were_trained_with():
 
 @slow
 def test_a_stored_config_with_keras_references_runs_again():
-    scores = expkit.run([], config("dicts"), run_dir="run")
+    scores = expkit.run(BLANK, config("dicts"), run_dir="run")
     assert expkit.run("run/operative_config.gin", run_dir="again") == scores
 
 
@@ -216,4 +216,4 @@ def test_a_stored_config_with_keras_references_runs_again():
 )
 def test_a_mistake_is_named(case, bindings, message):
     with pytest.raises(expkit.UsageError, match=message):
-        expkit.run([], [*config(case), *bindings], "check")
+        expkit.run(BLANK, [*config(case), *bindings], "check")

@@ -68,9 +68,9 @@ def test_a_regression_learns_from_every_kind_of_column_and_exports_raw_inputs(wo
 def test_classes_are_scored_and_predicted_by_name(cli):
     names = np.where(np.median(PRICE) < PRICE, "dear", "cheap")
     scores = expkit.run("table.gin", [*write(names), "task.table.metrics = [@metric.auc]"], run_dir="run")
-    dear = expkit.load("run").predict(**RAW)["probabilities"][:, 1]
+    dear = expkit.load("run").predict(**RAW)["logits"] @ [-1, 1]
     assert scores["eval/auc"] == pytest.approx(metrics.roc_auc_score(names[240:] == "dear", dear))
-    assert scores["eval/accuracy"] == pytest.approx(np.mean((dear > 0.5) == (names[240:] == "dear")))
+    assert scores["eval/accuracy"] == pytest.approx(np.mean((dear > 0) == (names[240:] == "dear")))
     assert scores["eval/accuracy"] > 0.85
     Path("new.csv").write_text("note;city;area\nsunny;Bonn;1500,5\ndark;Ulm;600\n")
     assert "such as 'Ulm'" in cli("--mode=predict", "--run_dir=run", "--input=new.csv", "--output=out.csv").stderr
