@@ -44,8 +44,8 @@ class OutputLoss:
         """Returns this replica's scalar loss. Every replica must call it."""
         if self._is_scalar:
             context = tf.distribute.get_replica_context()
-            whole = [context.all_gather(tf.cast(part, tf.float32), 0) for part in (target, output)]
-            return self._function(*self._comparable(*whole))
+            parts = self._comparable(target, output)
+            return self._function(*(_gathered(context, tf.cast(part, tf.float32)) for part in parts))
         terms = self.terms(target, output, weight)
         return batch_mean(terms) if self.spans_batch else tf.reduce_mean(terms.values)
 
@@ -102,6 +102,10 @@ def _same_rank(target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tens
     if output.shape.rank == target.shape.rank - 1 and target.shape[-1] == 1:
         return target, output[..., None]
     return target, output
+
+
+def _gathered(context: tf.distribute.ReplicaContext, part: tf.Tensor) -> tf.Tensor:
+    return tf.ensure_shape(context.all_gather(part, 0), [None, *part.shape[1:]])  # The collective loses the shape.
 
 
 def _aligned(weight: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

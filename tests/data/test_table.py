@@ -140,6 +140,8 @@ def test_a_column_of_identifiers_is_pointed_out(read, caplog):
         ("x;y;price\n1.5;2,5;a\n2.5;3,5;b\n", {}, "not a number with the decimal mark '.'"),
         ("x,price\n2020-01-02,a\n2020-01-03,b\n", {}, "Dates and numbers with a unit"),
         ("x,price\n5%,a\n7%,b\n", {}, "Dates and numbers with a unit"),
+        ("x,price\n1,1.5 kg\n2,2 kg\n3,7 kg\n", {}, "Remove any unit"),
+        ("x,price\n1.5 kg,a\n2 kg,b\n", {}, "Dates and numbers with a unit"),
         ("x,price\n1,1\n2,2\n3,3\n", {}, "Set dataset.table.kind"),
         ("x,price\n1,yes\n2,Yes\n3,no\n", {}, "Spell one class in one way"),
         ("x,price\n1,mild\n2,None\n", {}, "list the classes"),

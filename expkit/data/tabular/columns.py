@@ -59,7 +59,7 @@ def infer_kind(sheet: Sheet, heading: str, rows: Sequence[int], missing: Collect
     numeric = sum(count for cell, count in counts.items() if is_number(cell))
     if heading not in sheet.strings and 2 * numeric > counts.total():
         return "category" if any(map(_CODE.fullmatch, counts)) else "number"
-    if all(map(_DATE.fullmatch, counts)) or _are_amounts(counts):
+    if all(map(_DATE.fullmatch, counts)) or are_amounts(counts):
         cell = next(iter(counts))
         raise UsageError(
             f"{sheet.where(cells.index(cell))} has {cell!r} under {heading!r}. Dates and numbers with a unit are not "
@@ -70,11 +70,13 @@ def infer_kind(sheet: Sheet, heading: str, rows: Sequence[int], missing: Collect
     return "text" if wordy and len(counts) > max(_FEW_VALUES, counts.total() / 10) else "category"
 
 
-def _are_amounts(cells: Collection[str]) -> bool:
+def are_amounts(cells: Collection[str]) -> bool:
+    """Whether these distinct cells are numbers with a unit, and not names such as '1st' or '2B'."""
     units = {match and match["before"] + match["after"] for match in map(_AMOUNT.fullmatch, cells)}
     if None in units:
         return False
-    return any(unit in tuple("%$€£¥") for unit in units) or (len(units) == 1 and len(cells) > _FEW_VALUES)
+    are_many = len(cells) > _FEW_VALUES or any("." in cell or "," in cell for cell in cells)
+    return any(unit in tuple("%$€£¥") for unit in units) or (len(units) == 1 and units != {""} and are_many)
 
 
 def require_one_spelling(sheet: Sheet, heading: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 from expkit.data.images.catalog import SPLIT_NAMES, Files
-from expkit.data.tabular.columns import require_one_spelling
+from expkit.data.tabular.columns import are_amounts, require_one_spelling
 from expkit.data.tabular.numbers import is_missing, is_number
 from expkit.data.tabular.sheet import Sheet
 from expkit.data.tabular.text import SPREADSHEET_ERROR
@@ -33,6 +33,11 @@ def filled(sheet: Sheet, heading: str, allowed: Collection[str] = (), missing: C
 def target_kind(sheet: Sheet, target: str) -> Literal["classes", "regression"]:
     values = collections.Counter(cell for cell in sheet.cells(target) if not is_missing(cell))
     numeric = sum(count for cell, count in values.items() if is_number(cell))
+    if 2 * numeric <= values.total() and (are_amounts(values) or len(values) > max(_FEW_CLASSES, values.total() / 2)):
+        raise UsageError(
+            f"The target {target!r} of {sheet.file} has values such as {next(iter(values))!r}, which look neither like "
+            "plain numbers nor like classes. Remove any unit, or set dataset.table.kind = 'classes'."
+        )
     if sheet.require(target) in sheet.strings or 2 * numeric <= values.total() or len(values) <= 2:
         return "classes"
     if len(values) <= _FEW_CLASSES and all(value.removesuffix(".0").lstrip("-").isdecimal() for value in values):

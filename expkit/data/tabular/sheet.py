@@ -85,7 +85,7 @@ def _text(file: Path, known_heading: str) -> Sheet:
             raise UsageError(f"{file}, line {line} repeats the header. Delete it.")
     columns: dict[str, list[str]] = {}
     for place, heading in enumerate(header[:width]):
-        column = [cell if cell.isascii() else composed(cell) for cell in (cells[place] for _, cells in rows)]
+        column = [cell if cell.isascii() else _tidy(cell) for cell in (cells[place] for _, cells in rows)]
         if heading in columns:
             raise UsageError(f"{file} has two columns named {heading!r}. Rename one.")
         if heading:
@@ -116,5 +116,9 @@ def _parquet(file: Path) -> Sheet:
             continue
         if pa.types.is_dictionary(column.type) or column.type in (pa.string(), pa.large_string()):
             strings.add(heading)
-        columns[heading] = [composed((cell or "").strip()) for cell in column.cast(pa.large_string()).to_pylist()]
+        columns[heading] = [_tidy((cell or "").strip()) for cell in column.cast(pa.large_string()).to_pylist()]
     return Sheet(file, columns, range(1, table.num_rows + 1), "", frozenset(strings), frozenset(nested))
+
+
+def _tidy(cell: str) -> str:
+    return composed(cell).replace("\u00a0", " ")
