@@ -6,6 +6,7 @@ import keras
 
 from expkit.errors import UsageError, suggest
 from expkit.models.wiring import leaves
+from expkit.vision.pretrained.source import BAND_MIXER
 
 _BLOCK = re.compile(r"stem_|(?:group|block)(\d+)[a-z]?_")
 
@@ -18,7 +19,7 @@ def freeze(encoder: keras.Layer, last: int | str) -> None:
     if last == "all":
         encoder.trainable = False
         return
-    layers = leaves(encoder)
+    layers = [layer for layer in leaves(encoder) if layer.name != BAND_MIXER]  # It is new, so it must train.
     blocks = {int(block[1] or 0): index for index, layer in enumerate(layers) if (block := _BLOCK.match(layer.name))}
     names = {layer.name: index for index, layer in enumerate(layers)}
     end = blocks.get(last) if isinstance(last, int) else names.get(last)

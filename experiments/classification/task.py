@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.evaluation.metrics import Metric
-from expkit.experiments.classification import freezing, weighting
-from expkit.experiments.classification.report import ClassReport
-from expkit.losses.sparse import sparse_cross_entropy
+from expkit.experiments.classification import freezing, objectives, weighting
 from expkit.models.small import convnet
 from expkit.parameters import (
     AugmentFactory,
@@ -26,7 +25,7 @@ from expkit.parameters import (
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step
-from expkit.vision.classifier import CLASSIFIER, accuracies, accuracy, evaluation_labels, predictions
+from expkit.vision.classifier import CLASSIFIER, evaluation_labels
 from expkit.vision.pretrained import Pretrained
 from expkit.vision.task import ImageSize, ImageTask
 
@@ -35,7 +34,7 @@ _BelowOne = Annotated[float, Range(at_least=0, below=1)]
 
 @register("task", "classification")
 class Classification(ImageTask):
-    """Single-label image classification, from scratch or from pretrained weights.
+    """Predicts an image's class, labels or values, as the data has them, from scratch or from pretrained weights.
 
     Args:
         encoder: A model that maps images to features [batch, width]. It is ignored if `pretrained` is set.
@@ -52,9 +51,11 @@ class Classification(ImageTask):
         classifier: How the final dense layer is initialised: randomly, with zeros, or from the classifier of the run in
             `@model.from_run`.
         classifier_bias: Whether the final dense layer has a bias.
-        label_smoothing: The fraction of each target's probability that is spread evenly over all classes.
+        label_smoothing: The fraction of each target's probability that is spread evenly over all classes or labels.
+            A regression ignores it.
         class_weights: Weights that multiply each example's loss. Give either a dict by class name, in which omitted
-            classes have weight 1, or a data set, whose classes are then weighted by their inverse frequency.
+            classes have weight 1, or a data set, whose classes are then weighted by their inverse frequency. A dict
+            can also weight the examples that have a label, or the error of each value.
     """
 
     selector = "task.classification"
@@ -89,10 +90,17 @@ class Classification(ImageTask):
 
     def build(self, data: DataInfo) -> keras.Model:
         """Returns a model from float images to `features` and `logits`, both float32."""
-        self._data, self._class_names = data, _class_names(data)
+        self._data, self._class_names = data, data.class_names
+        self._objective = objectives.for_data(data, self._label_smoothing)
+        if "target" in data.facts and callable(self._class_weights):
+            raise UsageError("task.classification.class_weights balances single classes only. Give weights by name.")
         if isinstance(self._class_weights, Mapping):
             weighting.by_name(self._class_weights, self._class_names)  # Validates the weights before any tracing.
         image = self.image_input(data, self._pretrained.size if self._pretrained else None)
+        if self._pretrained and self.window and not self.window["is_given"]:
+            # Pretrained weights expect their own scale, however few of the images this run has.
+            theirs = self._pretrained.window
+            self.window = theirs if theirs and len(theirs["low"]) == image.shape[-1] else self.window
         encoder = (self._pretrained.build if self._pretrained else self._encoder)(image.shape[1:])
         self.stages = [self.encode(encoder, image)]
         if self._freeze is not None:
@@ -115,27 +123,26 @@ class Classification(ImageTask):
         return self._pretrained.initialize(model.get_layer(CLASSIFIER), self._data, self._classifier)
 
     def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
-        (view,), labels = self.training_views(batch, step.random), batch["label"]
+        (view,) = self.training_views(batch, step.random)
         logits = model(view, training=True)["logits"]
-        classes = len(self._class_names)
-        targets = tf.one_hot(labels, classes) * (1 - self._label_smoothing) + self._label_smoothing / classes
-        losses = tf.nn.softmax_cross_entropy_with_logits(targets, logits)
-        if self._class_weights:
-            # The sum is not divided by the batch's total weight, which would depend on how replicas split the batch.
-            losses *= tf.gather(tf.constant(self._weights, tf.float32), labels)
-        return tf.reduce_mean(losses), {"accuracy": accuracy(logits, labels)}
+        losses, logs = self._objective.losses(logits, batch["label"], self._weights if self._class_weights else None)
+        return tf.reduce_mean(losses), logs
 
     def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
-        logits, labels = model(self.evaluation_view(batch), training=False)["logits"], evaluation_labels(batch)
-        diverged = tf.reduce_any(tf.math.is_nan(logits), axis=1)
-        return accuracies(logits, labels) | {
-            "loss": sparse_cross_entropy(labels, logits),
-            "label": labels,
-            "class_id": tf.where(diverged, -1, predictions(logits)["class_id"]),
-        }
+        logits = model(self.evaluation_view(batch), training=False)["logits"]
+        return self._objective.evaluate(logits, evaluation_labels(batch))
 
     def metrics(self) -> Sequence[Metric]:
-        return [ClassReport(self._class_names)]
+        return [self._objective.metric()]
+
+    def serve(self, model: keras.Model, inputs: Features) -> Features:
+        """Returns `features`, and `logits` and `probabilities` with `class_id` or `present`, or else `values`."""
+        outputs = model(self.evaluation_view(inputs), training=False)
+        return {"features": outputs["features"]} | self._objective.outputs(outputs["logits"])
+
+    def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        names = outputs[0].keys() & {"probabilities", "values"}
+        return self._objective.ensemble({name: np.mean([own[name] for own in outputs], axis=0) for name in names})
 
     @functools.cached_property
     def _weights(self) -> list[float]:
@@ -145,13 +152,3 @@ class Classification(ImageTask):
             return weighting.by_name(self._class_weights, self._class_names)
         with tf.init_scope():
             return weighting.balancing(self._class_weights(), self._class_names)
-
-
-def _class_names(data: DataInfo) -> tuple[str, ...]:
-    names = data.class_names if "label" in data.features else ()
-    if len(names) < 2:
-        raise UsageError(
-            "task.classification needs labels of at least two classes, and Experiment.train_data has "
-            + (f"only {names[0]!r}." if names else "no labels.")
-        )
-    return names

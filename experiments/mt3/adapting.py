@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from expkit.augment.geometry import evaluation_crop
-from expkit.augment.planes import to_unit
+from expkit.augment.planes import to_pixels, to_unit
 from expkit.augment.views import Views
 from expkit.data.images import suites
 from expkit.data.source import DataInfo, Features
@@ -63,7 +63,7 @@ class AdaptingTask(ImageTask):
 
     def build(self, data: DataInfo) -> keras.Model:
         """Returns a model from float images to `features`, `logits`, `projection` and `prediction`."""
-        if "label" not in data.features or len(data.class_names) < 2:
+        if "label" not in data.features or len(data.class_names) < 2 or "target" in data.facts:
             raise UsageError(f"{self.selector} needs Experiment.train_data to have labels of at least two classes.")
         image = self.image_input(data)
         self.stages = features, projection = self._project(image)
@@ -170,4 +170,6 @@ class AdaptingTask(ImageTask):
         return self._batch_augment(inputs, shared, noise) if self._batch_augment else inputs
 
     def _resized(self, images: tf.Tensor) -> tf.Tensor:
-        return evaluation_crop(images, self._size, 1.0)
+        """Returns uint8, also for deep images: an image's random streams are keyed by its pixels."""
+        resized = evaluation_crop(self._levels(images), self._size, 1.0)
+        return to_pixels(resized / 255) if resized.dtype.is_floating else resized

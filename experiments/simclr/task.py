@@ -90,7 +90,7 @@ class SimCLR(ImageTask):
         self.stages = stages = [encoded, *head]
         features = keras.layers.Identity(dtype="float32", name="selected_features")(stages[self.feature_layer])
         outputs = {"features": features, "projection": stages[-1]}
-        if self._probe and data.class_names and "label" in data.features:
+        if self._probe and data.class_names and "label" in data.features and "target" not in data.facts:
             outputs["logits"] = heads.linear_probe(features, len(data.class_names))
         elif self._weight_decay and self._decayed == "classifier":
             raise UsageError(

@@ -1,15 +1,14 @@
 """Classification and regression on `dataset.table`."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 import expkit
 from expkit.data.source import Features
+from expkit.evaluation.regression import Errors
 from expkit.experiments.supervised.task import Supervised
 from expkit.models.small import mlp
 from expkit.models.tables import table_inputs
@@ -56,29 +55,11 @@ class Table(Supervised):
 
     def evaluate(self, model: keras.Model, batch: Features, rng: expkit.Random) -> Features:
         results = super().evaluate(model, batch, rng)
-        return results | {"target": batch["label"]} if self._is_regression else results
+        return results | {"target": batch["label"], **self.serve(model, batch)} if self._is_regression else results
 
     def metrics(self) -> Sequence[expkit.Metric]:
-        return [*super().metrics(), _Errors()] if self._is_regression else super().metrics()
+        return [*super().metrics(), Errors()] if self._is_regression else super().metrics()
 
 
 def _squared_error(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     return tf.square(y_pred - y_true)
-
-
-class _Errors(expkit.Metric):
-    """In float64: Keras's R² loses all digits when the target's mean is large beside its spread."""
-
-    inputs = ("target", "prediction:loss")
-
-    def __init__(self) -> None:
-        self.higher_is_better = {"mae": False, "rmse": False, "r2": True}
-        self._batches: list[np.ndarray] = []
-
-    def update(self, results: Mapping[str, np.ndarray]) -> None:
-        self._batches.append(np.stack([results[name] for name in self.inputs]).astype(np.float64))
-
-    def result(self) -> dict[str, float]:
-        target, squares = np.concatenate(self._batches, axis=1)
-        r2 = 1 - squares.mean() / target.var() if np.ptp(target) else math.nan
-        return {"mae": np.sqrt(squares).mean(), "rmse": np.sqrt(squares.mean()), "r2": r2}

@@ -1,4 +1,4 @@
-"""Colour adjustments for greyscale or RGB planes, with one amount per example, [batch].
+"""Colour adjustments for planes, with one amount per example, [batch]. Saturation and hue apply only to RGB.
 
 Contrast, saturation, hue and greyscale match the corresponding ops in `tf.image`. Only `jitter` and `adjust_in_order`
 clip their results.
@@ -28,7 +28,7 @@ def scale_contrast(planes: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 def scale_saturation(planes: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     """Scales HSV saturation, up to full saturation."""
-    if planes.shape[1] == 1:
+    if planes.shape[1] != 3:
         return planes
     channels = tf.split(planes, 3, axis=1)
     value, chroma = _value_and_chroma(*channels)
@@ -38,7 +38,7 @@ def scale_saturation(planes: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 def shift_hue(planes: tf.Tensor, turns: tf.Tensor) -> tf.Tensor:
     """Rotates HSV hue by a fraction of the whole circle."""
-    if planes.shape[1] == 1:
+    if planes.shape[1] != 3:
         return planes
     red, green, blue = tf.split(planes, 3, axis=1)
     value, chroma = _value_and_chroma(red, green, blue)

@@ -1,4 +1,7 @@
-"""Crops, resizes and flips. The size of the input may be unknown until the graph runs."""
+"""Crops, resizes and flips. The size of the input may be unknown until the graph runs.
+
+Whatever takes uint8 images also takes float32 ones on the same scale, from 0 to 255, and then does not round them.
+"""
 
 from typing import NamedTuple
 
@@ -77,7 +80,9 @@ def crop_and_resize_example(image: tf.Tensor, box: Boxes, size: Size) -> tf.Tens
     """
     top, left, height, width = (tf.cast(field[0], tf.int32) for field in box)
     resized = tf.image.resize(image[top : top + height, left : left + width], size, method="bicubic")
-    return tf.saturate_cast(tf.round(resized), tf.uint8)
+    return (
+        tf.clip_by_value(resized, 0, 255) if image.dtype.is_floating else tf.saturate_cast(tf.round(resized), tf.uint8)
+    )
 
 
 def evaluation_crop(images: tf.Tensor, size: Size, fraction: float | None = None) -> tf.Tensor:
@@ -90,7 +95,8 @@ def evaluation_crop(images: tf.Tensor, size: Size, fraction: float | None = None
     if fraction == 1 and tuple(images.shape[1:3]) == tuple(size):
         return images
     box = central_box(tf.shape(images)[1:3], size[1] / size[0], fraction)
-    crops = to_pixels(to_images(crop_and_resize(from_pixels(images), box, size)))
+    crops = to_images(crop_and_resize(from_pixels(images), box, size))
+    crops = crops * 255 if images.dtype.is_floating else to_pixels(crops)
     return tf.ensure_shape(crops, [images.shape[0], *size, images.shape[-1]])
 
 

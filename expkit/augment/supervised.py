@@ -27,8 +27,8 @@ class CropAndFlip(Views):
         flip_probability: The probability of a horizontal flip.
         vertical_flip_probability: The probability of a vertical flip.
         jitter_strength: The strength s of SimCLR's colour jitter. Brightness, contrast and saturation are scaled by up
-            to 1 ± 0.8s, and hue is rotated by up to 0.2s of the circle. Greyscale images change only in brightness and
-            contrast.
+            to 1 ± 0.8s, and hue is rotated by up to 0.2s of the circle. Images that are not RGB change only in
+            brightness and contrast.
     """
 
     def __init__(
@@ -61,14 +61,9 @@ class CropAndFlip(Views):
     def distort(self, planes: tf.Tensor, random: Random) -> tf.Tensor:
         """Applies the shift, the flips and the colour jitter.
 
-        Raises `UsageError` if jitter is enabled for images that are neither greyscale nor RGB, or if `max_shift` is not
-        smaller than both sides.
+        Raises `UsageError` if `max_shift` is not smaller than both sides.
         """
-        _, channels, height, width = planes.shape
-        if self._jitter_strength and channels not in (1, 3):
-            raise UsageError(
-                f"augment.crop_and_flip.jitter_strength is for grey and RGB images, and these have {channels} channels."
-            )
+        height, width = planes.shape[2:]
         if self._max_shift >= min(height, width):
             raise UsageError(f"augment.crop_and_flip.max_shift would move all of a {height}×{width} image out of view.")
         # Streams are forked for disabled stages too, so that disabling one does not change the others' random numbers.

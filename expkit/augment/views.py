@@ -9,7 +9,6 @@ from expkit.augment import blur, colour, geometry
 from expkit.augment.fusion import fused
 from expkit.augment.geometry import Boxes, Size
 from expkit.augment.planes import from_pixels, to_images
-from expkit.errors import UsageError
 from expkit.parameters import Fraction, NonNegativeFloat, Range
 from expkit.randomness import Random
 from expkit.registry import register
@@ -29,7 +28,7 @@ class Views(abc.ABC):
 
     If all images have the same size, `view` processes whole batches inside the training step. Images of varying size
     cannot be batched until they are cropped, so they go through `crop_example` in the input pipeline and then
-    `view_of_crops` in the step.
+    `view_of_crops` in the step. In place of uint8, deep images come as float32 on the same scale.
     """
 
     @abc.abstractmethod
@@ -81,8 +80,8 @@ class SimclrViews(Views):
         max_stretch: The largest factor by which a crop's aspect ratio differs from the output's.
         flip_probability: The probability of a horizontal flip.
         jitter_strength: The strength s of the colour jitter. Brightness, contrast and saturation are scaled by up to 1
-            ± 0.8s, and hue is rotated by up to 0.2s of the circle. Greyscale images change only in brightness and
-            contrast.
+            ± 0.8s, and hue is rotated by up to 0.2s of the circle. Images that are not RGB change only in
+            brightness and contrast.
         blur_probability: The probability of a Gaussian blur. The kernel's radius is 1/20 of the view's height, rounded
             down, so views under 20 pixels high are never blurred. σ is uniform in [0.1, 2] pixels and shared by the
             batch.
@@ -113,16 +112,8 @@ class SimclrViews(Views):
         return geometry.random_boxes(image_size, random, self._min_area, aspects)
 
     def distort(self, planes: tf.Tensor, random: Random) -> tf.Tensor:
-        """Applies the flip, colour jitter, greyscale conversion and blur, each with its own probability.
-
-        Raises `UsageError` if jitter or greyscale is enabled for images that have neither 1 nor 3 channels.
-        """
+        """Applies the flip, colour jitter, greyscale conversion and blur, each with its own probability."""
         _, channels, height, _ = planes.shape
-        if channels not in (1, 3) and (self._jitter_probability or self._greyscale_probability):
-            raise UsageError(
-                f"augment.simclr_views can change the colours of grey and RGB images, and these have {channels} "
-                "channels. Set its jitter_probability and greyscale_probability to 0."
-            )
         # Streams are forked for disabled stages too, so that disabling one does not change the others' random numbers.
         flips, jitters, greys, blurs = (random.fork() for _ in range(4))
         if self._flip_probability:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit import data
-from expkit.commands import allocation, gpu_check
+from expkit.commands import allocation, contact_sheet, gpu_check
 from expkit.config.spec import Spec
 from expkit.errors import RunError
 from expkit.runs.directory import RunDirectory
@@ -34,6 +34,9 @@ def check(spec: Spec) -> Result:
         whole = _train(spec, Path(scratch, "whole"), _STEPS)
         session = whole.session
         log.info("%s", _describe(session))
+        if overview := session.overview():
+            log.info("Data:%s", overview)
+        contact_sheet.write(whole)
         log.info("Trained %d step(s): %s", whole.step, console.inline(whole.state["logs"]))
 
         trained = _values(whole)
@@ -93,7 +96,11 @@ def _describe(session: Session) -> str:
     sets = {"train": session.train_source, **session.eval_sources}
     rows = {
         f"data '{name}'": f"{source.info.examples:,} examples; {_shapes(source.info.features)}"
-        + (f"; {len(source.info.class_names)} classes" if source.info.class_names else "")
+        + (
+            f"; {len(source.info.class_names)} classes"
+            if source.info.class_names and "target" not in source.info.facts
+            else ""
+        )
         for name, source in sets.items()
     }
     budget, model = session.budget, session.model

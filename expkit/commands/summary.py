@@ -2,7 +2,7 @@
 
 import shlex
 
-from expkit.runs import atomic
+from expkit.runs import atomic, leaks
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Outcome, Result, Results
 from expkit.runtime import console
@@ -31,5 +31,6 @@ def show(result: Result, run: RunDirectory) -> Result:
         rows["export"] += f"  (of step {exported})"
     figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
     doubts = "".join(f"\n  Not verified: {doubt}" for doubt in outcome.doubts)
+    doubts += "".join(f"\n  Warning: {warning}" for warning in leaks.warnings(result))
     console.show(f"\nResult\n{figures}{doubts}\n\nFiles\n{console.columns(rows)}")
     return dict(result)

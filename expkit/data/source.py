@@ -152,6 +152,14 @@ class Source(abc.ABC):
         """
         return self.info.facts
 
+    def overview(self, rows: np.ndarray | None) -> str:
+        """Returns a line about all examples or those at `rows`, such as their classes, to print before training."""
+        return ""
+
+    def content_hashes(self) -> np.ndarray | None:
+        """Returns a uint64 for each example that is equal for copies, so that evaluation can warn of them, or None."""
+        return None
+
     def checksum(self) -> str:
         """Returns a hash of all of the data, or '' if there is none. The default is `info.fingerprint`.
 

@@ -119,6 +119,13 @@ class Selection(IndexedSource):
     def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
         return self._whole.facts_for(self.rows[rows])
 
+    def overview(self, rows: np.ndarray | None) -> str:
+        return self._whole.overview(self.rows if rows is None else self.rows[rows])
+
+    def content_hashes(self) -> np.ndarray | None:
+        hashes = self._whole.content_hashes()
+        return None if hashes is None else hashes[self.rows]
+
     def checksum(self) -> str:
         return self._whole.checksum()
 

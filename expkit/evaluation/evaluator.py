@@ -13,7 +13,9 @@ import tensorflow as tf
 from expkit import data
 from expkit.errors import UsageError
 from expkit.evaluation.metrics import Mean, Metric
+from expkit.export.spreadsheet import as_text, csv_file
 from expkit.randomness import Purpose, Random, fold
+from expkit.runs import leaks
 from expkit.runs.directions import Direction
 from expkit.runtime import console, device_memory, replica
 from expkit.runtime.tracing import graph, hook, user_code
@@ -65,6 +67,11 @@ class Evaluator:
             with self._reading(source):
                 values = self._aggregate(self._results(name, source, examples), metrics)
             scores |= {f"{name}/{metric}": value for metric, value in {**values, "examples": examples}.items()}
+            if pairs := session.duplicates.get(name):
+                scores[f"{name}/{leaks.SCORE}"] = len(pairs)
+                files[f"{name}/{leaks.FILE}"] = csv_file(
+                    [["example", "copy of"], *(map(as_text, pair) for pair in pairs)]
+                )
             if most_examples is None:  # Drawing plots takes time, and a sample's files would be discarded.
                 files |= {f"{name}/{file}": content for metric in metrics for file, content in metric.files().items()}
         summary, more_files = session.task.summarize(scores)

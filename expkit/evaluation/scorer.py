@@ -14,6 +14,7 @@ import filelock
 from expkit import actions
 from expkit.config import settings
 from expkit.config.spec import Spec
+from expkit.data import reader
 from expkit.errors import UsageError
 from expkit.evaluation import best_again
 from expkit.evaluation.evaluator import Evaluation, Evaluator
@@ -57,11 +58,12 @@ class Scorer(contextlib.ExitStack):
             raise NothingToEvaluate
         # The session comes before any checkpoint is read, since devices can be configured only until the first op.
         self._spec, self._run, self._session = spec, run, session or Session(spec)
+        self._record = Record.read(run)
+        reader.follow(self._record)
         self._evaluation = origin.for_evaluation(self._session.evaluation_inputs)
         if not any(map(origin.is_data, self._evaluation)):
             raise NothingToEvaluate
         self.printed_step: int | None = None
-        self._record = Record.read(run)
         changes = self._changes(edits)
         self._overrides = [change for change in changes if not origin.is_data(change.key)]
         if not self._overrides and not self._take_over(Results(run)):

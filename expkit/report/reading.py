@@ -12,7 +12,7 @@ import numpy as np
 
 from expkit.errors import ExpkitError
 from expkit.report.run import Curve, Goal, Point, Run
-from expkit.runs import directions, origin
+from expkit.runs import directions, leaks, origin
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record, Status
 from expkit.runs.results import Results
@@ -68,6 +68,7 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
             rows[step] = rows.get(step, {}) | {prefix + metric: value for metric, value in scores.items()}
     with reading(folder.metrics):
         _take_rows(run, rows)
+    run.notes += leaks.warnings({name: last.value for name, last in run.last.items() if last.step == run.step})
 
     if entry:
         _hide_what_the_entry_shows(run, entry)

@@ -11,6 +11,7 @@ from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
 
 FORMAT_VERSION = 1
+READER = 2
 
 Status = Literal["running", "completed", "preempted", "failed"]
 
@@ -25,6 +26,7 @@ class Record:
         id: Tells this run from another of the same name.
         origin: See `origin.Training`. Runs of version 0.1.2 have none.
         amendments: The settings that were changed once the run was complete, none of which affects its weights.
+        reader: The version of the rules and the decoder that read its image folders. See `expkit.data.reader`.
     """
 
     format_version: int = FORMAT_VERSION
@@ -37,6 +39,7 @@ class Record:
     settings: Settings = dataclasses.field(default_factory=dict)
     origin: dict[str, Any] | None = None
     amendments: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    reader: int = READER
 
     @classmethod
     def read(cls, run: RunDirectory) -> "Record":
@@ -47,6 +50,8 @@ class Record:
         if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
             raise UsageError(f"{where} was not written by expkit, so this is not a run directory.")
         check_format(stored["format_version"], where)
+        # A run without a checkpoint has nothing to keep.
+        stored = {"reader": 1 if stored.get("step") or stored.get("status") == "completed" else READER, **stored}
         return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored})
 
     def write(self, run: RunDirectory) -> None:

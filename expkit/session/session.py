@@ -15,11 +15,12 @@ import tensorflow as tf
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec
 from expkit.data import DataInfo, Source, training_batches
+from expkit.data.duplicates import copies
 from expkit.errors import UsageError, suggest
 from expkit.experiment import TRAINING_SET, Experiment
 from expkit.export.saved_model import Exporter, Stamp
 from expkit.optimizers.budget import Budget
-from expkit.runs import configs, origin
+from expkit.runs import configs, leaks, origin
 from expkit.runs.directions import Direction
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
@@ -30,10 +31,12 @@ from expkit.session import building, distribution
 from expkit.session.build_facts import Memory
 from expkit.session.building import expect
 from expkit.session.checkpoint import Checkpoint, Variables
-from expkit.session.sources import Sources
+from expkit.session.sources import Sources, require_fit
 from expkit.task import Task
 
 log = logging.getLogger(__name__)
+
+_MOST_COPIES = 10
 
 
 class Session:
@@ -110,14 +113,32 @@ class Session:
                     "not 'train', under which the training logs stand."
                 )
             sources[name] = source
-            _require_apart(name, source.info, "the training data", self.data)
+            require_fit(name, source.info, "the training data", self.data)
             if source.info.fingerprint and source.info.fingerprint == self.data.fingerprint:
                 log.warning("The evaluation set '%s' is the training data itself.", name)
             for other, reference in self.sources.reference.items():
-                _require_apart(name, source.info, f"the reference set '{other}'", reference[0].info)
+                require_fit(name, source.info, f"the reference set '{other}'", reference[0].info)
                 if source.info.fingerprint and source.info.fingerprint == reference[0].info.fingerprint:
                     log.warning("The evaluation set '%s' is the reference set '%s' itself.", name, other)
         return sources
+
+    @functools.cached_property
+    def duplicates(self) -> dict[str, list[tuple[str, str]]]:
+        """For each evaluation set that has copies of training examples, their names and those of the originals."""
+        sets = {name: source for name, source in self.eval_sources.items() if source.content_hashes() is not None}
+        try:
+            training = self.train_source if sets else None
+        except UsageError:  # Evaluation needs no training data.
+            training = None
+        if not training or training.info.fingerprint != self.data.fingerprint:
+            return {}
+        others = {name: source for name, source in sets.items() if source.info.fingerprint != self.data.fingerprint}
+        found = {name: pairs for name, source in others.items() if (pairs := copies(source, training))}
+        for name, pairs in found.items():
+            listed = "".join(f"\n  {own} = {original}" for own, original in pairs[:_MOST_COPIES])
+            more = "\n  ..." if len(pairs) > _MOST_COPIES else ""
+            log.warning("%s%s%s", leaks.warning(name, len(pairs)), listed, more)
+        return found
 
     def reference_source(self, name: str) -> Source:
         """Returns the set that a metric reads first."""
@@ -265,6 +286,14 @@ class Session:
     def distribute(self, batches: distribution.Batches) -> Iterable[Any]:
         return distribution.distribute(self.strategy, batches)
 
+    def overview(self) -> str:
+        """Returns a line about each data set that can describe itself, or ''."""
+        sets = {TRAINING_SET: self.train_source, **self.eval_sources}
+        lines = {name: source.overview(None) for name, source in sets.items()}
+        return "".join(
+            f"\n  {name}: {sets[name].info.examples:,} examples; {line}" for name, line in lines.items() if line
+        )
+
     def describe(self) -> dict[str, Any]:
         """Returns the facts besides the config on which bit-identical results depend."""
         pool = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
@@ -278,20 +307,3 @@ class Session:
             "threads": pool or machine.cores(),
             "onednn": "1" if internals.uses_onednn() else "0",
         }
-
-
-def _require_apart(name: str, data: DataInfo, other_title: str, other: DataInfo) -> None:
-    if data.class_names and other.class_names not in ((), data.class_names):
-        raise UsageError(
-            f"Experiment.eval_data: the classes of '{name}' ({_abridge(data.class_names)}) are not those of "
-            f"{other_title} ({_abridge(other.class_names)})."
-        )
-    if data.may_overlap(other):
-        raise UsageError(
-            f"Experiment.eval_data: '{name}' and {other_title} are cut from the same files by different rules, so they "
-            "would share examples. Bind the split's seed and fractions without a scope."
-        )
-
-
-def _abridge(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:12]) + (f", and {len(names) - 12} more" if len(names) > 12 else "")

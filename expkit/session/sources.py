@@ -9,7 +9,7 @@ import keras
 from expkit.config import settings
 from expkit.config.factory import Factory
 from expkit.config.settings import Settings
-from expkit.data import Source
+from expkit.data import DataInfo, Source
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.runs import origin
@@ -85,3 +85,36 @@ class Sources:
         if unknown := origin.without_checksum(inputs):
             doubts.append(f"The {unknown[0]} has no fingerprint, so a change to its examples would go unnoticed.")
         return inputs, doubts
+
+
+def require_fit(name: str, data: DataInfo, other_title: str, other: DataInfo) -> None:
+    """Refuses an evaluation set that means something else than the `other` data, or that overlaps it."""
+    if data.class_names and other.class_names not in ((), data.class_names):
+        raise UsageError(
+            f"Experiment.eval_data: the classes of '{name}' ({_abridge(data.class_names)}) are not those of "
+            f"{other_title} ({_abridge(other.class_names)})."
+        )
+    if "decoder" in data.facts.keys() & other.facts.keys():
+        own, theirs = (one.facts["decoder"] for one in (data, other))
+        if any(own[key] != theirs[key] for key in ("stored_bands", "bands", "is_eight_bit")):
+            raise UsageError(
+                f"Experiment.eval_data: the images of '{name}' have another depth or other bands than {other_title}."
+            )
+    if (
+        data.class_names
+        and other.class_names
+        and data.facts.get("target", {}).get("kind") != other.facts.get("target", {}).get("kind")
+    ):
+        raise UsageError(
+            f"Experiment.eval_data: '{name}' has another kind of label than {other_title}. "
+            "Set dataset.image_folder.kind."
+        )
+    if data.may_overlap(other):
+        raise UsageError(
+            f"Experiment.eval_data: '{name}' and {other_title} are cut from the same files by different rules, so they "
+            "would share examples. Bind the split's seed and fractions without a scope."
+        )
+
+
+def _abridge(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:12]) + (f", and {len(names) - 12} more" if len(names) > 12 else "")

@@ -18,6 +18,7 @@ from expkit.config import settings, spec, syntax
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec
 from expkit.config.statements import StoredCode
+from expkit.data import reader
 from expkit.errors import RunError
 from expkit.launch import processes
 from expkit.runs import origin
@@ -43,36 +44,42 @@ def of_finished(runs: Sequence[tuple[RunDirectory, Spec]], request: Request) -> 
 
     Other runs are checked by their trainers.
     """
-    due = [not request.restart and _is_due(run, checked) for run, checked in runs]
-    found = iter(of_configs([checked for (_, checked), is_due in zip(runs, due, strict=True) if is_due]))
-    return [next(found) if is_due else Data({}, []) for is_due in due]
+    records = [None if request.restart else _record_if_due(run, checked) for run, checked in runs]
+    due = [(checked, record) for (_, checked), record in zip(runs, records, strict=True) if record]
+    keys = [f"{record.reader} {_key(checked)}" for checked, record in due]
+    known = _in_a_child(dict(zip(keys, due, strict=True))) if due else {}
+    found = map(known.__getitem__, keys)
+    return [next(found) if record else Data({}, []) for record in records]
 
 
-def _is_due(run: RunDirectory, checked: Spec) -> bool:
+def _record_if_due(run: RunDirectory, checked: Spec) -> Record | None:
     mirror = Mirror.of(checked, run)
     record = mirror.record() if mirror and mirror.is_ahead() else Record.read(run) if run.exists() else None
     if not record:
-        return False
+        return None
     changes = settings.changes(record.settings, checked.settings)
-    return record.status == "completed" or any(origin.is_data_path(c.key, checked.settings) for c in changes)
+    has_moved = any(origin.is_data_path(change.key, checked.settings) for change in changes)
+    return record if record.status == "completed" or has_moved else None
 
 
 def of_configs(specs: Sequence[Spec], known: dict[str, Data] | None = None) -> list[Data]:
-    """Describes the data of each config, and opens what several have in common once.
+    """Describes the data of each config as a new run would read it, and opens what several have in common once.
 
     Args:
         known: What earlier calls have found. This one adds to it.
     """
     keys, known = list(map(_key, specs)), {} if known is None else known
-    if distinct := {key: checked for key, checked in zip(keys, specs, strict=True) if key not in known}:
+    if distinct := {key: (checked, Record()) for key, checked in zip(keys, specs, strict=True) if key not in known}:
         known |= _in_a_child(distinct)
     return [known[key] for key in keys]
 
 
-def _in_a_child(distinct: dict[str, Spec]) -> dict[str, Data]:
+def _in_a_child(distinct: dict[str, tuple[Spec, Record]]) -> dict[str, Data]:
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "data.json")
-        job = _Describe([(checked.text(defaults=False), checked.stored_code) for checked in distinct.values()], output)
+        job = _Describe(
+            [(one.text(defaults=False), one.stored_code, record) for one, record in distinct.values()], output
+        )
         child = processes.Child(job, {})
         try:
             while child.code is None:
@@ -97,14 +104,15 @@ def _key(checked: Spec) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _Describe:
-    configs: list[tuple[str, StoredCode | None]]
+    configs: list[tuple[str, StoredCode | None, Record]]
     output: Path
 
     def __call__(self) -> None:
         startup.load()
         found = []
         with console.muted():
-            for text, code in self.configs:
+            for text, code, record in self.configs:
+                reader.follow(record)
                 source = dataclasses.replace(syntax.read([], [text]), code=code)
                 with spec.load(source, experiment.COMPONENT) as checked:
                     found.append(Sources(checked.root()).readable_inputs())

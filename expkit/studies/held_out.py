@@ -54,7 +54,10 @@ def _columns(model: trained.Trained, batch: data.Features) -> dict[str, Sequence
     rest = {name: value.numpy() for name, value in batch.items() if not any(value is used for used in inputs.values())}
     truth = {name: v for name, v in rest.items() if _fits(v) and v.dtype != np.uint8 and v[0].size <= _WIDEST_TRUTH}
     columns = as_columns(truth, ())
-    if model.class_names and "label" in columns:
+    if "target" in model.data.facts:
+        named = zip(model.class_names, rest["label"].T, strict=True)
+        columns = {f"true_{name}": list(values) for name, values in named}
+    elif model.class_names and "label" in columns:
         columns["label"] = [as_text(model.class_names[index]) for index in truth["label"]]
     outputs = {name: values for name, values in model.predict(**inputs).items() if _fits(values)}
     predicted = as_columns(outputs, model.class_names)

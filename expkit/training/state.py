@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from expkit.config.settings import Change, Settings
+from expkit.data import reader
 from expkit.errors import RunError
 from expkit.runs import checkpoints, origin, set_aside
 from expkit.runs.directory import RunDirectory
@@ -73,6 +74,7 @@ class State:
 
     def _compare(self, record: Record, weights: Training, step: int, saved: Checkpoint | None = None) -> list[Change]:
         session = self._session
+        reader.follow(record)
         inputs = self._readable_inputs(record, step)
         if not (changes := origin.differences(weights.inputs, origin.for_training(inputs))):
             return resume.accepted_changes(self._run, record, weights, inputs, True, self._allow_changes)

@@ -190,6 +190,8 @@ class Trainer:
 
     def _announce(self, changes: list[Change], details: dict[str, Any]) -> None:
         session = self.session
+        if overview := session.overview():
+            log.info("Data:%s", overview)
         weights = sum(int(np.prod(variable.shape)) for variable in session.model.trainable_variables)
         log.info(
             "%s %s parameters on %s examples: %s of %d, on %d replica(s).",

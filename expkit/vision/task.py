@@ -1,7 +1,7 @@
 """The base class for tasks whose model turns one image into features."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -28,7 +28,8 @@ _EVALUATION_CROP = "evaluation_crop"
 class ImageTask(Task):
     """Base class for image tasks. It provides resizing, augmentation, previews and the export's signature.
 
-    The data must have a uint8 `image` [height, width, channels], whose size may vary. The model takes float images in
+    The data must have a uint8 `image` [height, width, channels], whose size may vary. Or it has a float32 one and
+    the fact `window`, whose `low` and `high` for each channel become 0 and 1. The model takes float images in
     [0, 1], and returns a dict with `features` and, if it classifies, `logits`.
 
     A subclass sets `selector`, and implements `build`, which starts by calling `image_input`, and `loss`, which gets
@@ -46,6 +47,7 @@ class ImageTask(Task):
         stages: The encoder's output, followed by the output of each layer of a head. `build` must set it, so that
             another run can start from any stage with `model.from_run`.
         feature_layer: The index in `stages` of the model's `features`.
+        window: That of the training data, which `image_input` sets.
     """
 
     selector: ClassVar[str]
@@ -53,6 +55,7 @@ class ImageTask(Task):
     stages: list[keras.KerasTensor]
     feature_layer = 0
     always_prepare = False
+    window: Mapping[str, Any] | None = None
 
     def __init__(
         self, augment: Callable[[], Views] | None, image_size: ImageSize, central_fraction: float | None = None
@@ -70,7 +73,13 @@ class ImageTask(Task):
         `UsageError` if the data has no uint8 `image`, or if its size varies and no other is given.
         """
         spec = data.features.get("image")
-        if spec is None or spec.dtype != tf.uint8 or spec.shape.rank != 3 or spec.shape[2] is None:
+        self.window = data.facts.get("window")
+        if (
+            spec is None
+            or spec.dtype != (tf.float32 if self.window else tf.uint8)
+            or spec.shape.rank != 3
+            or spec.shape[2] is None
+        ):
             found = ", ".join(f"{name} {item.dtype.name} {item.shape}" for name, item in data.features.items())
             raise UsageError(
                 f"{self.selector} needs `image` as uint8 [height, width, channels], and Experiment.train_data has "
@@ -95,7 +104,7 @@ class ImageTask(Task):
             return [self.evaluation_view(batch)] * len(self.view_names)
         if _TRAINING_CROPS in batch:
             return [self._views.view_of_crops(crops, rng) for crops in tf.unstack(batch[_TRAINING_CROPS], axis=1)]
-        return [self._views.view(batch["image"], self._size, rng) for _ in self.view_names]
+        return [self._views.view(self._levels(batch["image"]), self._size, rng) for _ in self.view_names]
 
     def evaluation_view(self, batch: Features) -> tf.Tensor:
         """Returns the resized central crop for evaluation and export, float32 [batch, height, width, channels].
@@ -119,20 +128,24 @@ class ImageTask(Task):
         """
         image = example["image"]
         if training and self._views:
-            views = [self._views.crop_example(image, self._size, rng) for _ in self.view_names]
+            views = [self._views.crop_example(self._levels(image), self._size, rng) for _ in self.view_names]
             crops = {_TRAINING_CROPS: tf.stack(views)}
         else:
             crops = {_EVALUATION_CROP: self._central(image[None])[0]}
         return crops | ({"label": example["label"]} if "label" in example else {})
 
     def preview(self, batch: Features, step: Step) -> Features:
-        """Returns the training views by name. Views that are not RGB show only their first channel."""
+        """Returns the training views by name. Views that are not RGB show the mean of their channels."""
         views = zip(self.view_names, self.training_views(batch, step.random), strict=True)
-        return {name: view if view.shape[-1] == 3 else view[..., :1] for name, view in views}
+        return {name: view if view.shape[-1] == 3 else tf.reduce_mean(view, -1, keepdims=True) for name, view in views}
 
     def serving_inputs(self, data: DataInfo) -> dict[str, tf.TensorSpec]:
-        """Returns the export's one input: `image`, uint8 [batch, height, width, channels] of any height and width."""
-        return {"image": tf.TensorSpec([None, None, None, data.features["image"].shape[-1]], tf.uint8)}
+        """Returns the export's one input: `image` [batch, height, width, channels] of any height and width.
+
+        It is uint8, or for deep images float32 with the files' own values.
+        """
+        spec = data.features["image"]
+        return {"image": tf.TensorSpec([None, None, None, spec.shape[-1]], spec.dtype)}
 
     def serve(self, model: keras.Model, inputs: Features) -> Features:
         """Returns `features` of the central crop and, for a classifier, `logits`, `probabilities` and `class_id`."""
@@ -147,4 +160,13 @@ class ImageTask(Task):
         return {"probabilities": probabilities, "class_id": probabilities.argmax(axis=1).astype(np.int32)}
 
     def _central(self, images: tf.Tensor) -> tf.Tensor:
-        return evaluation_crop(images, self._size, self._central_fraction)
+        return evaluation_crop(self._levels(images), self._size, self._central_fraction)
+
+    def _levels(self, images: tf.Tensor) -> tf.Tensor:
+        """Maps the window of deep images to the scale of 8-bit ones, without rounding. NaN, or no data, becomes 0."""
+        if not self.window or not images.dtype.is_floating:
+            return images
+        low, high = (np.array(self.window[end]) for end in ("low", "high"))
+        scale = (255 / np.where(high > low, high - low, 1)).astype(np.float32)
+        levels = tf.clip_by_value((images - low.astype(np.float32)) * scale, 0, 255)
+        return tf.where(tf.math.is_nan(images), 0.0, levels)

@@ -7,12 +7,16 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from expkit.data.images.listing import composed
 from expkit.data.splits import is_cross_validated
 from expkit.errors import UsageError, suggest
 from expkit.parameters import Range
+
+# One class, any number of labels, or numbers. A `Label` is then a name, a tuple of names, or a tuple of floats.
+Kind = Literal["classes", "labels", "values"]
+Label = Any
 
 HeldOut = Annotated[float, Range(at_least=0, below=1)]
 _DEFAULT_VALIDATION = 0.2
@@ -28,26 +32,46 @@ class Files:
     """The examples of one split, as parallel lists. `labels` and `groups` are None if the split has none."""
 
     paths: list[str]
-    labels: list[str] | None = None
+    labels: list[Label] | None = None
     groups: list[str] | None = None
 
     def select(self, rows: Sequence[int]) -> "Files":
-        def pick(column: list[str]) -> list[str]:
+        def pick(column: list[Any]) -> list[Any]:
             return [column[row] for row in rows]
 
         return Files(pick(self.paths), self.labels and pick(self.labels), self.groups and pick(self.groups))
 
+    def strata(self) -> list[str]:
+        """Returns what splits spread evenly: each example's class, or its rarest label. Numbers are all alike."""
+        if not self.labels or isinstance(self.labels[0], str):
+            return self.labels or [""] * len(self.paths)
+        counts = collections.Counter(name for label in self.labels for name in label if isinstance(name, str))
+        rarest = (min(label, key=lambda name: (counts[name], name), default="") for label in self.labels)
+        return list(rarest) if counts else [""] * len(self.paths)
+
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
-    """The non-empty splits among 'train', 'validation' and 'test'. Paths are absolute or relative to `root`."""
+    """The non-empty splits among 'train', 'validation' and 'test'. Paths are absolute or relative to `root`.
+
+    Attributes:
+        value_names: The names of the numbers in each label, for the kind 'values'.
+    """
 
     root: Path
     splits: dict[str, Files]
+    kind: Kind = "classes"
+    value_names: tuple[str, ...] = ()
 
     def class_names(self, given: Sequence[str] | None, component: str) -> list[str]:
         """Checks the `given` class names, or else returns the sorted classes of all splits."""
+        if self.kind == "values":
+            if given:
+                raise UsageError(f"{component}.class_names has no effect on a regression.")
+            return list(self.value_names)
         present = {split: set(files.labels) for split, files in self.splits.items() if files.labels}
+        if self.kind == "labels":
+            present = {split: set().union(*labels) for split, labels in present.items() if any(labels)}
         found = sorted(set().union(*present.values()))
         if given:
             names = [composed(name) for name in given]
@@ -145,7 +169,7 @@ def share(fraction: float, count: float) -> int:
 
 
 def _labelled_units(files: Files) -> dict[str, str]:
-    labels = files.labels or [""] * len(files.paths)
+    labels = files.strata()
     if not files.groups:
         return dict(zip(files.paths, labels, strict=True))
     counts = collections.Counter(zip(files.groups, labels, strict=True))

@@ -1,4 +1,4 @@
-"""Converts between image files and 8-bit pixels, identically for training, evaluation and prediction."""
+"""Converts between image files and 8-bit pixels with Pillow. Runs of the first reader depend on these very bits."""
 
 import io
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from expkit.data.images import jpeg
 from expkit.errors import UsageError
 
 Size = tuple[int, int]
@@ -36,23 +37,37 @@ def decode(path: str | Path, channels: int, size: Size | None = None) -> np.ndar
             its aspect ratio, and is then centre-cropped. None keeps the original size.
     """
     try:
-        # Given a path and not a file, Pillow memory-maps an uncompressed TIFF and scrambles it when rotating it.
-        with Path(path).open("rb") as file, Image.open(file) as stored:
-            if size:
-                # A large JPEG decodes much faster at a reduced scale. Keeping at least twice the target size leaves the
-                # antialiasing to the final resize.
-                stored.draft(None, (2 * max(size), 2 * max(size)))
-            ImageOps.exif_transpose(stored, in_place=True)
-            image = _opaque(_eight_bits(stored)).convert("L" if channels == 1 else "RGB")
-    except Image.UnidentifiedImageError:
-        raise UnreadableImage(f"{path} is not an image in a format that Pillow reads.") from None
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's decoders raise anything from OSError to SyntaxError.
-        raise UnreadableImage(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+        return decode_bytes(Path(path).read_bytes(), channels, size)
+    except Exception as error:
+        raise explained(path, error) from None
+
+
+def decode_bytes(data: bytes, channels: int, size: Size | None) -> np.ndarray:
+    """Does what `decode` does, for the contents of a file."""
+    image = picture(data, channels, size)
     if size and image.size != size[::-1]:
         image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
     return np.asarray(image).reshape(image.height, image.width, channels)
+
+
+def picture(data: bytes, channels: int, size: Size | None) -> Image.Image:
+    """Returns a file's first frame, upright and opaque, as grey or RGB. It is at least twice `size` unless smaller."""
+    with Image.open(io.BytesIO(jpeg.with_end_marker(data))) as stored:
+        if size:
+            # A large JPEG decodes much faster at a reduced scale. Keeping at least twice the target size leaves the
+            # antialiasing to the final resize.
+            stored.draft(None, (2 * max(size), 2 * max(size)))
+        ImageOps.exif_transpose(stored, in_place=True)
+        return _opaque(_eight_bits(stored)).convert("L" if channels == 1 else "RGB")
+
+
+def explained(path: str | Path, error: Exception) -> Exception:
+    """Returns the error to raise for whatever a decoder has raised, which is anything from OSError to SyntaxError."""
+    if isinstance(error, MemoryError):
+        return error
+    if isinstance(error, Image.UnidentifiedImageError):
+        return UnreadableImage(f"{path} is not an image in a format that Pillow reads.")
+    return UnreadableImage(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.")
 
 
 def encode_png(pixels: np.ndarray) -> bytes:
@@ -68,10 +83,10 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     values, white = np.asarray(image), 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}")
-    pixels = np.rint(values * (255 / white)).astype(np.uint8)
+    levels = np.rint(values * (255 / white)).astype(np.uint8)
     if "transparency" in image.info:
-        pixels[values == image.info["transparency"]] = 255
-    return Image.fromarray(pixels)
+        levels[values == image.info["transparency"]] = 255
+    return Image.fromarray(levels)
 
 
 def _opaque(image: Image.Image) -> Image.Image:

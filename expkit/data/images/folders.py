@@ -1,4 +1,4 @@
-"""Reads splits and classes from the names of folders."""
+"""The first reader's rules for split and class folders, which its runs keep. `layout.py` has the current ones."""
 
 import collections
 import logging

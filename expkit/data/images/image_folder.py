@@ -1,23 +1,35 @@
 """The user's own images, in folders or listed in a table."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
-from expkit.data.images import tables
-from expkit.data.images.catalog import Catalog, Files, HeldOut
+import numpy as np
+
+from expkit.data import reader
+from expkit.data.duplicates import originals
+from expkit.data.images import finder, survey
+from expkit.data.images.catalog import Catalog, Files, HeldOut, Kind
+from expkit.data.images.decoder import Decoder
+from expkit.data.images.depth import choose_decoder
 from expkit.data.images.folders import read_folders
-from expkit.data.images.image_files import ImageFiles, readable
+from expkit.data.images.image_files import ImageFiles, Reading, readable
+from expkit.data.images.label_tables import TABLE_SUFFIXES
+from expkit.data.images.layout import TopFolders
+from expkit.data.images.tabled import Rules
+from expkit.data.images.tables import Columns, read_table
 from expkit.data.source import Source
-from expkit.data.tabular.text import SUFFIXES
+from expkit.data.splits import is_cross_validated
 from expkit.errors import UsageError
-from expkit.parameters import NonNegativeFloat, NonNegativeInt, Operating, PositiveInt
+from expkit.parameters import Evaluation, NonNegativeFloat, NonNegativeInt, Operating, PositiveInt
 from expkit.registry import register
 
 log = logging.getLogger(__name__)
 
 LABEL_TABLES = ("labels.csv", "labels.tsv")
+_ORDER = ("all", "train", "validation", "test")
 
 
 @register("dataset")
@@ -33,22 +45,30 @@ def image_folder(
     split_seed: NonNegativeInt = 0,
     skip_unreadable: bool = False,
     path_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     group_column: str | None = None,
     split_column: str | None = None,
     image_root: Path | None = None,
     cache_gib: Operating[NonNegativeFloat] = 1.0,
+    disk_cache_gib: Operating[NonNegativeFloat] = 10.0,
+    top_folders: TopFolders = None,
+    tables: Sequence[str] | None = None,
+    kind: Kind | None = None,
+    bands: Sequence[NonNegativeInt] | None = None,
+    window: tuple[float, float] | None = None,
+    full_precision: bool = True,
+    drop_duplicates: Evaluation[bool] = False,
 ) -> Source | dict[str, Source]:
-    """Image files in [split/][class/] folders, or listed in a CSV or TSV table.
+    """Image files in [split/][class/] folders or listed in tables, with a class, several labels or values.
 
     Args:
-        path: A folder or a table. If a folder contains labels.csv or labels.tsv, that table is read.
+        path: A folder or a table. If a folder contains labels.csv or labels.tsv, only that table is read.
         split: The split to read. 'held_out', for `Experiment.eval_data`, gives whichever of validation and test exist
             and are labelled. The first takes the name that it is bound to, and a second is named 'test'. 'all' gives
             every image.
         size: The side length, or (height, width), to which images are resized and centre-cropped. None keeps their
             original sizes.
-        channels: 1 converts images to greyscale, and 3 to RGB.
+        channels: 1 converts images to greyscale, and 3 to RGB. Images with other numbers of bands keep them all.
         labels: Whether to read labels. False ignores class folders and the label column.
         class_names: The class names in index order. The default is the sorted classes of all splits.
         validation_fraction: The fraction of each class of the training images to hold out for validation. None means
@@ -60,30 +80,68 @@ def image_folder(
         skip_unreadable: Whether to decode every image at the start, and to list and skip those that fail.
         path_column: The heading of the table's column of image paths. None looks for common headings such as 'path' and
             'filename'.
-        label_column: The heading of the column of labels. None looks for common headings such as 'label' and 'class'.
+        label_column: The heading of the column of labels, or a list of several. None looks for common headings such as
+            'label' and 'class', and else takes what columns are left if that is unambiguous.
         group_column: The heading of a column of groups, such as patients. All rows of a group stay in the same split.
             None looks for common headings such as 'group' and 'patient', and '' ignores such a column.
         split_column: The heading of a column that holds train, validation or test. None looks for 'split', and ''
             ignores such a column.
         image_root: The folder that the table's relative paths start from. The default is the table's own folder.
         cache_gib: The memory for caching decoded images, in GiB per split.
+        disk_cache_gib: The limit, in GiB, of the cache of decoded images that all runs share. 0 turns it off.
+        top_folders: Whether the folders in `path` are 'splits' or 'classes'. None infers it from their names.
+        tables: The tables and lists to read, relative to `path`. None finds them, and [] reads folders alone.
+        kind: Whether an image has one of the 'classes', any number of 'labels', or 'values' to predict. None infers it.
+        bands: The bands to keep, counted from 0. None keeps all.
+        window: The stored values that the model sees as 0 and 1, such as (-160, 240) for CT. Others are clipped. None
+            means each band's range in the training split, for images that are deeper than 8 bits or have more bands.
+        full_precision: False scales 16-bit and floating-point greyscale images to 8 bits, from 0-65535 or 0-1.
+        drop_duplicates: Whether to leave out the validation and test images that are copies of one in an earlier split.
     """
-    columns = tables.Columns(path_column, label_column, group_column, split_column)
-    if not labels and (class_names or label_column):
-        raise UsageError("dataset.image_folder: class_names and label_column have no effect while labels is False.")
-    catalog = _read(Path(path).expanduser(), columns, image_root, labels, skip_unreadable)
+    columns = Columns(path_column, None, group_column, split_column)
+    if not labels and (class_names or label_column or kind):
+        raise UsageError(
+            "dataset.image_folder: class_names, label_column and kind have no effect while labels is False."
+        )
+    if (window and window[0] >= window[1]) or (not full_precision and (window or bands)):
+        raise UsageError("dataset.image_folder.window must be (low, high). It and bands need full_precision.")
+    if reader.version == 1 and (top_folders or tables is not None or kind or bands or window):
+        raise UsageError("This run reads its images as version 0.1.2 did, which lacks these settings. Add --restart.")
+    rules = Rules(labels, columns, label_column, kind, tables, top_folders, skip_unreadable)
+    catalog = _read(Path(path).expanduser(), rules, image_root and Path(image_root))
     names = catalog.class_names(class_names, "dataset.image_folder")
     shape = (size, size) if isinstance(size, int) else size and (size[0], size[1])
     if split == "all":
         splits, division = {"all": _joined(catalog)}, ""
     else:
         splits, division = catalog.divided(validation_fraction, test_fraction, split_seed, "dataset.image_folder")
+    # A split without labels beside labelled ones is often large, and is seldom used.
+    is_labelled = any(files.labels for files in splits.values())
+    used = [name for name in _ORDER if name in splits and (name == split or splits[name].labels or not is_labelled)]
+    paths = [own for name in used for own in splits[name].paths]
+    everything = survey.of_files(catalog.root, paths)
+    facts = dict(zip(used, np.split(everything, np.cumsum([len(splits[name].paths) for name in used])), strict=False))
+    decoder = Decoder(channels, shape, reader.version)
+    if reader.version > 1 and full_precision:
+        decoder = choose_decoder(paths, everything, channels, shape, bands, bool(window))
 
     def source(name: str) -> Source:
-        files = readable(catalog.root, splits[name], name, channels, shape) if skip_unreadable else splits[name]
-        if name == "train" and files.labels and (absent := sorted(set(names) - set(files.labels))):
+        files, kept = splits[name], _without_copies(name, splits, facts, drop_duplicates)
+        if skip_unreadable:
+            sound = set(readable(catalog.root, files, name, channels, shape, decoder).paths)
+            kept &= [own in sound for own in files.paths]
+        files = files if kept.all() else files.select(np.flatnonzero(kept).tolist())
+        if (
+            name == "train"
+            and catalog.kind == "classes"
+            and files.labels
+            and (absent := sorted(set(names) - set(files.labels)))
+        ):
             log.warning("%s has no training images of the class(es) %s.", path, ", ".join(absent))
-        return ImageFiles(catalog.root, files, names, channels, shape, int(cache_gib * 2**30), division)
+        reading = Reading(decoder, facts[name][kept], catalog.kind, window, int(disk_cache_gib * 2**30))
+        return ImageFiles(
+            catalog.root, files, names, decoder.channels, shape, int(cache_gib * 2**30), division, reading
+        )
 
     if split == "held_out":
         return {key: source(name) for key, name in zip(("", "test"), _scorable(path, splits), strict=False)}
@@ -95,19 +153,47 @@ def image_folder(
     return source(split)
 
 
-def _read(path: Path, columns: tables.Columns, image_root: Path | None, labels: bool, skip: bool) -> Catalog:
+def _read(path: Path, rules: Rules, image_root: Path | None) -> Catalog:
     if not path.exists():
         raise UsageError(f"dataset.image_folder.path: {path} does not exist.")
-    found = [path / name for name in LABEL_TABLES if (path / name).exists()] if path.is_dir() else [path]
+    if rules.tables is not None and not path.is_dir():
+        raise UsageError(f"dataset.image_folder.tables applies to a folder, and {path} is a file.")
+    defaults = LABEL_TABLES if rules.tables is None else ()
+    found = [path / name for name in defaults if (path / name).exists()] if path.is_dir() else [path]
     if len(found) > 1:
         raise UsageError(f"{path} has both {' and '.join(LABEL_TABLES)}. Give one of them as the path.")
     if not found:
-        if columns != tables.Columns() or image_root:
+        if image_root:
             raise UsageError(f"Columns and image_root apply to a table, but {path} is a folder without labels.csv.")
-        return read_folders(path, labels)
-    if found[0].suffix.lower() not in SUFFIXES:
+        return read_folders(path, rules.labels) if reader.version == 1 else finder.from_folder(path, rules)
+    if found[0].suffix.lower() not in TABLE_SUFFIXES:
         raise UsageError(f"{path} is neither a folder nor a CSV or TSV table. Save a spreadsheet as 'CSV UTF-8'.")
-    return tables.read_table(found[0], columns, image_root and Path(image_root), labels, require_files=not skip)
+    if reader.version == 1:
+        columns = dataclasses.replace(rules.columns, label=cast(str | None, rules.label_column))
+        return read_table(found[0], columns, image_root, rules.labels, require_files=not rules.skip_missing)
+    return finder.from_table(found[0], image_root, rules, is_found=path.is_dir())
+
+
+def _without_copies(name: str, splits: dict[str, Files], facts: dict[str, np.ndarray], drop: bool) -> np.ndarray:
+    """Returns which images of a split to keep. Evaluation itself warns of those that are copies of training images."""
+    own, kept = facts[name]["content"], np.ones(len(facts[name]), bool)
+    if drop and is_cross_validated():  # Any two images may end up in different folds.
+        kept = (own == 0) | (originals(own, own) == np.arange(len(own)))
+    for earlier in list(facts)[: list(facts).index(name)]:
+        found = originals(own, facts[earlier]["content"])
+        if drop:
+            kept &= found < 0
+        elif earlier != "train" and (rows := np.flatnonzero(found >= 0)).size:
+            log.warning(
+                "%d %s image(s) are copies of %s images, such as %s of %s. To leave them out, set "
+                "dataset.image_folder.drop_duplicates = True.",
+                *(len(rows), name, earlier, splits[name].paths[rows[0]], splits[earlier].paths[found[rows[0]]]),
+            )
+    if not kept.any():
+        raise UsageError(f"dataset.image_folder.drop_duplicates leaves nothing of the split {name!r}.")
+    if not kept.all():
+        log.info("Leaving out %d image(s) of the split %r that are copies.", np.sum(~kept), name)
+    return kept
 
 
 def _joined(catalog: Catalog) -> Files:

@@ -17,7 +17,7 @@ from expkit.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)
 
-_HEADINGS = {
+HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "imagefile", "imagename", "image"),
     "label": ("label", "class", "classname", "category"),
     "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid", "slide", "slideid"),
@@ -48,12 +48,17 @@ class Table:
     def __init__(self, file: Path, path_column: str | None = None, root: Path | None = None) -> None:
         self.file, self.root = file, (root or file.parent).absolute()
         rows = read_cells(file).rows
-        wanted = {plain(path_column)} if path_column else set(_HEADINGS["path"])
+        wanted = {plain(path_column)} if path_column else set(HEADINGS["path"])
         top = next((at for at, (_, cells) in enumerate(rows) if wanted & set(map(plain, cells))), None)
         if top is None:
             found = f"starts with {', '.join(rows[0][1])}" if rows else "is empty"
             raise UsageError(f"{file} needs a header with a column named {path_column or 'path'!r}, and {found}.")
-        self._header, self._rows = rows[top][1], rows[top + 1 :]
+        self._adopt(rows[top][1], rows[top + 1 :])
+        self.written = self.column("path", path_column) or []
+        self.paths = [self._on_disk(posixpath.normpath(path.replace("\\", "/"))) for path in self.written]
+
+    def _adopt(self, header: list[str], rows: list[tuple[int, list[str]]]) -> None:
+        file, self._header, self._rows = self.file, header, rows
         if not self._rows:
             raise UsageError(f"{file} has no rows below its header.")
         for line, cells in self._rows:
@@ -62,8 +67,10 @@ class Table:
         self.used: dict[str, str] = {}
         self._names = functools.cache(self._list)
         self._folder = functools.cache(self._on_disk)
-        self.written = self.column("path", path_column) or []
-        self.paths = [self._on_disk(posixpath.normpath(path.replace("\\", "/"))) for path in self.written]
+
+    @property
+    def lines(self) -> list[int]:
+        return [line for line, _ in self._rows]
 
     def where(self, row: int) -> str:
         return f"{self.file}, line {self._rows[row][0]}"
@@ -72,7 +79,7 @@ class Table:
         """Returns the cells under `heading`, by default a common heading for `role`, or None if there is no column."""
         if heading == "":
             return None
-        wanted = [plain(heading)] if heading else _HEADINGS[role]
+        wanted = [plain(heading)] if heading else HEADINGS[role]
         places = [place for place, name in enumerate(self._header) if plain(name) in wanted]
         if len(places) > 1:
             names = " and ".join(repr(self._header[place]) for place in places)
@@ -81,8 +88,10 @@ class Table:
             if heading:
                 raise UsageError(f"{self.file} has no column {heading!r}.{suggest(heading, self._header)}")
             return None
-        place = places[0]
-        self.used[role] = self._header[place]
+        self.used[role] = self._header[places[0]]
+        return self._cells(places[0], blanks)
+
+    def _cells(self, place: int, blanks: bool = False) -> list[str]:
         values = [composed(cells[place]) if place < len(cells) else "" for _, cells in self._rows]
         for row, value in enumerate(values):
             if not (value or blanks) or SPREADSHEET_ERROR.fullmatch(value):
@@ -124,10 +133,10 @@ def read_table(file: Path, columns: Columns, root: Path | None, labels: bool, re
     groups = table.column("group", columns.group)
     splits = _splits(table, table.column("split", columns.split))
     # Logged so that the user notices when a group column with an unusual heading was not detected.
-    log.info("Columns of %s: %s.", file, ", ".join(f"{role} = {table.used.get(role)!r}" for role in _HEADINGS))
-    _refuse_repeats(table)
+    log.info("Columns of %s: %s.", file, ", ".join(f"{role} = {table.used.get(role)!r}" for role in HEADINGS))
+    refuse_repeats(table)
     if groups:
-        _refuse_shared_groups(table, groups, splits)
+        refuse_shared_groups(table, groups, splits)
     rows = collections.defaultdict(list)
     for row in sorted(range(len(splits)), key=lambda row: composed(table.paths[row])):
         rows[splits[row]].append(row)
@@ -142,7 +151,7 @@ def _splits(table: Table, cells: Sequence[str] | None) -> list[str]:
     return [SPLIT_NAMES[cell.lower()] for cell in cells] if cells else ["train"] * len(table.paths)
 
 
-def _refuse_repeats(table: Table) -> None:
+def refuse_repeats(table: Table) -> None:
     first: dict[str, int] = {}
     root = str(table.root)
     for row, path in enumerate(table.paths):
@@ -150,7 +159,7 @@ def _refuse_repeats(table: Table) -> None:
             raise UsageError(f"{table.where(row)} lists {path} again, after {table.where(earlier)}. Keep one row.")
 
 
-def _refuse_shared_groups(table: Table, groups: list[str], splits: list[str]) -> None:
+def refuse_shared_groups(table: Table, groups: list[str], splits: list[str]) -> None:
     first: dict[str, int] = {}
     for row, group in enumerate(groups):
         earlier = first.setdefault(group.casefold(), row)

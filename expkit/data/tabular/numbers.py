@@ -39,12 +39,14 @@ class Numbers:
         headings: All columns that hold numbers.
         missing: What marks a missing value, besides `MISSING`.
         decimal: The decimal mark, or None to infer it.
+        advice: What to do if it cannot be inferred.
     """
 
     sheet: Sheet
     headings: Collection[str]
     missing: Collection[str] = ()
     decimal: str | None = None
+    advice: str = "Set dataset.table.decimal to '.' or ','."
 
     def read(self, heading: str) -> np.ndarray:
         """Returns a column as float32, with NaN where a value is missing."""
@@ -85,7 +87,7 @@ class Numbers:
             heading, cell = unclear
             raise UsageError(
                 f"{self.sheet.where(self.sheet.cells(heading).index(cell))} has {cell} under {heading!r}, which may be "
-                "a decimal or thousands. Set dataset.table.decimal to '.' or ','."
+                f"a decimal or thousands. {self.advice}"
             )
         return "."
 

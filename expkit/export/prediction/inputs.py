@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.images import decoding, tables
+from expkit.data.images import tables
+from expkit.data.images.decoder import Decoder
 from expkit.data.images.listing import list_images
 from expkit.data.tabular import sheet, text
 from expkit.data.tabular.columns import Column, read_values
@@ -34,8 +35,11 @@ class ImageInputs:
         self._trained, self._root, self._files = trained, root, files
         self.paths, self.count = paths, len(paths)
         self._name, spec = _image_input(trained)
-        height, width, self._channels = spec.shape
-        self._size = (height, width) if height and width else None
+        height, width, channels = spec.shape
+        stored = trained.data.facts.get("decoder")
+        self._decoder = (
+            Decoder.from_json(stored) if stored else Decoder(channels, (height, width) if height and width else None)
+        )
 
     def predict(self, rows: range) -> Arrays:
         results: dict[int, Arrays] = {}
@@ -54,7 +58,7 @@ class ImageInputs:
         return {name: np.concatenate([results[row][name] for row in rows]) for name in names}
 
     def _decode(self, row: int) -> np.ndarray:
-        return decoding.decode(self._root / self._files[row], self._channels, self._size)
+        return self._decoder(str(self._root / self._files[row]))
 
     def _predict_by_shape(self, pixels: dict[int, np.ndarray]) -> dict[int, Arrays]:
         by_shape = collections.defaultdict(list)
@@ -150,7 +154,8 @@ def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs | Tab
 def _image_input(trained: Trained) -> tuple[str, tf.TensorSpec]:
     name, *more = trained.inputs
     spec = trained.data.features.get(name)
-    if more or spec is None or spec.dtype != tf.uint8 or spec.shape.rank != 3 or spec.shape[2] not in (1, 3):
+    takes_pixels = spec is not None and spec.dtype == tf.uint8 and spec.shape.rank == 3 and spec.shape[2] in (1, 3)
+    if more or spec is None or not (takes_pixels or "decoder" in trained.data.facts):
         raise UsageError(f"This model takes {_describe(trained)}, not image files. Give arrays in an .npz file.")
     return name, spec
 

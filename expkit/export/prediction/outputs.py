@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import shutil
 import tempfile
 import zipfile
@@ -39,14 +40,20 @@ def _table(file: Path, paths: list[str] | None, class_names: Sequence[str]) -> I
 def as_columns(outputs: Arrays, class_names: Sequence[str]) -> dict[str, Sequence[object]]:
     """Returns the columns of a table with a row for each example."""
     if "probabilities" in outputs and outputs["probabilities"].shape[1:] == (len(class_names),):
-        return _classes(outputs["probabilities"], class_names)
+        return _classes(outputs["probabilities"], class_names, outputs.get("present"))
+    if "values" in outputs and outputs["values"].shape[1:] == (len(class_names),):
+        return {f"predicted_{name}": list(own) for name, own in zip(class_names, outputs["values"].T, strict=True)}
     return _numbers(outputs)
 
 
-def _classes(probabilities: np.ndarray, names: Sequence[str]) -> dict[str, Sequence[object]]:
+def _classes(
+    probabilities: np.ndarray, names: Sequence[str], present: np.ndarray | None
+) -> dict[str, Sequence[object]]:
     if not np.isfinite(probabilities).all():  # Otherwise the first class would be reported.
         raise RunError("The model's probabilities are not finite. Choose a checkpoint from before it diverged.")
     columns = {"class": [as_text(names[best]) for best in probabilities.argmax(1)], "score": list(probabilities.max(1))}
+    if present is not None:
+        columns = {"labels": [as_text("|".join(itertools.compress(names, row))) for row in present]}
     return columns | {f"probability_{name}": list(column) for name, column in zip(names, probabilities.T, strict=True)}
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -53,6 +53,10 @@ class FromRun(Pretrained):
     @property
     def size(self) -> Size | None:
         return wiring.fixed_size(self._untrained)
+
+    @property
+    def window(self) -> Mapping[str, Any] | None:
+        return getattr(self._rebuilt[0], "window", None)
 
     def network(self, size: Size) -> keras.Model:
         return wiring.resized(self._untrained, size)

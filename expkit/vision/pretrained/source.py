@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +18,8 @@ from expkit.errors import UsageError
 from expkit.models import wiring
 
 log = logging.getLogger(__name__)
+
+BAND_MIXER = "band_mixer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +70,11 @@ class Pretrained(abc.ABC):
         """The (height, width) of the images that the weights were trained on, or None if it is unknown."""
         return None
 
+    @property
+    def window(self) -> Mapping[str, Any] | None:
+        """The `ImageTask.window` of the deep images that the weights were trained on, or None."""
+        return None
+
     @abc.abstractmethod
     def network(self, size: Size) -> keras.Model:
         """Returns an untrained functional model for images of `size`, (height, width), with values in [0, 1].
@@ -90,8 +97,9 @@ class Pretrained(abc.ABC):
     def build(self, input_shape: Sequence[int]) -> keras.Model:
         """Returns the untrained encoder for images [height, width, channels], with every layer trainable.
 
-        Greyscale images are repeated to three channels for an RGB network. Raises `UsageError` if the network cannot
-        take this size or number of channels.
+        Greyscale images are repeated to three channels for an RGB network, and other numbers of bands are mixed into
+        three by a new 1×1 convolution. Raises `UsageError` if the network cannot take this size or number of
+        channels.
         """
         height, width, channels = input_shape
         try:
@@ -108,6 +116,9 @@ class Pretrained(abc.ABC):
         x = image = keras.Input((height, width, channels), name="image")
         if (channels, wanted) == (1, 3):
             x = keras.layers.Concatenate(name="grey_to_rgb")([x] * 3)
+        elif channels not in (1, 3) and wanted == 3:
+            mean = keras.initializers.Constant(1 / channels)
+            x = keras.layers.Conv2D(3, 1, kernel_initializer=mean, name=BAND_MIXER)(x)
         elif channels != wanted:
             raise UsageError(
                 f"{self.selector} takes images of {wanted} channel(s), and the data has {channels}. "

@@ -1,0 +1,81 @@
+"""Fetches a split's decoded images from memory, else from the disk cache, else from their files."""
+
+import math
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from expkit.data.decoded_cache import DecodedCache
+from expkit.data.images import decoding
+from expkit.data.images.decoder import Decoder, read_file
+from expkit.errors import UsageError
+
+ADVICE = "Mend or remove it, or set dataset.image_folder.skip_unreadable = True."
+
+
+class Store:
+    """It is thread-safe, and gives the same values wherever they come from.
+
+    Args:
+        facts: The `survey.FACTS` of each file.
+    """
+
+    def __init__(
+        self, root: Path, paths: Sequence[str], facts: np.ndarray, decoder: Decoder, memory_bytes: int, disk_bytes: int
+    ) -> None:
+        self._folder, self._paths, self._facts, self._decoder = f"{root}/", paths, facts, decoder
+        self._memory: dict[int, np.ndarray] = {}
+        self._room, self._lock = memory_bytes, threading.Lock()
+        areas = (
+            np.full(len(paths), math.prod(decoder.size))
+            if decoder.size
+            else facts["height"].astype(int) * facts["width"]
+        )
+        key = "\0".join([str(root), decoder.identity, *paths])
+        lengths = areas * decoder.channels * decoder.dtype.itemsize
+        self._disk = DecodedCache(key, lengths, facts["file"], disk_bytes) if disk_bytes else None
+
+    def one(self, index: int) -> np.ndarray:
+        """Returns an image, which the caller must not change."""
+        if (image := self._memory.get(index)) is None:
+            size = self._decoder.size or (self._facts["height"][index], self._facts["width"][index])
+            image = self._fetch(index, np.empty((*size, self._decoder.channels), self._decoder.dtype))
+            self._remember(index, image)
+        return image
+
+    def batch(self, indices: list[int]) -> np.ndarray:
+        """Returns images of the decoder's size as one array."""
+        assert self._decoder.size
+        batch = np.empty((len(indices), *self._decoder.size, self._decoder.channels), self._decoder.dtype)
+        for index, place in zip(indices, batch, strict=True):
+            if (image := self._memory.get(index)) is None:
+                image = self._fetch(index, place)
+                self._remember(index, image)
+            if image is not place:
+                place[...] = image
+        return batch
+
+    def _fetch(self, index: int, buffer: np.ndarray) -> np.ndarray:
+        """Returns `buffer`, filled from the disk cache, or else a new array."""
+        if self._disk and buffer.size and self._disk.read(index, buffer):
+            return buffer
+        path = self._paths[index]
+        path = path if path.startswith("/") else self._folder + path
+        try:
+            image = self._decoder(path, data := read_file(path))
+        except decoding.UnreadableImage as error:
+            raise UsageError(f"{error} {ADVICE}") from None
+        except OSError as error:
+            raise UsageError(f"{decoding.explained(path, error)} {ADVICE}") from None
+        if self._disk and image.shape == buffer.shape:
+            self._disk.write(index, np.ascontiguousarray(image), data)
+        return image
+
+    def _remember(self, index: int, image: np.ndarray) -> None:
+        if image.nbytes <= self._room:
+            with self._lock:
+                if image.nbytes <= self._room and index not in self._memory:
+                    self._memory[index] = image.copy()  # It may be a view of a whole batch.
+                    self._room -= image.nbytes
