@@ -1,9 +1,11 @@
 """Shuffled batches from files in the page cache. expkit's own caches are off unless a row says otherwise."""
 
 import functools
+import os
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
 import keras
@@ -47,16 +49,22 @@ def _batches(source: data.Source, batch_size: int) -> tf.data.Dataset:
     )
 
 
-def _image_folder(work: str, stored: tuple[int, int], side: int, batch: int, count: int, cache: float = 0) -> Contest:
-    def ours(folder: Path, batch_size: int) -> tf.data.Dataset:
-        return _batches(data.image_folder(folder / "images", "all", side, cache_gib=cache), batch_size)
+def _image_folder(
+    work: str, stored: tuple[int, int], side: int, batch: int, count: int, memory_gib: float = 0, disk_gib: float = 0
+) -> Contest:
+    def source(folder: Path) -> Any:
+        os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+        return data.image_folder(folder / "images", "all", side, cache_gib=memory_gib, disk_cache_gib=disk_gib)
 
     def theirs(folder: Path, batch_size: int) -> tf.data.Dataset:
         options = {"batch_size": batch_size, "image_size": (side, side), "crop_to_aspect_ratio": True}
         return keras.utils.image_dataset_from_directory(folder / "images", **options).repeat()
 
+    baseline = ("`image_dataset_from_directory`", theirs, 10 if disk_gib else 1)
     write = functools.partial(_write_images, stored)
-    return _contest(work, write, ours, ("`image_dataset_from_directory`", theirs, 1), batch, count)
+    return _contest(
+        work, write, lambda folder, batch_size: _batches(source(folder), batch_size), baseline, batch, count
+    )
 
 
 def _write_images(size: tuple[int, int], folder: Path) -> None:
@@ -116,9 +124,12 @@ def _write_records(shape: tuple[int, ...], per_shard: int, folder: Path) -> None
 CONTESTS = {
     "photos": _image_folder("Image folder, photos to 224 px", samples.PHOTO, 224, batch=32, count=16),
     "cached": _image_folder(
-        "Image folder, photos in the default cache", samples.PHOTO, 224, batch=32, count=32, cache=1
+        "Image folder, photos in the default cache", samples.PHOTO, 224, batch=32, count=32, memory_gib=1
     ),
     "thumbnails": _image_folder("Image folder, 32 px", (32, 32), 32, batch=128, count=64),
+    # The first turn, which is not counted, fills the disk cache. Memory holds a tenth of the photos.
+    "disk": _image_folder("Image folder, photos in the disk cache", samples.PHOTO, 224, 32, 64, 0.014, disk_gib=10),
+    "disk32": _image_folder("Image folder, 32 px in the disk cache", (32, 32), 32, 128, 128, disk_gib=10),
     "hdf5": _contest("HDF5, 1 MB each", _write_volumes, _volumes, ("An h5py generator", _generator, 2), 4, 200),
     "tiles": _records("TFRecord, 256 kB each", (256, 256, 4), per_shard=100, batch=8, count=800),
     "records": _records("TFRecord, 3 kB each", (32, 32, 3), per_shard=8000, batch=128, count=200),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 import resource
 import shutil
 import subprocess
@@ -98,6 +99,27 @@ def _peak_by_data(folder: Path, shards: int) -> float:
     return _peak(config, ["task.classification.image_size = 2", "task.classification.central_fraction = 0.01"])
 
 
+def _write_photos(folder: Path) -> None:
+    photos = [samples.jpeg(seed, samples.PHOTO) for seed in range(32)]
+    for count in (1000, 10_000):
+        for number in range(count):
+            (path := folder / f"{count}/{number % 2}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(photos[number % len(photos)])
+
+
+def _peak_by_images(folder: Path, count: int) -> float:
+    """Trains for one epoch. Both folders are larger than the memory cache, and the first turn fills the disk cache."""
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+    bindings = [
+        "Experiment.train_data = @dataset.image_folder",
+        f"dataset.image_folder.path = {str(folder / str(count))!r}",
+        "dataset.image_folder.size = 224",
+        "dataset.image_folder.cache_gib = 0.1",
+        "task.classification.image_size = 2",
+    ]
+    return _peak(training.config(folder, training.MLP), bindings)
+
+
 def _repeat(measure: Callable[[Path, int], float], size: int, folder: Path, lap: Lap) -> None:
     while True:
         lap.report(in_child(measure, folder, size))
@@ -137,6 +159,9 @@ CONTESTS = {
         (10_000, 1000),
         ("1,000 steps", 1.1),
         functools.partial(samples.write_arrays, shape=(8, 8, 1), examples=10_000),
+    ),
+    "memory_images": _growth(
+        "Peak memory over 10,000 photos", "MiB", _peak_by_images, (10_000, 1000), ("1,000 photos", 1.1), _write_photos
     ),
     "memory_data": _growth(
         "Peak memory over a stream of 10 GB", "MiB", _peak_by_data, (400, 40), ("1 GB", 1.1), _write_streams

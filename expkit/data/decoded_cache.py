@@ -13,6 +13,7 @@ import os
 import shutil
 import threading
 import weakref
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -44,18 +45,24 @@ class DecodedCache:
         self._lock, self._is_open, self._can_write = threading.Lock(), False, True
         self._file = self._count = 0
 
-    def read(self, index: int, into: np.ndarray) -> bool:
-        """Fills the contiguous array `into` with an example, and returns whether it was there."""
+    def read(self, indices: Sequence[int], into: np.ndarray, rows: Iterable[int]) -> list[int]:
+        """Fills these `rows` of the contiguous array `into` with the examples at `indices[row]`.
+
+        Returns the rows whose examples were not there.
+        """
         if not self._is_open:
             self._open()
-        if index >= self._count:
-            return False
-        check = bytearray(_CHECK_BYTES)
-        try:
-            os.preadv(self._file, (into.data, check), self._offsets.item(index))
-        except OSError:
-            return False
-        return check == xxhash.xxh3_64_digest(into.data, self._versions.item(index))
+        space, length, check = into.data.cast("B"), into[0].nbytes, bytearray(_CHECK_BYTES)
+        missing = []
+        for row in rows:
+            index, place = indices[row], space[row * length : (row + 1) * length]
+            try:
+                is_there = index < self._count and os.preadv(self._file, (place, check), self._offsets.item(index))
+            except OSError:
+                is_there = False
+            if not is_there or check != xxhash.xxh3_64_digest(place, self._versions.item(index)):
+                missing.append(row)
+        return missing
 
     def write(self, index: int, values: np.ndarray, source: bytes) -> None:
         """Stores what was decoded from the file contents `source`, unless the file has changed since it was listed."""

@@ -25,6 +25,7 @@ def explain(parts: Sequence[UpdateStep], before: Sequence[Outcome], last: Sequen
             if paths := [weight.path for weight, size in sizes if not np.isfinite(size)]:
                 # Gradients flow backwards, so the fault lies between the last of these variables and the loss.
                 more = f" and of {len(paths) - 1} earlier variable(s)" if paths[1:] else ""
-                return f"The first value to go wrong was the gradient of {paths[-1]}{more}, {when}, with a finite loss."
+                cause = f"the gradient or update of {paths[-1]}{more}"
+                return f"The first value to go wrong was {cause}, {when}, with a finite loss."
             idle.update(wrong)
     return "The losses of the updates are finite, and their sum is not."

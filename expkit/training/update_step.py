@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         logs: The values of `UpdateStep.names`, averaged over all replicas.
-        sizes: For each variable, a number that is finite if its gradient is, on this worker's replicas.
+        sizes: For each variable, a number that is finite if its gradient and update are, on this worker's replicas.
         gradients: Those of `UpdateStep.watched`.
     """
 
@@ -139,12 +139,29 @@ class UpdateStep:
             tf.zeros_like(variable) if gradient is None else self.descent.unscaled(tf.convert_to_tensor(gradient))
             for variable, gradient in zip(self.watched, gradients, strict=False)
         ]
-        # With a loss scale, an overflow is routine, and its step is skipped.
-        sizes = tf.zeros([0]) if self.descent.is_scaled else tf.stack(list(map(_size, gradients)))
         self.descent.apply(gradients, rate)
+        # With a loss scale, an overflow is routine, and its step is skipped.
+        sizes = (
+            tf.zeros([0])
+            if self.descent.is_scaled
+            else tf.stack(list(map(self._size, gradients, self.descent.weights)))
+        )
         if self._finish:
             self._finish(number)
         return sizes, watched
+
+    def _size(self, gradient: Any, updated: Any) -> tf.Tensor:
+        """Looks at the updated variable where that shows the same.
+
+        A second use of a dense gradient would change the order in which TensorFlow adds up its terms, and so the bits.
+        """
+        if gradient is None:
+            return tf.zeros([])
+        if isinstance(gradient, tf.IndexedSlices):
+            values = gradient.values
+        else:  # Clipping by the global norm spreads one NaN to all variables.
+            values = gradient if self._session.experiment.global_clip_norm else updated.value
+        return tf.cast(tf.nn.l2_loss(values), tf.float32)
 
     def _accumulate(self, batch: Any, number: tf.Tensor) -> tf.Tensor:
         strategy = self._session.strategy
@@ -170,13 +187,6 @@ class UpdateStep:
         for buffer in self.buffers:
             buffer.assign(tf.zeros(buffer.shape, buffer.dtype))
         return self._apply(sums, number, rate)
-
-
-def _size(gradient: Any) -> tf.Tensor:
-    if gradient is None:
-        return tf.zeros([])
-    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-    return tf.cast(tf.nn.l2_loss(values), tf.float32)
 
 
 def _buffer(like: Any) -> tf.Variable:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from expkit.data import disk_cache, image_folder
 from expkit.data.images.decoder import Decoder
-from tests.data.layouts import pixels, write
+from tests.data.images.layouts import pixels, write
 
 RECORD = 8 * 8 * 3 + 8
 
@@ -106,11 +106,11 @@ from pathlib import Path
 from expkit.data import image_folder
 source = image_folder(Path({folder!r}), size=200, cache_gib=0)
 print("ready", file=sys.stderr, flush=True)
+source.read(0)
+source._store._disk.read = lambda indices, into, rows: rows  # So that it writes every record again and again.
 while True:
-    source._store._disk.read = lambda index, into, read=source._store._disk.read: read(index, into) and False
     for index in range(40):
         source.read(index)
-    del source._store._disk.read
 """
 
 

@@ -55,7 +55,7 @@ def test_an_exception_shows_the_users_line_first(mine, eager):
     ("line", "cause"),
     [
         ("logs['ratio'] = 1 / (1 - late); loss += logs['ratio']", "the log train/ratio, which is inf"),
-        ("loss += tf.sqrt((1 - late) * loss)", "the gradient of "),
+        ("loss += tf.sqrt((1 - late) * loss)", "the gradient or update of "),
     ],
 )
 def test_a_non_finite_loss_names_what_went_wrong_first(mine, line, cause):

@@ -35,10 +35,14 @@ def size(data: bytes) -> tuple[int, int]:
 
 def pixel_data(data: bytes) -> bytes:
     """Returns the compressed pixels, without the metadata before them and the marker after them."""
+    return data[_first_scan(data) :].removesuffix(_END) or data
+
+
+def _first_scan(data: bytes) -> int:
     place = 2
     while place + 4 < len(data) and data[place] == 0xFF and data[place + 1] != _SCAN:
-        place += 2 + int.from_bytes(data[place + 2 : place + 4])
-    return data[place:].removesuffix(_END) or data
+        place += 1 if data[place + 1] == 0xFF else 2 + int.from_bytes(data[place + 2 : place + 4])
+    return place
 
 
 def decode(data: bytes, channels: int, least: tuple[int, int] | None) -> np.ndarray | None:
@@ -68,7 +72,7 @@ def decode(data: bytes, channels: int, least: tuple[int, int] | None) -> np.ndar
 
 
 def _orientation(data: bytes) -> int:
-    head = data[: 2**16]
+    head = data[: _first_scan(data)]
     if b"Exif\0" not in head and b"tiff:Orientation" not in head:
         return 1
     with Image.open(io.BytesIO(data)) as image:

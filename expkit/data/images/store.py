@@ -41,26 +41,28 @@ class Store:
         """Returns an image, which the caller must not change."""
         if (image := self._memory.get(index)) is None:
             size = self._decoder.size or (self._facts["height"][index], self._facts["width"][index])
-            image = self._fetch(index, np.empty((*size, self._decoder.channels), self._decoder.dtype))
-            self._remember(index, image)
+            place = np.empty((1, *size, self._decoder.channels), self._decoder.dtype)
+            is_cached = self._disk and place.size and not self._disk.read([index], place, [0])
+            self._remember(index, image := place[0] if is_cached else self._decode(index, place.shape[1:]))
         return image
 
     def batch(self, indices: list[int]) -> np.ndarray:
         """Returns images of the decoder's size as one array."""
         assert self._decoder.size
         batch = np.empty((len(indices), *self._decoder.size, self._decoder.channels), self._decoder.dtype)
-        for index, place in zip(indices, batch, strict=True):
-            if (image := self._memory.get(index)) is None:
-                image = self._fetch(index, place)
-                self._remember(index, image)
-            if image is not place:
-                place[...] = image
+        absent = []
+        for row, index in enumerate(indices):
+            if index in self._memory:
+                batch[row] = self._memory[index]
+            else:
+                absent.append(row)
+        for row in self._disk.read(indices, batch, absent) if self._disk and absent else absent:
+            batch[row] = self._decode(indices[row], batch.shape[1:])
+        for row in absent if batch[0].nbytes <= self._room else ():
+            self._remember(indices[row], batch[row])
         return batch
 
-    def _fetch(self, index: int, buffer: np.ndarray) -> np.ndarray:
-        """Returns `buffer`, filled from the disk cache, or else a new array."""
-        if self._disk and buffer.size and self._disk.read(index, buffer):
-            return buffer
+    def _decode(self, index: int, expected: tuple[int, ...]) -> np.ndarray:
         path = self._paths[index]
         path = path if path.startswith("/") else self._folder + path
         try:
@@ -69,7 +71,7 @@ class Store:
             raise UsageError(f"{error} {ADVICE}") from None
         except OSError as error:
             raise UsageError(f"{decoding.explained(path, error)} {ADVICE}") from None
-        if self._disk and image.shape == buffer.shape:
+        if self._disk and image.shape == expected:
             self._disk.write(index, np.ascontiguousarray(image), data)
         return image
 

@@ -75,7 +75,7 @@ def test_class_names(tmp_path):
         ("train/a/1 val/a/1 validation/a/1", {}, "name the same split"),
         ("train/a/1 holdout/a/1", {}, "looks like a split"),
         ("train/cat/1 test/Cat/1", {}, "classes 'Cat' and 'cat'"),
-        ("train/a/1 val/images/1", {}, "shares no class"),
+        ("train/a/1 val/photos/1", {}, "shares no class"),
         ("train/a/1 val/a/1", {"validation_fraction": 0.1}, "validation_fraction has no effect"),
         ("train/a/1 val/a/1", {"split_seed": 1}, "split_seed has no effect"),
         ("train/a/1 val/a/1", {"split": "test"}, "has no split 'test'"),

@@ -66,7 +66,7 @@ def test_groups_stay_in_one_split_whatever_the_order_of_rows(tmp_path):
         ("path,label,split\n1.png,a,fold1", "line 2 has the split 'fold1'"),
         ("path,label\n1.png,\n2.png,", "has no labels"),
         ("path,label\n1.png,a\0", "plain text"),
-        ("1.png,a\n2.png,b", "needs a header"),
+        ("8.png,a\n9.png,b", "needs a header"),
         ("", "is empty"),
     ],
 )

@@ -16,7 +16,7 @@ from expkit.data import image_folder
 from expkit.data.images import decode
 from expkit.experiments.classification import Classification
 from expkit.experiments.classification.label_report import LabelReport
-from tests.data.layouts import pixels, write
+from tests.data.images.layouts import pixels, write
 from tests.runs_on_disk import assert_resumes_exactly, bits
 from tests.shrunk import BRIEF, CONVNET
 from tests.vision import timm_reference
@@ -134,7 +134,7 @@ def test_thirteen_bands_are_augmented_learnt_and_exported_raw(size):
         outputs["probabilities"][1, 1], abs=1e-5
     )
     Image.fromarray(pixels(0)).save("photo.png")
-    with pytest.raises(expkit.UsageError, match="photo.png cannot be read: it has uint8 values, unlike"):
+    with pytest.raises(expkit.UsageError, match=r"photo\.png cannot be read: it has uint8 values, unlike"):
         predicted_rows("photo.png")
 
 
@@ -162,6 +162,7 @@ def test_an_rgb_network_is_fine_tuned_on_many_bands_through_a_new_layer(workdir)
 @slow
 def test_a_child_run_keeps_the_window_of_its_parent():
     write_bands(2)
+    tifffile.imwrite("data/train/0/0.tif", bands(0, 2) * 3, photometric="minisblack", planarconfig="contig")
     own = [
         "Experiment.train_data = @own/dataset.image_folder",
         "Experiment.eval_data = None",

@@ -7,7 +7,7 @@ import pytest
 
 from expkit import UsageError
 from expkit.data import image_folder
-from tests.data.layouts import HELD_OUT, NAMES, TRAIN, write
+from tests.data.images.layouts import HELD_OUT, NAMES, TRAIN, write
 
 ALL = range(18)
 
