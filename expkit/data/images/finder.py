@@ -6,9 +6,9 @@ from pathlib import Path
 
 from expkit.data.images import layout
 from expkit.data.images.catalog import Catalog, Files, Kind, Label
-from expkit.data.images.label_tables import TABLE_SUFFIXES, LabelTable, open_table
+from expkit.data.images.label_tables import LabelTable, open_table
 from expkit.data.images.layout import Layout
-from expkit.data.images.listing import Listing, composed, list_images
+from expkit.data.images.listing import TABLE_SUFFIXES, Listing, composed, list_images
 from expkit.data.images.lookup import Lookup
 from expkit.data.images.split_names import split_of
 from expkit.data.images.tabled import Row, Rules, merged_rows
@@ -51,6 +51,8 @@ def from_folder(root: Path, rules: Rules) -> Catalog:
     if not any(row.label is not None or row.split or row.group for row in rows.values()):
         if rules.columns != Columns() or rules.label_column or rules.kind not in (None, "classes"):
             raise UsageError(f"Columns and kind apply to a table, but {root} is a folder without such a table.")
+        for table in tables if rules.labels else ():
+            log.info("%s gives no labels or splits. If it should, set dataset.image_folder.label_column.", table.file)
         return _from_folders(
             root,
             found if not tables else layout.read_layout(root, listing.images, rules.top_folders, False),

@@ -16,8 +16,8 @@ from expkit.data.images.decoder import Decoder
 from expkit.data.images.depth import choose_decoder
 from expkit.data.images.folders import read_folders
 from expkit.data.images.image_files import ImageFiles, Reading, readable
-from expkit.data.images.label_tables import TABLE_SUFFIXES
 from expkit.data.images.layout import TopFolders
+from expkit.data.images.listing import TABLE_SUFFIXES
 from expkit.data.images.tabled import Rules
 from expkit.data.images.tables import Columns, read_table
 from expkit.data.source import Source

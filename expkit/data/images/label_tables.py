@@ -15,8 +15,6 @@ from expkit.data.images.tables import HEADINGS, Table
 from expkit.data.tabular import text
 from expkit.errors import UsageError
 
-TABLE_SUFFIXES = (*text.SUFFIXES, ".jsonl")
-
 _IDS = ("id", "imageid", "imgid", "img", "imgname", "imgpath", "name", "fname", "idcode", "fileid", "imageindex")
 _SAMPLED_ROWS = 30
 _LISTED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, SUFFIXES))}))\s+(.*)", re.IGNORECASE)

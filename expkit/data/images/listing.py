@@ -12,6 +12,7 @@ from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -50,8 +51,8 @@ def list_images(root: Path) -> Listing:
         _add_folder(listing, "", frozenset())
     except OSError as error:
         raise UsageError(f"Cannot list {error.filename}: {error.strerror}.") from None
-    if listing.others:
-        count, first = len(listing.others), min(listing.others)
+    if strays := [name for name in listing.others if not name.lower().endswith(TABLE_SUFFIXES)]:
+        count, first = len(strays), min(strays)
         log.info("Leaving out %s file(s) in %s without an image's suffix, such as %s.", f"{count:,}", root, first)
     if not listing.images:
         raise UsageError(f"{root} holds no images. Their names must end in one of {', '.join(SUFFIXES)}.")
