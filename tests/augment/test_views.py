@@ -3,7 +3,6 @@ import pytest
 import tensorflow as tf
 
 from expkit.augment.views import SimclrViews
-from expkit.errors import UsageError
 from expkit.randomness import Random
 
 STAGES = ["flip_probability", "jitter_probability", "greyscale_probability", "blur_probability"]
@@ -71,9 +70,10 @@ def test_cropping_in_the_input_pipeline_gives_the_same_view():
     np.testing.assert_allclose(in_two_parts, views.view(images, (20, 20), Random(0, [0])), atol=0.02)
 
 
-def test_other_channel_counts_need_colour_changes_off():
+def test_other_channel_counts_change_in_brightness_and_contrast():
     images = pixels(2, 20, 20, 4)
-    with pytest.raises(UsageError, match="4 channels"):
-        SimclrViews().view(images, (20, 20), Random(0, [0, 1]))
+    jittered = SimclrViews(jitter_probability=1, greyscale_probability=1).view(images, (20, 20), Random(0, [0, 1]))
     views = SimclrViews(jitter_probability=0, greyscale_probability=0)
-    assert views.view(images, (20, 20), Random(0, [0, 1])).shape == images.shape
+    plain = views.view(images, (20, 20), Random(0, [0, 1]))
+    assert jittered.shape == plain.shape == images.shape and not np.allclose(jittered, plain, atol=0.01)
+    assert not np.allclose(jittered[..., 0], jittered[..., 3], atol=0.01)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from expkit.data.images.catalog import Kind, Label
 from expkit.data.images.label_tables import LabelTable
 from expkit.data.images.tables import HEADINGS
+from expkit.data.tabular.columns import are_amounts
 from expkit.data.tabular.numbers import Numbers, is_missing, is_number
 from expkit.data.tabular.sheet import Sheet
 from expkit.data.tabular.text import plain
@@ -111,6 +112,11 @@ def _kind_of_column(table: LabelTable, heading: str, counts: collections.Counter
         if not are_whole and (len(counts) > min(_FEW, counts.total() / 2) or not names_classes):
             return "values"
         raise UsageError(f"{where} has {len(counts)} different numbers. {_KIND} 'classes' or 'values'.")
+    if not names_classes and present and are_amounts(present):
+        raise UsageError(
+            f"{where} has numbers with a unit, such as {present[0]!r}. Remove the unit, or set "
+            "dataset.image_folder.kind to 'classes'."
+        )
     if _has_lists(counts, is_plural):
         return "labels"
     spaced = [cell for cell in counts if " " in cell and all(word in counts for word in cell.split())]
