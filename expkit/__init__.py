@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from expkit.data.source import DataInfo, Source
     from expkit.evaluation.metrics import Mean, Metric
     from expkit.experiment import Experiment
+    from expkit.export.prediction import Prediction
     from expkit.export.trained import Trained, load, rebuild
     from expkit.optimizers.budget import Budget
     from expkit.randomness import Random
@@ -30,6 +31,7 @@ __all__ = [
     "ExpkitError",
     "Mean",
     "Metric",
+    "Prediction",
     "Preempted",
     "Random",
     "RunError",
@@ -53,6 +55,7 @@ _HOMES = {
     "Experiment": "experiment",
     "Mean": "evaluation.metrics",
     "Metric": "evaluation.metrics",
+    "Prediction": "export.prediction",
     "Random": "randomness",
     "Source": "data.source",
     "Step": "task",

@@ -17,6 +17,9 @@ from expkit.randomness import Random
 
 if TYPE_CHECKING:
     from expkit.evaluation.metrics import Metric
+    from expkit.export.prediction import Prediction
+
+Serve = Callable[..., dict[str, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +116,15 @@ class Task(abc.ABC):
         """
         raise NotImplementedError
 
+    def evaluate_whole(self, example: Mapping[str, Any], serve: Serve, batch_size: int) -> Mapping[str, Any]:
+        """Takes the place of `evaluate` for examples that fit no batch, such as scans that are predicted in windows.
+
+        Runs in Python, on one example as NumPy values that `prepare` has not seen, and returns its results without a
+        batch axis. `serve(**inputs)` computes `Task.serve` for arrays, spread over the replicas; give it at most
+        `batch_size` rows. Every worker runs this hook, and must make the same calls.
+        """
+        raise NotImplementedError
+
     def metrics(self) -> Sequence[Metric]:
         """Returns fresh metrics for one pass over one evaluation set."""
         return ()
@@ -163,6 +175,14 @@ class Task(abc.ABC):
         """Returns the export's inputs from a batch of the data set, for out-of-fold predictions."""
         return {name: batch[name] for name in self.serving_inputs(data)}
 
+    def predict_files(self, prediction: Prediction) -> int:
+        """Carries out `--mode=predict`, and returns the number of examples.
+
+        The default writes a row for each image, table row or array. Override it to read other files, with
+        `prediction.write_rows`, or to write other ones.
+        """
+        return prediction.write_rows()
+
     def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """Combines what `serve` returned for one batch with each model of a cross-validation.
 
@@ -173,6 +193,10 @@ class Task(abc.ABC):
     def extend_export(self, module: tf.Module, model: keras.Model) -> None:
         """Adds attributes to the object that `tf.saved_model.load` returns, such as a `__call__`."""
         return
+
+
+def overrides(task: Task, hook: str) -> bool:
+    return getattr(type(task), hook) is not getattr(Task, hook)
 
 
 def _consensus(values: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 import expkit
 from expkit.commands.runner import run as run_unshrunk
 from expkit.config import syntax
+from expkit.experiments.medical import phantoms
 from expkit.experiments.medical.example import write_file as write_scan
 from expkit.experiments.restoration.example import write_example as write_tiles
 from tests.data import pictures
@@ -75,6 +76,15 @@ def scans(folder):
     return [f"DATA_DIR={str(folder / 'scans')!r}"]
 
 
+def niftis(inner):
+    def write(folder):
+        if not (folder / "phantoms").exists():
+            phantoms.write(folder / "phantoms", cases=6, side=10)
+        return [f"DATA_DIR={str(folder / 'phantoms' / inner)!r}"]
+
+    return write
+
+
 def cifar10_and_fog(folder):
     if not (folder / "named").exists():
         write_cifar10(folder / "named")
@@ -99,6 +109,7 @@ MT3 = [*adapting("mt3"), "task.mt3.task_size=4"]
 ONE_CORRUPTION = "dataset.corruption_suite.corruptions=['contrast']"
 CONVNET = ["model.convnet.widths=[4, 4]", "model.convnet.strides=[2, 2]"]
 RESNET = ["model.resnet.depth=18", "model.resnet.width_multiplier=0.0625"]
+UNET = ["task.medical.network=@model.unet", "model.unet.depth=2", "model.unet.width=2"]
 
 SHRUNK = {
     "baseline_cifar10.gin": Shrunk(
@@ -111,8 +122,9 @@ SHRUNK = {
         tfds("fashion_mnist", "test", (28, 28, 1)),
     ),
     "classify_folder.gin": Shrunk(CONVNET, photos),
+    "classify_scans.gin": Shrunk(UNET, niftis("cases.csv")),
     "finetune.gin": Shrunk([], photos_and_timm_weights),
-    "medical.gin": Shrunk(["task.medical.network=@model.unet", "model.unet.depth=2", "model.unet.width=2"], scans),
+    "medical.gin": Shrunk(UNET, scans),
     "joint_cifar10.gin": Shrunk(adapting("joint"), cifar10_and_fog),
     "mt3.gin": Shrunk([*MT3, ONE_CORRUPTION]),
     "mt3_cifar10.gin": Shrunk(MT3, cifar10_and_fog),
@@ -121,6 +133,7 @@ SHRUNK = {
         tfds("fashion_mnist", "test", (28, 28, 1)),
     ),
     "restoration.gin": Shrunk([], tiles),
+    "segment.gin": Shrunk(["model.planned_unet.width=2"], niftis("")),
     "simclr.gin": Shrunk(CONVNET),
     "simclr_cifar10.gin": Shrunk(RESNET, tfds("cifar10", "test", (32, 32, 3))),
     "simclr_fashion_mnist.gin": Shrunk(CONVNET, tfds("fashion_mnist", "test", (28, 28, 1))),

@@ -16,7 +16,7 @@ Names that were importable in version 0.1.2 also keep working, under their old p
 
 SECTIONS = {
     "Running": "run load Trained rebuild ExpkitError UsageError RunError Preempted",
-    "Tasks": "register Task Step Update remembered Budget",
+    "Tasks": "register Task Step Update Prediction remembered Budget",
     "Random numbers": "Random",
     "Metrics": "Metric Mean evaluation.scores.Score evaluation.scores.Scored losses.Loss losses.Terms "
     "losses.batch_mean losses.sparse_cross_entropy",

@@ -1,5 +1,6 @@
-"""Medical imaging from HDF5 files in the layout of PrognosAIs. Importing this package registers `task.medical`."""
+"""Medical imaging. Importing this package registers `task.medical` and `task.segment`."""
 
+from expkit.experiments.medical.segmentation.task import Segment
 from expkit.experiments.medical.task import Medical
 
-__all__ = ["Medical"]
+__all__ = ["Medical", "Segment"]

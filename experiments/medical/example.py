@@ -7,7 +7,7 @@ subjects, the masks come from thresholding the brown DAB stain, and the class sa
 import importlib.resources
 import json
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -68,8 +68,15 @@ def write(folder: Path) -> None:
 
 def main(arguments: list[str]) -> str | None:
     """Returns an error message, or None on success."""
+    if not (complaint := write_into(arguments, write, __doc__)):
+        print(f"Wrote {len(list(Path(arguments[0]).glob('*/*.hdf5')))} patches to {arguments[0]}.")
+    return complaint
+
+
+def write_into(arguments: list[str], write: Callable[[Path], None], usage: str | None) -> str | None:
+    """Fills the new folder that a command line names. Returns an error message, or None on success."""
     if len(arguments) != 1 or arguments[0].startswith("-"):
-        return __doc__
+        return usage
     folder = Path(arguments[0])
     try:
         if folder.exists() and any(folder.iterdir()):
@@ -79,7 +86,6 @@ def main(arguments: list[str]) -> str | None:
         return f"{error}. The example needs the extra `examples`, or: pip install scikit-image"
     except OSError as error:
         return f"{folder} could not be written: {error}"
-    print(f"Wrote {len(list(folder.glob('*/*.hdf5')))} patches to {folder}.")
     return None
 
 

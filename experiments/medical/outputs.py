@@ -28,6 +28,7 @@ class Output:
         classes: How each class is represented in the files: by its value, or by its index if the label is one-hot.
         counts: The number of examples, or mask positions, of each class in the training split.
         missing: Whether this label is missing anywhere in the training split.
+        names: The text that each class stands for, if the label came from a column of text.
     """
 
     name: str
@@ -38,6 +39,12 @@ class Output:
     classes: tuple[int, ...]
     counts: tuple[int, ...]
     missing: bool
+    names: tuple[str, ...] = ()
+
+    @property
+    def titles(self) -> tuple[str, ...] | tuple[int, ...]:
+        """What to call each class in a table."""
+        return self.names or self.classes
 
     @property
     def key(self) -> str:
@@ -63,7 +70,7 @@ class Output:
         return tf.cast(known(tf.not_equal(target, MISSING), list(range(1, target.shape.rank))), tf.float32)
 
     def __str__(self) -> str:
-        classes = f", classes {list(self.classes)}" if self.classes else ""
+        classes = f", classes {list(self.titles)}" if self.classes else ""
         return f"{self.name} ({self.kind}{classes})"
 
 
@@ -75,7 +82,7 @@ def input_shapes(data: DataInfo) -> dict[str, Shape]:
         if key.startswith(INPUT)
     }
     if not shapes or "labels" not in data.facts:
-        raise UsageError("task.medical needs the inputs and labels that @dataset.hdf5 gives.")
+        raise UsageError("task.medical needs the inputs and labels that @dataset.hdf5 or @dataset.nifti gives.")
     return shapes
 
 
@@ -137,4 +144,7 @@ def _output(name: str, shape: Shape, facts: dict[str, Any], spaces: set[Shape], 
     counts = dict(zip(classes, facts["counts"], strict=True))
     if len(counts) < 2:
         raise UsageError(f"/label/{name} needs two classes or more, and all the files together have {classes}.")
-    return Output(name, kind, space, len(counts), one_hot, tuple(counts), tuple(counts.values()), facts["missing"])
+    names = tuple(facts.get("names", ()))
+    return Output(
+        name, kind, space, len(counts), one_hot, tuple(counts), tuple(counts.values()), facts["missing"], names
+    )

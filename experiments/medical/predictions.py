@@ -133,10 +133,11 @@ def _cells(output: Output, truth: np.ndarray, predicted: np.ndarray) -> _Row:
 
     if output.kind == "class":
         probabilities = softmax(predicted).mean(axis=0)
+        titles = list(map(as_text, output.names)) or output.classes
         return {
-            "true": agreed([output.classes[label.argmax()] for label in labels]),
-            "predicted": output.classes[probabilities.argmax()] if np.isfinite(probabilities).all() else np.nan,
-            **{f"probability_{value}": p for value, p in zip(output.classes, probabilities, strict=True)},
+            "true": agreed([titles[label.argmax()] for label in labels]),
+            "predicted": titles[probabilities.argmax()] if np.isfinite(probabilities).all() else np.nan,
+            **{f"probability_{value}": p for value, p in zip(output.titles, probabilities, strict=True)},
         }
     columns = labels.astype(np.float32).T
     if output.kind == "survival":

@@ -9,7 +9,7 @@ from expkit.data.images.decoding import encode_png
 from expkit.evaluation.metrics import Metric
 
 # For classes 1, 2 and so on, repeating. The palette of Okabe and Ito, which colour-blind readers can tell apart.
-_COLOURS = np.array([(230, 159, 0), (86, 180, 233), (0, 158, 115), (240, 228, 66), (0, 114, 178), (213, 94, 0)]) / 255
+COLOURS = np.array([(230, 159, 0), (86, 180, 233), (0, 158, 115), (240, 228, 66), (0, 114, 178), (213, 94, 0)]) / 255
 _SHOWN = 8
 
 
@@ -35,7 +35,7 @@ def grey(image: tf.Tensor) -> tf.Tensor:
 def overlay(image: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     """Tints a 2D `image` by the likeliest class of `mask`, which is one-hot or logits. Class 0 stays grey."""
     classes = tf.argmax(mask, axis=-1)
-    tint = tf.gather(tf.constant(_COLOURS, tf.float32), (classes - 1) % len(_COLOURS))
+    tint = tf.gather(tf.constant(COLOURS, tf.float32), (classes - 1) % len(COLOURS))
     return tf.where(classes[..., None] > 0, (grey(image) + tint) / 2, grey(image))
 
 

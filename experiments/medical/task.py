@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import keras
 import numpy as np
@@ -11,16 +12,20 @@ import tensorflow as tf
 
 from expkit.augment.aligned import Aligned
 from expkit.data.hdf5.files import INPUT, LABEL, MISSING
+from expkit.data.scans import finder
+from expkit.data.scans.grid import Normalization
+from expkit.data.scans.source import FACTS, FEATURE
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.evaluation.metrics import Metric
 from expkit.evaluation.scores import MSE, Accuracy, Auc, Concordance, Dice, Score, Sensitivity, Specificity
-from expkit.experiments.medical import slices
+from expkit.experiments.medical import new_samples, slices
 from expkit.experiments.medical.class_weights import ClassWeights, weigh
 from expkit.experiments.medical.network import assemble
 from expkit.experiments.medical.outputs import Kind, Output, identifier, input_shapes, outputs_of, require_known
 from expkit.experiments.medical.predictions import Masks, Predictions
 from expkit.experiments.medical.scoring import Labelled, LossScore
+from expkit.experiments.medical.whole_scans import NAME, WholeScans
 from expkit.losses import L1, Cox, CrossEntropy, Loss, SoftDice, Terms, batch_mean
 from expkit.parameters import (
     AugmentFactory,
@@ -30,10 +35,15 @@ from expkit.parameters import (
     ModelFactory,
     NonNegativeFloat,
     OverriddenBy,
+    PositiveFloat,
+    PositiveInt,
 )
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step, Task
+
+if TYPE_CHECKING:
+    from expkit.export.prediction import Prediction
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +58,7 @@ _SCORES: dict[Kind, Sequence[Callable[[], Score]]] = {
 
 @register("task", "medical")
 class Medical(Task):
-    """Predicts classes, masks, survival and continuous values from the images or volumes in HDF5 files.
+    """Predicts classes, masks, survival and continuous values from HDF5 samples, or from whole NIfTI scans.
 
     Each label in the files is one output of the model. Settings that are dicts are keyed by the output's name, and an
     output that is left out gets the default for its kind.
@@ -68,7 +78,13 @@ class Medical(Task):
             the data's class_weights.json.
         metrics: A list of `@metric` references for each output.
         store_masks: Whether to store every predicted mask with the result of an evaluation, in masks.npz.
+        spacing: For NIfTI scans, the size in millimetres of the voxels that the network sees, in RAS order.
+        shape: For NIfTI scans, the size to which each is padded or cropped. By default it holds the largest training
+            scan, at a spacing that needs at most 96³ voxels.
+        normalization: For NIfTI scans, 'ct', 'mri' or 'none', for all channels or as a list with one for each.
     """
+
+    always_prepare = False
 
     def __init__(
         self,
@@ -81,7 +97,11 @@ class Medical(Task):
         class_weights: ClassWeights = None,
         metrics: Evaluation[Mapping[str, Sequence[MetricFactory]] | None] = None,
         store_masks: Evaluation[bool] = False,
+        spacing: Sequence[PositiveFloat] | None = None,
+        shape: Sequence[PositiveInt] | None = None,
+        normalization: Normalization | Sequence[Normalization] | None = None,
     ) -> None:
+        self._scan_settings = spacing, shape, normalization
         self._network, self._model, self._augment = network, model, augment()
         self._kinds, self._class_weights, self._store_masks = kinds or {}, class_weights, store_masks
         self._loss_factories, self._loss_weights, self._score_factories = (
@@ -91,6 +111,11 @@ class Medical(Task):
         )
 
     def build(self, data: DataInfo) -> keras.Model:
+        self.whole_scans = WholeScans(data, *self._scan_settings) if FACTS in data.facts else None
+        if self.whole_scans:
+            data, self.always_prepare = self.whole_scans.info(), True
+        elif any(self._scan_settings):
+            raise UsageError("task.medical.spacing, .shape and .normalization have an effect only on @dataset.nifti.")
         self._data, self._shapes, self._outputs = data, input_shapes(data), outputs_of(data, self._kinds)
         names = [output.name for output in self._outputs]
         require_known(self._loss_factories, names, "task.medical.losses")
@@ -114,10 +139,15 @@ class Medical(Task):
         return assemble(self._network, self._shapes, self._outputs)
 
     def initialize(self, model: keras.Model) -> None:
+        if self.whole_scans:
+            log.info("Scans are prepared by this plan:\n%s", self.whole_scans)
         for output in self._outputs:
             weights = self._weighed.get(output.name)
             weighing = f", with class weights {[round(weight, 4) for weight in weights]}" if weights else ""
             log.info("Learning %s by %s%s.", output, type(self._losses[output.name]).__name__, weighing)
+
+    def prepare(self, example: Features, rng: Random, training: bool) -> Features:
+        return self.whole_scans.prepare(example) if self.whole_scans else example
 
     def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
         inputs, targets = self._augmented(batch, step.random)
@@ -171,7 +201,8 @@ class Medical(Task):
         return pictures
 
     def serving_inputs(self, data: DataInfo) -> dict[str, tf.TensorSpec]:
-        return {identifier(name): tf.TensorSpec([None, *shape]) for name, shape in input_shapes(data).items()}
+        shapes = self._shapes if FACTS in data.facts else input_shapes(data)
+        return {identifier(name): tf.TensorSpec([None, *shape]) for name, shape in shapes.items()}
 
     def serve(self, model: keras.Model, inputs: Features) -> Features:
         predictions = self._predict(model, {name: inputs[identifier(name)] for name in self._shapes}, training=False)
@@ -188,7 +219,23 @@ class Medical(Task):
         return served
 
     def raw_inputs(self, batch: Features, data: DataInfo) -> Features:
+        if self.whole_scans:
+            return {
+                NAME: tf.stack([self.whole_scans.prepare({FEATURE: scan})[INPUT + NAME] for scan in batch[FEATURE]])
+            }
         return {identifier(name): batch[INPUT + name] for name in self._shapes}
+
+    def predict_files(self, prediction: "Prediction") -> int:
+        """Also reads NIfTI scans or HDF5 samples, whichever the model was trained on."""
+        if self.whole_scans and prediction.input.suffix.lower() not in (".npz", ".npy"):
+            cases = finder.to_predict(prediction.input, self.whole_scans.scans)
+            outputs = (self._predict_scan(prediction.members, case.images) for case in cases)
+            return prediction.write_rows(outputs, [case.name for case in cases])
+        if files := new_samples.files_at(prediction.input):
+            samples = (new_samples.read(file, self._shapes) for file in files)
+            examples = ({identifier(name): array for name, array in sample.items()} for sample in samples)
+            return prediction.write_rows(prediction.outputs_for(examples), [file.name for file in files])
+        return prediction.write_rows()
 
     def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """Takes each class from the mean probabilities."""
@@ -198,6 +245,14 @@ class Medical(Task):
             classes = np.array(output.classes, combined[f"{name}_class"].dtype)
             combined[f"{name}_class"] = classes[combined[f"{name}_probabilities"].argmax(axis=-1)]
         return combined
+
+    def _predict_scan(self, members: Sequence[Any], files: Sequence[Path]) -> dict[str, np.ndarray]:
+        """Each fold has planned its own grid. Classes get their names back."""
+        outputs = self.ensemble([one.predict(**{NAME: one.task.whole_scans.read(files)[None]}) for one in members])
+        for output in (output for output in self._outputs if output.names):
+            key = f"{identifier(output.name)}_class"
+            outputs[key] = np.array(output.names)[outputs[key]]
+        return outputs
 
     def _make_scores(self, output: Output) -> list[Score]:
         factories = self._score_factories.get(output.name, _SCORES[output.kind])

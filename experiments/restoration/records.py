@@ -3,14 +3,18 @@
 import collections
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
+from expkit.data.faults import reading
 from expkit.data.records.examples import ExampleSource, open_splits
 from expkit.data.records.fields import Field, parse_field
 from expkit.data.records.files import list_shards
-from expkit.data.source import Source
+from expkit.data.source import Source, examples_of
 from expkit.errors import UsageError, suggest
 from expkit.registry import register
 
@@ -45,6 +49,21 @@ def tensor_records(
         return ExampleSource(shards, fields, f"{TYPES} and {SHAPES}")
 
     return open_splits(path, split, read)
+
+
+def examples_at(place: Path, specs: Mapping[str, tf.TensorSpec]) -> Iterator[dict[str, np.ndarray]]:
+    """Yields the tiles that `specs` names from a folder or a shard of records, in order. Their size may differ."""
+    shards = list_shards(place)
+    source = ExampleSource(shards, read_fields(shards[0].parent, list(specs)), f"{TYPES} and {SHAPES}")
+    for key, spec in specs.items():
+        own = source.info.features[key]
+        if own.dtype != spec.dtype or own.shape[2:] != spec.shape[2:]:
+            raise UsageError(
+                f"{place} has {key!r} as {own.dtype.name} {own.shape}, and the model takes "
+                f"{spec.dtype.name} {spec.shape}."
+            )
+    with reading(source):
+        yield from examples_of(source, source.info.examples)
 
 
 def read_fields(folder: Path, keys: Sequence[str] | None = None) -> dict[str, Field]:

@@ -1,17 +1,19 @@
 """Predicts clean tiles from degraded ones."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from expkit.data.faults import cause
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError, suggest
 from expkit.evaluation.metrics import Metric
 from expkit.evaluation.scores import Score, Scored
 from expkit.evaluation.scores.fidelity import MSE, PSNR
-from expkit.experiments.restoration import scaling
+from expkit.experiments.restoration import records, scaling, scenes
 from expkit.experiments.restoration.previews import Previews
 from expkit.losses import Loss, batch_mean
 from expkit.losses.absolute import L1
@@ -29,6 +31,9 @@ from expkit.parameters import (
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step, Task
+
+if TYPE_CHECKING:
+    from expkit.export.prediction import Prediction
 
 _CLOUDY = {"s2_target": "s2_t", "s2_20m_target": "s2_20m_t"}
 
@@ -55,6 +60,8 @@ class Restoration(Task):
         previews: The number of examples of each evaluation set to draw in preview images.
         borders: Border widths in pixels. For each, the export has an output `<target>_pad<border>`: the prediction in
             raw units, with that border cropped from every side.
+        scene_tile: The side in pixels of the tiles in which a GeoTIFF scene is predicted. The default is the size of
+            the training tiles. Larger ones give the network more context, and need more memory.
     """
 
     always_prepare = False
@@ -71,6 +78,7 @@ class Restoration(Task):
         baselines: Evaluation[Mapping[str, str] | None] = None,
         previews: Operating[NonNegativeInt] = 1,
         borders: Operating[Sequence[PositiveInt]] = (32, 64, 128, 256),
+        scene_tile: Operating[PositiveInt | None] = None,
     ) -> None:
         if not targets or len(set(targets)) < len(targets):
             raise UsageError(f"task.restoration.targets needs at least one key, each once, and is {list(targets)}.")
@@ -87,6 +95,7 @@ class Restoration(Task):
         self._network, self._targets, self._wanted_inputs = network, sorted(targets), inputs
         self._given_scales, self._given_baselines = scales or {}, baselines
         self._flips, self._previews, self._borders = flips, previews, borders
+        self._scene_tile = scene_tile
 
     def build(self, data: DataInfo) -> keras.Model:
         """Returns a model from raw inputs to scaled predictions, both as dicts."""
@@ -156,6 +165,27 @@ class Restoration(Task):
             for border in self._borders
         }
         return {**predictions, **cropped}
+
+    def predict_files(self, prediction: "Prediction") -> int:
+        """Also reads a GeoTIFF scene, or a folder of records."""
+        specs = {key: self._specs[key] for key in self._inputs}
+        if scenes.is_scene(prediction.input):
+
+            def predict(tiles: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+                try:
+                    outputs = prediction.trained.predict(**tiles)
+                except tf.errors.InvalidArgumentError as error:
+                    size = f"task.restoration.scene_tile = {self._scene_tile}"
+                    raise UsageError(f"The network cannot take {size}. Try a power of two. {cause(error)}") from None
+                return {key: outputs[key] * self._scales[key] for key in self._targets}
+
+            targets = {key: self._specs[key] for key in self._targets}
+            settings = self._scene_tile, prediction.batch_size, prediction.describe()
+            scenes.restore(scenes.Restorer(specs, targets, predict, *settings), prediction.input, prediction.output)
+            return 1
+        if prediction.input.suffix.lower() in (".npz", ".npy"):
+            return prediction.write_rows()
+        return prediction.write_rows(prediction.outputs_for(records.examples_at(prediction.input, specs)))
 
     def _inputs_of(self, network: keras.Model, offered: Mapping[str, object]) -> list[str]:
         inputs, outputs = getattr(network, "input", None), getattr(network, "output", None)

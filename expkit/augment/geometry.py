@@ -81,7 +81,9 @@ def crop_and_resize_example(image: tf.Tensor, box: Boxes, size: Size) -> tf.Tens
     top, left, height, width = (tf.cast(field[0], tf.int32) for field in box)
     resized = tf.image.resize(image[top : top + height, left : left + width], size, method="bicubic")
     return (
-        tf.clip_by_value(resized, 0, 255) if image.dtype.is_floating else tf.saturate_cast(tf.round(resized), tf.uint8)
+        tf.clip_by_value(resized, 0, 255)
+        if tf.as_dtype(image.dtype).is_floating
+        else tf.saturate_cast(tf.round(resized), tf.uint8)
     )
 
 
@@ -96,7 +98,7 @@ def evaluation_crop(images: tf.Tensor, size: Size, fraction: float | None = None
         return images
     box = central_box(tf.shape(images)[1:3], size[1] / size[0], fraction)
     crops = to_images(crop_and_resize(from_pixels(images), box, size))
-    crops = crops * 255 if images.dtype.is_floating else to_pixels(crops)
+    crops = crops * 255 if tf.as_dtype(images.dtype).is_floating else to_pixels(crops)
     return tf.ensure_shape(crops, [images.shape[0], *size, images.shape[-1]])
 
 

@@ -15,6 +15,7 @@ from expkit.data.pipeline import evaluation_batches, training_batches
 from expkit.data.records.cache import CachedSource
 from expkit.data.records.examples import example_records
 from expkit.data.records.source import RecordSource, Shard
+from expkit.data.scans.source import nifti
 from expkit.data.source import DataInfo, Features, Source
 from expkit.data.subset import subset
 from expkit.data.tabular.table import table
@@ -41,6 +42,7 @@ __all__ = [
     "from_tf_data",
     "hdf5",
     "image_folder",
+    "nifti",
     "npz",
     "reading",
     "require",

@@ -5,12 +5,13 @@ import contextlib
 import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
-from expkit.data.source import Source
-from expkit.errors import UsageError
+from expkit.data.source import Features, Source
+from expkit.errors import ExpkitError, UsageError
 from expkit.runtime import native_log, process_state
 
 ENDS_EARLY = "holds fewer records"
@@ -42,6 +43,27 @@ def complain(message: str) -> bytes:
     """Returns the complaint that a reader in Python hands to `checked`. Call it at the moment of failure."""
     _trace.expect()
     return message.encode(errors="backslashreplace")
+
+
+def read_in_python(
+    read: Callable[..., Mapping[str, np.ndarray]], arguments: Sequence[tf.Tensor], specs: Mapping[str, tf.TensorSpec]
+) -> Features:
+    """Calls `read` with arrays from a `tf.data` function. It returns `specs`, or raises one of expkit's errors."""
+
+    def read_or_complain(*arrays: np.ndarray) -> list[object]:
+        # An error is returned and not raised, because TensorFlow would log its stack trace.
+        try:
+            example = read(*arrays)
+            return [b"", *(example[name] for name in specs)]
+        except ExpkitError as error:
+            return [complain(str(error)), *(np.zeros([0], spec.dtype.as_numpy_dtype) for spec in specs.values())]
+
+    dtypes = [tf.string, *(spec.dtype for spec in specs.values())]
+    fault, *values = tf.numpy_function(read_or_complain, list(arguments), dtypes, stateful=False)
+    values = checked(fault, values)
+    for value, spec in zip(values, specs.values(), strict=True):
+        value.set_shape(spec.shape)
+    return dict(zip(specs, values, strict=True))
 
 
 class _TraceFilter:

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from expkit.data.faults import checked, complain
+from expkit.data.faults import read_in_python
 from expkit.data.order import permutations
 from expkit.data.source import Features, Source
 from expkit.errors import UsageError
@@ -40,13 +40,7 @@ class IndexedSource(Source):
 
     def load(self, reference: tf.Tensor) -> Features:
         """Returns the example at a scalar index. The default calls `read` through `tf.numpy_function`."""
-        specs = self.info.features
-        dtypes = [tf.string, *(spec.dtype for spec in specs.values())]
-        fault, *values = tf.numpy_function(self._read_or_complain, [reference], dtypes, stateful=False)
-        values = checked(fault, values)
-        for value, spec in zip(values, specs.values(), strict=True):
-            value.set_shape(spec.shape)
-        return dict(zip(specs, values, strict=True))
+        return read_in_python(self._read_checked, [reference], self.info.features)
 
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
         """Returns endless batches of int64 indices from position `start`, with a new permutation for each epoch."""
@@ -64,23 +58,17 @@ class IndexedSource(Source):
         """Returns the indices from 0 to `examples - 1` in batches. The last batch may be smaller."""
         return tf.data.Dataset.range(examples).batch(batch_size)
 
-    def _read_or_complain(self, index: np.ndarray) -> list[object]:
-        """Returns an error message, which is empty on success, followed by the features.
-
-        Errors are returned and not raised, because TensorFlow would log the stack trace of an exception.
-        """
+    def _read_checked(self, index: np.ndarray) -> dict[str, np.ndarray]:
         specs = self.info.features
         try:
             example = self.read(int(index))
             if set(example) != set(specs):
                 raise UsageError(f"has the features {sorted(example)}, but the data set declares {sorted(specs)}.")
-            return [b"", *(_conform(name, example[name], spec) for name, spec in specs.items())]
+            return {name: _conform(name, example[name], spec) for name, spec in specs.items()}
         except Exception as error:
             where = self.describe(int(index))
             what = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-            message = what if what.startswith(where) else f"{where}: {what}"
-            blanks = (np.zeros([0], spec.dtype.as_numpy_dtype) for spec in specs.values())
-            return [complain(message), *blanks]
+            raise UsageError(what if what.startswith(where) else f"{where}: {what}") from None
 
 
 def gather_batches(source: Source, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:

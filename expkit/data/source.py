@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -173,6 +173,11 @@ class Source(abc.ABC):
         It is called only after reading has failed, so it may be slow. The default returns None.
         """
         return None
+
+
+def examples_of(source: Source, count: int) -> Iterator[dict[str, Any]]:
+    """Yields the first `count` examples one at a time, as NumPy values."""
+    return untuned(source.ordered(count, 1).unbatch().map(source.load)).as_numpy_iterator()
 
 
 def _column(source: Source, feature: str) -> np.ndarray:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from expkit import data
 from expkit.errors import UsageError
+from expkit.evaluation import whole
 from expkit.evaluation.metrics import Mean, Metric
 from expkit.export.spreadsheet import as_text, csv_file
 from expkit.randomness import Purpose, Random, fold
@@ -21,7 +22,7 @@ from expkit.runtime import console, device_memory, replica
 from expkit.runtime.tracing import graph, hook, user_code
 from expkit.session.building import expect
 from expkit.session.session import Session
-from expkit.task import Task
+from expkit.task import overrides
 
 Results = dict[str, np.ndarray]
 
@@ -37,7 +38,9 @@ class Evaluator:
     """Evaluates the session's model with the weights that it has at the time, on its sets in their listed order."""
 
     def __init__(self, session: Session) -> None:
-        experiment, self._has_results = session.experiment, type(session.task).evaluate is not Task.evaluate
+        experiment, is_whole = session.experiment, overrides(session.task, "evaluate_whole")
+        self._has_results = is_whole or overrides(session.task, "evaluate")
+        self._server = whole.Server(session) if is_whole else None
         if session.eval_sources and not (self._has_results or experiment.metrics or session.task.metrics()):
             raise UsageError(f"Experiment.eval_data is set, but {type(session.task).__name__} has no `evaluate`.")
         if not session.eval_sources and (experiment.metrics or experiment.reference_data):
@@ -80,10 +83,12 @@ class Evaluator:
     def sample(self) -> dict[str, float]:
         """Evaluates one batch of each set, which shows the names of the scores and any error."""
         with console.muted():
-            return self.run(self._batch_size).scores
+            return self.run(1 if self._server else self._batch_size).scores
 
     def traced(self, name: str) -> Any:
         """Returns the concrete function of one step on the set `name`, without running it."""
+        if self._server:
+            return self._server.step.get_concrete_function()
         source = self._session.eval_sources[name]
         context = tf.distribute.InputContext(num_replicas_in_sync=self._session.replicas)
         specs = self._batches(source, source.info.examples, context).element_spec
@@ -105,7 +110,10 @@ class Evaluator:
 
     def _aggregate(self, batches: Iterator[Results], metrics: list[Metric]) -> dict[str, float]:
         first = next(batches)
-        unread = first.keys() - {name for metric in metrics for name in metric.inputs}
+        read = {name for metric in metrics for name in metric.inputs}
+        if missing := read - first.keys():
+            raise UsageError(f"A metric reads {', '.join(sorted(missing))}, which the task's results lack.")
+        unread = first.keys() - read
         metrics = [*map(Mean, sorted(unread)), *metrics]
         for results in itertools.chain([first], batches):
             for metric in metrics:
@@ -135,18 +143,28 @@ class Evaluator:
     def _results(
         self, name: str, source: data.Source, examples: int, reference: str | None = None
     ) -> Iterator[Results]:
+        session, done = self._session, 0
+        if self._server:
+            batches = whole.results_of(session.task, source, examples, self._server, self._batch_size)
+        else:
+            batches = self._batch_results(source, examples, reference)
+        with console.progress(f"Evaluating {name}", 0, examples, shown=not session.experiment.eager) as show:
+            for results in batches:
+                yield results
+                done += 1 if self._server else self._batch_size
+                show(completed=min(examples, done))
+
+    def _batch_results(self, source: data.Source, examples: int, reference: str | None) -> Iterator[Results]:
         session = self._session
         if (id(source), examples) not in self._datasets:
             self._datasets[id(source), examples] = session.distribute(
                 functools.partial(self._batches, source, examples)
             )
-        with console.progress(f"Evaluating {name}", 0, examples, shown=not session.experiment.eager) as show:
-            for index, batch in enumerate(self._datasets[id(source), examples]):
-                session.workers.check_signals()
-                first = index * self._batch_size
-                results = self._step(batch, tf.constant(first, tf.int64), reference)
-                yield {key: values.numpy()[: examples - first] for key, values in results.items()}
-                show(completed=min(examples, first + self._batch_size))
+        for index, batch in enumerate(self._datasets[id(source), examples]):
+            session.workers.check_signals()
+            first = index * self._batch_size
+            results = self._step(batch, tf.constant(first, tf.int64), reference)
+            yield {key: values.numpy()[: examples - first] for key, values in results.items()}
 
     def _batches(self, source: data.Source, examples: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         session = self._session
@@ -163,7 +181,7 @@ class Evaluator:
     def _global_step(self, batch: data.Features, first: tf.Tensor, reference: str | None) -> data.Features:
         strategy = self._session.strategy
         results = strategy.run(functools.partial(self._replica_step, reference), (batch, first))
-        return {name: _gather(strategy, values) for name, values in results.items()}
+        return {name: replica.gather(strategy, values) for name, values in results.items()}
 
     def _replica_step(self, reference: str | None, batch: data.Features, first: tf.Tensor) -> data.Features:
         """For a `reference` set, it computes only what that set's metrics read."""
@@ -198,12 +216,3 @@ def _directions(metric: Metric, names: Iterable[str]) -> dict[str, Direction]:
     declared = metric.higher_is_better
     rises = declared if isinstance(declared, Mapping) else dict.fromkeys(names, declared)
     return {name: "max" if value else "min" for name, value in rises.items() if isinstance(value, bool)}
-
-
-def _gather(strategy: tf.distribute.Strategy, values: Any) -> tf.Tensor:
-    dtype = strategy.experimental_local_results(values)[0].dtype
-    if strategy.num_replicas_in_sync == 1 or dtype in (tf.float32, tf.float64, tf.int32, tf.int64):
-        return strategy.gather(values, axis=0)
-    # Collective ops between workers support only a few dtypes.
-    wide = strategy.run(lambda part: tf.cast(part, tf.float32 if dtype.is_floating else tf.int64), (values,))
-    return tf.cast(strategy.gather(wide, axis=0), dtype)

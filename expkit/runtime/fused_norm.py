@@ -1,4 +1,4 @@
-"""Trains batch normalisation on a CPU with one fused op for each of the forward and backward passes.
+"""Trains batch and instance normalisation on a CPU with one fused op for the forward and for the backward pass.
 
 Keras makes a dozen passes over the activations, which only XLA would fuse. They take three times as long.
 """
@@ -12,10 +12,13 @@ import tensorflow as tf
 from expkit.runtime.tracing import op_by_op_on_cpu
 
 _LEAST_CHANNELS = 8  # On fewer the op is no faster.
+_MOST_VOLUMES = 8  # Each gets an op of its own.
 
 
 def fuse(layer: keras.Layer) -> None:
-    """Changes how a `BatchNormalization` computes, and leaves other layers alone. Its function and weights stay."""
+    """Changes how a normalisation computes, and leaves other layers alone. Its function and weights stay."""
+    if type(layer) is keras.layers.GroupNormalization and layer.scale and layer.center:
+        layer.call = functools.partial(_call_on_volumes, layer)
     if type(layer) is keras.layers.BatchNormalization and not layer.renorm:
         layer.call = functools.partial(_call, layer)
 
@@ -37,7 +40,16 @@ def _call(layer: keras.layers.BatchNormalization, inputs: Any, training: Any = N
     return outputs if inputs.shape.rank == 4 else tf.ensure_shape(tf.reshape(outputs, shape), inputs.shape)
 
 
-def _suits(layer: keras.layers.BatchNormalization, inputs: Any) -> bool:
+def _call_on_volumes(layer: keras.layers.GroupNormalization, inputs: Any) -> Any:
+    """With a group for each channel, it is a batch normalisation of each example's slices."""
+    is_few_volumes = len(inputs.shape) == 5 and 0 < (inputs.shape[0] or 0) <= _MOST_VOLUMES
+    if not (is_few_volumes and layer.groups == inputs.shape[-1] and _suits(layer, inputs)):
+        return keras.layers.GroupNormalization.call(layer, inputs)
+    normalize = functools.partial(tf.compat.v1.nn.fused_batch_norm, scale=layer.gamma, offset=layer.beta)
+    return tf.stack([normalize(volume, epsilon=layer.epsilon)[0] for volume in tf.unstack(inputs)])
+
+
+def _suits(layer: keras.Layer, inputs: Any) -> bool:
     rank = len(inputs.shape)
     return (
         rank >= 4
@@ -45,6 +57,6 @@ def _suits(layer: keras.layers.BatchNormalization, inputs: Any) -> bool:
         and (inputs.shape[-1] or 0) >= _LEAST_CHANNELS
         and inputs.dtype == tf.float32
         and layer.dtype_policy.name == "float32"
-        and not layer.synchronized
+        and not getattr(layer, "synchronized", False)
         and op_by_op_on_cpu()
     )

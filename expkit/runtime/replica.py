@@ -1,5 +1,7 @@
 """Random numbers for the replica that is running."""
 
+from typing import Any
+
 import keras
 import tensorflow as tf
 
@@ -27,3 +29,13 @@ def reseed_layers(model: keras.Model, seed: int, purpose: Purpose, moment: tf.Te
 
 def _replica_id() -> tf.Tensor:
     return tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int64)
+
+
+def gather(strategy: tf.distribute.Strategy, values: Any) -> tf.Tensor:
+    """Joins the rows of all replicas, in cross-replica context."""
+    dtype = strategy.experimental_local_results(values)[0].dtype
+    if strategy.num_replicas_in_sync == 1 or dtype in (tf.float32, tf.float64, tf.int32, tf.int64):
+        return strategy.gather(values, axis=0)
+    # Collective ops between workers support only a few dtypes.
+    wide = strategy.run(lambda part: tf.cast(part, tf.float32 if dtype.is_floating else tf.int64), (values,))
+    return tf.cast(strategy.gather(wide, axis=0), dtype)

@@ -10,6 +10,7 @@ from expkit.config import settings
 from expkit.config.factory import Factory
 from expkit.config.settings import Settings
 from expkit.data import DataInfo, Source
+from expkit.data.scans import source as scans
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.runs import origin
@@ -109,6 +110,8 @@ def require_fit(name: str, data: DataInfo, other_title: str, other: DataInfo) ->
             f"Experiment.eval_data: '{name}' has another kind of label than {other_title}. "
             "Set dataset.image_folder.kind."
         )
+    if scans.FACTS in data.facts.keys() & other.facts.keys() and (unlike := scans.mismatch(data.facts, other.facts)):
+        raise UsageError(f"Experiment.eval_data: '{name}' and {other_title} have {unlike}.")
     if data.may_overlap(other):
         raise UsageError(
             f"Experiment.eval_data: '{name}' and {other_title} are cut from the same files by different rules, so they "

@@ -11,6 +11,7 @@ from expkit import data, experiment
 from expkit.config import spec, syntax
 from expkit.data.source import untuned
 from expkit.data.subset import Selection
+from expkit.evaluation import whole
 from expkit.export import trained
 from expkit.export.prediction.outputs import as_columns
 from expkit.export.spreadsheet import as_text
@@ -18,6 +19,7 @@ from expkit.runs.directory import RunDirectory
 from expkit.runtime import signals
 from expkit.session.sources import Sources
 from expkit.studies import out_of_fold
+from expkit.task import overrides
 
 _WIDEST_TRUTH = 32
 
@@ -33,11 +35,20 @@ def predict(run: RunDirectory, fold: int, folds: int) -> None:
         columns["path" if names else "index"] = [as_text(name) for name in names] if names else list(map(str, places))
         columns["fold"] = [str(fold)] * len(places)
         with data.reading(source):
-            for batch in _batches(source, settings.eval_batch_size):
+            for part in _parts(model, source, settings.eval_batch_size):
                 signals.check()
-                for name, values in _columns(model, batch).items():
+                for name, values in part.items():
                     columns[name] += map(str, values)
     out_of_fold.store(run, folds, places, columns)
+
+
+def _parts(model: trained.Trained, source: data.Source, batch_size: int) -> Iterator[dict[str, Sequence[object]]]:
+    """Yields columns for a few examples at a time. Examples that are evaluated whole give their own scores."""
+    if overrides(model.task, "evaluate_whole"):
+        for results in whole.results_of(model.task, source, source.info.examples, model.predict, batch_size):
+            yield as_columns({name: values for name, values in results.items() if _fits(values)}, ())
+    else:
+        yield from (_columns(model, batch) for batch in _batches(source, batch_size))
 
 
 def _batches(source: data.Source, size: int) -> Iterator[data.Features]:

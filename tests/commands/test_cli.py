@@ -154,7 +154,10 @@ def test_only_the_message_is_printed_about_a_damaged_image(cli, workdir, size):
     printed = cli("--gin_file=classify_folder.gin", *(f"--gin_bindings={b}" for b in bindings), code=2).stderr
     *log, message = printed.splitlines()
     assert message.startswith(f"Error: {damaged} cannot be read")
-    assert all(line.startswith(("Run directory", "Found no GPU", "Training", "step")) for line in log), printed
+    assert all(
+        line.startswith(("Run directory", "Found no GPU", "Data:", "  train:", "  eval:", "Training", "step"))
+        for line in log
+    ), printed
 
 
 def test_list_works_in_an_ascii_locale(cli):

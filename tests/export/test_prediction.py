@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from expkit.data import image_folder
-from expkit.data.images import decoding
+from expkit.data.images.decoder import Decoder
 from expkit.errors import Preempted, UsageError
 from expkit.experiments.simclr.task import SimCLR
 from expkit.export.prediction import predict
@@ -123,11 +123,11 @@ def test_a_refusal_leaves_every_file_as_it_was(trained, workdir, input, output, 
 
 
 def test_a_signal_stops_it_between_batches(trained, folder, tmp_path, monkeypatch):
-    def interrupted(*arguments, real=decoding.decode):
+    def interrupted(*arguments, real=Decoder.__call__):
         os.kill(os.getpid(), signal.SIGTERM)
         return real(*arguments)
 
-    monkeypatch.setattr(decoding, "decode", interrupted)
+    monkeypatch.setattr(Decoder, "__call__", interrupted)
     with signals.deferred(), pytest.raises(Preempted):
         predict(trained, folder, tmp_path / "out.npz", 2)
     assert not list(tmp_path.iterdir())

@@ -111,10 +111,10 @@ class ExampleFile(Example):
         subject_in_name: The file's name without its extension and without a trailing `_patch_<number>`.
     """
 
-    def __init__(self, path: Path, file: Any) -> None:
+    def __init__(self, path: Path, file: Any, with_labels: bool = True) -> None:
         super().__init__(path, {}, {})
         self._file = file
-        for prefix in (INPUT, LABEL):
+        for prefix in (INPUT, LABEL) if with_labels else (INPUT,):
             group = file.get(prefix[:-1])
             if not hasattr(group, "items") or not len(group):
                 raise UsageError(f"{path} has no arrays under /{prefix[:-1]}.")
@@ -158,13 +158,13 @@ class ExampleFile(Example):
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[ExampleFile]:
+def opened(path: Path, with_labels: bool = True) -> Iterator[ExampleFile]:
     """Opens an HDF5 file. Any problem with it is raised as a `UsageError` that names the file."""
     import h5py
 
     try:
         # Many cluster file systems do not support locking.
         with h5py.File(path, "r", locking=False) as file:
-            yield ExampleFile(path, file)
+            yield ExampleFile(path, file, with_labels)
     except (OSError, KeyError, RuntimeError) as error:
         raise UsageError(f"{path} is truncated, damaged or not an HDF5 file: {error}") from None

@@ -100,7 +100,7 @@ class Hdf5Source(IndexedSource):
         self._found, self._folder, self._separate, self._cache = found, folder, separate, cache
         self._repeat = repeat
         self._kept: dict[int, dict[str, np.ndarray]] = {}
-        self._texts = {"file": _padded(found.names), "subject": _padded(found.subjects)}
+        self._texts = {"file": padded(found.names), "subject": padded(found.subjects)}
         shapes = {key: entry.shape for key, entry in found.schema.items() if key.startswith(INPUT)}
         shapes |= {key: tally.shape for key, tally in found.labels.items()}
         features = {key: tf.TensorSpec(shape, tf.float32) for key, shape in shapes.items()}
@@ -160,7 +160,7 @@ def text_of(row: np.ndarray) -> str:
     return row.astype(np.uint8).tobytes().rstrip(b"\0").decode()
 
 
-def _padded(texts: Sequence[str]) -> np.ndarray:
+def padded(texts: Sequence[str]) -> np.ndarray:
     """Returns the texts as zero-padded uint8 [texts, bytes].
 
     String tensors cannot be copied to an accelerator or exchanged between workers.

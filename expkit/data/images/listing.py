@@ -40,6 +40,10 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def is_clutter(name: str) -> bool:
+    return name[0] == "." or name.lower() in _CLUTTER
+
+
 def list_images(root: Path) -> Listing:
     """Lists `root` recursively, following symlinks. The latest listing is cached until one of its folders changes."""
     root = root.absolute()
@@ -71,7 +75,7 @@ def _add_folder(listing: Listing, prefix: str, ancestors: frozenset[tuple[int, i
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name.lower()
-            if name[0] == "." or name in _CLUTTER:
+            if is_clutter(name):
                 continue
             if entry.is_dir():
                 folders.append(entry.name)

@@ -56,22 +56,22 @@ class Sheet:
         return self.columns[found]
 
 
-def read_sheet(file: Path, known_heading: str) -> Sheet:
-    """In a text file, the header is the first row that has `known_heading`, so a title may precede it."""
+def read_sheet(file: Path, *known_headings: str) -> Sheet:
+    """In a text file, the header is the first row that has one of `known_headings`, so a title may precede it."""
     if file.suffix.lower() not in SUFFIXES:
         raise UsageError(f"{file} is not a CSV, TSV or Parquet file. Save a spreadsheet as 'CSV UTF-8'.")
-    sheet = _parquet(file) if file.suffix.lower() in PARQUET_SUFFIXES else _text(file, known_heading)
+    sheet = _parquet(file) if file.suffix.lower() in PARQUET_SUFFIXES else _text(file, known_headings)
     if not sheet.lines:
         raise UsageError(f"{file} has no rows below its header.")
     return sheet
 
 
-def _text(file: Path, known_heading: str) -> Sheet:
+def _text(file: Path, known_headings: Sequence[str]) -> Sheet:
     rows, delimiter = text.read_cells(file)
     if not rows:
         raise UsageError(f"{file} is empty.")
-    wanted = text.plain(known_heading)
-    top = next((at for at, (_, cells) in enumerate(rows[:20]) if wanted in map(text.plain, cells)), 0)
+    wanted = set(map(text.plain, known_headings))
+    top = next((at for at, (_, cells) in enumerate(rows[:20]) if wanted.intersection(map(text.plain, cells))), 0)
     header, rows = [composed(heading) for heading in rows[top][1]], rows[top + 1 :]
     width = max(place + 1 for place, heading in enumerate(header) if heading)
     for line, cells in rows:

@@ -1,52 +1,107 @@
 """Applies a trained model to files."""
 
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from expkit.data.images.image_folder import LABEL_TABLES
 from expkit.errors import RunError, UsageError
 from expkit.export.prediction.inputs import open_inputs
 from expkit.export.prediction.outputs import WRITERS
-from expkit.export.trained import Trained
+from expkit.export.trained import Ensemble, Trained
 from expkit.runs import atomic
 from expkit.runtime import console, signals
 
-__all__ = ["check_paths", "predict"]
+__all__ = ["Prediction", "check_paths", "predict"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """What `--mode=predict` asks of `Task.predict_files`.
+
+    Attributes:
+        trained: The model. For a cross-validation, its `predict` combines those of all folds.
+        input: The existing file or folder to read.
+        output: The file or folder to write.
+        batch_size: How many examples to give the model at once.
+    """
+
+    trained: Trained
+    input: Path
+    output: Path
+    batch_size: int
+
+    @property
+    def members(self) -> Sequence[Trained]:
+        """The models of all folds, or the one model."""
+        return self.trained.members if isinstance(self.trained, Ensemble) else [self.trained]
+
+    def describe(self) -> str:
+        """Names the model in a few words, for the header of a file."""
+        more = f" and {len(self.members) - 1} more" if len(self.members) > 1 else ""
+        return f"run {self.trained.run_id} step {self.trained.step}{more}"
+
+    def write_rows(
+        self, outputs: Iterable[Mapping[str, np.ndarray]] | None = None, names: Sequence[str] | None = None
+    ) -> int:
+        """Writes a row for each example to a .csv or .npz file, atomically, and returns their count.
+
+        Args:
+            outputs: The model's outputs, a batch at a time. None predicts an image, a folder of images, a table, or the
+                raw arrays in an .npz or .npy file.
+            names: The name of each example in `outputs`. Without them, rows are numbered.
+        """
+        self._check_table()
+        total = len(names or ())
+        if outputs is None:
+            inputs = open_inputs(self.trained, self.input)
+            total, names, size = inputs.count, inputs.paths, self.batch_size
+            outputs = (inputs.predict(range(at, min(at + size, total))) for at in range(0, total, size))
+        rows = range(0)
+        with (
+            atomic.staged(self.output) as draft,
+            WRITERS[self.output.suffix.lower()](draft, names, self.trained.class_names) as write,
+            console.progress("Predicting", 0, total, shown=bool(total)) as update,
+        ):
+            signals.check()
+            for batch in outputs:
+                rows = range(rows.stop, rows.stop + len(next(iter(batch.values()))))
+                write(rows, dict(batch))
+                update(completed=rows.stop)
+                signals.check()
+        return rows.stop
+
+    def outputs_for(self, examples: Iterable[Mapping[str, np.ndarray]]) -> Iterable[dict[str, np.ndarray]]:
+        """Yields the model's outputs a batch at a time, for examples that are its raw inputs without a batch axis."""
+        remaining = iter(examples)
+        while batch := list(itertools.islice(remaining, self.batch_size)):
+            yield self.trained.predict(**{name: np.stack([own[name] for own in batch]) for name in batch[0]})
+
+    def _check_table(self) -> None:
+        input, output = self.input, self.output
+        if output.suffix.lower() not in WRITERS:
+            raise UsageError(f"--output must end in {' or '.join(WRITERS)}, and {output} does not.")
+        if output.is_dir():
+            raise UsageError(f"--output must be a file, and {output} is a folder.")
+        if output.name in LABEL_TABLES and output.parent.resolve() in (input.resolve(), *input.resolve().parents):
+            raise UsageError(f"--output: {output} would be read as the true labels of its folder. Choose another name.")
 
 
 def predict(trained: Trained, input: Path, output: Path, batch_size: int) -> int:
-    """Writes a row for each example in `input` to `output`, atomically, and returns their count.
-
-    Args:
-        input: An image, a folder of images, a table of their paths, or raw arrays in an .npz or .npy file.
-        output: A .csv or .npz file, which is replaced if it exists.
-    """
+    """Has the task write its predictions for `input` to `output`, and returns the number of examples."""
     check_paths(input, output)
-    inputs = open_inputs(trained, input)
     try:
-        with (
-            atomic.staged(output) as draft,
-            WRITERS[output.suffix.lower()](draft, inputs.paths, trained.class_names) as write,
-            console.progress("Predicting", 0, inputs.count) as update,
-        ):
-            for start in range(0, inputs.count, batch_size):
-                signals.check()
-                rows = range(start, min(start + batch_size, inputs.count))
-                write(rows, inputs.predict(rows))
-                update(completed=rows.stop)
+        return trained.task.predict_files(Prediction(trained, input, output, batch_size))
     except OSError as error:
         raise RunError(f"{output} could not be written: {error.strerror or error}.") from None
-    return inputs.count
 
 
 def check_paths(input: Path, output: Path) -> None:
-    """Checks the two paths, which is possible before a model is loaded."""
-    if output.suffix.lower() not in WRITERS:
-        raise UsageError(f"--output must end in {' or '.join(WRITERS)}, and {output} does not.")
-    if output.is_dir():
-        raise UsageError(f"--output must be a file, and {output} is a folder.")
+    """Checks what is possible before a model is loaded."""
     if not input.exists():
         raise UsageError(f"--input: {input} does not exist.")
     if output.exists() and output.samefile(input):
         raise UsageError(f"--output would replace the input, {input}. Choose another name.")
-    if output.name in LABEL_TABLES and output.parent.resolve() in (input.resolve(), *input.resolve().parents):
-        raise UsageError(f"--output: {output} would be read as the true labels of its folder. Choose another name.")

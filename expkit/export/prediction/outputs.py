@@ -20,7 +20,7 @@ Write = Callable[[range, Arrays], None]
 
 
 @contextlib.contextmanager
-def _table(file: Path, paths: list[str] | None, class_names: Sequence[str]) -> Iterator[Write]:
+def _table(file: Path, paths: Sequence[str] | None, class_names: Sequence[str]) -> Iterator[Write]:
     """Writes a classifier's class, score and probabilities, or else a column for each number in the outputs."""
     # Without the byte order mark, Excel garbles names that are not ASCII.
     with file.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as stream:
@@ -60,17 +60,17 @@ def _classes(
 def _numbers(outputs: Arrays) -> dict[str, Sequence[object]]:
     columns: dict[str, Sequence[object]] = {}
     for name, values in sorted(outputs.items()):
-        if values.ndim > 2 or values.dtype.kind not in "biuf":
+        if values.ndim > 2 or values.dtype.kind not in "biufU":
             raise UsageError(f"The output {name!r} is no row of numbers, so it does not fit a table. Write an .npz.")
         if values.ndim == 1:
-            columns[name] = list(values)
+            columns[name] = list(map(as_text, values) if values.dtype.kind == "U" else values)
         else:
             columns |= {f"{name}_{place}": list(column) for place, column in enumerate(values.T)}
     return columns
 
 
 @contextlib.contextmanager
-def _archive(file: Path, paths: list[str] | None, class_names: Sequence[str]) -> Iterator[Write]:
+def _archive(file: Path, paths: Sequence[str] | None, class_names: Sequence[str]) -> Iterator[Write]:
     """Writes every output, `paths` and `class_names`. A zip is written in sequence, so outputs are spooled first."""
     known = {name: np.array(values) for name, values in (("paths", paths), ("class_names", class_names)) if values}
     spools: dict[str, IO[bytes]] = {}

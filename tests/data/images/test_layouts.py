@@ -159,6 +159,12 @@ def test_continuous_columns_are_a_regression(tmp_path, lines, options, names):
     assert source.info.facts["target"]["columns"][0] == pytest.approx({"mean": ink.mean(), "deviation": ink.std()})
 
 
+def test_numbers_with_a_unit_are_not_taken_for_classes(tmp_path):
+    root = write(tmp_path, [("{n}.png", TRAIN)], {"labels.csv": ["path,weight", ("{n}.png,{ink} kg", TRAIN)]})
+    with pytest.raises(UsageError, match="has numbers with a unit"):
+        image_folder(root)
+
+
 MANY = [("{n}.png", range(30))]
 AMBIGUOUS = [
     (

@@ -1,0 +1,1 @@
+"""Segmentation of whole scans: `task.segment`."""

@@ -1,0 +1,125 @@
+"""Keeps each scan, resampled to a grid, in the disk cache that all runs share."""
+
+import dataclasses
+import hashlib
+import json
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import numpy as np
+
+from expkit.data import disk_cache
+from expkit.data.scans import nifti, resampling, survey
+from expkit.data.scans.grid import Grid
+from expkit.errors import RunError, UsageError
+from expkit.runs import atomic
+
+_VERSION = 1
+_LOCATIONS = 1000
+_slots = threading.Semaphore(survey.AT_ONCE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """A reference to a case's files, which passes through `tf.data` as the string feature `scan`."""
+
+    name: str
+    images: Sequence[Path]
+    mask: Path | None
+    digest: str
+
+    def encode(self) -> bytes:
+        return json.dumps(dataclasses.astuple(self), default=str).encode()
+
+    @classmethod
+    def decode(cls, feature: bytes | np.ndarray) -> "Scan":
+        name, images, mask, digest = json.loads(np.asarray(feature).item())
+        return cls(name, [Path(image) for image in images], mask and Path(mask), digest)
+
+    def require_unchanged(self) -> None:
+        try:
+            is_same = survey.digest([*self.images, *([self.mask] if self.mask else [])]) == self.digest
+        except OSError as error:
+            raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        if not is_same:
+            raise UsageError(f"The files of {self.name!r} have changed during the run, such as {self.images[0]}.")
+
+    def classes(self, header: nifti.Header, values: Sequence[int]) -> np.ndarray:
+        """Returns the mask in its own grid, with each label replaced by its place in the ascending `values`."""
+        if not self.mask:
+            raise UsageError(f"The case {self.name!r} has no mask: {self.images[0]}.")
+        mask = nifti.read_mask(self.mask, header)
+        places = np.zeros(max(int(mask.max()), *values) + 1, np.min_scalar_type(len(values)))
+        places[list(values)] = range(len(values))
+        classes = places[mask]
+        if (unknown := mask[(classes == 0) & (mask != 0)]).size:
+            raise UsageError(f"{self.mask} has the label {unknown[0]}, and the model knows only {list(values)}.")
+        return classes
+
+
+class Prepared(NamedTuple):
+    """A case's arrays, mapped from disk. They take no memory once this is dropped.
+
+    Attributes:
+        image: What `Grid.resampled` gives.
+        classes: Its mask [x, y, z] as class indices.
+        locations: Voxels of each structure that the mask has, evenly spread: [structures, 1000, 3].
+    """
+
+    image: np.ndarray
+    classes: np.ndarray
+    locations: np.ndarray
+
+
+def prepared(scan: Scan, grid: Grid, values: Sequence[int] = ()) -> Prepared:
+    """Returns a case from the cache, after putting it there if need be. Without label `values`, it has no mask."""
+    key = (
+        _VERSION,
+        scan.digest,
+        list(map(float, grid.spacing)),
+        [k == "mri" for k in grid.normalization],
+        list(values),
+    )
+    folder = disk_cache.folder("scans") / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    if found := _mapped(folder):
+        return found
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with _slots, filelock.FileLock(folder.with_suffix(".lock")):
+            if found := _mapped(folder):
+                return found
+            arrays = _prepare(scan, grid, values)
+            with atomic.staged(folder) as draft:
+                draft.mkdir()
+                for name, array in arrays._asdict().items():
+                    np.save(draft / f"{name}.npy", array)
+            return arrays
+    except OSError as error:
+        raise RunError(
+            f"Prepared scans cannot be written to {folder.parent}: {error.strerror or error}. Set XDG_CACHE_HOME to a "
+            "writable folder with enough space."
+        ) from None
+
+
+def _mapped(folder: Path) -> Prepared | None:
+    try:
+        return Prepared(*(np.load(folder / f"{name}.npy", mmap_mode="r") for name in Prepared._fields))
+    except (OSError, ValueError, EOFError):
+        return None
+
+
+def _prepare(scan: Scan, grid: Grid, values: Sequence[int]) -> Prepared:
+    image, header = grid.resampled(scan.images)
+    classes = np.zeros(0, np.uint8)
+    if values:
+        classes = resampling.resized_classes(scan.classes(header, values), image.shape[:3])
+    scan.require_unchanged()
+    locations = []
+    for index in range(1, len(values)):
+        if (voxels := np.flatnonzero(classes == index)).size:
+            chosen = voxels[np.arange(_LOCATIONS) * voxels.size // _LOCATIONS]
+            locations.append(np.stack(np.unravel_index(chosen, classes.shape), axis=1))
+    return Prepared(image, classes, np.array(locations, np.int32).reshape(-1, _LOCATIONS, 3))

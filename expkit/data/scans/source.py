@@ -1,0 +1,214 @@
+"""`dataset.nifti`: divides the cases into splits, and describes them."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from expkit.data.hdf5.files import LABEL
+from expkit.data.hdf5.source import padded
+from expkit.data.images.catalog import Catalog, Files, HeldOut
+from expkit.data.indexed import IndexedSource
+from expkit.data.scans import finder, survey, tables
+from expkit.data.scans import labels as table_labels
+from expkit.data.scans.cases import Collection
+from expkit.data.scans.prepared import Scan
+from expkit.data.scans.subjects import Roles
+from expkit.data.source import DataInfo, Source
+from expkit.errors import UsageError
+from expkit.parameters import NonNegativeInt
+from expkit.registry import register
+
+FEATURE, FACTS = "scan", "scans"
+_MOST_STRUCTURES = 255
+
+
+@register("dataset")
+def nifti(
+    path: Path,
+    split: str = "train",
+    channels: Sequence[str] | None = None,
+    mask: str | None = None,
+    label_table: Path | None = None,
+    labels: Sequence[str] | None = None,
+    validation_fraction: HeldOut | None = None,
+    test_fraction: HeldOut = 0.0,
+    split_seed: NonNegativeInt = 0,
+) -> Source | Mapping[str, Source]:
+    """NIfTI scans with masks for `task.segment`, or with classes, numbers and survival for `task.medical`.
+
+    An example refers to its files through the feature `scan`. The task chooses a grid for them from the training
+    split's `DataInfo.facts['scans']`, and then reads them.
+
+    Args:
+        path: A folder with imagesTr and labelsTr, a folder with a folder for each subject, or a table of paths.
+        split: 'train', 'validation', 'test' or 'all'. For evaluation, 'held_out' gives whichever of validation and test
+            exist. The first takes the name that it is bound to in `Experiment.eval_data`, and a second is named 'test'.
+        channels: The files of a subject, or the columns of a table, that are the model's input, such as
+            ['T1', 'FLAIR']. The default is all but the mask, in alphabetical order.
+        mask: The file or column that is the mask, or '' for none. By default its name says so, as 'mask' and 'seg' do.
+        label_table: A table with a row of labels for each case. The default is the one among the subjects' folders.
+        labels: The columns to learn. The default is all that have no other role.
+        validation_fraction: The share of the training cases to hold out. The default is 0.2 if there is no validation
+            split, and 0 in a cross-validation.
+        test_fraction: The share of the training cases to hold out as a test split.
+        split_seed: The seed that assigns cases to splits. `Experiment.seed` does not affect them.
+    """
+    collection, table = finder.find(Path(path), Roles(channels, mask), label_table)
+    cases, read_labels = collection.cases, {}
+    if table:
+        headings = tables.label_columns(table, names_rows=table.file != Path(path))
+        if labels is not None:
+            headings = [table.require(heading, "dataset.nifti.labels") for heading in labels]
+        read_labels = table_labels.read(table, headings, [case.row or 0 for case in cases])
+    elif labels:
+        raise UsageError(f"dataset.nifti.labels needs a table, and {path} has none. Set dataset.nifti.label_table.")
+    pool = Pool(collection, survey.measure_all(cases), read_labels)
+    if split == "all":
+        return ScanSource(pool, range(len(cases)), "")
+    divided, division = pool.catalog().divided(validation_fraction, test_fraction, split_seed, "dataset.nifti")
+    places = {case.name: place for place, case in enumerate(cases)}
+    wanted = [name for name in (("validation", "test") if split == "held_out" else (split,)) if name in divided]
+    if not wanted:
+        raise UsageError(f"{path} has no split {split!r}. It has {', '.join(divided)}, which together are 'all'.")
+    sources = [ScanSource(pool, [places[case] for case in divided[name].paths], division) for name in wanted]
+    return dict(zip(("", "test"), sources, strict=False)) if split == "held_out" else sources[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """All cases of a data set, with their measures and labels in the same order."""
+
+    collection: Collection
+    measures: list[survey.Measures]
+    labels: dict[str, table_labels.Label]
+
+    def strata(self) -> list[str]:
+        """Splits spread the first label evenly."""
+        first = next(iter(self.labels.values()), None)
+        return list(map(str, first.strata())) if first else [""] * len(self.measures)
+
+    def catalog(self) -> Catalog:
+        cases = self.collection.cases
+        groups = [case.group or case.name for case in cases]
+        splits: dict[str, str] = {}
+        for group, case in zip(groups, cases, strict=True):
+            if (other := splits.setdefault(group, case.split)) != case.split:
+                raise UsageError(f"The patient or group {group!r} is in the splits {other} and {case.split}.")
+        files = Files([case.name for case in cases], self.strata(), groups)
+        rows = {name: [at for at, case in enumerate(cases) if case.split == name] for name in splits.values()}
+        # Without its labels, a test split does not stop a validation split from being held out.
+        selected = {name: files.select(own) for name, own in rows.items()}
+        if "test" in selected:
+            selected["test"] = Files(selected["test"].paths)
+        return Catalog(self.collection.root, selected)
+
+    def channels(self) -> list[str]:
+        """Names the channels, which outnumber the files if one is 4D."""
+        declared, count = self.collection.channels, len(self.measures[0].lowest)
+        if len(declared) == count:
+            return list(declared)
+        if declared and self.collection.layout in ("decathlon", "nnunet"):
+            first = self.collection.cases[0].images[0]
+            raise UsageError(f"dataset.json declares the channels {', '.join(declared)}, and {first} gives {count}.")
+        return [f"{'+'.join(declared) or 'channel'}_{place}" for place in range(count)]
+
+    def structures(self) -> dict[int, str]:
+        declared = self.collection.structures
+        for case, measures in zip(self.collection.cases, self.measures, strict=True):
+            if len(measures.labels) > _MOST_STRUCTURES:
+                raise UsageError(f"{case.mask} has more than {_MOST_STRUCTURES} values. Is it an image, and no mask?")
+            if declared is not None and (unknown := set(measures.labels) - declared.keys()):
+                raise UsageError(f"{case.mask} has the label {min(unknown)}, which dataset.json does not declare.")
+        found = sorted({value for measures in self.measures for value in measures.labels})
+        return {value: str(value) for value in found} if declared is None else declared
+
+
+class ScanSource(IndexedSource):
+    """The cases of `pool` at `places`."""
+
+    def __init__(self, pool: Pool, places: Sequence[int], division: str) -> None:
+        self._pool, self._places = pool, np.array(places)
+        self._cases = [pool.collection.cases[place] for place in places]
+        self._measures = [pool.measures[place] for place in places]
+        self._texts = {"file": padded(self.example_names()), "subject": padded(self.example_names())}
+        self._labels = {LABEL + name: label.values[self._places] for name, label in pool.labels.items()}
+        features = {
+            key: tf.TensorSpec(rows.shape[1:], rows.dtype) for key, rows in (self._labels | self._texts).items()
+        }
+        facts = self.facts_for(np.arange(len(places)))
+        content = [self.example_names(), [m.digest for m in self._measures], self.example_groups()]
+        labels = {key: values.tolist() for key, values in self._labels.items()}
+        names = {name: label.names for name, label in pool.labels.items()}
+        meaning = [facts[FACTS]["channels"], facts[FACTS]["structures"], labels, names]
+        fingerprint = hashlib.sha256(json.dumps([content, meaning], sort_keys=True).encode()).hexdigest()[:16]
+        features[FEATURE] = tf.TensorSpec([], tf.string)
+        self.info = DataInfo(len(places), features, fingerprint=fingerprint, division=division, facts=facts)
+
+    def read(self, index: int) -> dict[str, Any]:
+        case = self._cases[index]
+        images, mask = [file.absolute() for file in case.images], case.mask and case.mask.absolute()
+        scan = Scan(case.name, images, mask, self._measures[index].digest)
+        return {FEATURE: scan.encode(), **{key: rows[index] for key, rows in (self._labels | self._texts).items()}}
+
+    def describe(self, index: int) -> str:
+        return str(self._cases[index].images[0])
+
+    def example_names(self) -> list[str]:
+        return [case.name for case in self._cases]
+
+    def example_groups(self) -> list[str]:
+        return [case.group or case.name for case in self._cases]
+
+    def example_strata(self) -> Sequence[Hashable]:
+        strata = self._pool.strata()
+        return [strata[place] for place in self._places]
+
+    def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
+        pool, channels = self._pool, self._pool.channels()
+        scans = {
+            "layout": pool.collection.layout,
+            "files": list(pool.collection.channels),
+            "channels": channels,
+            "structures": [list(pair) for pair in pool.structures().items()],
+            "without_mask": next((self._cases[row].name for row in rows if not self._cases[row].mask), None),
+            **survey.summary([self._measures[row] for row in rows], channels),
+        }
+        labels = {name: label.facts(self._places[rows].tolist()) for name, label in pool.labels.items()}
+        return {FACTS: scans, "labels": labels, "class_weights": {}}
+
+    def overview(self, rows: np.ndarray | None) -> str:
+        measures = self._measures if rows is None else [self._measures[row] for row in rows]
+
+        def span(values: np.ndarray) -> str:
+            ends = ("×".join(f"{size:.3g}" for size in end) for end in (values.min(axis=0), values.max(axis=0)))
+            return " to ".join(dict.fromkeys(ends))
+
+        shapes, spacings = np.array([m.shape for m in measures]), np.array([m.spacing for m in measures])
+        channels = ", ".join(self._pool.channels())
+        return f"{len(measures):,} scans ({channels}) of {span(shapes)} voxels, at {span(spacings)} mm"
+
+    def content_hashes(self) -> np.ndarray:
+        return np.array([measures.pixels for measures in self._measures], np.uint64)
+
+
+def mismatch(own: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """Says how the `DataInfo.facts` of two sets of scans mean different things, if they do."""
+    channels = [[name.casefold() for name in facts[FACTS]["channels"]] for facts in (own, other)]
+    if len(channels[0]) != len(channels[1]) or (len(channels[0]) > 1 and channels[0] != channels[1]):
+        return f"the channels {channels[0]} and {channels[1]}"
+    theirs = dict(other[FACTS]["structures"])
+    for value, name in own[FACTS]["structures"]:
+        names = {name.casefold(), theirs.get(value, name).casefold()} - {str(value)}
+        if len(names) > 1:
+            return f"{name!r} and {theirs[value]!r} as the label {value}"
+    for name in own["labels"].keys() & other["labels"].keys():
+        classes = [facts["labels"][name]["names"] for facts in (own, other)]
+        if classes[0] != classes[1]:
+            return f"the classes {classes[0]} and {classes[1]} of {name!r}"
+    return None

@@ -1,0 +1,110 @@
+"""Tables with a row for each case: of paths to its files, of its labels, or of both."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from expkit.data.images.catalog import SPLIT_NAMES
+from expkit.data.scans.cases import Case, Collection
+from expkit.data.scans.nifti import is_nifti, stem
+from expkit.data.scans.subjects import Roles
+from expkit.data.tabular.sheet import Sheet, read_sheet
+from expkit.errors import UsageError, suggest
+
+log = logging.getLogger(__name__)
+
+_NAMES = ("sample", "case", "case_id", "id", "name", "subject", "subject_id", "patient", "patient_id")
+_GROUPS = ("group", "patient", "patient_id", "subject", "subject_id")
+_SPLIT = "split"
+
+
+def read(file: Path) -> Sheet:
+    return read_sheet(file, *_NAMES, "image")
+
+
+def file_columns(sheet: Sheet) -> list[str]:
+    return [heading for heading, cells in sheet.columns.items() if any(map(is_nifti, cells))]
+
+
+def label_columns(sheet: Sheet, names_rows: bool) -> list[str]:
+    """Returns the columns that have no other role. With `names_rows`, one of them must name the cases."""
+    taken = {*file_columns(sheet), *map(sheet.find, (*_NAMES, *_GROUPS, _SPLIT))}
+    return [heading for heading in sheet.columns if heading not in taken | {_name_column(sheet, names_rows)}]
+
+
+def of_paths(sheet: Sheet, roles: Roles) -> Collection:
+    """Relative paths start at the table's folder. Without a column of names, a case is named by its first file."""
+    if not (columns := file_columns(sheet)):
+        raise UsageError(f"{sheet.file} has no column of .nii or .nii.gz files. If it holds labels, give its folder.")
+    channels, mask = roles.among(columns, sheet.file)
+
+    def path(heading: str, row: int) -> Path:
+        cell = sheet.columns[heading][row]
+        file = sheet.file.parent / Path(cell.replace("\\", "/")).expanduser()
+        if not (is_nifti(cell) and file.is_file()):
+            raise UsageError(f"{sheet.where(row)}: {heading!r} is {cell!r}, which is no existing NIfTI file.")
+        return file
+
+    rows = range(len(sheet.lines))
+    images = [tuple(path(heading, row) for heading in channels) for row in rows]
+    naming = _name_column(sheet, required=False)
+    candidates = [
+        sheet.columns[naming] if naming else [],
+        [stem(files[0].name) for files in images],
+        [files[0].parent.name for files in images],
+        [stem(cell).replace("\\", "/") for cell in sheet.columns[channels[0]]],
+    ]
+    names = next((names for names in candidates if all(names) and len(set(names)) == len(rows)), candidates[-1])
+    cases = [
+        _placed(
+            Case(names[row], images[row], path(mask, row) if mask and sheet.columns[mask][row] else None), sheet, row
+        )
+        for row in rows
+    ]
+    return Collection(sheet.file.parent, "table", cases, channels)
+
+
+def joined(collection: Collection, sheet: Sheet) -> Collection:
+    """Gives each case its row of a label table."""
+    rows: dict[str, int] = {}
+    for row, name in enumerate(sheet.columns[_name_column(sheet, required=True)]):
+        if rows.setdefault(name, row) != row:
+            raise UsageError(f"{sheet.where(row)} repeats the subject {name!r}.")
+    names = [case.name for case in collection.cases]
+    rows = _with_leading_zeros(rows, names)
+    for name in (name for name in names if name not in rows):
+        raise UsageError(f"{sheet.file} has no row for {name!r}.{suggest(name, rows.keys() - set(names))}")
+    if spare := sorted(rows.keys() - set(names)):
+        log.warning("%d row(s) of %s have no scans and are left out, such as %r.", len(spare), sheet.file, spare[0])
+    return dataclasses.replace(collection, cases=[_placed(case, sheet, rows[case.name]) for case in collection.cases])
+
+
+def _with_leading_zeros(rows: dict[str, int], names: Sequence[str]) -> dict[str, int]:
+    """A spreadsheet saves the subject 007 as 7."""
+    numbered = [name for name in names if name.isdecimal()]
+    by_number = {int(name): name for name in numbered}
+    if len(by_number) < len(numbered):
+        return rows
+    renamed = {by_number.get(int(name), name) if name.isdecimal() else name: row for name, row in rows.items()}
+    return renamed if len(renamed) == len(rows) else rows
+
+
+def _name_column(sheet: Sheet, required: bool) -> str:
+    files = file_columns(sheet)
+    found = (heading for heading in map(sheet.find, _NAMES) if heading and heading not in files)
+    return next(found, next(iter(sheet.columns)) if required else "")
+
+
+def _placed(case: Case, sheet: Sheet, row: int) -> Case:
+    split, group = case.split, ""
+    if heading := sheet.find(_SPLIT):
+        if (cell := sheet.columns[heading][row]).casefold() not in SPLIT_NAMES:
+            raise UsageError(f"{sheet.where(row)} has the split {cell!r}. Write train, validation or test.")
+        split = SPLIT_NAMES[cell.casefold()]
+        if case.split not in ("train", split):
+            raise UsageError(f"{sheet.where(row)} has the split {cell!r}, and {case.images[0]} lies in another.")
+    heading = next(filter(None, map(sheet.find, _GROUPS)), None)
+    if heading and not (group := sheet.columns[heading][row]):
+        raise UsageError(f"{sheet.where(row)} has nothing under {heading!r}.")
+    return dataclasses.replace(case, split=split, group=group, row=row)
