@@ -47,7 +47,8 @@ def test_an_example_is_short_and_uses_only_documented_names(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_passes_the_check_on_two_replicas_in_mixed_precision(name, teacher):
     needs = [f"TEACHER = {str(teacher[0])!r}"] if name == "distillation" else []
-    run(name, *needs, *TWO_REPLICAS, "Experiment.precision = 'mixed_float16'", mode="check")
+    small = ["Experiment.batch_size = 4", "Experiment.eval_batch_size = 4"]  # A CPU only emulates float16.
+    run(name, *needs, *small, *TWO_REPLICAS, "Experiment.precision = 'mixed_float16'", mode="check")
 
 
 @pytest.mark.slow

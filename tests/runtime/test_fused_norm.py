@@ -99,3 +99,15 @@ def test_a_resnet_learns_the_same_with_and_without():
 def test_every_other_use_is_left_to_keras(settings, arguments):
     layer = fused_layer((2, 8, 8, 8), **settings)
     assert not is_fused(tf.function(lambda: layer(tf.ones([2, 8, 8, 8]), **arguments), autograph=False))
+
+
+def test_instance_normalisation_of_volumes_matches_numpy():
+    x = RNG.normal(3, 2, (2, 3, 4, 5, 8)).astype("float32")
+    layer = keras.layers.GroupNormalization(-1, epsilon=1e-5)
+    layer.build(x.shape)
+    layer.set_weights([RNG.uniform(0.5, 2, 8), RNG.normal(size=8)])
+    fuse(layer)
+    gamma, beta = layer.get_weights()
+    standard = (x - x.mean((1, 2, 3), keepdims=True)) / np.sqrt(x.var((1, 2, 3), keepdims=True) + 1e-5)
+    assert is_fused(tf.function(layer, autograph=False), x)
+    np.testing.assert_allclose(layer(x), standard * gamma + beta, atol=1e-5)

@@ -37,7 +37,7 @@ class Label:
         own.add(self.values[list(cases)], "")
         is_survival = self.values.ndim == 2
         classes = None if is_survival or whole.counts is None else sorted(whole.counts)
-        counts = classes and [(own.counts or {}).get(value, 0) for value in classes]
+        counts = classes and [own.counts[value] if own.counts else 0 for value in classes]
         described = {"classes": classes, "counts": counts, "missing": own.missing, "names": list(self.names)}
         return {"one_hot": False, "times": is_survival, **described}
 
