@@ -79,7 +79,7 @@ def scans(folder):
 def niftis(inner):
     def write(folder):
         if not (folder / "phantoms").exists():
-            phantoms.write(folder / "phantoms", cases=6, side=10)
+            phantoms.write(folder / "phantoms", cases=20, side=10)
         return [f"DATA_DIR={str(folder / 'phantoms' / inner)!r}"]
 
     return write
@@ -122,7 +122,7 @@ SHRUNK = {
         tfds("fashion_mnist", "test", (28, 28, 1)),
     ),
     "classify_folder.gin": Shrunk(CONVNET, photos),
-    "classify_scans.gin": Shrunk(UNET, niftis("cases.csv")),
+    "classify_scans.gin": Shrunk([*UNET, "model.unet.depth=1"], niftis("cases.csv")),
     "finetune.gin": Shrunk([], photos_and_timm_weights),
     "medical.gin": Shrunk(UNET, scans),
     "joint_cifar10.gin": Shrunk(adapting("joint"), cifar10_and_fog),

@@ -4,6 +4,9 @@ import tensorflow as tf
 
 from expkit.losses.loss import Loss, Terms
 from expkit.registry import register
+from expkit.runtime.tracing import op_by_op_on_cpu
+
+_MOST_PAIRED = 2048
 
 
 @register("loss", "cox")
@@ -26,9 +29,16 @@ class Cox(Loss):
         context = tf.distribute.get_replica_context()
         if context and context.num_replicas_in_sync > 1:
             times, risks = tf.unstack(context.all_gather(tf.stack([time, risk], axis=1), axis=0), 2, axis=1)
-        # Sorting avoids a matrix of all pairs, which would not fit in memory for a whole evaluation set.
-        order = tf.argsort(-times)
-        at_risk = tf.math.cumulative_logsumexp(tf.gather(risks, order))
-        last = tf.searchsorted(tf.gather(-times, order), -time, side="right") - 1
         event = tf.where(labelled, target[:, 0], 0.0)
-        return Terms(event * (tf.gather(at_risk, last) - risk), tf.cast(labelled, tf.float32))
+        return Terms(event * (_log_risk_sets(time, times, risks) - risk), tf.cast(labelled, tf.float32))
+
+
+def _log_risk_sets(time: tf.Tensor, times: tf.Tensor, risks: tf.Tensor) -> tf.Tensor:
+    """Returns ln Σ exp(risks) over the examples that lasted at least as long as each `time`."""
+    # The gradient of a gather is a scatter, which XLA makes slowly on a GPU if it has to be deterministic.
+    if not op_by_op_on_cpu() and 0 < (times.shape[0] or 0) <= _MOST_PAIRED:
+        return tf.reduce_logsumexp(tf.where(times >= time[:, None], risks, risks.dtype.min), axis=1)
+    # Sorting avoids a matrix of all pairs, which would not fit in memory for a whole evaluation set.
+    order = tf.argsort(-times)
+    at_risk = tf.math.cumulative_logsumexp(tf.gather(risks, order))
+    return tf.gather(at_risk, tf.searchsorted(tf.gather(-times, order), -time, side="right") - 1)

@@ -49,14 +49,17 @@ class Label:
 
 
 def read(sheet: Sheet, headings: Sequence[str], rows: Sequence[int]) -> dict[str, Label]:
-    """Returns the labels of `rows` by name. The columns `event` and `time`, after any one prefix, are one label."""
+    """Returns the labels of `rows` by name, in the columns' order.
+
+    The columns `event` and `time`, after any one prefix, are one label.
+    """
     numeric = [heading for heading in headings if _is_numeric(sheet.cells(heading))]
     numbers = Numbers(sheet, numeric, advice="Write the numbers without thousands separators, with a decimal point.")
 
     def column(heading: str) -> np.ndarray:
         return np.nan_to_num(numbers.read(heading), nan=MISSING)[list(rows)]
 
-    labels, left = {}, list(headings)
+    labels, columns, left = {}, {}, list(headings)
     for heading in headings:
         if (match := _EVENT.fullmatch(heading)) and (time := sheet.find(f"{match[1]}time")) in left:
             events = column(heading) if heading in numeric else np.array([_event(sheet, heading, row) for row in rows])
@@ -64,13 +67,14 @@ def read(sheet: Sheet, headings: Sequence[str], rows: Sequence[int]) -> dict[str
             for row, (event, duration) in zip(rows, pairs, strict=True):
                 if event not in (MISSING, 0, 1) or (duration < 0 and duration != MISSING):
                     raise UsageError(f"{sheet.where(row)}: {heading!r} must be 0 or 1, and {time!r} at least 0.")
-            labels[match[1] or "survival"] = Label(pairs)
+            name = match[1] or "survival"
+            labels[name], columns[name] = Label(pairs), heading
             left = [other for other in left if other not in (heading, time)]
     for heading in left:
         if heading in labels:
             raise UsageError(f"{sheet.file} has a column {heading!r}, and an event and a time of that name too.")
         labels[heading] = Label(column(heading)) if heading in numeric else _classes(sheet, heading, rows)
-    return labels
+    return dict(sorted(labels.items(), key=lambda pair: headings.index(columns.get(pair[0], pair[0]))))
 
 
 def _is_numeric(cells: Sequence[str]) -> bool:

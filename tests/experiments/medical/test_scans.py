@@ -41,7 +41,7 @@ def scans(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(scans, tmp_path_factory):
     run = tmp_path_factory.mktemp("segment") / "run"
-    bindings = [f"DATA_DIR = '{scans}'", *SMALL, "Experiment.train_steps = 150", "LEARNING_RATE = 0.03"]
+    bindings = [f"DATA_DIR = '{scans}'", *SMALL, "Experiment.train_steps = 250", "LEARNING_RATE = 0.03"]
     return run, expkit.run("segment.gin", bindings, "train_then_eval", run)
 
 
@@ -49,7 +49,7 @@ def test_the_scores_are_those_of_the_predicted_files(trained, scans, workdir):
     run, result = trained
     assert result["eval/dice"] > 0.85
     assert predict(run, scans / "imagesTr", "masks")["examples"] == 10
-    rows = table(run / "details/step-150/eval/cases.csv")
+    rows = table(run / "details/step-250/eval/cases.csv")
     for row in rows:
         truth, found = (labels_in(Path(folder, f"{row['case']}.nii.gz")) for folder in (scans / "labelsTr", "masks"))
         for name, value in (("organ", 1), ("lesion", 5)):
@@ -58,8 +58,8 @@ def test_the_scores_are_those_of_the_predicted_files(trained, scans, workdir):
     assert result["eval/dice"] == pytest.approx(
         np.mean([float(r[f"dice/{n}"]) for r in rows for n in ("organ", "lesion")])
     )
-    assert (run / "details/step-150/eval/worst.png").read_bytes().startswith(b"\x89PNG")
-    assert "task.segment.patch_size = [12, 12, 8]" in (run / "details/step-150/plan.gin").read_text()
+    assert (run / "details/step-250/eval/worst.png").read_bytes().startswith(b"\x89PNG")
+    assert "task.segment.patch_size = [12, 12, 8]" in (run / "details/step-250/plan.gin").read_text()
 
 
 def test_a_mask_follows_its_scan_through_any_orientation_spacing_and_scale(trained, scans, workdir):
@@ -110,7 +110,7 @@ def test_folds_give_each_case_a_score_and_an_ensemble_averages_their_probabiliti
     scored = {
         row["case"]: row["dice/organ"] for file in Path("folds").glob("*/details/*/*/cases.csv") for row in table(file)
     }
-    rows = table("folds/out_of_fold.csv")
+    rows = table("folds/out_of_fold/base/out_of_fold.csv")
     assert len(rows) == 10
     assert {row["path"]: float(row["dice/organ"]) for row in rows} == pytest.approx(
         {k: float(v) for k, v in scored.items()}
