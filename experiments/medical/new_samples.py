@@ -7,7 +7,7 @@ import numpy as np
 
 from expkit.data.hdf5.files import INPUT, opened
 from expkit.data.hdf5.survey import SUFFIXES
-from expkit.data.scans.cases import entries
+from expkit.data.images.listing import entries
 from expkit.errors import UsageError
 
 

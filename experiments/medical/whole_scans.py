@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from expkit import remembered
 from expkit.data.faults import read_in_python
 from expkit.data.hdf5.files import INPUT
 from expkit.data.scans.grid import Grid, Normalization, require_three
@@ -17,7 +18,6 @@ from expkit.data.scans.prepared import Scan, prepared
 from expkit.data.scans.source import FACTS, FEATURE
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
-from expkit.session.build_facts import remembered
 
 NAME = "image"
 _MOST_VOXELS = 96**3

@@ -51,6 +51,11 @@ def tensor_records(
     return open_splits(path, split, read)
 
 
+def is_records(place: Path) -> bool:
+    folder = place if place.is_dir() else place.parent
+    return (folder / TYPES).exists() and place.suffix.lower() not in (".npz", ".npy")
+
+
 def examples_at(place: Path, specs: Mapping[str, tf.TensorSpec]) -> Iterator[dict[str, np.ndarray]]:
     """Yields the tiles that `specs` names from a folder or a shard of records, in order. Their size may differ."""
     shards = list_shards(place)

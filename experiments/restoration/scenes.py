@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.scans.cases import entries
+from expkit.data.images.listing import entries
 from expkit.errors import RunError, UsageError, suggest
-from expkit.runs import atomic
-from expkit.runtime import console
-from expkit.vision import windows
+from expkit.evaluation import windows
+from expkit.export.prediction import Prediction
 
 SUFFIXES = (".tif", ".tiff")
 
@@ -71,7 +70,7 @@ def restore(restorer: Restorer, input: Path, output: Path) -> None:
         rasters = {key: stack.enter_context(_opened(file)) for key, file in files.items()}
         scene = _Scene(restorer, rasters)
         for target, file in _output_files(output, list(restorer.targets)).items():
-            with atomic.staged(file) as draft:
+            with Prediction.staged(file) as draft:
                 scene.write(target, draft)
 
 
@@ -113,7 +112,7 @@ class _Scene:
         rows = self._rows(target, (height, width))
         with (
             rasterio.open(file, "w", driver="GTiff", **profile, **layout, **self._georeferencing(factor)) as written,
-            console.progress(f"Restoring {target}", 0, height) as show,
+            Prediction.progress(f"Restoring {target}", height) as show,
         ):
             written.update_tags(**{_SOFTWARE: f"expkit {self._restorer.note}"})
             if area_or_point := self._first.tags().get("AREA_OR_POINT"):

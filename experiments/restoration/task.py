@@ -169,7 +169,7 @@ class Restoration(Task):
     def predict_files(self, prediction: "Prediction") -> int:
         """Also reads a GeoTIFF scene, or a folder of records."""
         specs = {key: self._specs[key] for key in self._inputs}
-        if scenes.is_scene(prediction.input):
+        if scenes.is_scene(prediction.input) and prediction.output.suffix.lower() not in (".csv", ".npz"):
 
             def predict(tiles: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
                 try:
@@ -183,7 +183,7 @@ class Restoration(Task):
             settings = self._scene_tile, prediction.batch_size, prediction.describe()
             scenes.restore(scenes.Restorer(specs, targets, predict, *settings), prediction.input, prediction.output)
             return 1
-        if prediction.input.suffix.lower() in (".npz", ".npy"):
+        if not records.is_records(prediction.input):
             return prediction.write_rows()
         return prediction.write_rows(prediction.outputs_for(records.examples_at(prediction.input, specs)))
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from expkit.data.scans import nifti, resampling
 from expkit.errors import RunError
+from expkit.evaluation import windows
 from expkit.experiments.medical.segmentation.plan import Plan
-from expkit.vision import windows
 
 
 @dataclasses.dataclass(frozen=True)

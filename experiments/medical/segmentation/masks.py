@@ -12,7 +12,7 @@ from expkit.data.scans import nifti
 from expkit.data.scans.cases import Case, scans_in
 from expkit.errors import UsageError
 from expkit.experiments.medical.segmentation import inference
-from expkit.runtime import console
+from expkit.export.prediction import Prediction
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def write_all(
         headers = nifti.read_headers(case.images, channels)
         segmenters[0].plan.grid.shape_of(headers[0])
     labels = np.array(values, np.min_scalar_type(max(values)))
-    with console.progress("Predicting", 0, len(cases)) as show:
+    with Prediction.progress("Predicting", len(cases)) as show:
         for case, file in zip(cases, files, strict=True):
             file.parent.mkdir(parents=True, exist_ok=True)
             classes = inference.classes_of(case.images, segmenters, file.parent)
@@ -53,5 +53,7 @@ def _files(cases: Sequence[Case], output: Path) -> list[Path]:
         if count > 1:
             raise UsageError(f"Two cases would both be written to {file}. Give them other names.")
         if file.exists() and not nifti.is_prediction(file):
-            raise UsageError(f"--output would replace {file}, which is not a prediction. Choose another folder.")
+            raise UsageError(
+                f"--output would replace {file}, which is not a prediction or has been edited. Choose another folder."
+            )
     return files

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from expkit import remembered
 from expkit.augment.scan_patches import ScanPatches
 from expkit.data.faults import read_in_python
 from expkit.data.scans import finder, nifti
@@ -43,7 +44,6 @@ from expkit.parameters import (
 )
 from expkit.randomness import Random
 from expkit.registry import register
-from expkit.session.build_facts import remembered
 from expkit.task import Serve, Step, Task
 
 if TYPE_CHECKING:

@@ -40,8 +40,17 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def is_clutter(name: str) -> bool:
+def _is_clutter(name: str) -> bool:
     return name[0] == "." or name.lower() in _CLUTTER
+
+
+def entries(folder: Path) -> list[Path]:
+    """Returns what `folder` holds in a fixed order, without hidden files such as macOS's `._` ones."""
+    try:
+        found = [entry for entry in folder.iterdir() if not _is_clutter(entry.name)]
+    except OSError as error:
+        raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
+    return sorted(found, key=lambda entry: composed(entry.name))
 
 
 def list_images(root: Path) -> Listing:
@@ -75,7 +84,7 @@ def _add_folder(listing: Listing, prefix: str, ancestors: frozenset[tuple[int, i
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name.lower()
-            if is_clutter(name):
+            if _is_clutter(name):
                 continue
             if entry.is_dir():
                 folders.append(entry.name)

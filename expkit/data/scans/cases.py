@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from expkit.data.images.listing import composed, is_clutter
+from expkit.data.images.listing import entries
 from expkit.data.scans.nifti import is_nifti
 from expkit.errors import UsageError
 
@@ -52,15 +52,6 @@ class Collection:
         for case in self.cases:
             if (other := seen.setdefault(case.name, case)) is not case:
                 raise UsageError(f"Two cases are named {case.name!r}: {other.images[0]} and {case.images[0]}.")
-
-
-def entries(folder: Path) -> list[Path]:
-    """Returns what `folder` holds in a fixed order, without hidden files such as macOS's `._` ones."""
-    try:
-        found = [entry for entry in folder.iterdir() if not is_clutter(entry.name)]
-    except OSError as error:
-        raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
-    return sorted(found, key=lambda entry: composed(entry.name))
 
 
 def scans_in(folder: Path) -> list[Path]:

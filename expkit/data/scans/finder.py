@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from expkit.data.images.listing import entries
 from expkit.data.scans import challenges, subjects, tables
-from expkit.data.scans.cases import Case, Collection, entries, scans_in
+from expkit.data.scans.cases import Case, Collection, scans_in
 from expkit.data.scans.nifti import is_nifti, stem
 from expkit.data.scans.subjects import Roles
 from expkit.data.tabular import sheet
@@ -37,20 +38,21 @@ def to_predict(path: Path, scans: Mapping[str, Any]) -> list[Case]:
     named = scans["files"] if scans["layout"] in ("subjects", "table") else None
     if is_nifti(path.name) and not path.is_dir():
         return [Case(stem(path.name), (path,))]
+    # Channels are found by name, since their alphabetical order need not be the model's.
+    wanted = named or (scans["channels"] if len(scans["channels"]) > 1 else None)
+    roles = Roles(wanted, "" if wanted else None)
     if not path.is_dir():
         table = tables.read(path)
         is_lone = len(tables.file_columns(table)) == 1 and len(named or ()) < 2
-        return tables.of_paths(table, Roles(None, "") if is_lone else Roles(named, "" if named else None)).cases
+        return tables.of_paths(table, Roles(None, "") if is_lone else roles).cases
     files = scans_in(path)
     if not files and subjects.folders_in(path):
-        if not named and len(scans["channels"]) > 1:
-            named = scans["channels"]  # Their alphabetical order need not be the model's.
-        return subjects.read(path, Roles(named, "" if named else None)).cases
+        return subjects.read(path, roles).cases
     if not files:
         inner = [entry for entry in entries(path) if entry.is_dir()]
         raise UsageError(f"{path} holds no .nii or .nii.gz files." + (f" Did you mean {inner[0]}?" if inner else ""))
     if len(named or ()) > 1 and not challenges.has_channel_numbers(files):
-        return [subjects.case_in(path, Roles(named, ""))[0]]
+        return [subjects.case_in(path, roles)[0]]
     may_be_numbered = scans["layout"] == "nnunet" or len(named or ()) > 1
     is_numbered = challenges.has_channel_numbers(files) and may_be_numbered
     if len(scans["channels"]) == 1:

@@ -17,7 +17,6 @@ SUFFIXES = (".nii.gz", ".nii")
 MOST_VOXELS = 2**31
 
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
-_SIGNATURE = "expkit"
 # Tools round affines differently, and store whole labels through a scale slope with small errors.
 _GRID_TOLERANCE_VOXELS = 0.25
 _LABEL_TOLERANCE = 0.05
@@ -156,17 +155,23 @@ def write_mask(file: Path, labels: np.ndarray, image: Header, note: str) -> None
     header.extensions.clear()
     header.set_data_dtype(labels.dtype)
     header.set_intent("label")
-    header["cal_min"], header["cal_max"], header["descrip"] = 0, 0, f"{_SIGNATURE} {note}".encode()[:79]
+    header["cal_min"], header["cal_max"], header["descrip"] = 0, 0, f"{_signature(stored)} {note}".encode()[:79]
     content = type(image.image)(stored, None, header).to_bytes()
     with atomic.staged(file) as draft:
         draft.write_bytes(zlib.compress(content, wbits=31) if file.suffix.lower() == ".gz" else content)
 
 
 def is_prediction(file: Path) -> bool:
-    """Whether `write_mask` made the file."""
-    with contextlib.suppress(UsageError):
-        return bytes(Header.read(file).image.header["descrip"]).startswith(_SIGNATURE.encode())
+    """Whether `write_mask` made the file, and nobody has corrected its voxels since."""
+    with contextlib.suppress(UsageError), _reading(file):
+        image = Header.read(file).image
+        description = bytes(image.header["descrip"])
+        return description.startswith(b"expkit") and description.startswith(_signature(image.dataobj).encode())
     return False
+
+
+def _signature(labels: Any) -> str:
+    return f"expkit {zlib.crc32(np.ascontiguousarray(labels).data):08x}"
 
 
 @contextlib.contextmanager

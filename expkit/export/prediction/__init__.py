@@ -1,8 +1,9 @@
 """Applies a trained model to files."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -62,9 +63,9 @@ class Prediction:
             outputs = (inputs.predict(range(at, min(at + size, total))) for at in range(0, total, size))
         rows = range(0)
         with (
-            atomic.staged(self.output) as draft,
+            self.staged(self.output) as draft,
             WRITERS[self.output.suffix.lower()](draft, names, self.trained.class_names) as write,
-            console.progress("Predicting", 0, total, shown=bool(total)) as update,
+            self.progress("Predicting", total) as update,
         ):
             signals.check()
             for batch in outputs:
@@ -79,6 +80,16 @@ class Prediction:
         remaining = iter(examples)
         while batch := list(itertools.islice(remaining, self.batch_size)):
             yield self.trained.predict(**{name: np.stack([own[name] for own in batch]) for name in batch[0]})
+
+    @staticmethod
+    def staged(file: Path) -> contextlib.AbstractContextManager[Path]:
+        """Yields a hidden path to write to, which becomes `file` only if the block succeeds."""
+        return atomic.staged(file)
+
+    @staticmethod
+    def progress(label: str, total: int) -> contextlib.AbstractContextManager[Callable[..., None]]:
+        """Yields `update(advance=count)` for a progress bar, which shows only on a terminal."""
+        return console.progress(label, 0, total, shown=bool(total))
 
     def _check_table(self) -> None:
         input, output = self.input, self.output

@@ -105,3 +105,11 @@ def test_mri_is_standardised_by_its_own_tissue_and_ct_by_the_training_set(tmp_pa
     np.testing.assert_allclose(image[1:, ..., 0], (values[..., 0] - tissue.mean()) / tissue.std(), atol=1e-5)
     np.testing.assert_allclose(image[1:, ..., 1], (values[..., 1].clip(20, 80) - 50) / 10, atol=1e-5)
     assert not image[0].any()
+
+
+def test_a_corrected_mask_no_longer_counts_as_a_prediction(tmp_path):
+    header = nifti.Header.read(files.save(tmp_path / "scan.nii", files.image(), np.diag([-1, 1, 1, 1])))
+    nifti.write_mask(file := tmp_path / "mask.nii.gz", files.mask(), header, "test")
+    assert nifti.is_prediction(file)
+    nibabel.save(nibabel.Nifti1Image(files.mask(values=[1]), None, nibabel.load(file).header), file)
+    assert not nifti.is_prediction(file)

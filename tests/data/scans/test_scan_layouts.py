@@ -180,3 +180,10 @@ def test_scans_to_predict_get_the_channels_in_the_models_order(tmp_path, layout,
         files.save(tmp_path / f"new/{name}.nii", files.image())
     cases = finder.to_predict(tmp_path / "new", {"layout": layout, "files": channels, "channels": channels})
     assert {case.name: [file.stem for file in case.images] for case in cases} == expected
+
+
+def test_the_columns_of_a_table_to_predict_are_found_by_the_channels_names(tmp_path):
+    files.subjects(tmp_path, ["a"], ["ADC", "T2"])
+    (tmp_path / "new.csv").write_text("adc,t2\na/ADC.nii.gz,a/T2.nii.gz")
+    (case,) = finder.to_predict(tmp_path / "new.csv", {"layout": "nnunet", "files": [], "channels": ["T2", "ADC"]})
+    assert [file.name for file in case.images] == ["T2.nii.gz", "ADC.nii.gz"]

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from expkit.vision import windows
+from expkit.evaluation import windows
 
 
 @pytest.mark.parametrize(
