@@ -7,6 +7,9 @@ from scipy import ndimage
 
 from expkit.evaluation.surfaces import compare
 
+# The reference library imports from namespaces that SciPy has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
+
 
 @pytest.mark.parametrize("spacing", [(1, 1, 1), (0.7, 0.9, 3.0)])
 @pytest.mark.parametrize("seed", range(4))

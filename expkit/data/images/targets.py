@@ -169,5 +169,5 @@ def _numbers(table: LabelTable, names: list[str], columns: list[list[str]]) -> l
         for row, cell in enumerate(column):
             if not is_number(cell):
                 raise UsageError(f"{table.where(row)} has {cell or 'nothing'} under {name!r}, which needs a number.")
-    numbers = Numbers(sheet, names, advice="Save the numbers with a decimal point and without thousands separators.")
+    numbers = Numbers(sheet, names, has_settings=False)
     return list(zip(*(numbers.read(name).tolist() for name in names), strict=True))

@@ -11,7 +11,7 @@ from expkit.data.hdf5.files import MISSING
 from expkit.data.hdf5.survey import Tally
 from expkit.data.tabular.numbers import Numbers, is_missing, is_number
 from expkit.data.tabular.sheet import Sheet
-from expkit.data.tabular.text import SPREADSHEET_ERROR
+from expkit.data.tabular.text import SPREADSHEET_ERROR, spelling
 from expkit.errors import UsageError
 
 _EVENT = re.compile(r"(.*?)[\s_.-]*event", re.IGNORECASE)
@@ -54,7 +54,7 @@ def read(sheet: Sheet, headings: Sequence[str], rows: Sequence[int]) -> dict[str
     The columns `event` and `time`, after any one prefix, are one label.
     """
     numeric = [heading for heading in headings if _is_numeric(sheet.cells(heading))]
-    numbers = Numbers(sheet, numeric, advice="Write the numbers without thousands separators, with a decimal point.")
+    numbers = Numbers(sheet, numeric, has_settings=False)
 
     def column(heading: str) -> np.ndarray:
         return np.nan_to_num(numbers.read(heading), nan=MISSING)[list(rows)]
@@ -97,7 +97,7 @@ def _classes(sheet: Sheet, heading: str, rows: Sequence[int]) -> Label:
             continue
         if SPREADSHEET_ERROR.fullmatch(cell):
             raise UsageError(f"{sheet.where(row)} has the spreadsheet error {cell} under {heading!r}.")
-        if (other := spellings.setdefault(cell.casefold(), cell)) != cell:
+        if (other := spellings.setdefault(spelling(cell), cell)) != cell:
             raise UsageError(f"{sheet.where(row)} spells the class {other!r} of {heading!r} as {cell!r}.")
     index = {name: place for place, name in enumerate(sorted(spellings.values()))}
     return Label(np.array([index.get(cell, MISSING) for cell in cells], np.float32), tuple(index))

@@ -13,6 +13,7 @@ import numpy as np
 
 from expkit.data.tabular.numbers import Numbers, is_missing, is_number
 from expkit.data.tabular.sheet import Sheet
+from expkit.data.tabular.text import spelling
 from expkit.errors import UsageError
 
 Kind = Literal["number", "category", "text"]
@@ -82,7 +83,7 @@ def are_amounts(cells: Collection[str]) -> bool:
 def require_one_spelling(sheet: Sheet, heading: str) -> None:
     cells, spellings = sheet.cells(heading), dict[str, str]()
     for cell in dict.fromkeys(cells):
-        if (other := spellings.setdefault(" ".join(cell.casefold().split()), cell)) != cell:
+        if (other := spellings.setdefault(spelling(cell), cell)) != cell:
             raise UsageError(
                 f"{sheet.where(cells.index(cell))} has {cell!r} under {heading!r}, and an earlier row has {other!r}. "
                 "Spell one value in one way, or name the column in dataset.table.categorical if they do differ."

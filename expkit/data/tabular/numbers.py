@@ -39,14 +39,14 @@ class Numbers:
         headings: All columns that hold numbers.
         missing: What marks a missing value, besides `MISSING`.
         decimal: The decimal mark, or None to infer it.
-        advice: What to do if it cannot be inferred.
+        has_settings: Whether the settings of `dataset.table` apply to the file, so that messages may advise them.
     """
 
     sheet: Sheet
     headings: Collection[str]
     missing: Collection[str] = ()
     decimal: str | None = None
-    advice: str = "Set dataset.table.decimal to '.' or ','."
+    has_settings: bool = True
 
     def read(self, heading: str) -> np.ndarray:
         """Returns a column as float32, with NaN where a value is missing."""
@@ -57,10 +57,13 @@ class Numbers:
                 values[cell] = float(cell.translate(table))
             elif not is_missing(cell, self.missing):
                 mark = f" with the decimal mark {self._mark!r}" if is_number(cell) else ""
+                advice = (
+                    ", or name it in dataset.table.missing. If the column holds categories, name it in "
+                    "dataset.table.categorical"
+                )
                 raise UsageError(
                     f"{self.sheet.where(cells.index(cell))} has {cell!r} under {heading!r}, which is not a number"
-                    f"{mark}. Correct it, or name it in dataset.table.missing. If the column holds categories, name "
-                    "it in dataset.table.categorical."
+                    f"{mark}. Correct it{advice if self.has_settings else ''}."
                 )
         column = np.array([values[cell] for cell in cells])
         # By value, so that a code such as -999 also matches -999.0.
@@ -85,9 +88,14 @@ class Numbers:
                 unclear = unclear or (heading, cell)
         if unclear:
             heading, cell = unclear
+            advice = (
+                "Set dataset.table.decimal to '.' or ','."
+                if self.has_settings
+                else "Save the numbers with a decimal point and without thousands separators."
+            )
             raise UsageError(
                 f"{self.sheet.where(self.sheet.cells(heading).index(cell))} has {cell} under {heading!r}, which may be "
-                f"a decimal or thousands. {self.advice}"
+                f"a decimal or thousands. {advice}"
             )
         return "."
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,11 @@ def read_cells(file: Path) -> Cells:
     except csv.Error as error:
         raise UsageError(f"{file}, line {reader.line_num} has a stray or unclosed quote: {error}.") from None
     return Cells([(line, cells) for line, cells in rows if any(cells)], delimiter)
+
+
+def spelling(value: str) -> str:
+    """Returns what two ways of typing one category share: not their case, spacing, letter width or final period."""
+    return " ".join(unicodedata.normalize("NFKC", value).casefold().split()).removesuffix(".")
 
 
 def plain(heading: str) -> str:

@@ -97,7 +97,9 @@ def test_files_named_after_their_subject_and_a_choice_of_channels(tmp_path):
     [
         (["007,1", "008,0", "009,1"], "no row for '010'"),
         (["007,1", "008,0", "009,1", "010,0", "007,0"], "line 6 repeats the subject '007'"),
-        (["007,1", "008,0", "009,one", "010,0"], "line 4"),
+        (["007,1", "008,0", "009,one", "010,0"], r"line 4.*Correct it\.$"),
+        (["007,a", "008,a.", "009,b", "010,b"], "line 3 spells the class 'a'"),
+        (["007,a", "008,\uff41", "009,b", "010,b"], "line 3 spells the class 'a'"),
         (["007,a", "008,A", "009,b", "010,b"], "line 3 spells the class 'a'"),
     ],
 )
