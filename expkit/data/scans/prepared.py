@@ -17,8 +17,9 @@ from expkit.data.scans.grid import Grid
 from expkit.errors import RunError, UsageError
 from expkit.runs import atomic
 
-_VERSION = 1
+_VERSION = 2
 _LOCATIONS = 1000
+_LAYOUT = "layout.json"
 _slots = threading.Semaphore(survey.AT_ONCE)
 
 
@@ -95,7 +96,8 @@ def prepared(scan: Scan, grid: Grid, values: Sequence[int] = ()) -> Prepared:
             with atomic.staged(folder) as draft:
                 draft.mkdir()
                 for name, array in arrays._asdict().items():
-                    np.save(draft / f"{name}.npy", array)
+                    array.tofile(draft / name)
+                (draft / _LAYOUT).write_text(json.dumps([(array.dtype.str, array.shape) for array in arrays]))
             return arrays
     except OSError as error:
         raise RunError(
@@ -105,9 +107,15 @@ def prepared(scan: Scan, grid: Grid, values: Sequence[int] = ()) -> Prepared:
 
 
 def _mapped(folder: Path) -> Prepared | None:
+    # These are not .npy files, whose headers NumPy reads with `ast.parse`. In Python 3.11.7, that fails now and then
+    # when two threads call it.
+    def array(name: str, dtype: str, shape: list[int]) -> np.ndarray:
+        return np.memmap(folder / name, dtype, "r", shape=tuple(shape)) if all(shape) else np.zeros(shape, dtype)
+
     try:
-        return Prepared(*(np.load(folder / f"{name}.npy", mmap_mode="r") for name in Prepared._fields))
-    except (OSError, ValueError, EOFError):
+        layout = json.loads((folder / _LAYOUT).read_bytes())
+        return Prepared(*(array(name, *own) for name, own in zip(Prepared._fields, layout, strict=True)))
+    except (OSError, ValueError):
         return None
 
 

@@ -1,3 +1,4 @@
+import ast
 import shutil
 
 import numpy as np
@@ -148,13 +149,27 @@ def test_a_scan_is_prepared_once_and_again_if_its_entry_is_damaged(tmp_path, mon
     np.testing.assert_array_equal(first.classes, files.mask().repeat(2, axis=2))
     assert [np.unique(first.classes[tuple(voxels.T)]).tolist() for voxels in first.locations] == [[1], [2]]
 
-    (entry,) = tmp_path.glob("cache/expkit/scans/*/image.npy")
+    (entry,) = tmp_path.glob("cache/expkit/scans/*/image")
     entry.write_bytes(entry.read_bytes()[:200])
     np.testing.assert_array_equal(prepared(scan, grid, [0, 1, 4]).image, first.image)
     files.save(scan.images[0], files.image(99))
     np.testing.assert_array_equal(prepared(scan, grid, [0, 1, 4]).image, first.image)
     with pytest.raises(UsageError, match="changed during the run"):
         prepared(scan, Grid([1, 1, 1], ["mri"], [{}]), [0, 1, 4])
+
+
+@pytest.mark.parametrize("values", [[], [0, 1, 4]])
+def test_a_cached_scan_is_read_without_pythons_parser_which_threads_cannot_share(tmp_path, monkeypatch, values):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    scan = Scan.decode(everything(files.challenge(tmp_path / "a", values=(1, 4))).read(0)["scan"])
+    grid = Grid([1, 1, 0.5], ["mri"], [{}])
+    first = prepared(scan, grid, values)
+    with monkeypatch.context() as patch:
+        patch.delattr(ast, "parse")
+        second = prepared(scan, grid, values)
+    assert isinstance(second.image, np.memmap)
+    for found, wanted in zip(second, first, strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
 
 
 def test_sets_that_mean_different_things_are_told_apart(tmp_path):
