@@ -15,6 +15,7 @@ from expkit.data.images.listing import entries
 from expkit.errors import RunError, UsageError, suggest
 from expkit.evaluation import windows
 from expkit.export.prediction import Prediction
+from expkit.export.prediction.outputs import WRITERS
 
 SUFFIXES = (".tif", ".tiff")
 
@@ -229,7 +230,7 @@ def _input_files(input: Path, keys: Sequence[str]) -> dict[str, Path]:
 def _output_files(output: Path, targets: Sequence[str]) -> dict[str, Path]:
     if output.suffix.lower() in SUFFIXES and len(targets) == 1:
         files = {targets[0]: output}
-    elif output.suffix.lower() in (*SUFFIXES, ".csv", ".npz") or output.is_file():
+    elif output.suffix.lower() in (*SUFFIXES, *WRITERS) or output.is_file():
         either = "a .tif file or " if len(targets) == 1 else ""
         raise UsageError(f"--output must be {either}a folder for {', '.join(targets)}, and is {output}.")
     else:

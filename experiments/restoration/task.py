@@ -15,6 +15,7 @@ from expkit.evaluation.scores import Score, Scored
 from expkit.evaluation.scores.fidelity import MSE, PSNR
 from expkit.experiments.restoration import records, scaling, scenes
 from expkit.experiments.restoration.previews import Previews
+from expkit.export.prediction.outputs import WRITERS
 from expkit.losses import Loss, batch_mean
 from expkit.losses.absolute import L1
 from expkit.models.multi_date import multi_date_unet
@@ -169,7 +170,7 @@ class Restoration(Task):
     def predict_files(self, prediction: "Prediction") -> int:
         """Also reads a GeoTIFF scene, or a folder of records."""
         specs = {key: self._specs[key] for key in self._inputs}
-        if scenes.is_scene(prediction.input) and prediction.output.suffix.lower() not in (".csv", ".npz"):
+        if scenes.is_scene(prediction.input) and prediction.output.suffix.lower() not in WRITERS:
 
             def predict(tiles: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
                 try:

@@ -13,6 +13,7 @@ from expkit.data.scans.cases import Case, scans_in
 from expkit.errors import UsageError
 from expkit.experiments.medical.segmentation import inference
 from expkit.export.prediction import Prediction
+from expkit.export.prediction.outputs import WRITERS
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def write_all(
 def _files(cases: Sequence[Case], output: Path) -> list[Path]:
     if nifti.is_nifti(output.name) and len(cases) == 1:
         files = [output]
-    elif nifti.is_nifti(output.name) or output.is_file() or output.suffix.lower() in (".csv", ".npz"):
+    elif nifti.is_nifti(output.name) or output.is_file() or output.suffix.lower() in WRITERS:
         raise UsageError(f"--output must be a folder for the masks of {len(cases)} scan(s), and is {output}.")
     else:
         # A name from a table must not lead out of the folder.

@@ -81,8 +81,8 @@ def _add_folder(listing: Listing, prefix: str, ancestors: frozenset[tuple[int, i
         raise UsageError(f"{folder} links to a folder that contains it. Remove the link.")
     listing.stamps[str(folder)] = stamp(status)
     folders = []
-    with os.scandir(folder) as entries:
-        for entry in entries:
+    with os.scandir(folder) as scanned:
+        for entry in scanned:
             name = entry.name.lower()
             if _is_clutter(name):
                 continue

@@ -166,6 +166,7 @@ def is_prediction(file: Path) -> bool:
     with contextlib.suppress(UsageError), _reading(file):
         image = Header.read(file).image
         description = bytes(image.header["descrip"])
+        # The first test spares reading the voxels of a file that another program wrote.
         return description.startswith(b"expkit") and description.startswith(_signature(image.dataobj).encode())
     return False
 
