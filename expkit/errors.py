@@ -1,7 +1,9 @@
 """The ways a run ends early. The command line prints each as a message and exits with its code."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class ExpkitError(Exception):
@@ -36,3 +38,15 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     near = difflib.get_close_matches(name.lower(), by_lower_case)
     nearest = [candidate for candidate in near if candidate.endswith(name.lower())] or near
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+
+def extra(module: str, name: str, needed_by: str) -> Any:
+    """Imports a module of the optional extra `name`. Its absence is a `UsageError` with the command to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UsageError(needs_extra(name, needed_by)) from None
+
+
+def needs_extra(name: str, needed_by: str) -> str:
+    return f"{needed_by} needs the extra `{name}`: pip install 'expkit[{name}]'"

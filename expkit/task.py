@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Serve = Callable[..., dict[str, np.ndarray]]
 
+FROZEN_FEATURES = "frozen_features"
+
 
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -101,6 +103,19 @@ class Task(abc.ABC):
         """Sets a new run's initial weights, and returns a JSON description of their source. A resume skips it."""
         return None
 
+    def rate_multipliers(self, model: keras.Model) -> Sequence[tuple[keras.Layer, float]]:
+        """Returns layers or submodels with the `rate_multiplier` that they have unless a variable group gives one."""
+        return ()
+
+    def frozen_part(self, model: keras.Model) -> Callable[[Features, bool], tf.Tensor] | None:
+        """Returns a function of a batch and `training` that no update changes, such as a frozen encoder, or None.
+
+        Its result [batch, ...] is then computed once for each example, and kept in the disk cache. `loss`, `evaluate`
+        and `embed` must accept batches that hold only `label` and, as `frozen_features`, that result. They still get
+        whole batches if the function draws random numbers or depends on `training`.
+        """
+        return None
+
     def after_update(self, model: keras.Model, step: Step) -> None:
         """Updates variables that gradients do not, such as a momentum encoder, at the end of each step.
 
@@ -123,6 +138,10 @@ class Task(abc.ABC):
         batch axis. `serve(**inputs)` computes `Task.serve` for arrays, spread over the replicas; give it at most
         `batch_size` rows. Every worker runs this hook, and must make the same calls.
         """
+        raise NotImplementedError
+
+    def evaluate_served(self, outputs: Features, batch: Features) -> Features:
+        """Returns what `evaluate` does, from the `outputs` of `serve` for the batch. It scores a quantised export."""
         raise NotImplementedError
 
     def metrics(self) -> Sequence[Metric]:

@@ -38,6 +38,10 @@ class Objective(abc.ABC):
     def outputs(self, logits: tf.Tensor) -> Features:
         """Returns the export's outputs."""
 
+    def logits(self, outputs: Features) -> tf.Tensor:
+        """Undoes `outputs`."""
+        return outputs["logits"]
+
     @abc.abstractmethod
     def ensemble(self, mean: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Returns an ensemble's outputs, from the means of its members'."""
@@ -123,6 +127,9 @@ class Values(Objective):
 
     def outputs(self, logits: tf.Tensor) -> Features:
         return {"values": logits * self._deviation + self._mean}
+
+    def logits(self, outputs: Features) -> tf.Tensor:
+        return (outputs["values"] - self._mean) / self._deviation
 
     def ensemble(self, mean: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {"values": mean["values"]}

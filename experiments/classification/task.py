@@ -1,13 +1,14 @@
 """Supervised training of an encoder and one dense layer."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from expkit.augment import mixing
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.evaluation.metrics import Metric
@@ -24,9 +25,9 @@ from expkit.parameters import (
 )
 from expkit.randomness import Random
 from expkit.registry import register
-from expkit.task import Step
+from expkit.task import FROZEN_FEATURES, Step
 from expkit.vision.classifier import CLASSIFIER, evaluation_labels
-from expkit.vision.pretrained import Pretrained
+from expkit.vision.pretrained.source import chosen
 from expkit.vision.task import ImageSize, ImageTask
 
 _BelowOne = Annotated[float, Range(at_least=0, below=1)]
@@ -38,7 +39,7 @@ class Classification(ImageTask):
 
     Args:
         encoder: A model that maps images to features [batch, width]. It is ignored if `pretrained` is set.
-        pretrained: A `Pretrained`, such as `@model.timm_resnet` or `@model.from_run`, which supplies the encoder and
+        pretrained: A `Pretrained`, such as `@model.hugging_face` or `@model.from_run`, which supplies the encoder and
             its initial weights.
         freeze: The last part of the encoder to freeze: a block number (0 is the stem), a layer name, or 'all'. All
             earlier layers are frozen too, including their moving statistics.
@@ -56,6 +57,10 @@ class Classification(ImageTask):
         class_weights: Weights that multiply each example's loss. Give either a dict by class name, in which omitted
             classes have weight 1, or a data set, whose classes are then weighted by their inverse frequency. A dict
             can also weight the examples that have a label, or the error of each value.
+        mix: `@augment.mixup`, `@augment.cutmix` or both. Each training image is blended with another by one of them,
+            after `augment`.
+        cache_features: Whether to compute each image's features only once, if the encoder is frozen and nothing is
+            augmented or mixed.
     """
 
     selector = "task.classification"
@@ -73,12 +78,18 @@ class Classification(ImageTask):
         classifier_bias: bool = True,
         label_smoothing: _BelowOne = 0.0,
         class_weights: Mapping[str, NonNegativeFloat] | DatasetFactory | None = None,
+        mix: Sequence[AugmentFactory] = (),
+        cache_features: bool = True,
     ) -> None:
         super().__init__(augment, image_size, None if central_fraction == "simclr" else central_fraction)
         self._encoder = encoder
-        self._pretrained = pretrained() if pretrained else None
-        if pretrained and not isinstance(self._pretrained, Pretrained):
-            raise UsageError(f"task.classification.pretrained must supply weights, and {pretrained!r} does not.")
+        self._pretrained = chosen(pretrained, self.selector)
+        self._mix = [method() for method in mix]
+        if not all(isinstance(method, mixing.Mix) for method in self._mix):
+            raise UsageError(
+                "task.classification.mix takes @augment.mixup and @augment.cutmix. Others go in `augment`."
+            )
+        self._cache_features = cache_features
         if classifier == "parent" and not pretrained:
             raise UsageError("task.classification.classifier = 'parent' needs pretrained = @model.from_run.")
         self._freeze = freeze
@@ -96,25 +107,25 @@ class Classification(ImageTask):
             raise UsageError("task.classification.class_weights balances single classes only. Give weights by name.")
         if isinstance(self._class_weights, Mapping):
             weighting.by_name(self._class_weights, self._class_names)  # Validates the weights before any tracing.
-        image = self.image_input(data, self._pretrained.size if self._pretrained else None)
-        if self._pretrained and self.window and not self.window["is_given"]:
-            # Pretrained weights expect their own scale, however few of the images this run has.
-            theirs = self._pretrained.window
-            self.window = theirs if theirs and len(theirs["low"]) == image.shape[-1] else self.window
-        encoder = (self._pretrained.build if self._pretrained else self._encoder)(image.shape[1:])
+        image = self.pretrained_input(data, self._pretrained)
+        self._built_encoder = encoder = (self._pretrained.build if self._pretrained else self._encoder)(image.shape[1:])
         self.stages = [self.encode(encoder, image)]
         if self._freeze is not None:
             freezing.freeze(encoder, self._freeze)
-        x = features = keras.layers.Identity(dtype="float32", name="selected_features")(self.stages[0])
-        if self._dropout:
-            x = keras.layers.Dropout(self._dropout, dtype="float32", name="feature_dropout")(x)
-        logits = keras.layers.Dense(
-            len(self._class_names),
-            use_bias=self._classifier_bias,
-            kernel_initializer="zeros" if self._classifier == "zeros" else "glorot_uniform",
-            dtype="float32",
-            name=CLASSIFIER,
-        )(x)
+        features = keras.layers.Identity(dtype="float32", name="selected_features")(self.stages[0])
+        self._head = (
+            [keras.layers.Dropout(self._dropout, dtype="float32", name="feature_dropout")] if self._dropout else []
+        )
+        self._head.append(
+            keras.layers.Dense(
+                len(self._class_names),
+                use_bias=self._classifier_bias,
+                kernel_initializer="zeros" if self._classifier == "zeros" else "glorot_uniform",
+                dtype="float32",
+                name=CLASSIFIER,
+            )
+        )
+        logits = self._classified(features)
         return keras.Model(image, {"features": features, "logits": logits}, name="classification")
 
     def initialize(self, model: keras.Model) -> dict[str, Any] | None:
@@ -122,15 +133,44 @@ class Classification(ImageTask):
             return None
         return self._pretrained.initialize(model.get_layer(CLASSIFIER), self._data, self._classifier)
 
+    def rate_multipliers(self, model: keras.Model) -> Sequence[tuple[keras.Layer, float]]:
+        return self._pretrained.rates() if self._pretrained else ()
+
+    def frozen_part(self, model: keras.Model) -> Callable[[Features, bool], tf.Tensor] | None:
+        encoder = self._built_encoder
+        # The hooks of a subclass may read the images, or change the encoder.
+        is_plain = type(self) is Classification and not (self._views or self._mix)
+        if not (is_plain and self._cache_features and encoder.weights) or encoder.trainable_weights:
+            return None
+        return lambda batch, training: tf.cast(encoder(self.evaluation_view(batch), training=training), tf.float32)
+
     def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
-        (view,) = self.training_views(batch, step.random)
-        logits = model(view, training=True)["logits"]
-        losses, logs = self._objective.losses(logits, batch["label"], self._weights if self._class_weights else None)
+        if FROZEN_FEATURES in batch:
+            logits = self._classified(batch[FROZEN_FEATURES], training=True)
+        else:
+            (view,) = self.training_views(batch, step.random)
+            if self._mix:
+                view, shares = mixing.mix(view, self._mix, step.random)
+            logits = model(view, training=True)["logits"]
+        weights = self._weights if self._class_weights else None
+        losses, logs = self._objective.losses(logits, batch["label"], weights)
+        if self._mix:
+            theirs, _ = self._objective.losses(logits, mixing.partners(batch["label"]), weights)
+            losses = shares * losses + (1 - shares) * theirs
         return tf.reduce_mean(losses), logs
 
     def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
-        logits = model(self.evaluation_view(batch), training=False)["logits"]
+        if FROZEN_FEATURES in batch:
+            logits = self._classified(batch[FROZEN_FEATURES], training=False)
+        else:
+            logits = model(self.evaluation_view(batch), training=False)["logits"]
         return self._objective.evaluate(logits, evaluation_labels(batch))
+
+    def evaluate_served(self, outputs: Features, batch: Features) -> Features:
+        return self._objective.evaluate(self._objective.logits(outputs), evaluation_labels(batch))
+
+    def embed(self, model: keras.Model, batch: Features) -> tf.Tensor:
+        return batch[FROZEN_FEATURES] if FROZEN_FEATURES in batch else super().embed(model, batch)
 
     def metrics(self) -> Sequence[Metric]:
         return [self._objective.metric()]
@@ -143,6 +183,11 @@ class Classification(ImageTask):
     def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
         names = outputs[0].keys() & {"probabilities", "values"}
         return self._objective.ensemble({name: np.mean([own[name] for own in outputs], axis=0) for name in names})
+
+    def _classified(self, features: Any, **mode: bool) -> Any:
+        for layer in self._head:
+            features = layer(features, **mode)
+        return features
 
     @functools.cached_property
     def _weights(self) -> list[float]:

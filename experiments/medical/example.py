@@ -14,6 +14,8 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
+from expkit.errors import needs_extra
+
 _TILE, _PATCH = 64, 32
 # The split of each row of tiles. Splitting by rows leaves few patches with a neighbour in another split.
 _SPLITS = ("train", "train", "validation", "train", "train", "train", "test", "test")
@@ -83,7 +85,7 @@ def write_into(arguments: list[str], write: Callable[[Path], None], usage: str |
             return f"{folder} is not empty. Name a new folder."
         write(folder)
     except ModuleNotFoundError as error:
-        return f"{error}. The example needs the extra `examples`, or: pip install scikit-image"
+        return f"{error}. {needs_extra('examples', 'The example')}"
     except OSError as error:
         return f"{folder} could not be written: {error}"
     return None

@@ -161,8 +161,22 @@ class Medical(Task):
         return total, logs
 
     def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
+        return self._results(batch, self._predict(model, self._unpacked(batch)[0], training=False))
+
+    def evaluate_served(self, outputs: Features, batch: Features) -> Features:
+        predictions = {}
+        for output in self._outputs:
+            name = identifier(output.name)
+            if output.classes:
+                predictions[output.name] = tf.math.log(tf.maximum(outputs[f"{name}_probabilities"], 1e-30))
+            elif output.kind == "survival":
+                predictions[output.name] = outputs[f"{name}_log_risk"][:, None]
+            else:
+                predictions[output.name] = outputs[f"{name}_values"]
+        return self._results(batch, predictions)
+
+    def _results(self, batch: Features, predictions: Features) -> Features:
         inputs, targets = self._unpacked(batch)
-        predictions = self._predict(model, inputs, training=False)
         results = {"file": batch["file"], "subject": batch["subject"]}
         results |= Predictions(self._outputs).measure(targets, predictions)
         for output in self._outputs:

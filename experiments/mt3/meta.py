@@ -1,10 +1,13 @@
 """Meta-training: learns weights that classify well after a self-supervised step."""
 
 import functools
+from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+import expkit
 from expkit.data.source import Features
 from expkit.errors import UsageError
 from expkit.experiments.mt3 import adaptation
@@ -52,6 +55,8 @@ class Meta(AdaptingTask):
         adapt_rate: The learning rate of test-time adaptation on each image. Its gradients are not clipped.
         adapt_steps: The number of adaptation steps. Accuracy is reported before adaptation and after each step.
         adapt_pairs: The number of pairs of views of each image that adaptation uses.
+        start_from: A run of the same network, whose latest weights replace the random ones. With
+            `Experiment.train_steps = 0`, a stage of a study can score them on other data.
     """
 
     selector = "task.mt3"
@@ -75,6 +80,7 @@ class Meta(AdaptingTask):
         adapt_rate: Evaluation[NonNegativeFloat] = 0.1,
         adapt_steps: Evaluation[NonNegativeInt] = 1,
         adapt_pairs: Evaluation[PositiveInt] = 32,
+        start_from: Path | None = None,
     ) -> None:
         super().__init__(
             encoder=encoder,
@@ -89,12 +95,23 @@ class Meta(AdaptingTask):
             adapt_pairs=adapt_pairs,
         )
         self._byol_weight = byol_weight
+        self._start_from = start_from
         self._task_size = task_size
         self._repeat_image = repeat_image
         self._inner_steps = inner_steps
         self._inner_step = functools.partial(
             adaptation.adapt, rate=inner_rate, clip_norm=inner_clip_norm, second_order=second_order
         )
+
+    def initialize(self, model: keras.Model) -> dict[str, Any] | None:
+        if not self._start_from:
+            return None
+        parent = expkit.load(self._start_from)
+        own, theirs = ([(weight.path, weight.shape) for weight in one.weights] for one in (model, parent.model))
+        if own != theirs or model.input.shape != parent.model.input.shape:
+            raise UsageError(f"task.mt3.start_from: {self._start_from} has another network, image size or classes.")
+        model.set_weights(parent.model.get_weights())
+        return {"run_dir": str(parent.run_dir), "run_id": parent.run_id, "step": parent.step}
 
     def training_inputs(self, batch: Features, rng: Random) -> tuple[list[tf.Tensor], tf.Tensor]:
         """Returns the views and the labels. Each group of `task_size` consecutive rows is one meta-learning task."""

@@ -25,7 +25,8 @@ def resolve(specs: Mapping[str, tf.TensorSpec], given: Mapping[str, float]) -> d
                 f"task.restoration.scales needs the number that brings {key!r} ({spec.dtype.name}) to about [0, 1], "
                 f"as in {{{key!r}: 255}}. Give 1 if it is there already."
             )
-    for prefix in sorted(given.keys() - used):
+    if unused := given.keys() - used:
+        prefix = min(unused)
         raise UsageError(
             f"task.restoration.scales: {prefix!r} decides the scale of none of the keys in use, which are "
             f"{', '.join(sorted(specs))}.{suggest(prefix, specs)}"

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit.data.images.listing import entries
-from expkit.errors import RunError, UsageError, suggest
+from expkit.errors import RunError, UsageError, extra, suggest
 from expkit.evaluation import windows
 from expkit.export.prediction import Prediction
 from expkit.export.prediction.outputs import WRITERS
@@ -62,10 +62,7 @@ def is_scene(path: Path) -> bool:
 
 def restore(restorer: Restorer, input: Path, output: Path) -> None:
     """Reads `<key>.tif` for each input from the folder `input`. Writes the file `output`, or `<target>.tif` in it."""
-    try:
-        import rasterio
-    except ImportError:
-        raise UsageError("Predicting a GeoTIFF needs the extra `geotiff`, or: pip install rasterio") from None
+    rasterio = extra("rasterio", "geotiff", "Predicting a GeoTIFF")
     with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES), contextlib.ExitStack() as stack:
         files = _input_files(input, list(restorer.inputs))
         rasters = {key: stack.enter_context(_opened(file)) for key, file in files.items()}
@@ -222,7 +219,8 @@ def _input_files(input: Path, keys: Sequence[str]) -> dict[str, Path]:
     for file in (file for file in entries(input) if file.suffix.lower() in SUFFIXES):
         if (other := found.setdefault(file.stem.casefold(), file)) != file:
             raise UsageError(f"{input} has both {other.name} and {file.name}. Remove one.")
-    for key in (key for key in keys if key.casefold() not in found):
+    if absent := [key for key in keys if key.casefold() not in found]:
+        key = absent[0]
         raise UsageError(f"{input} lacks {key}.tif.{suggest(key, found)} The model takes {', '.join(keys)}.")
     return {key: found[key.casefold()] for key in keys}
 

@@ -135,9 +135,11 @@ class Restoration(Task):
         return tf.add_n(list(losses.values())), logs
 
     def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
-        raw = self._raw(batch, list(self._specs))
-        scaled = {key: tile / self._scales[key] for key, tile in raw.items()}
-        predictions = self._predict(model, raw, training=False)
+        return self.evaluate_served(self._predict(model, self._raw(batch, list(self._specs)), training=False), batch)
+
+    def evaluate_served(self, outputs: Features, batch: Features) -> Features:
+        scaled = {key: tile / self._scales[key] for key, tile in self._raw(batch, list(self._specs)).items()}
+        predictions = {key: outputs[key] for key in self._targets}
         terms = [self._loss(scaled[key], predictions[key]) for key in self._targets]
         results = {
             "loss:values": tf.stack([term.values for term in terms], axis=1),

@@ -1,6 +1,7 @@
 """Contrastive pretraining, with a linear probe that trains alongside it."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 import keras
 import tensorflow as tf
@@ -11,11 +12,20 @@ from expkit.errors import UsageError
 from expkit.experiments.simclr import endpoints, heads
 from expkit.experiments.simclr.objective import contrast
 from expkit.models.resnet import resnet
-from expkit.parameters import AugmentFactory, ModelFactory, NonNegativeFloat, PositiveFloat, PositiveInt, Range
+from expkit.parameters import (
+    AugmentFactory,
+    ModelFactory,
+    NonNegativeFloat,
+    OverriddenBy,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+)
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step
 from expkit.vision.classifier import CLASSIFIER, accuracies, accuracy, cross_entropy, evaluation_labels
+from expkit.vision.pretrained.source import chosen
 from expkit.vision.task import ImageSize, ImageTask
 
 
@@ -24,9 +34,10 @@ class SimCLR(ImageTask):
     """SimCLR: learns features by matching two random views of each image.
 
     Args:
-        encoder: A model that maps images to features [batch, width].
+        encoder: A model that maps images to features [batch, width]. It is ignored if `pretrained` is set.
         augment: The `Views` that draws the two views of each image.
-        image_size: The size of the views, as one side or (height, width). None uses the size of the data's images.
+        image_size: The size of the views, as one side or (height, width). None uses the pretrained network's size, or
+            else the size of the data's images.
         temperature: The temperature of the NT-Xent loss, by which similarities are divided.
         normalize: Whether to compare projections by cosine similarity. False uses the dot product.
         projection_layers: The number of layers in the projection head. With 0, the loss applies to the encoder's
@@ -40,6 +51,7 @@ class SimCLR(ImageTask):
         weight_decay: Adds weight_decay × Σw²/2 to the loss, in addition to any weight decay in the optimizer.
         decayed: The variables that `weight_decay` applies to: the probe's kernel, or all trainable variables except
             normalisation scales and offsets.
+        pretrained: A `Pretrained`, such as `@model.hugging_face`, which supplies the encoder and its initial weights.
     """
 
     loss_spans_batch = True
@@ -49,7 +61,7 @@ class SimCLR(ImageTask):
 
     def __init__(
         self,
-        encoder: ModelFactory = resnet,
+        encoder: Annotated[ModelFactory, OverriddenBy("pretrained")] = resnet,
         augment: AugmentFactory = SimclrViews,
         image_size: ImageSize = None,
         temperature: PositiveFloat = 0.1,
@@ -61,6 +73,7 @@ class SimCLR(ImageTask):
         probe: bool = True,
         weight_decay: NonNegativeFloat = 0.0,
         decayed: Literal["classifier", "all_but_norm"] = "classifier",
+        pretrained: ModelFactory | None = None,
     ) -> None:
         if feature_layer > projection_layers:
             raise UsageError(
@@ -70,6 +83,7 @@ class SimCLR(ImageTask):
             raise UsageError("task.simclr.projection_hidden_width has no effect with fewer than 2 projection_layers.")
         super().__init__(augment, image_size)
         self._encoder = encoder
+        self._pretrained = chosen(pretrained, self.selector)
         self._temperature = temperature
         self._normalize = normalize
         self._projection_layers = projection_layers
@@ -82,8 +96,9 @@ class SimCLR(ImageTask):
 
     def build(self, data: DataInfo) -> keras.Model:
         """Returns a model from float images to `features`, `projection` and, with a probe, `logits`."""
-        image = self.image_input(data)
-        self._built_encoder = self._encoder(image.shape[1:])
+        self._data = data
+        image = self.pretrained_input(data, self._pretrained)
+        self._built_encoder = (self._pretrained.build if self._pretrained else self._encoder)(image.shape[1:])
         encoded = self.encode(self._built_encoder, image)
         hidden_width = self._projection_hidden_width or encoded.shape[1]
         head = heads.projection_head(encoded, self._projection_layers, hidden_width, self._projection_width)
@@ -98,6 +113,12 @@ class SimCLR(ImageTask):
                 "task.simclr.decayed = 'all_but_norm'."
             )
         return keras.Model(image, outputs, name="simclr")
+
+    def initialize(self, model: keras.Model) -> dict[str, Any] | None:
+        return self._pretrained.initialize(None, self._data, "random") if self._pretrained else None
+
+    def rate_multipliers(self, model: keras.Model) -> Sequence[tuple[keras.Layer, float]]:
+        return self._pretrained.rates() if self._pretrained else ()
 
     def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
         views = self.training_views(batch, step.random)

@@ -83,9 +83,11 @@ class Supervised(expkit.Task):
         return tf.add_n([output.weight * loss for output, loss in losses.items()]), logs
 
     def evaluate(self, model: keras.Model, batch: Features, rng: expkit.Random) -> Features:
-        values = self._call(model, batch, training=False)
+        return self.evaluate_served(self._call(model, batch, training=False), batch)
+
+    def evaluate_served(self, outputs: Features, batch: Features) -> Features:
         return {
-            key: own for output in self._outputs for key, own in output.evaluate(batch, values[output.name]).items()
+            key: own for output in self._outputs for key, own in output.evaluate(batch, outputs[output.name]).items()
         }
 
     def metrics(self) -> Sequence[expkit.Metric]:

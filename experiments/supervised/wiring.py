@@ -112,7 +112,8 @@ def named_outputs(model: keras.Model, outputs: Any) -> dict[str, tf.Tensor]:
 def by_output(value: Any, names: Sequence[str], setting: str) -> dict[str, Any]:
     """Spreads a setting over the outputs: a dict by name, a list in their order, or one value for all."""
     if isinstance(value, Mapping):
-        for name in value.keys() - set(names):
+        if unknown := [name for name in value if name not in names]:
+            name = unknown[0]
             raise UsageError(
                 f"task.supervised.{setting}: the model has no output {name!r}, only {', '.join(names)}."
                 f"{suggest(name, names)}"

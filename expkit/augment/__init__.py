@@ -4,6 +4,17 @@ The operations in `geometry`, `colour` and `blur` work on "planes": float32 [bat
 The module `planes` converts to and from that layout.
 """
 
-from expkit.augment import aligned, blur, colour, geometry, planes, scan_patches, supervised, views
+from expkit.augment import aligned, blur, colour, geometry, mixing, planes, randaugment, scan_patches, supervised, views
 
-__all__ = ["aligned", "blur", "colour", "geometry", "planes", "scan_patches", "supervised", "views"]
+__all__ = [
+    "aligned",
+    "blur",
+    "colour",
+    "geometry",
+    "mixing",
+    "planes",
+    "randaugment",
+    "scan_patches",
+    "supervised",
+    "views",
+]

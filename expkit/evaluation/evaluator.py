@@ -13,6 +13,7 @@ import tensorflow as tf
 from expkit import data
 from expkit.errors import UsageError
 from expkit.evaluation import whole
+from expkit.evaluation.knn import Knn
 from expkit.evaluation.metrics import Mean, Metric
 from expkit.export.spreadsheet import as_text, csv_file
 from expkit.randomness import Purpose, Random, fold
@@ -68,7 +69,7 @@ class Evaluator:
                 for results in references(metric.reference_set) if metric.reference_set else ():
                     metric.update_reference(results)
             with self._reading(source):
-                values = self._aggregate(self._results(name, source, examples), metrics)
+                values = self._aggregate(self._results(name, source, examples), metrics, len(experiment.metrics))
             scores |= {f"{name}/{metric}": value for metric, value in {**values, "examples": examples}.items()}
             if pairs := session.duplicates.get(name):
                 scores[f"{name}/{leaks.SCORE}"] = len(pairs)
@@ -108,7 +109,8 @@ class Evaluator:
             )
         return metrics
 
-    def _aggregate(self, batches: Iterator[Results], metrics: list[Metric]) -> dict[str, float]:
+    def _aggregate(self, batches: Iterator[Results], metrics: list[Metric], from_config: int) -> dict[str, float]:
+        """The last `from_config` of the metrics are those of `Experiment.metrics`."""
         first = next(batches)
         read = {name for metric in metrics for name in metric.inputs}
         if missing := read - first.keys():
@@ -119,7 +121,7 @@ class Evaluator:
             for metric in metrics:
                 metric.update(results)
         scores: dict[str, float] = {}
-        added = len(metrics) - len(self._session.experiment.metrics)
+        added = len(metrics) - from_config
         for place, metric in enumerate(metrics):
             own = {name: float(value) for name, value in metric.result().items()}
             if place >= added and (taken := own.keys() & scores.keys()):
@@ -147,12 +149,21 @@ class Evaluator:
         if self._server:
             batches = whole.results_of(session.task, source, examples, self._server, self._batch_size)
         else:
-            batches = self._batch_results(source, examples, reference)
+            batches = self._batch_results(self._fastest(name, source, examples), examples, reference)
         with console.progress(f"Evaluating {name}", 0, examples, shown=not session.experiment.eager) as show:
             for results in batches:
                 yield results
                 done += 1 if self._server else self._batch_size
                 show(completed=min(examples, done))
+
+    def _fastest(self, name: str, source: data.Source, examples: int) -> data.Source:
+        """Returns cached features in place of the examples, unless a metric of the user's may read those."""
+        readers = {type(metric).compute_inputs for metric in self._metrics()}
+        return (
+            source
+            if readers - {Metric.compute_inputs, Knn.compute_inputs}
+            else self._session.cached(source, examples, name)
+        )
 
     def _batch_results(self, source: data.Source, examples: int, reference: str | None) -> Iterator[Results]:
         session = self._session

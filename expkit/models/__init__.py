@@ -1,7 +1,7 @@
 """Networks: encoders from float images in [0, 1] to features, and image-to-image networks.
 
-Each is a functional model of standard Keras layers. Every layer is named, so that variable paths are the same in every
-process.
+Each is a functional model of standard Keras layers, except for a transformer's `tokens`. Every layer is named, so that
+variable paths are the same in every process.
 """
 
 from expkit import _moved
@@ -17,6 +17,7 @@ from expkit.models import (
     small,
     teacher,
     unet,
+    vit,
 )
 from expkit.models.tables import table_inputs
 
@@ -33,6 +34,7 @@ __all__ = [
     "table_inputs",
     "teacher",
     "unet",
+    "vit",
 ]
 
 _moved.keep_old_names(__name__)

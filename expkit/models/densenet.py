@@ -5,7 +5,7 @@ from typing import Literal
 
 import keras
 
-from expkit.models.layers import batch_norm
+from expkit.models.layers import activated
 from expkit.models.spatial import Dropout, averaged, conv, dropped, pool, spatial_input
 from expkit.parameters import PositiveInt
 from expkit.registry import register
@@ -28,20 +28,16 @@ def densenet(
         dropout: The dropout rate on each layer's new channels.
     """
     image = spatial_input(input_shape, "model.densenet")
-    x = _activated(conv(image, 2 * growth, 7, "stem_conv", stride=2), "stem")
+    x = activated(conv(image, 2 * growth, 7, "stem_conv", stride=2), "stem")
     x = pool(x, 3, 2, "stem_pool", padded=True)
     for group, layers in enumerate(_LAYERS_PER_GROUP[depth], start=1):
         if group > 1:
             name = f"group{group}_transition"
-            x = conv(_activated(x, name), x.shape[-1] // 2, 1, f"{name}_conv")
+            x = conv(activated(x, name), x.shape[-1] // 2, 1, f"{name}_conv")
             x = pool(x, 2, 2, f"{name}_pool", kind="Average")
         for layer in range(1, layers + 1):
             name = f"group{group}_layer{layer}"
-            new = conv(_activated(x, f"{name}_1"), 4 * growth, 1, f"{name}_1_conv")
-            new = conv(_activated(new, f"{name}_2"), growth, 3, f"{name}_2_conv")
+            new = conv(activated(x, f"{name}_1"), 4 * growth, 1, f"{name}_1_conv")
+            new = conv(activated(new, f"{name}_2"), growth, 3, f"{name}_2_conv")
             x = keras.layers.Concatenate(name=f"{name}_join")([x, dropped(new, dropout, f"{name}_dropout")])
-    return keras.Model(image, averaged(_activated(x, "final")), name="densenet")
-
-
-def _activated(x: keras.KerasTensor, name: str) -> keras.KerasTensor:
-    return keras.layers.ReLU(name=f"{name}_relu")(batch_norm(f"{name}_bn")(x))
+    return keras.Model(image, averaged(activated(x, "final")), name="densenet")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import keras
 
-from expkit.models.layers import batch_norm
+from expkit.models.layers import activated
 from expkit.models.spatial import Dropout, WidthMultiplier, averaged, conv, dropped, pool, pooling, spatial_input
 from expkit.parameters import PositiveInt
 from expkit.registry import register
@@ -77,7 +77,7 @@ class _Builder:
         padded: bool = True,
     ) -> keras.KerasTensor:
         x = conv(x, round(width * self._width_multiplier), size, f"{name}_conv", stride=stride, padded=padded)
-        return keras.layers.ReLU(name=f"{name}_relu")(batch_norm(f"{name}_bn", scale=False)(x))
+        return activated(x, name, scale=False)
 
     def branches(self, x: keras.KerasTensor, plans: Sequence[_Branch], name: str) -> list[keras.KerasTensor]:
         ends = [x] * len(plans)

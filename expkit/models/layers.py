@@ -22,6 +22,11 @@ def batch_norm(name: str, **settings: Any) -> keras.layers.BatchNormalization:
     return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name, **settings)
 
 
+def activated(x: keras.KerasTensor, name: str, **settings: Any) -> keras.KerasTensor:
+    """Applies batch normalisation with these settings, and then a ReLU."""
+    return keras.layers.ReLU(name=f"{name}_relu")(batch_norm(f"{name}_bn", **settings)(x))
+
+
 def convolve(x: keras.KerasTensor, width: int, size: int, stride: int, name: str) -> keras.KerasTensor:
     """Applies a bias-free convolution of odd `size`, padded equally on all sides."""
     # With a stride, Keras's "same" pads unevenly, by an amount that depends on the size of the input.

@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 
 import keras
 
-from expkit.models.layers import batch_norm, convolve
-from expkit.models.spatial import averaged, pooling, spatial_input
-from expkit.parameters import Range
+from expkit.errors import UsageError
+from expkit.models import gates
+from expkit.models.layers import activated, batch_norm, convolve
+from expkit.models.spatial import Dropout, averaged, dropped_path, pooling, ranked, spatial_input
+from expkit.parameters import Fraction, Range
 from expkit.registry import register
 
 ENDPOINTS = ("initial_conv", "initial_max_pool", *(f"block_group{group}" for group in (1, 2, 3, 4)), "final_avg_pool")
@@ -29,6 +31,9 @@ def resnet(
     depth: Literal[18, 34, 50, 101, 152, 200] = 50,
     width_multiplier: Annotated[float, Range(at_least=1 / 64)] = 1.0,
     stem: Literal["auto", "small", "large"] = "auto",
+    sk_ratio: Fraction = 0.0,
+    se_ratio: Fraction = 0.0,
+    drop_path: Dropout = 0.0,
 ) -> keras.Model:
     """ResNet-18 to ResNet-200 for images or volumes, ending in global average pooling.
 
@@ -39,48 +44,85 @@ def resnet(
         width_multiplier: Scales the width of the stem and the four groups' base widths of 64, 128, 256 and 512.
         stem: "large" is a 7×7 convolution and max pooling, each of stride 2. "small" is a 3×3 convolution that keeps
             the resolution. "auto" chooses "small" if no side is over 32 pixels.
+        sk_ratio: Above 0, bottleneck blocks have selective kernels, whose hidden width is this fraction of the block's
+            base width. SimCLRv2 uses 0.0625. It also selects ResNet-D: three 3×3 convolutions as the large stem, and
+            average pooling in projection shortcuts.
+        se_ratio: Above 0, each block ends in squeeze-and-excitation, whose hidden width is this fraction of the
+            block's base width.
+        drop_path: Stochastic depth: the probability that an example skips the last block in training. It rises
+            linearly from 0 in the first block.
     """
+    if sk_ratio and depth < 50:
+        raise UsageError(f"model.resnet.sk_ratio needs bottleneck blocks, so a depth of 50 or more, and not {depth}.")
     image = spatial_input(input_shape, "model.resnet")
     if stem == "auto":
         stem = "small" if all(side is not None and side <= 32 for side in input_shape[:-1]) else "large"
-    x = _stem(image, round(64 * width_multiplier), small=stem == "small")
+    x = _stem(image, round(64 * width_multiplier), small=stem == "small", deep=sk_ratio > 0)
+    total = sum(_BLOCKS_PER_GROUP[depth])
+    drop_rates = (drop_path * earlier / (total - 1) for earlier in range(total))
     for group, blocks in enumerate(_BLOCKS_PER_GROUP[depth], start=1):
         width = round(32 * 2**group * width_multiplier)
         widths = (width, width, 4 * width) if depth >= 50 else (width, width)
         for block in range(1, blocks + 1):
             stride = 2 if block == 1 and group > 1 else 1
-            x = residual_block(x, widths, stride, project=block == 1, name=f"group{group}_block{block}")
+            name = f"group{group}_block{block}"
+            x = residual_block(x, widths, stride, block == 1, name, sk_ratio, se_ratio, next(drop_rates))
         x = keras.layers.Identity(name=f"block_group{group}")(x)
     return keras.Model(image, averaged(x, "final_avg_pool"), name="resnet")
 
 
-def _stem(x: keras.KerasTensor, width: int, *, small: bool) -> keras.KerasTensor:
-    size, stride = (3, 1) if small else (7, 2)
+def _stem(x: keras.KerasTensor, width: int, *, small: bool, deep: bool) -> keras.KerasTensor:
+    size, stride = (3, 1) if small or deep else (7, 2)
+    for index in (1, 2) if deep and not small else ():
+        x = convolve(x, max(1, width // 2), 3, 2 if index == 1 else 1, f"stem_early{index}_conv")
+        x = activated(x, f"stem_early{index}")
     x = keras.layers.Identity(name="initial_conv")(convolve(x, width, size, stride, "stem_conv"))
-    x = keras.layers.ReLU(name="stem_relu")(batch_norm("stem_bn")(x))
+    x = activated(x, "stem")
     if not small:
         x = pooling("Max", x, 3, 2, "same", "stem_pool")
     return keras.layers.Identity(name="initial_max_pool")(x)
 
 
 def residual_block(
-    x: keras.KerasTensor, widths: Sequence[int], stride: int, project: bool, name: str
+    x: keras.KerasTensor,
+    widths: Sequence[int],
+    stride: int,
+    project: bool,
+    name: str,
+    sk_ratio: float = 0.0,
+    se_ratio: float = 0.0,
+    drop_path: float = 0.0,
 ) -> keras.KerasTensor:
     """Applies a basic block if there are two `widths`, or a bottleneck block if there are three.
 
-    With `project`, the shortcut is a 1×1 convolution with batch normalisation instead of the identity.
+    With `project`, the shortcut is a 1×1 convolution with batch normalisation instead of the identity. `resnet`
+    describes the last three arguments.
     """
     sizes_and_strides = [(1, 1), (3, stride), (1, 1)] if len(widths) == 3 else [(3, stride), (3, 1)]
     plan = [(width, *rest) for width, rest in zip(widths, sizes_and_strides, strict=True)]
     shortcut = x
     if project:
-        shortcut = batch_norm(f"{name}_shortcut_bn")(convolve(x, plan[-1][0], 1, stride, f"{name}_shortcut_conv"))
+        shortcut = _pooled(x, stride, f"{name}_shortcut_pool") if sk_ratio else x
+        shortcut = convolve(shortcut, plan[-1][0], 1, 1 if sk_ratio else stride, f"{name}_shortcut_conv")
+        shortcut = batch_norm(f"{name}_shortcut_bn")(shortcut)
     for index, convolution in enumerate(plan, start=1):
+        if sk_ratio and index == 2:
+            x = gates.selective_kernel(x, widths[1], stride, sk_ratio, f"{name}_sk")
+            continue
         last = index == len(plan)
         x = convolve(x, *convolution, f"{name}_conv{index}")
         # With the last scale initialised to zero, the block starts out equal to its shortcut (Goyal et al., 2017).
         x = batch_norm(f"{name}_bn{index}", gamma_initializer="zeros" if last else "ones")(x)
         if last:
-            x = keras.layers.Add(name=f"{name}_add")([x, shortcut])
+            if se_ratio:
+                x = gates.squeeze_and_excite(x, max(1, int(widths[0] * se_ratio)), f"{name}_se")
+            x = keras.layers.Add(name=f"{name}_add")([dropped_path(x, drop_path, f"{name}_drop"), shortcut])
         x = keras.layers.ReLU(name=f"{name}_relu{index}")(x)
     return x
+
+
+def _pooled(x: keras.KerasTensor, stride: int, name: str) -> keras.KerasTensor:
+    """ResNet-D's 2×2 average. With a stride, the original pads with zeros that count towards the mean."""
+    if stride > 1:
+        x = ranked("ZeroPadding", x)(((0, 1),) * (len(x.shape) - 2), name=f"{name}_pad")(x)
+    return pooling("Average", x, 2, stride, "valid" if stride > 1 else "same", name)

@@ -6,7 +6,7 @@ from typing import Literal
 import keras
 
 from expkit.errors import UsageError
-from expkit.models.layers import batch_norm, convolve, image_input
+from expkit.models.layers import activated, convolve, image_input
 from expkit.parameters import PositiveInt
 from expkit.registry import register
 
@@ -35,8 +35,7 @@ def convnet(
     if pooling == "flatten" and None in input_shape:
         raise UsageError("model.convnet.pooling = 'flatten' needs images of one size.")
     for index, (width, stride) in enumerate(zip(widths, strides, strict=True), start=1):
-        x = batch_norm(f"block{index}_bn")(convolve(x, width, 3, stride, f"block{index}_conv"))
-        x = keras.layers.ReLU(name=f"block{index}_relu")(x)
+        x = activated(convolve(x, width, 3, stride, f"block{index}_conv"), f"block{index}")
     pool = keras.layers.GlobalAveragePooling2D if pooling == "average" else keras.layers.Flatten
     return keras.Model(image, pool(dtype="float32", name="features")(x), name="convnet")
 

@@ -80,6 +80,12 @@ def dropped(x: keras.KerasTensor, rate: float, name: str) -> keras.KerasTensor:
     return keras.layers.Dropout(rate, name=name)(x) if rate else x
 
 
+def dropped_path(branch: keras.KerasTensor, rate: float, name: str) -> keras.KerasTensor:
+    """Stochastic depth (Huang et al., 2016): drops a residual branch for whole examples, and scales up the others."""
+    whole_examples = (None, *[1] * (len(branch.shape) - 1))
+    return keras.layers.Dropout(rate, whole_examples, name=name)(branch) if rate else branch
+
+
 def averaged(x: keras.KerasTensor, name: str = "features") -> keras.KerasTensor:
     """Applies global average pooling in float32."""
     return ranked("GlobalAveragePooling", x)(dtype="float32", name=name)(x)

@@ -1,6 +1,7 @@
 """Groups of variables, chosen by path, with their own learning rate or weight decay, or frozen."""
 
 import contextlib
+import logging
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,14 +14,23 @@ from expkit.errors import UsageError, suggest
 from expkit.optimizers.l2 import WithL2
 from expkit.runtime import internals
 
+log = logging.getLogger(__name__)
+
 _KEY = "Experiment.variable_groups"
-_SETTINGS = ("rate_multiplier", "weight_decay", "frozen")
+_SETTINGS = ("rate_multiplier", "layer_decay", "weight_decay", "frozen")
+_BLOCK = re.compile(r"(?:^|/)(?:stem_|(?:group|block)(\d+)[a-z]?_)")
 
 
 class Groups:
-    """A variable takes each setting from the first group that matches its path and has that setting."""
+    """A variable takes each setting from the first group that matches its path and has that setting.
 
-    def __init__(self, groups: Sequence[Mapping[str, Any]], model: keras.Model) -> None:
+    Args:
+        rates: Layers, each with the `rate_multiplier` of those of its variables that no group gives one.
+    """
+
+    def __init__(
+        self, groups: Sequence[Mapping[str, Any]], model: keras.Model, rates: Sequence[tuple[keras.Layer, float]] = ()
+    ) -> None:
         self._model = model
         self._settings: dict[int, dict[str, Any]] = {}
         weights = list(_nested_paths(model)) if groups else []
@@ -40,8 +50,14 @@ class Groups:
                         "of those variables. Put the narrower pattern first."
                     )
                 self._deciding.append((pattern.pattern, name, group[name], decided))
+                by_depth = _by_depth(members, group[name], pattern.pattern) if name == "layer_decay" else {}
                 for weight in decided:
-                    self._settings.setdefault(id(weight), {})[name] = group[name]
+                    self._settings.setdefault(id(weight), {})[name] = by_depth.get(id(weight), group[name])
+        for layer, rate in rates:
+            if ungrouped := [weight for weight in layer.trainable_weights if "rate_multiplier" not in self._of(weight)]:
+                log.info("%d variable(s) of %s train at %g times the learning rate.", len(ungrouped), layer.name, rate)
+            for weight in ungrouped:
+                self._settings.setdefault(id(weight), {})["rate_multiplier"] = rate
         self._trained: set[int] = set()
         self._decayed: set[int] = set()
 
@@ -79,7 +95,8 @@ class Groups:
 
         def update_step(gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
             index = internals.variable_index(optimizer, variable)
-            rate = tf.cast(learning_rate, tf.float32) * own[index].get("rate_multiplier", 1.0)
+            multiplier = own[index].get("rate_multiplier", 1.0) * own[index].get("layer_decay", 1.0)
+            rate = tf.cast(learning_rate, tf.float32) * multiplier
             if decoupled[index]:
                 optimizer.assign_sub(variable, variable * decoupled[index] * tf.cast(rate, variable.dtype))
             plain_step(gradient, variable, rate)
@@ -114,6 +131,18 @@ def _checked(group: Mapping[str, Any]) -> re.Pattern[str]:
         f"{_KEY}: a group needs a regular expression and a setting, as in "
         f"{{'match': 'encoder/', 'rate_multiplier': 0.1}}, and one is {dict(group)!r}."
     )
+
+
+def _by_depth(weights: Sequence[keras.Variable], decay: float, pattern: str) -> dict[int, float]:
+    """Returns each weight's factor: `decay` in the last block, its square in the one before, and so on to the stem."""
+    blocks = {id(weight): int(found[1] or 0) for weight in weights if (found := _BLOCK.search(weight.path))}
+    if not any(blocks.values()):
+        raise UsageError(
+            f"{_KEY}: 'layer_decay' of {pattern!r} needs layers that are named by their depth, as in stem_conv, "
+            "block1_norm or group2_conv. For other names, give each depth a group with its 'rate_multiplier'."
+        )
+    head = max(blocks.values()) + 1
+    return {id(weight): decay ** (head - blocks.get(id(weight), head)) for weight in weights}
 
 
 def _nested_paths(layer: keras.Layer, prefix: str = "") -> Iterator[tuple[str, keras.Variable]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 Memory = dict[str, Any]
 
+_ARITHMETIC = "expkit.arithmetic"
 _current: contextvars.ContextVar[Memory] = contextvars.ContextVar("memory")
 
 
@@ -30,3 +31,12 @@ def recalling(memory: Memory) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def of_new_run() -> Memory:
+    return {_ARITHMETIC: 2}
+
+
+def has_new_arithmetic(memory: Memory) -> bool:
+    """Whether a run may use the speed-ups that round differently. Runs from before version 0.2 keep their bits."""
+    return _ARITHMETIC in memory

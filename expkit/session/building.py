@@ -14,7 +14,7 @@ from expkit.optimizers.groups import Groups
 from expkit.runtime import batch_norm, patches, process_state
 from expkit.runtime.internals import fresh_names
 from expkit.session import adapted
-from expkit.session.build_facts import Memory, recalling
+from expkit.session.build_facts import Memory, has_new_arithmetic, recalling
 from expkit.task import Task
 
 T = TypeVar("T")
@@ -33,9 +33,13 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
     with recalling(memory):
         adapted.pin(model)
     Groups(experiment.variable_groups, model).freeze()
-    patches.apply_to_layers(model, experiment.patches)
+    patches.apply_to_layers(model, patches_of(experiment, memory))
     _configure_batch_norm(experiment, model)
     return task, model
+
+
+def patches_of(experiment: Experiment, memory: Memory) -> list[patches.Patch]:
+    return [patch for patch in experiment.patches if patch not in patches.FOR_NEW_RUNS or has_new_arithmetic(memory)]
 
 
 def _configure_batch_norm(experiment: Experiment, model: keras.Model) -> None:

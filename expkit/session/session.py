@@ -27,16 +27,18 @@ from expkit.runs.record import Record
 from expkit.runtime import batch_norm, internals, machine, patches, precision, startup, strategies
 from expkit.runtime.tracing import user_code
 from expkit.runtime.workers import Workers
-from expkit.session import building, distribution
+from expkit.session import build_facts, building, distribution
 from expkit.session.build_facts import Memory
 from expkit.session.building import expect
 from expkit.session.checkpoint import Checkpoint, Variables
+from expkit.session.frozen import FrozenFeatures
 from expkit.session.sources import Sources, require_fit
 from expkit.task import Task
 
 log = logging.getLogger(__name__)
 
 _MOST_COPIES = 10
+_CACHES_FEATURES = "expkit.caches_features"
 
 
 class Session:
@@ -79,19 +81,23 @@ class Session:
                 "Experiment.eager needs Experiment.strategy = @strategy.one_device, and no Experiment.xla."
             )
         self.devices: list[str] = list(self.strategy.extended.worker_devices)
-        self.precision = precision.resolve(self.experiment.precision, self.devices)
         scale = self.replicas if self.experiment.scale_rate_with_replicas else 1
         self.learning_rate = self.experiment.learning_rate * scale
         internals.set_op_determinism(self.experiment.deterministic_ops)
         if not self.experiment.tensor_float_32:
             precision.forbid_tensor_float_32()
         patches.apply_to_tensorflow(self.experiment.patches)
-        self.memory = memory or {}
+        self.memory = build_facts.of_new_run() if memory is None else memory
         self._data = data
         self.sources = Sources(self.experiment)
         self.origin: Training | None = None
         self.directions: dict[str, Direction] = {}
         self._restored: tuple[int, Training] | None = None
+
+    @functools.cached_property
+    def precision(self) -> str:
+        """It depends on `memory`, so ask only once that is the checkpoint's."""
+        return precision.resolve(self.experiment.precision, self.devices, build_facts.has_new_arithmetic(self.memory))
 
     @property
     def train_source(self) -> Source:
@@ -186,6 +192,7 @@ class Session:
     @functools.cached_property
     def _built(self) -> tuple[Task, keras.Model]:
         task, model = self._build(self.precision, self.strategy.scope)
+        patches.apply_to_gradients(building.patches_of(self.experiment, self.memory))
         if self.replicas > 1:
             # The order in which a ring adds up three or more terms depends on the length of the vector, and runs on
             # CPUs keep the bits that they had in version 0.1.2.
@@ -271,10 +278,29 @@ class Session:
         """Those of them that decide the scores of given weights."""
         return origin.for_scores(self.evaluation_inputs, self.spec)
 
-    def training_batches(self, first_step: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
-        """Returns one input pipeline's endless per-replica batches."""
+    def begin_to_cache(self) -> None:
+        """Lets a new run cache the task's `frozen_part`. Checkpoints remember that, so older runs keep their bits."""
+        if self.task.frozen_part(self.model):
+            self.memory[_CACHES_FEATURES] = True
+
+    def cached(self, source: Source, examples: int, name: str) -> Source:
+        """Returns the first `examples` as the task's frozen features, if this run caches those, or else `source`."""
+        return self._frozen.of(source, examples, name) if self.memory.get(_CACHES_FEATURES) and self._frozen else source
+
+    @functools.cached_property
+    def _frozen(self) -> FrozenFeatures | None:
+        function, device = self.task.frozen_part(self.model), self.devices[0]
+        if not function or self.workers.count > 1 or "TPU" in device:  # They would have to wait for each other.
+            return None
+        return FrozenFeatures(self.task, self.model, function, device, self.experiment.seed)
+
+    def training_batches(
+        self, first_step: int, context: tf.distribute.InputContext, raw: bool = False
+    ) -> tf.data.Dataset:
+        """Returns one input pipeline's endless per-replica batches. With `raw`, they are never cached features."""
+        source = self.train_source
         return training_batches(
-            self.train_source,
+            source if raw else self.cached(source, source.info.examples, TRAINING_SET),
             seed=self.experiment.seed,
             batch_size=self.budget.batch_size,
             first_step=first_step,

@@ -1,7 +1,7 @@
 """The base class for tasks whose model turns one image into features."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import keras
 import numpy as np
@@ -16,7 +16,10 @@ from expkit.errors import UsageError
 from expkit.parameters import PositiveInt
 from expkit.randomness import Random
 from expkit.task import Step, Task
-from expkit.vision.classifier import predictions
+from expkit.vision.classifier import accuracies, evaluation_labels, predictions
+
+if TYPE_CHECKING:
+    from expkit.vision.pretrained import Pretrained
 
 ImageSize = PositiveInt | tuple[PositiveInt, PositiveInt] | None
 
@@ -91,6 +94,15 @@ class ImageTask(Task):
         self._size = (height, width)
         return keras.Input((height, width, spec.shape[2]), name="image")
 
+    def pretrained_input(self, data: DataInfo, pretrained: "Pretrained | None") -> keras.KerasTensor:
+        """Is `image_input` for an encoder that may be pretrained, whose size and window are then the defaults."""
+        image = self.image_input(data, pretrained.size if pretrained else None)
+        if pretrained and self.window and not self.window["is_given"]:
+            # Pretrained weights expect their own scale, however few of the images this run has.
+            theirs = pretrained.window
+            self.window = theirs if theirs and len(theirs["low"]) == image.shape[-1] else self.window
+        return image
+
     def encode(self, encoder: keras.Layer, image: keras.KerasTensor) -> keras.KerasTensor:
         """Returns `encoder(image)`. Raises `UsageError` unless the result has the shape [batch, width]."""
         encoded = encoder(image)
@@ -116,6 +128,10 @@ class ImageTask(Task):
     def embed(self, model: keras.Model, batch: Features) -> tf.Tensor:
         """Returns the model's `features` of the evaluation crop."""
         return model(self.evaluation_view(batch), training=False)["features"]
+
+    def evaluate_served(self, outputs: Features, batch: Features) -> Features:
+        """Returns a classifier's accuracies, and otherwise nothing."""
+        return accuracies(outputs["logits"], evaluation_labels(batch)) if "logits" in outputs else {}
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
         """Adds the mean scores of each suite of evaluation sets, such as `dataset.corruption_suite` gives."""

@@ -1,5 +1,7 @@
 """Writes small, real TFDS directories."""
 
+import json
+import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -58,3 +60,14 @@ def write_tfds(
             download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=shards),
         )
     return Path(builder.data_dir)
+
+
+def write_config(written: Path, data_dir: Path, name: str, config: str, version: str = "1.0.0") -> None:
+    """Copies a folder that `write_tfds` returned to where TFDS looks for one config of the data set `name`."""
+    folder = shutil.copytree(written, data_dir / name / config / version)
+    for shard in folder.glob("*.tfrecord*"):
+        shard.rename(folder / f"{name}-{shard.name.partition('-')[2]}")
+    info = json.loads((written / "dataset_info.json").read_text())
+    (folder / "dataset_info.json").write_text(
+        json.dumps(info | {"name": name, "configName": config, "version": version})
+    )

@@ -70,7 +70,7 @@ class Plan:
             if kind == "ct":
                 lines.append(
                     f"# Channel {place} is clipped to [{known['low']:g}, {known['high']:g}], and standardised by the "
-                    f"mean {known['mean']:g} and the deviation {known['deviation']:g}."
+                    f"mean {known['mean']:g} and the standard deviation {known['deviation']:g}."
                 )
         return "\n".join(lines)
 

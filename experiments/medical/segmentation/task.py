@@ -175,8 +175,8 @@ class Segment(Task):
         total = tf.zeros([])
         for axes in mirrorings:
             with tf.control_dependencies([total]):  # One after another, so that memory holds one's activations.
-                mirrored = tf.reverse(inputs["image"], axes)
-            total += tf.reverse(tf.nn.softmax(model(mirrored, training=False)), axes)
+                mirrored = _mirrored(tf.identity(inputs["image"]), axes)
+            total += _mirrored(tf.nn.softmax(model(mirrored, training=False)), axes)
         return {"probabilities": total / len(mirrorings)}
 
     def predict_files(self, prediction: Prediction) -> int:
@@ -197,3 +197,10 @@ class Segment(Task):
 
     def _plan_text(self) -> str:
         return f"{self.plan.bindings()}\naugment.scan_patches.mirror_axes = {self._mirror_axes}"
+
+
+def _mirrored(values: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    """One axis at a time, since LiteRT crashes on an empty list of axes and refuses one with gaps."""
+    for axis in axes:
+        values = tf.reverse(values, [axis])
+    return values

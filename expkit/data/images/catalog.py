@@ -101,11 +101,14 @@ class Catalog:
         # Numeric class names are sorted by value, so that '10' does not come before '2'.
         return sorted(found, key=int) if all(name.isdecimal() for name in found) else found
 
-    def divided(self, validation: float | None, test: float, seed: int, component: str) -> tuple[dict[str, Files], str]:
+    def divided(
+        self, validation: float | str | None, test: float, seed: int, component: str
+    ) -> tuple[dict[str, Files], str]:
         """Holds out the validation and test fractions, and returns all splits and their `DataInfo.division`."""
         stored = self.splits
-        if validation is None:
-            labelled = [name for name, files in stored.items() if files.labels]
+        if validation is None or isinstance(validation, str):
+            counted = ["train"] if validation == "if_missing" else stored
+            labelled = [name for name, files in stored.items() if files.labels and name in counted]
             needs_one = labelled == ["train"] and "validation" not in stored and not is_cross_validated()
             validation = _DEFAULT_VALIDATION if needs_one else 0.0
         for name, fraction in (("validation", validation), ("test", test)):

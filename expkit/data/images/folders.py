@@ -1,17 +1,14 @@
 """The first reader's rules for split and class folders, which its runs keep. `layout.py` has the current ones."""
 
-import collections
 import logging
 from pathlib import Path
 
 from expkit.data.images.catalog import SPLIT_NAMES, Catalog, Files
+from expkit.data.images.layout import Tree, branch
 from expkit.data.images.listing import composed, list_images
 from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)
-
-# Maps each top-level folder to the paths inside it, relative to that folder. Files in no folder are under "".
-_Tree = dict[str, list[str]]
 
 
 def read_folders(root: Path, labels: bool) -> Catalog:
@@ -21,11 +18,11 @@ def read_folders(root: Path, labels: bool) -> Catalog:
     has the name of a split.
     """
     listing = list_images(root)
-    root, tree = listing.root, _branch(listing.images)
+    root, tree = listing.root, branch(listing.images)
     while len(tree) == 1 and (only := next(iter(tree))) and only.lower() not in SPLIT_NAMES:
-        root, tree = root / only, _branch(tree[only])
+        root, tree = root / only, branch(tree[only])
     if folders := _split_folders(root, tree):
-        splits = {split: _files(root, f"{name}/", _branch(tree[name]), labels) for split, name in folders.items()}
+        splits = {split: _files(root, f"{name}/", branch(tree[name]), labels) for split, name in folders.items()}
     else:
         splits = {"train": _files(root, "", tree, labels)}
     tables = [name for name in listing.others if "/" not in name and name.lower().endswith((".csv", ".tsv"))]
@@ -34,15 +31,7 @@ def read_folders(root: Path, labels: bool) -> Catalog:
     return Catalog(root, splits)
 
 
-def _branch(paths: list[str]) -> _Tree:
-    tree: _Tree = collections.defaultdict(list)
-    for path in paths:
-        folder, slash, rest = path.partition("/")
-        tree[folder if slash else ""].append(rest or path)
-    return dict(tree)
-
-
-def _split_folders(root: Path, tree: _Tree) -> dict[str, str]:
+def _split_folders(root: Path, tree: Tree) -> dict[str, str]:
     """Returns the folder of each split, or an empty dict if the folders are classes. A class may be named 'train'."""
     named = [name for name in tree if name.lower() in SPLIT_NAMES]
     others = [name for name in tree if name not in named]
@@ -65,7 +54,7 @@ def _split_folders(root: Path, tree: _Tree) -> dict[str, str]:
     return folders
 
 
-def _files(root: Path, prefix: str, tree: _Tree, labels: bool) -> Files:
+def _files(root: Path, prefix: str, tree: Tree, labels: bool) -> Files:
     paths = [f"{prefix}{folder}/{path}" if folder else prefix + path for folder in tree for path in tree[folder]]
     if not labels or not any(tree):
         return Files(paths)

@@ -40,7 +40,7 @@ def image_folder(
     channels: Literal[1, 3] = 3,
     labels: bool = True,
     class_names: Sequence[str] | None = None,
-    validation_fraction: HeldOut | None = None,
+    validation_fraction: HeldOut | Literal["if_missing"] | None = None,
     test_fraction: HeldOut = 0.0,
     split_seed: NonNegativeInt = 0,
     skip_unreadable: bool = False,
@@ -73,7 +73,7 @@ def image_folder(
         class_names: The class names in index order. The default is the sorted classes of all splits.
         validation_fraction: The fraction of each class of the training images to hold out for validation. None means
             0.2 for labelled data that has no validation split and no labelled test split, unless it is
-            cross-validated, and otherwise 0.
+            cross-validated, and otherwise 0. 'if_missing' is the same, but holds it out beside a test split too.
         test_fraction: The fraction of each class of the training images to hold out for testing, if the data has no
             test split.
         split_seed: The seed that selects the held-out images. `Experiment.seed` does not affect the selection.

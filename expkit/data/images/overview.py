@@ -31,7 +31,8 @@ def sampled_values(store: Store, rows: np.ndarray) -> str:
         ends = [end for image in images for end in (image.min(), image.max())]
     except UsageError:  # It is reported if the run needs that image.
         return ""
-    return f"values from {min(ends)} to {max(ends)}" + " in a sample" * (len(rows) > _SAMPLED) if ends else ""
+    sample = " in a sample" if len(rows) > _SAMPLED else ""
+    return f"values from {min(ends)} to {max(ends)}{sample}" if ends else ""
 
 
 def labels(values: np.ndarray, names: Sequence[str], kind: Kind) -> str:

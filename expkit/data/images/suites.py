@@ -47,7 +47,7 @@ def cifar10_c(
     corruptions: Sequence[str] = CIFAR10_C,
     severity: Severity = 5,
     split: str = "test",
-    data_dir: Operating[Path | None] = None,
+    data_dir: Operating[Path | str | None] = None,
     download: Operating[bool] = True,
     name: str = "corrupted",
 ) -> Mapping[str, Source]:

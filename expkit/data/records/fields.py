@@ -87,7 +87,8 @@ def parse_field(place: str, name: str, description: Mapping[str, Any]) -> Field:
         return UsageError(f"{place}: {name!r} {problem}")
 
     entries = ("dtype", "shape", "encoding", "key")
-    for entry in sorted(description.keys() - entries):
+    if unknown := description.keys() - entries:
+        entry = min(unknown)
         raise wrong(f"has an entry {entry!r}, which is none of {', '.join(entries)}.{suggest(entry, entries)}")
     type_name, shape = description.get("dtype"), description.get("shape", [])
     encoding, key = description.get("encoding", "list"), description.get("key", name)

@@ -11,6 +11,8 @@ import zlib
 from pathlib import Path
 from typing import IO
 
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+
 from expkit.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)
@@ -100,14 +102,7 @@ def _walk(file: IO[bytes] | gzip.GzipFile, path: Path) -> tuple[Survey, bytes]:
 
 def _is_header(header: bytes) -> bool:
     """Returns whether `header` is a TFRecord header: a length followed by its masked CRC-32C."""
-    crc = 0xFFFFFFFF
-    for byte in header[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    crc ^= 0xFFFFFFFF
-    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-    return len(header) == _HEADER.size and _HEADER.unpack(header)[1] == masked
+    return len(header) == _HEADER.size and _HEADER.unpack(header)[1] == masked_crc32c(header[:8])
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:

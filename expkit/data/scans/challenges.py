@@ -35,10 +35,10 @@ def read(root: Path) -> Collection:
         if split == "test" and not masks:
             continue
         found = group_channels(scans_in(root / image_folder), is_numbered)
-        for name in sorted(found.keys() - masks.keys()):
-            raise UsageError(f"{found[name][0]} has no mask in {root / mask_folder}.")
-        for name in sorted(masks.keys() - found.keys()):
-            raise UsageError(f"{masks[name]} has no image in {root / image_folder}.")
+        if unmasked := found.keys() - masks.keys():
+            raise UsageError(f"{found[min(unmasked)][0]} has no mask in {root / mask_folder}.")
+        if spare := masks.keys() - found.keys():
+            raise UsageError(f"{masks[min(spare)]} has no image in {root / image_folder}.")
         cases += [Case(name, files, masks[name], split) for name, files in found.items()]
     count = sum(case.split == "train" for case in cases)
     if (declared := described.get("numTraining", count)) != count:

@@ -73,8 +73,8 @@ def joined(collection: Collection, sheet: Sheet) -> Collection:
             raise UsageError(f"{sheet.where(row)} repeats the subject {name!r}.")
     names = [case.name for case in collection.cases]
     rows = _with_leading_zeros(rows, names)
-    for name in (name for name in names if name not in rows):
-        raise UsageError(f"{sheet.file} has no row for {name!r}.{suggest(name, rows.keys() - set(names))}")
+    if absent := [name for name in names if name not in rows]:
+        raise UsageError(f"{sheet.file} has no row for {absent[0]!r}.{suggest(absent[0], rows.keys() - set(names))}")
     if spare := sorted(rows.keys() - set(names)):
         log.warning("%d row(s) of %s have no scans and are left out, such as %r.", len(spare), sheet.file, spare[0])
     return dataclasses.replace(collection, cases=[_placed(case, sheet, rows[case.name]) for case in collection.cases])

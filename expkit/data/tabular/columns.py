@@ -112,7 +112,7 @@ def describe(column: Column, values: np.ndarray, vocabulary_size: int) -> dict[s
 
 
 def moments(values: np.ndarray) -> dict[str, float]:
-    """Returns the mean and standard deviation of the values that are not missing. A constant's deviation is 1."""
+    """Returns the mean and standard deviation of the values that are not missing. The latter is 1 for a constant."""
     present = np.sort(values[~np.isnan(values)]).astype(np.float64)
     if not present.size:
         return {"mean": 0.0, "deviation": 1.0}

@@ -6,15 +6,18 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
+from expkit.data.tfds import remote
 from expkit.errors import UsageError, suggest
 from expkit.runs import locks
 from expkit.runtime import internals
 
 
-def prepared_builder(name: str, data_dir: Path | None, download: bool) -> Any:
+def prepared_builder(name: str, data_dir: Path | str | None, download: bool) -> Any:
     """Returns the builder of a data set that is prepared as TFRecord files, preparing it first if `download` allows."""
     # TFDS looks for cloud credentials whenever it accesses its bucket or its index of community data sets.
     internals.keep_tfds_offline()
+    if "://" in str(data_dir):
+        data_dir, download = remote.readable(str(data_dir), name), False
     with tfds.core.visibility.set_availables_tmp([tfds.core.visibility.DatasetType.TFDS_PUBLIC]):
         builder = _builder(name, data_dir)
         if not builder.is_prepared():
@@ -61,7 +64,7 @@ def decoder(features: dict[str, Any]) -> Any:
     return tfds.features.FeaturesDict(features).deserialize_example
 
 
-def _builder(name: str, data_dir: Path | None) -> Any:
+def _builder(name: str, data_dir: Path | str | None) -> Any:
     try:
         parsed, options = tfds.core.naming.parse_builder_name_kwargs(name)
     except ValueError:
@@ -71,8 +74,8 @@ def _builder(name: str, data_dir: Path | None) -> Any:
     try:
         return tfds.builder(name, data_dir=data_dir, **({} if options else _current_version(parsed.name)))
     except tfds.core.registered.DatasetNotFoundError:
-        root = Path(data_dir or tfds.core.constants.DATA_DIR).expanduser()
-        on_disk = [folder.name for folder in root.glob("*/") if folder.name != "downloads"]
+        root = tfds.core.Path(data_dir or tfds.core.constants.DATA_DIR).expanduser()
+        on_disk = [folder.name for folder in root.glob("*") if folder.is_dir() and folder.name != "downloads"]
         if parsed.name in on_disk:
             raise UsageError(f"{root} has no {name!r}. It has {_prepared_names(root, parsed.name)}.") from None
         known = [*tfds.list_builders(with_community_datasets=False), *on_disk]
@@ -99,7 +102,7 @@ def _current_version(name: str) -> dict[str, str]:
     )
 
 
-def _prepare(name: str, builder: Any, data_dir: Path | None) -> Any:
+def _prepare(name: str, builder: Any, data_dir: Path | str | None) -> Any:
     root = Path(builder.data_dir_root)
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -116,13 +119,14 @@ def _prepare(name: str, builder: Any, data_dir: Path | None) -> Any:
 
 
 def _not_prepared(name: str, builder: Any) -> str:
-    others = _prepared_names(Path(builder.data_dir_root), builder.name)
+    others = _prepared_names(tfds.core.Path(builder.data_dir_root), builder.name)
     return (
         f"{name!r} is not prepared in {builder.data_dir}, and download is False. Set data_dir to where it is, or "
         f"download to True.{f' That data_dir has {others}.' if others else ''}"
     )
 
 
-def _prepared_names(root: Path, name: str) -> str:
-    versions = sorted(file.parent.relative_to(root) for file in (root / name).rglob("dataset_info.json"))
+def _prepared_names(root: Any, name: str) -> str:
+    files = [file for depth in ("*", "*/*") for file in (root / name).glob(f"{depth}/dataset_info.json")]
+    versions = sorted(file.parent.relative_to(root) for file in files)
     return ", ".join(f"'{version.parent}:{version.name}'" for version in versions)

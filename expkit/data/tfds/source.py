@@ -28,7 +28,7 @@ _SAMPLED_RECORDS = 32
 def tfds(
     name: str,
     split: str = "train",
-    data_dir: Operating[Path | None] = None,
+    data_dir: Operating[Path | str | None] = None,
     download: Operating[bool] = True,
     cache: bool = False,
     image_key: str | None = None,
@@ -41,7 +41,8 @@ def tfds(
     Args:
         name: A TFDS name, such as 'cifar10', 'imagenette/160px' or 'mnist:3.0.1'.
         split: A TFDS split, such as 'train', 'train[:10%]' or 'train+validation'.
-        data_dir: The TFDS data directory. The default is `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`.
+        data_dir: The TFDS data directory. The default is `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`. It may be
+            a URL that TensorFlow or fsspec reads, where the data set must be prepared already.
         download: Whether to download and prepare the data set if it is not in `data_dir`.
         cache: Whether to keep the split in memory. Each epoch is then a full permutation, so the order differs from
             that of streaming.

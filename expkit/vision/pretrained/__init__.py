@@ -1,8 +1,8 @@
 """Encoders that start from trained weights. Importing this package registers them."""
 
+from expkit.vision.pretrained.hugging_face import HuggingFace, TimmResnet
 from expkit.vision.pretrained.keras_models import FromFile, KerasApplication
 from expkit.vision.pretrained.parent_run import FromRun
 from expkit.vision.pretrained.source import Pretrained, Weights
-from expkit.vision.pretrained.timm import TimmResnet
 
-__all__ = ["FromFile", "FromRun", "KerasApplication", "Pretrained", "TimmResnet", "Weights"]
+__all__ = ["FromFile", "FromRun", "HuggingFace", "KerasApplication", "Pretrained", "TimmResnet", "Weights"]

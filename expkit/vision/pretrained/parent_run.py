@@ -73,7 +73,7 @@ class FromRun(Pretrained):
             record={"run_dir": str(parent.run_dir), "run_id": parent.run_id, "step": parent.step},
         )
 
-    def initialize(self, classifier: keras.Layer, data: DataInfo, start: str) -> dict[str, Any]:
+    def initialize(self, classifier: keras.Layer | None, data: DataInfo, start: str) -> dict[str, Any]:
         if self._checkpoint == "latest" and not self._parent.run_is_complete:
             log.warning(
                 "%s is unfinished. This run keeps to the weights of its step %d, even once it has trained on.",

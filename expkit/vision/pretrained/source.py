@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -75,6 +75,11 @@ class Pretrained(abc.ABC):
         """The `ImageTask.window` of the deep images that the weights were trained on, or None."""
         return None
 
+    @property
+    def rate_multiplier(self) -> float:
+        """The share of the run's learning rate at which these weights train, unless a variable group says otherwise."""
+        return 1.0
+
     @abc.abstractmethod
     def network(self, size: Size) -> keras.Model:
         """Returns an untrained functional model for images of `size`, (height, width), with values in [0, 1].
@@ -106,7 +111,7 @@ class Pretrained(abc.ABC):
             self._network = self.network((height, width))
         except ValueError as error:
             raise UsageError(
-                f"{self.selector} cannot take images of {height}×{width}. Change task.classification.image_size. "
+                f"{self.selector} cannot take images of {height}×{width}. Change the task's image_size. "
                 f"Keras says: {error}"
             ) from None
         # Assigning an unchanged value is skipped, so setting only True would leave frozen inner layers frozen.
@@ -126,25 +131,29 @@ class Pretrained(abc.ABC):
             )
         return keras.Model(image, wiring.pooled(self._network(x)), name="pretrained")
 
-    def initialize(self, classifier: keras.Layer, data: DataInfo, start: str) -> dict[str, Any]:
+    def rates(self) -> list[tuple[keras.Layer, float]]:
+        """Returns what `Task.rate_multipliers` should, after `build`."""
+        return [] if self.rate_multiplier == 1 else [(self._network, self.rate_multiplier)]
+
+    def initialize(self, classifier: keras.Layer | None, data: DataInfo, start: str) -> dict[str, Any]:
         """Loads the weights into the encoder from `build`, logs a report, and returns a JSON record for run.json.
 
         Raises `UsageError` if a variable that is not excluded is missing from the source, has another shape there or is
         not finite. It also raises if an `exclude` pattern matches nothing, or if nothing is left to load.
 
         Args:
-            classifier: The task's classification layer.
+            classifier: The task's classification layer, if it has one.
             data: The description of the training data.
             start: How the classifier is initialised: 'random', 'zeros' or 'parent'. Only 'parent' loads it from the
                 source.
         """
         weights = self.read(self._network)
         pairs = list(zip(self._network.weights, weights.values, strict=True))
-        unused = list(weights.unused)
+        unused, head = list(weights.unused), classifier.weights if classifier else []
         if start == "parent":
             values = self.read_classifier(data.class_names)
-            pairs += [(variable, values.get(variable.name)) for variable in classifier.weights]
-            unused = [path for path in unused if path not in {variable.path for variable in classifier.weights}]
+            pairs += [(variable, values.get(variable.name)) for variable in head]
+            unused = [path for path in unused if path not in {variable.path for variable in head}]
         paths = [variable.path for variable, _ in pairs]
         for pattern in self._exclude:
             if not any(map(pattern.search, paths)):
@@ -161,7 +170,7 @@ class Pretrained(abc.ABC):
             else:
                 variable.assign(np.asarray(value, variable.dtype))
                 loaded.append(variable.path)
-        new = [] if start == "parent" else [variable.path for variable in classifier.weights]
+        new = [] if start == "parent" else [variable.path for variable in head]
         frozen = [
             variable.path for layer in wiring.leaves(self._network) if not layer.trainable for variable in layer.weights
         ]
@@ -182,6 +191,14 @@ class Pretrained(abc.ABC):
             raise UsageError(f"{report}\n{self.selector}.exclude leaves nothing to load.")
         log.info("%s", report)
         return {**weights.record, "loaded": len(loaded), "excluded": excluded}
+
+
+def chosen(factory: Callable[[], Any] | None, task: str) -> Pretrained | None:
+    """Calls the parameter `pretrained` of the task with this selector."""
+    made = factory() if factory else None
+    if factory and not isinstance(made, Pretrained):
+        raise UsageError(f"{task}.pretrained must supply weights, and {factory!r} does not.")
+    return made
 
 
 def sha256(path: Path) -> str:
