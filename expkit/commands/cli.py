@@ -9,7 +9,7 @@ from absl import flags
 
 import expkit
 from expkit.commands import runner
-from expkit.commands.request import DEFAULT_EVAL_TIMEOUT
+from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, FORMATS, SAVED_MODEL
 from expkit.errors import UsageError, suggest
 from expkit.runtime import console, signals, startup
 
@@ -56,6 +56,7 @@ def _define_flags() -> flags.FlagValues:
     flags.DEFINE_float("eval_timeout", DEFAULT_EVAL_TIMEOUT, "Seconds that a watcher waits without a trainer.", **own)
     flags.DEFINE_string("input", None, "What to predict: an image, a folder, a table of paths, or arrays.", **own)
     flags.DEFINE_string("output", None, "A .csv or .npz file for predictions, or a new folder for an export.", **own)
+    flags.DEFINE_string("format", SAVED_MODEL, f"What --mode=export writes: {', '.join(FORMATS)}.", **own)
     flags.DEFINE_integer("jobs", 1, "How many trials of a sweep or study run at once.", **own)
     flags.DEFINE_bool("yes", False, "Delete what --mode=clean lists.", **own)
     flags.DEFINE_bool("version", False, "Show expkit's version.", **own)
@@ -90,6 +91,7 @@ def _run(arguments: Sequence[str]) -> None:
         jobs=values.jobs,
         restart=values.restart,
         yes=values.yes,
+        format=values.format,
     )
 
 

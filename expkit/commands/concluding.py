@@ -4,7 +4,7 @@ from expkit import report
 from expkit.errors import RunError
 from expkit.runs.results import Result
 from expkit.runtime import console
-from expkit.studies import scores, summary
+from expkit.studies import hparams, scores, summary
 from expkit.studies.planner import Planner
 
 
@@ -22,6 +22,7 @@ def conclude(planner: Planner) -> Result:
         if tables := stage.ledger.join_folds():
             files[f"{stage.name}'s folds"] = str(tables[0].parent.parent)
     if nodes:
+        hparams.describe_all(planner.folder, [stage.ledger.folder for stage in planner.stages], results.values())
         files["report"] = str(report.refresh(planner.folder.path))
     doubts = dict.fromkeys(doubt for stage in planner.stages for doubt in stage.ledger.doubts)
     unverified = "".join(f"\n  Not verified: {doubt}" for doubt in doubts)

@@ -52,7 +52,7 @@ def _drawn(previews: Mapping[str, np.ndarray], captions: list[str]) -> bytes:
     from matplotlib.figure import Figure  # It takes a second to import.
 
     tiles = [
-        (images[row], "\n".join([caption[:_LONGEST_CAPTION], name][: 1 + (len(previews) > 1)]))
+        (images[row], caption[:_LONGEST_CAPTION] + (f"\n{name}" if len(previews) > 1 else ""))
         for row, caption in enumerate(captions[: max(1, _MOST // len(previews))])
         for name, images in previews.items()
         if row < len(images)

@@ -1,5 +1,6 @@
 """`--mode=eval`: evaluates one checkpoint, or watches the run and evaluates each."""
 
+from expkit.actions import attending
 from expkit.commands.request import Request
 from expkit.config.spec import Spec
 from expkit.evaluation import watcher
@@ -14,7 +15,7 @@ from expkit.runtime import console
 def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
     """Evaluates the checkpoint that was asked for, or else watches the run."""
     folder = checkpoints.find(run, request.checkpoint) if request.checkpoint else None
-    with Scorer(spec, run, edits=provenance.edits(run, spec.modules)) as scorer:
+    with Scorer(spec, run, edits=provenance.edits(run, spec.modules)) as scorer, attending(spec, run):
         console.log_to_file(run.logs / "eval.log")
         if folder:
             scorer.printed_step = checkpoints.step_of(folder)

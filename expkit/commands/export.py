@@ -1,4 +1,4 @@
-"""`--mode=export`: writes a SavedModel from a checkpoint."""
+"""`--mode=export`: writes a SavedModel from a checkpoint, and converts it if `--format` asks for that."""
 
 import contextlib
 import dataclasses
@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from expkit import experiment
+from expkit.commands import converting
 from expkit.commands.request import Request
 from expkit.config import gin_state, syntax
 from expkit.config.settings import Change
 from expkit.config.spec import Spec, load
 from expkit.errors import UsageError
 from expkit.export import trained
-from expkit.export.saved_model import Exporter
-from expkit.runs import checkpoints, configs, origin, provenance
+from expkit.export.formats import FORMATS
+from expkit.runs import checkpoints, configs, converted, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result
@@ -36,8 +37,8 @@ def export(request: Request, spec: Spec, run: RunDirectory) -> Result:
     )
     provenance.edits(run, spec.modules)
 
-    def exporter(checked: Spec) -> Exporter:
-        return Session.restored(checked, checkpoint, on_cpu=True, record=record).exporter
+    def restored(checked: Spec) -> Session:
+        return Session.restored(checked, checkpoint, on_cpu=True, record=record)
 
     overrides = training_overrides(spec, checkpoint, record)
     for_training = spec.settings.keys() - spec.keys_behind(*origin.MODEL_PARAMETERS)
@@ -46,17 +47,17 @@ def export(request: Request, spec: Spec, run: RunDirectory) -> Result:
     earlier = trained.earlier_config(checkpoint, record)
     if overrides:
         with _loaded(run, earlier or run.operative_config.read_text("utf-8")) as own:
-            without_overrides = exporter(own).digest()
-        if (chosen := exporter(spec)).digest() == without_overrides:
+            without_overrides = restored(own).exporter.digest()
+        if (chosen := restored(spec)).exporter.digest() == without_overrides:
             raise _only_for_training(overrides)
         log.warning("The model is built with other settings than trained it:%s", "".join(f"\n  {c}" for c in overrides))
-        folder = _write(chosen, checkpoint.step, request, spec, run)
+        folder = _write(chosen, checkpoint.step, request, run)
     elif earlier and needs_own_config(spec, checkpoint, record):
         log.info("The run has changed since step %d, so that step's own config and code are used.", checkpoint.step)
         with _loaded(run, earlier) as own:
-            folder = _write(exporter(own), checkpoint.step, request, own, run)
+            folder = _write(restored(own), checkpoint.step, request, run)
     else:
-        folder = _write(exporter(spec), checkpoint.step, request, spec, run)
+        folder = _write(restored(spec), checkpoint.step, request, run)
     return Outcome({"global_step": checkpoint.step}, export=folder)
 
 
@@ -100,18 +101,25 @@ def _loaded(run: RunDirectory, config: str) -> Iterator[Spec]:
         yield checked
 
 
-def _write(exporter: Exporter, step: int, request: Request, spec: Spec, run: RunDirectory) -> Path:
+def _write(session: Session, step: int, request: Request, run: RunDirectory) -> Path:
+    conversion = converting.convert(session, step, FORMATS[request.format]()) if request.format in FORMATS else None
+
+    def publish(folder: Path) -> Path:
+        session.exporter.write(folder, step)
+        if not conversion:
+            return folder
+        converted.publish(file := folder.with_name(converted.FILES[request.format]), *conversion)
+        return file
+
     elsewhere = request.output
     if not elsewhere:
         try:
             with run.lock("export"):
-                configs.keep_code(spec, run)
-                exporter.write(run.saved_model, step)
-            return run.saved_model
+                configs.keep_code(session.spec, run)
+                return publish(run.saved_model)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
                 raise
         log.warning("%s is read-only, so the export goes to a temporary folder. --output names another.", run)
         elsewhere = Path(tempfile.mkdtemp(prefix="expkit-export-"))
-    exporter.write(folder := elsewhere.absolute() / run.saved_model.name, step)
-    return folder
+    return publish(elsewhere.absolute() / run.saved_model.name)

@@ -8,6 +8,7 @@ from pathlib import Path
 from expkit.config import syntax
 from expkit.config.statements import Source
 from expkit.errors import UsageError, suggest
+from expkit.runs import converted
 from expkit.runs.directory import RunDirectory
 
 MODES = (
@@ -24,6 +25,8 @@ MODES = (
     "clean",
 )
 DEFAULT_EVAL_TIMEOUT = 600.0
+SAVED_MODEL = "saved_model"
+FORMATS = (SAVED_MODEL, *converted.FILES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Request:
     jobs: int = 1
     restart: bool = False
     yes: bool = False
+    format: str = SAVED_MODEL
 
     def __post_init__(self) -> None:
         if odd := [binding for binding in self.bindings if not isinstance(binding, str)]:
@@ -55,6 +59,11 @@ class Request:
         is_export_elsewhere = self.mode == "export" and not self.input
         if [bool(self.input), bool(self.output)] != [self.mode == "predict"] * 2 and not is_export_elsewhere:
             raise UsageError("--mode=predict needs --input and --output. Of the other modes, export takes --output.")
+        if self.format not in FORMATS:
+            hint = suggest(self.format, FORMATS)
+            raise UsageError(f"--format={self.format} is not one of {', '.join(FORMATS)}.{hint}")
+        if self.format != SAVED_MODEL and self.mode != "export":
+            raise UsageError("--format needs --mode=export.")
         if self.restart and (not self.trains or self.checkpoint):
             raise UsageError("--restart trains from the start, so it needs a training mode and no --checkpoint.")
         if self.yes and self.mode != "clean":
@@ -63,10 +72,6 @@ class Request:
             raise UsageError(f"With --mode={self.mode}, --gin_bindings needs --gin_file.")
         if self.jobs < 1:
             raise UsageError("--jobs must be at least 1.")
-        if self.mode == "report" and (self.gin_files or self.bindings):
-            raise UsageError(
-                "--mode=report reads no config. Give it only --run_dir: a run, a sweep or a folder of runs."
-            )
         if not self.eval_timeout >= 0:
             raise UsageError("--eval_timeout must be a number of seconds, at least 0.")
         if not (self.gin_files or self.run or self.mode in ("list", "report")):

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from expkit.commands import clean, listing, status, summary
-from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, Request
-from expkit.config import gin_state, modules, spec, syntax
+from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, SAVED_MODEL, Request
+from expkit.config import gin_state, modules, report_settings, spec, syntax
 from expkit.errors import RunError, UsageError
 from expkit.evaluation.polling import Poller
-from expkit.runs import naming
+from expkit.runs import configs, naming
 from expkit.runs.directory import EARLY, RunDirectory
 from expkit.runs.results import Result
 from expkit.runtime import console, process_state, signals, startup
@@ -35,6 +35,7 @@ def run(
     jobs: int = 1,
     restart: bool = False,
     yes: bool = False,
+    format: str = SAVED_MODEL,
 ) -> Result:
     """Does what the command line does with the flags of the same names. It can be called repeatedly.
 
@@ -63,6 +64,7 @@ def run(
         jobs=jobs,
         restart=restart,
         yes=yes,
+        format=format,
     )
     with guest():
         return _dispatch(request)
@@ -87,9 +89,7 @@ def _dispatch(request: Request) -> Result:
             console.show(listing.text())
         return {}
     if request.mode == "report":
-        from expkit import report
-
-        return report.write(request.run.path if request.run else naming.ROOT)
+        return _report(request)
 
     if request.run and not request.gin_files and request.mode in ("status", "clean"):
         return status.of_directory(request.run) if request.mode == "status" else clean.clean(request, request.run)
@@ -105,6 +105,20 @@ def _dispatch(request: Request) -> Result:
     if request.jobs > 1:
         raise UsageError("--jobs has no effect, since this config is not a sweep.")
     return _watch(request) if request.watches else _once(request)
+
+
+def _report(request: Request) -> Result:
+    from expkit import report
+
+    source = syntax.read(request.gin_files, request.bindings)
+    bindings = report_settings.among(source)
+    if idle := [binding for binding in source.bindings if binding.origin.file is None and binding not in bindings]:
+        raise UsageError(f"{idle[0].origin}: --mode=report reads no config but the `report.` settings.")
+    study = files.read(request.gin_files, []) if request.gin_files and not request.run else None
+    if request.gin_files and not (request.run or (study and study.name)):
+        raise UsageError("--mode=report reads no config but the `report.` settings, so name the runs with --run_dir.")
+    folder = request.run.path if request.run else naming.ROOT / ((study and study.name) or "")
+    return report.write(folder, bindings, replace=bool(request.gin_files))
 
 
 def sweeps() -> Any:
@@ -131,7 +145,10 @@ def _once(request: Request) -> Result:
         mode = {"export": modes.export, "predict": modes.predict}.get(request.mode, modes.evaluate)
         if request.trains:
             mode = modes.launch if checked.launchers else modes.train
-        return summary.show(mode(request, checked, directory), directory)
+        result = mode(request, checked, directory)
+        if result and request.trains and request.gin_files:
+            configs.keep_report_settings(checked.report, directory)
+        return summary.show(result, directory)
 
 
 def _watch(request: Request) -> Result:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import logging
 import tempfile
@@ -17,6 +18,7 @@ from expkit.config import spec, syntax
 from expkit.errors import UsageError
 from expkit.launch.job import Job
 from expkit.launch.slurm import Slurm
+from expkit.runs import configs
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import SweepMirror
 from expkit.runs.results import Result
@@ -110,6 +112,8 @@ def _train(request: Request, planner: Planner, opened: opening.Opened | None, tr
     if tried is None and (jobs := queue.jobs(planner.folder)):
         raise UsageError(f"Slurm still has jobs of {planner.folder}. Wait, or stop them with: scancel {' '.join(jobs)}")
     planner.begin()
+    if opened:
+        configs.keep_report_settings(opened.study.report, planner.folder)
     console.log_to_file(planner.folder.logs / ("study.log" if planner.record else "sweep.log"))
     nodes = planner.nodes
     for node in nodes:
@@ -127,6 +131,8 @@ def _train(request: Request, planner: Planner, opened: opening.Opened | None, tr
         return _FollowUp(later, opened.frozen(planner), frozenset([*(tried or ()), *(node.name for node in submitted)]))
 
     if not is_submitted:
+        if not all(node.is_done for node in nodes):
+            importlib.import_module("expkit.launch.preload")
         running.run(planner, request.jobs)
     elif submitting.submit(planner, request.jobs if request.jobs > 1 else None, follow_up if has_follow_up else None):
         return {}
@@ -199,7 +205,11 @@ def _visit(ledger: Ledger, trials: dict[str, Trial]) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
         with pool.Pool(request.jobs, len(jobs)) as slots:
             slots.run_all(
-                [dataclasses.replace(j, result_file=Path(scratch, j.run_dir.name)) for j in jobs], ledger.note_end
+                [
+                    dataclasses.replace(j, result_file=Path(scratch, j.run_dir.name), format=request.format)
+                    for j in jobs
+                ],
+                ledger.note_end,
             )
         ledger.results = {path.name: json.loads(path.read_bytes()) for path in Path(scratch).iterdir()}
     return ledger.conclude([job.run_dir.name for job in jobs])

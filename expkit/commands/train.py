@@ -2,6 +2,7 @@
 
 import logging
 
+from expkit.actions import attending
 from expkit.commands import allocation
 from expkit.commands.request import Request
 from expkit.config import settings
@@ -37,7 +38,8 @@ def train(request: Request, spec: Spec, run: RunDirectory) -> Result:
             return {}
         with run.training():
             trainer = Trainer(session, run, request.allow_changes, request.checkpoint, restart=request.restart)
-            return _lead(trainer, evaluates)
+            with attending(spec, run):
+                return _lead(trainer, evaluates)
 
 
 def _lead(trainer: Trainer, evaluates: bool) -> Result:
@@ -47,7 +49,8 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
         log.info("This run is complete at step %d, so there is nothing to train.", trainer.step)
         trainer.amend()
         provenance.edits(run, session.spec.modules)
-        _export_if_missing(run, session.spec, trainer.record)
+        if not run.is_in_study():
+            _export_if_missing(run, session.spec, trainer.record)
     else:
         trainer.train(trainer.prepare(evaluates))
     result: Result = _evaluate_last_step(trainer) if evaluates else {"global_step": trainer.step}

@@ -1,7 +1,10 @@
 """Expands the selectors in a config to their full names, and rejects unknown components and parameters."""
 
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
+from expkit.config import types
 from expkit.config.statements import Binding, Origin, Reference, map_leaves
 from expkit.errors import UsageError, suggest
 from expkit.registry import Component
@@ -22,6 +25,15 @@ def complete(binding: Binding, components: Mapping[str, Component]) -> Binding:
         if key.name not in component.parameters:
             raise UsageError(f"{binding.origin}: {_explain_parameter(component, key.name)}")
     return Binding(key, map_leaves(complete_leaf, binding.value), binding.origin)
+
+
+def converted(binding: Binding, value: Any, component: Component) -> Any:
+    """Returns `value` as the parameter of `component` that `binding` names takes it, or raises `UsageError`."""
+    name = complete(dataclasses.replace(binding, value=None), {component.selector: component}).key.name
+    try:
+        return types.convert_argument(value, component.parameters[name])[0]
+    except types.Mismatch as error:
+        raise UsageError(f"{binding.origin}: {component.selector}.{name} {error}") from None
 
 
 def _find(selector: str, origin: Origin, components: Mapping[str, Component]) -> Component:

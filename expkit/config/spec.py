@@ -1,6 +1,7 @@
 """A checked config: what it builds, and its stored forms."""
 
 import contextlib
+import dataclasses
 import enum
 import functools
 from collections.abc import Collection, Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from expkit import registry
-from expkit.config import effect, gin_state, library_names, modules, names, settings, types
+from expkit.config import effect, gin_state, library_names, modules, names, report_settings, settings, types
 from expkit.config.factory import Factory
 from expkit.config.graph import Graph
 from expkit.config.statements import Binding, Key, Macro, Reference, Source, leaves, map_leaves, render
@@ -35,6 +36,7 @@ class Spec:
         stored_code: The copy of the code that a stored config names.
         root: Builds the root component.
         settings: Every value, defaults included.
+        report: The gin text of the `report.` bindings, which are in neither `settings` nor `text`.
         idle: The source's bindings that supply no value.
         launchers: The factories that say how to start the run. Their bindings are in neither `settings` nor `text`.
     """
@@ -47,6 +49,12 @@ class Spec:
         strictness: Strictness = Strictness.EFFECTS,
     ) -> None:
         self._components = {**gin_state.plain_configurables(), **registry.components(), root.selector: root}
+        for_report = (
+            [] if has_own_report(self._components) else list(filter(report_settings.is_setting, source.bindings))
+        )
+        report_settings.read(for_report)
+        source = dataclasses.replace(source, bindings=[b for b in source.bindings if b not in for_report])
+        self._for_report, self.report = for_report, report_settings.text(for_report)
         self._components |= library_names.components(source.bindings, self._components)
         self._completed = {binding: names.complete(binding, self._components) for binding in source.bindings}
         bindings = list(self._completed.values())
@@ -75,7 +83,7 @@ class Spec:
 
     def key(self, binding: Binding) -> Key:
         """Returns the binding's key with its full selector."""
-        return names.complete(binding, self._components).key
+        return binding.key if binding in self._for_report else names.complete(binding, self._components).key
 
     def keys_behind(self, *names: str) -> set[str]:
         """Returns the keys of these parameters of the root, of all that they lead to, and of plain configurables."""
@@ -204,6 +212,12 @@ def load(source: Source, root: registry.Component) -> Iterator[Spec]:
             except UsageError as error:
                 error.args = (spec.locate(str(error)),)
                 raise
+
+
+def has_own_report(components: Collection[str] | None = None) -> bool:
+    """Whether `report.` names one of the user's configurables, among those that are imported now."""
+    known = components or [*gin_state.plain_configurables(), *registry.components()]
+    return any(name.rpartition(".")[2] == "report" for name in known)
 
 
 def as_written(default: Any) -> Any:

@@ -1,5 +1,6 @@
 """Writes the model as a SavedModel that TensorFlow alone can load."""
 
+import functools
 import hashlib
 import logging
 import re
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from expkit.data import DataInfo
 from expkit.errors import RunError
-from expkit.runs import atomic
+from expkit.runs import atomic, converted
 from expkit.runtime import internals
 from expkit.runtime.tracing import graph, user_code
 from expkit.task import Task
@@ -61,14 +63,17 @@ class Exporter:
             self._module.lookup_tables = tables
         self._module.class_names = tf.Variable(list(data.class_names), dtype=tf.string, trainable=False)
         task.extend_export(self._module, model)
-        self._module.serve = graph(serve)
-        self._signature = self._module.serve.get_concrete_function(**inputs)
+        self._signature = signature = graph(serve).get_concrete_function(**inputs)
+        # Saving traces a module's functions again, so this one only calls what has been traced.
+        self._module.serve = graph(lambda **tensors: signature(**tensors))
+        self._module.serve.get_concrete_function(**inputs)
 
     def write(self, folder: Path, step: int) -> None:
         """Atomically replaces `folder`, and model.keras beside it. The caller must be their only writer."""
         for copy, variable in zip(self._model.variables, self._trained.variables, strict=True):
             copy.assign(variable.numpy())
         atomic.recover(folder.parent, folder.name)
+        converted.remove_outdated(folder.parent, functools.cache(self.digest))
         with atomic.staged(folder) as draft:
             try:
                 tf.saved_model.save(self._module, str(draft), signatures={"serving_default": self._signature})
@@ -80,6 +85,11 @@ class Exporter:
                 atomic.write_json(draft / "origin.json", stamp.origin)
             atomic.write_json(draft / "export.json", {"step": step, "class_names": self._data.class_names})
         self._write_keras(folder.with_name("model.keras"))
+
+    def serve(self, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+        """Computes what the export that was last written does."""
+        outputs = self._signature(**{name: tf.constant(values) for name, values in inputs.items()})
+        return {name: values.numpy() for name, values in outputs.items()}
 
     def digest(self) -> str:
         """Returns a hash of the serving graph and the weights, which is equal for exports that compute the same."""

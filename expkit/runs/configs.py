@@ -1,6 +1,6 @@
 """Stores a config together with a copy of the user's code, so that it means the same after that code is edited."""
 
-from expkit.config.spec import Spec
+from expkit.config.spec import Spec, has_own_report
 from expkit.config.syntax import CODE_COPY
 from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
@@ -17,3 +17,12 @@ def keep_code(spec: Spec, run: RunDirectory) -> None:
     if spec.code.files and not folder.exists():
         with atomic.staged(folder) as draft:
             spec.code.write(draft)
+
+
+def keep_report_settings(text: str, folder: RunDirectory) -> None:
+    """Stores the `report.` bindings of a launch for `--mode=report`. It leaves the file alone if they are the same."""
+    if has_own_report():
+        return
+    path = folder.report_settings
+    if (path.read_text("utf-8") if path.exists() else "") != text:
+        atomic.write_text(path, text)

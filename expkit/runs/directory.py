@@ -49,6 +49,7 @@ class RunDirectory:
         self.set_aside = self.path / "set_aside"
         self.internal = self.path / ".expkit"
         self.incoming = self.internal / "incoming"  # A download from the mirror, until it has been checked.
+        self.report_settings = self.internal / "report.gin"  # Those of the last launch.
         self.watchers = self.internal / "watchers"
 
     def __str__(self) -> str:
@@ -90,6 +91,13 @@ class RunDirectory:
     def lock(self, name: str) -> filelock.BaseFileLock:
         """Returns a lock between processes, which the operating system frees when its holder dies."""
         return locks.lock(self._lock_file(name))
+
+    def is_in_study(self) -> bool:
+        return RunDirectory(self.path.parent).sweep.exists() and RunDirectory(self.path.parent.parent).study.exists()
+
+    def tracker_fault(self, destination: str) -> Path:
+        """Returns the file that says why the last upload failed, if it did."""
+        return self.internal / f"{destination}.fault"
 
     def _lock_file(self, name: str) -> Path:
         return self.internal / f"{name}.lock"

@@ -1,5 +1,6 @@
 """Writes TensorBoard's event files."""
 
+import hashlib
 import io
 import socket
 import textwrap
@@ -15,6 +16,8 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.histogram.summary_v2 import histogram_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+from expkit.runs import atomic
 
 _MOST_IMAGES = 8
 
@@ -73,3 +76,14 @@ class Events:
     def _write(self, step: int, **content: Any) -> None:
         self._writer.write(event_pb2.Event(wall_time=time.time(), step=step, **content).SerializeToString())
         self._writer.flush()
+
+
+def write_alone(folder: Path, summary: summary_pb2.Summary) -> None:
+    """Makes `summary` the folder's only event. The file is named by its content, and left alone if it is there."""
+    RecordWriter(content := io.BytesIO()).write(event_pb2.Event(summary=summary).SerializeToString(deterministic=True))
+    path = folder / f"events.out.tfevents.{hashlib.sha256(content.getvalue()).hexdigest()[:16]}"
+    for earlier in set(folder.glob("events.out.tfevents.*")) - {path}:
+        earlier.unlink()
+    if not path.exists():
+        with atomic.staged(path) as draft:
+            draft.write_bytes(content.getvalue())

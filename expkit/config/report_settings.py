@@ -1,0 +1,57 @@
+"""The `report.` bindings. They belong to no run, so changing them retrains and reevaluates nothing."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from expkit import registry
+from expkit.config import names
+from expkit.config.statements import Binding, Macro, Reference, Source, leaves, map_leaves, render
+from expkit.errors import UsageError, suggest
+from expkit.parameters import Range
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportSettings:
+    """docs/report.md describes each."""
+
+    rows: tuple[str, ...] | None = None
+    columns: tuple[str, ...] = ()
+    metrics: tuple[str, ...] | None = None
+    only: Mapping[str, Any] | None = None
+    names: Mapping[Any, str] | None = None
+    percent: bool | tuple[str, ...] | None = None
+    decimals: Annotated[int, Range(at_least=0, at_most=12)] | None = None
+    compare: tuple[tuple[Mapping[str, Any], Mapping[str, Any]], ...] = ()
+
+
+# Not registered, since a user's own configurable may be called `report`.
+_COMPONENT = registry.Component("report", ReportSettings)
+
+
+def is_setting(binding: Binding) -> bool:
+    return binding.key.selector == _COMPONENT.selector and not binding.key.scope
+
+
+def among(source: Source) -> list[Binding]:
+    """Returns those that can be told from a user's own `report` before the config's modules are imported."""
+    known = _COMPONENT.parameters
+    ours = (binding for binding in source.bindings if is_setting(binding))
+    return [b for b in ours if not source.imports or b.key.name in known or suggest(b.key.name, known)]
+
+
+def read(bindings: Iterable[Binding]) -> ReportSettings:
+    """Raises `UsageError` with the file and line of a wrong one."""
+    values = {}
+    for binding in bindings:
+        name = binding.key.name
+        if any(isinstance(leaf, Macro) for leaf in leaves(binding.value)):
+            raise UsageError(f"{binding.origin}: report.{name} cannot use macros. Write the value itself.")
+        # A reference only names the value of a setting here.
+        value = map_leaves(lambda leaf: repr(leaf) if isinstance(leaf, Reference) else leaf, binding.value)
+        values[name] = names.converted(binding, value, _COMPONENT)
+    return ReportSettings(**values)
+
+
+def text(bindings: Iterable[Binding]) -> str:
+    return "".join(f"{binding.key} = {render(binding.value)}\n" for binding in bindings)
