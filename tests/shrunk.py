@@ -15,7 +15,7 @@ from expkit.experiments.restoration.example import write_example as write_tiles
 from tests.data import pictures
 from tests.data.cifar10_c_fixture import write_cifar10, write_cifar10_c
 from tests.data.tfds_fixture import write_tfds
-from tests.vision import timm_reference
+from tests.vision import timm_reference, vit_reference
 
 BRIEF = [
     "Experiment.train_steps=2",
@@ -55,6 +55,10 @@ def photos(folder):
 
 def photos_and_timm_weights(folder):
     return [*photos(folder), f"PRETRAINED={timm_reference.write(folder / 'resnet.safetensors')!r}"]
+
+
+def photos_and_dinov2(folder):
+    return [*photos(folder), f"PRETRAINED={vit_reference.write(folder / 'dinov2')!r}"]
 
 
 def simclr_run(folder):
@@ -132,6 +136,7 @@ SHRUNK = {
         [*MT3, ONE_CORRUPTION, "train/dataset.tfds.split='train'", "eval/dataset.tfds.split='test'"],
         tfds("fashion_mnist", "test", (28, 28, 1)),
     ),
+    "probe.gin": Shrunk([], photos_and_dinov2),
     "restoration.gin": Shrunk([], tiles),
     "segment.gin": Shrunk(["model.planned_unet.width=2"], niftis("")),
     "simclr.gin": Shrunk(CONVNET),
@@ -151,7 +156,9 @@ def bindings_for(files):
         return [f"*:{binding}" for binding in (*BRIEF, *CONVNET)]
     read = {binding.origin.file for binding in bindings}
     rows = [row for name, row in SHRUNK.items() if syntax.SHIPPED / name in read]
-    return rows[-1].bindings(Path.cwd() / "shrunk-data") if rows else []
+    found = rows[-1].bindings(Path.cwd() / "shrunk-data") if rows else []
+    has_own_encoder = any(b.key.name == "encoder" and syntax.SHIPPED not in b.origin.file.parents for b in bindings)
+    return [binding for binding in found if not (has_own_encoder and binding in CONVNET)]
 
 
 def apply_to_run():

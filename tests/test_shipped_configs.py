@@ -7,8 +7,9 @@ import pytest
 from expkit.config.syntax import SHIPPED
 from tests.config.configs import SHIPPED_EXPERIMENTS, placeholders
 from tests.config.configs import load as load_config
+from tests.data.tfds_fixture import write_config
 from tests.runs_on_disk import assert_same_run, load
-from tests.shrunk import SHRUNK, bindings_for
+from tests.shrunk import CONVNET, SHRUNK, adapting, bindings_for
 
 # For these, the stored config alone must also repeat the run.
 ONE_PER_METHOD = {"simclr.gin", "classify.gin", "mt3.gin", "medical.gin", "restoration.gin"}
@@ -49,6 +50,14 @@ def test_a_shipped_sweep_runs(cli, workdir, name):
     assert cli(f"--gin_file=sweeps/{name}", "--jobs=2", *flags).stdout.count("completed") == 2
 
 
+def imagenet_and_subset(folder):
+    bindings = SHRUNK["simclr_imagenet.gin"].data(folder)
+    whole = next(folder.glob("imagenet2012/*"))
+    write_config(whole, folder, "imagenet2012_subset", "1pct", "5.0.0")
+    return bindings
+
+
+TINY_ENCODER = ["task.simclr.encoder=@model.convnet", *CONVNET]
 STUDIES = {
     "simclr_paper.gin": (
         lambda folder: [
@@ -58,6 +67,24 @@ STUDIES = {
             "scratch:sweep.grid=None",
         ],
         ["finetune", "linear", "pretrain", "scratch"],
+    ),
+    "mt3_gain.gin": (
+        lambda folder: [
+            "*:sweep.seeds=1",
+            "choose:sweep.grid=None",
+            "meta:Experiment.train_steps=0",
+            "baseline:task.classification.encoder=@model.mlp",
+            *(f"*:{b}" for b in (*SHRUNK["mt3_fashion_mnist.gin"].bindings(folder)[4:], *adapting("joint"))),
+        ],
+        ["baseline", "choose", "joint", "meta"],
+    ),
+    "simclr_cifar10_protocol.gin": (
+        lambda folder: [f"*:{b}" for b in (*TINY_ENCODER, *SHRUNK["simclr_cifar10.gin"].data(folder))],
+        ["cifar10_linear", "simclr_cifar10"],
+    ),
+    "simclr_imagenet_protocol.gin": (
+        lambda folder: [f"*:{b}" for b in (*TINY_ENCODER, "task.simclr.image_size=40", *imagenet_and_subset(folder))],
+        ["imagenet_linear", "imagenet_one_percent", "simclr_imagenet"],
     ),
     "fashion_mnist_one_percent.gin": (
         lambda folder: [
@@ -73,6 +100,7 @@ STUDIES = {
 @pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("studies/*.gin")))
 def test_a_shipped_study_runs(cli, workdir, name):
     fewer, stages = STUDIES[name]
-    bindings = [*bindings_for([f"studies/{name}"]), *fewer(workdir)]
+    shrunk = [binding for binding in bindings_for([f"studies/{name}"]) if "mt3" not in name or "convnet" not in binding]
+    bindings = dict.fromkeys([*shrunk, *fewer(workdir)])
     cli(f"--gin_file=studies/{name}", "--jobs=2", *(f"--gin_bindings={binding}" for binding in bindings))
     assert sorted(path.parts[-3] for path in workdir.glob("runs/*/*/*/result.json")) == stages
