@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from expkit.export.trained import Trained, load, rebuild
     from expkit.optimizers.budget import Budget
     from expkit.randomness import Random
+    from expkit.report.frames import results
     from expkit.session.build_facts import remembered
     from expkit.task import Step, Task, Update
 
@@ -45,6 +46,7 @@ __all__ = [
     "rebuild",
     "register",
     "remembered",
+    "results",
     "run",
 ]
 
@@ -65,6 +67,7 @@ _HOMES = {
     "load": "export.trained",
     "rebuild": "export.trained",
     "remembered": "session.build_facts",
+    "results": "report.frames",
     "run": "commands.runner",
 }
 

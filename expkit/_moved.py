@@ -96,6 +96,7 @@ MOVED = {
     "expkit.runs.history:set_aside_after": "expkit.runs.set_aside:after_step",
     "expkit.runs.patience:Patience": "expkit.evaluation.polling:Poller",
     "expkit.training.rehearsal:rehearse": "expkit.session.checks:check_before_training",
+    "expkit.vision.pretrained.timm:TimmResnet": "expkit.vision.pretrained.hugging_face:TimmResnet",
 }
 
 

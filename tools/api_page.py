@@ -15,7 +15,7 @@ These are the names that your own code can rely on. [Your own task](own-task.md)
 Names that were importable in version 0.1.2 also keep working, under their old paths too."""
 
 SECTIONS = {
-    "Running": "run load Trained rebuild ExpkitError UsageError RunError Preempted",
+    "Running": "run results load Trained rebuild ExpkitError UsageError RunError Preempted",
     "Tasks": "register Task Step Update Prediction remembered Budget",
     "Random numbers": "Random",
     "Metrics": "Metric Mean evaluation.scores.Score evaluation.scores.Scored losses.Loss losses.Terms "

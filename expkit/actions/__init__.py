@@ -1,9 +1,10 @@
 """Side effects between blocks of steps. Importing this package registers them as `action.<name>`."""
 
 from expkit.actions.action import Action, Control, call
-from expkit.actions.building import build
+from expkit.actions.building import attending, build
 from expkit.actions.keeping import ExportEach, KeepBest
 from expkit.actions.steering import EarlyStopping, ReduceOnPlateau
+from expkit.actions.trackers import Mlflow, Wandb
 from expkit.actions.watching import Direction
 from expkit.session.checks import check_metrics
 
@@ -14,7 +15,10 @@ __all__ = [
     "EarlyStopping",
     "ExportEach",
     "KeepBest",
+    "Mlflow",
     "ReduceOnPlateau",
+    "Wandb",
+    "attending",
     "build",
     "call",
     "check_metrics",

@@ -1,6 +1,7 @@
 """The interface of an action: a side effect between blocks of steps."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -67,6 +68,13 @@ class Action(abc.ABC):
     @abc.abstractmethod
     def __call__(self, results: Mapping[str, float], control: Control) -> None:
         """`results` has `train/<log>`, `learning_rate` and, after an evaluation, `<set>/<metric>`."""
+
+    def during(self, run: RunDirectory) -> contextlib.AbstractContextManager[object]:
+        """Returns a context that spans a whole command which trains or evaluates, even one with nothing left to do.
+
+        It is entered on the chief alone, on an instance of its own, and not by `--mode=check`.
+        """
+        return contextlib.nullcontext()
 
 
 def call(actions: Mapping[str, Action], results: Mapping[str, float], control: Control) -> None:

@@ -1,8 +1,14 @@
 """Builds the actions that a config lists."""
 
+import contextlib
+from collections.abc import Iterator
+
 from expkit.actions.action import Action
 from expkit.actions.keeping import KeepBest
+from expkit.config.factory import Factory
+from expkit.config.spec import Spec
 from expkit.errors import UsageError
+from expkit.runs.directory import RunDirectory
 from expkit.session.building import expect
 from expkit.session.session import Session
 
@@ -15,3 +21,16 @@ def build(session: Session) -> dict[str, Action]:
     if sum(isinstance(action, KeepBest) for action in actions.values()) > 1:
         raise UsageError("Experiment.actions can have one @action.keep_best, since a run has one best checkpoint.")
     return actions
+
+
+@contextlib.contextmanager
+def attending(spec: Spec, run: RunDirectory) -> Iterator[None]:
+    """Enters `during` of each action that has one."""
+    with contextlib.ExitStack() as stack:
+        for factory in spec.root.arguments["actions"].value:
+            if (
+                isinstance(factory, Factory)
+                and getattr(factory.component.target, "during", Action.during) is not Action.during
+            ):
+                stack.enter_context(expect(factory, Action).during(run))
+        yield

@@ -1,59 +1,115 @@
-"""Compares runs: in the terminal, in report.csv and in report.html. Nothing here loads TensorFlow."""
+"""Compares runs: in the terminal, in a page, and in tables and figures for a paper. Nothing here loads TensorFlow."""
 
 import errno
 import logging
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from expkit.config import report_settings, syntax
+from expkit.config.report_settings import ReportSettings
+from expkit.config.statements import Binding
 from expkit.errors import UsageError
-from expkit.report import finding, page, sheet, terminal
+from expkit.report import finding, page, sheet, tables, terminal
 from expkit.report.comparison import Comparison
+from expkit.report.paper import contrasts, typeset
+from expkit.report.paper.table import Table
 from expkit.runs import atomic
+from expkit.runs.directory import RunDirectory
 from expkit.runtime import console
 
 log = logging.getLogger(__name__)
 
 
-def write(folder: Path) -> dict[str, float]:
-    """Prints a comparison of the runs in `folder`, and writes report.csv and report.html there.
+class _Written(NamedTuple):
+    comparison: Comparison
+    contrasts: tables.Table
+    folder: Path
+    files: list[str]
 
-    Returns the final metrics as `<run>/<metric>`. Values that are not final are left out.
+
+def write(folder: Path, bindings: Sequence[Binding] = (), replace: bool = False) -> dict[str, float]:
+    """Prints a comparison of the runs in `folder`, and writes the report's files there.
+
+    Args:
+        bindings: `report.` settings, which apply after those that the folder was launched with.
+        replace: Use `bindings` alone.
+
+    Returns:
+        The final metrics as `<run>/<metric>`. Values that are not final are left out.
     """
-    comparison, page_file = _written(folder)
-    terminal.show(comparison)
-    console.show(terminal.printable(f"Wrote {page_file.with_suffix('.csv')} and {page_file}"))
+    comparison, differences, where, files = _written(folder, _settings(folder, bindings, replace))
+    terminal.show(comparison, differences)
+    console.show(terminal.printable(f"Wrote {where / 'report.csv'} and {where / 'report.html'}"))
+    terminal.say(f"For a paper, beside them: {', '.join(files[2:])}")
     runs = comparison.runs
     return {f"{run.name}/{name}": run.last[name].value for run in runs for name in run.last if run.is_final(name)}
 
 
 def refresh(study: Path) -> Path:
-    """Writes a study's report without printing it, unless no stage or run has changed since. Returns the page."""
-    page_file, watched = study / "report.html", ("study.json", "*/sweep.json", "*/*/", "*/*/evals/*/")
+    """Writes a study's report without printing it, unless nothing has changed since. Returns the page."""
+    page_file = study / "report.html"
+    watched = ("study.json", ".expkit/report.gin", "*/sweep.json", "*/*/", "*/*/evals/*/")
     newest = max(path.stat().st_mtime_ns for pattern in watched for path in study.glob(pattern))
-    return page_file if page_file.exists() and page_file.stat().st_mtime_ns > newest else _written(study)[1]
+    if page_file.exists() and page_file.stat().st_mtime_ns > newest:
+        return page_file
+    try:
+        return _written(study, _settings(study)).folder / page_file.name
+    except UsageError as error:  # Perhaps the runs that the settings name have failed. That is the error to end on.
+        log.warning("%s\nThe report is written with the default settings.", error)
+        return _written(study, ReportSettings()).folder / page_file.name
 
 
-def _written(folder: Path) -> tuple[Comparison, Path]:
+def read(folder: Path) -> Comparison:
     folder = folder.absolute()
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}. Give --run_dir a run, a sweep or a folder of runs.")
     runs, problems = finding.find(folder)
     if not runs:
         raise UsageError(" ".join([f"There are no runs in {folder}.", *problems]))
-    comparison = Comparison(runs, problems)
+    return Comparison(runs, problems)
 
-    files = {"report.csv": sheet.text(comparison), "report.html": page.text(comparison, folder.name)}
+
+def _settings(folder: Path, bindings: Sequence[Binding] = (), replace: bool = False) -> ReportSettings:
+    file = RunDirectory(folder).report_settings
+    stored = syntax.read([file]).bindings if not replace and file.is_file() and file.stat().st_size else []
+    return report_settings.read([*stored, *bindings])
+
+
+def _written(folder: Path, settings: ReportSettings) -> _Written:
+    from expkit.report.paper import figures  # Late, since matplotlib takes half a second to import.
+
+    comparison, folder = read(folder), RunDirectory(folder).path
+    table = Table(comparison, settings)
+    differences = contrasts.rows(table, settings, comparison.groups)
+    paper = typeset.sheet(table)
+    texts = {
+        "report.csv": sheet.text(comparison),
+        "report.html": page.text(comparison, folder.name, paper, differences, folder),
+        "table.md": typeset.markdown(paper, differences),
+        "table.tex": typeset.latex(paper),
+        "report_groups.csv": sheet.groups_text(comparison),
+    }
+    files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()} | figures.draw(table)
     try:
-        _save(folder, files)
+        _save(folder, files, figures.NAMES)
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
         log.warning("%s is read-only, so the report goes to a temporary folder.", folder)
         folder = Path(tempfile.mkdtemp(prefix="expkit-report-"))
-        _save(folder, files)
-    return comparison, folder / "report.html"
+        _save(folder, files, ())
+    return _Written(comparison, differences, folder, list(files))
 
 
-def _save(folder: Path, files: dict[str, str]) -> None:
-    for name, text in files.items():
-        atomic.write_text(folder / name, text)
+def _save(folder: Path, files: dict[str, bytes], optional: Sequence[str]) -> None:
+    for name in ("table.md", "table.tex"):
+        if (folder / name).exists() and typeset.MARK.encode() not in (folder / name).read_bytes():
+            log.warning("%s is not expkit's, so it is left as it is. Move it to get the report's.", folder / name)
+            del files[name]
+    for name in set(optional) - files.keys():
+        (folder / name).unlink(missing_ok=True)
+    for name in sorted(files, key=lambda name: name == "report.html"):  # The page's time stands for all of them.
+        with atomic.staged(folder / name) as draft:
+            draft.write_bytes(files[name])

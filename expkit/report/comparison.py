@@ -7,6 +7,7 @@ from expkit.report import differences, directions, ranking, seeds
 from expkit.report.run import Run
 from expkit.runs import origin
 from expkit.runs.sweep import FOLD
+from expkit.runtime import console
 
 
 class Comparison:
@@ -14,6 +15,7 @@ class Comparison:
 
     Attributes:
         settings: The keys and swept macros that differ.
+        leading: Those to show first. In a study they are the swept ones, since the others follow from the stage.
         metrics: The headline metrics: goals, then other scores, then the training logs.
         scores: Those of them that are goals or come from an evaluation; if there are none, the training logs.
         problems: Messages that concern no single run.
@@ -23,6 +25,8 @@ class Comparison:
         self.runs = runs
         self.differing = differences.differing(runs)
         self.settings = differences.columns(runs, self.differing)
+        swept = {key for run in runs for key in run.swept}
+        self.leading = [key for key in self.settings if key in swept or not all(run.stage for run in runs)]
         self.groups = seeds.groups(runs, self.differing)
 
         found = dict.fromkeys(metric for run in runs for metric in run.curves)
@@ -31,6 +35,10 @@ class Comparison:
         goals, disputed = directions.goals(runs, found)
         self.goals = {metric: goal for metric, goal in goals.items() if metric in found}
         scores = list(dict.fromkeys([*self.goals, *filter(directions.is_score, found)]))
+        # The sets of a suite come after its mean, and the first score on every set before any other score.
+        newest = {metric: point.value for run in runs for metric, point in run.last.items()}
+        headline, main = console.headline(newest), next(iter(scores), "").partition("/")[2]
+        scores[1:] = sorted(scores[1:], key=lambda name: (name not in headline, name.partition("/")[2] != main))
         logs = [metric for metric in found if metric.startswith("train/")]
         self.metrics = list(dict.fromkeys([*scores, *logs, *found]))
         self.scores = scores or logs

@@ -28,6 +28,13 @@ def columns(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
         for key in dict.fromkeys(key for run in runs for key in run.swept)
         if key in keys or len({run.value(key) for run in runs}) > 1
     ]
+    # A parent's setting needs no column of its own where every descendant shows it in the parent's.
+    swept = [
+        key
+        for key in swept
+        if (base := key.rpartition(":")[2]) not in swept
+        or not all(base in run.inherited for run in runs if key in run.swept)
+    ]
     started = [run for run in runs if run.settings]
     macros = [[parsed(run.value(key)) for run in started] for key in swept if key not in keys]
     others = [key for key in keys if key not in swept and [parsed(run.value(key)) for run in started] not in macros]

@@ -1,5 +1,6 @@
 """Finds the runs and the trials of sweeps below a folder."""
 
+import collections
 import os
 import re
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from expkit.report import reading
 from expkit.report.run import Goal, Run
 from expkit.runs.directory import RunDirectory
-from expkit.runs.sweep import StudyRecord, SweepRecord
+from expkit.runs.sweep import SEED, StudyRecord, SweepRecord, is_repeat
+from expkit.runs.swept import Resolver
 from expkit.runtime import signals
 
 
@@ -31,18 +33,20 @@ def find(root: Path) -> tuple[list[Run], list[str]]:
         try:
             record = SweepRecord.read(folder)
             goals = [Goal(record.metric, record.direction or "", "the sweep")] if record.metric else []
-            trials = [
-                (folder.path / entry.name, entry, {key: str(text) for key, text in entry.settings.items()})
-                for entry in record.trials.values()
-            ]
+            resolver = Resolver(folder)
+            trials = [(folder.path / entry.name, entry, resolver.values(entry)) for entry in record.trials.values()]
         except reading.DAMAGE as error:
             why = reading.explain(folder.sweep, error)
             problems.append(f"{name_of(folder.path)}: {why} Its trials are listed as single runs.")
             return
+        stage, own = folder.path.name if RunDirectory(folder.path.parent).study.exists() else None, []
         for path, entry, swept in trials:
             if is_new(path) and not entry.is_superseded:
-                run = Run(name_of(path), sweep=name_of(folder.path), swept=swept, goals=list(goals))
-                runs.append(reading.fill(run, RunDirectory(path), entry))
+                run = Run(name_of(path), sweep=name_of(folder.path), swept=swept, goals=list(goals), stage=stage)
+                own.append(reading.fill(run, RunDirectory(path), entry))
+        _recognise_seed_macro(own)
+        _inherit(own)
+        runs.extend(own)
 
     def visit(path: Path) -> None:
         folder = RunDirectory(path)
@@ -75,6 +79,29 @@ def find(root: Path) -> tuple[list[Run], list[str]]:
     is_new(root)
     visit(root)
     return runs, problems
+
+
+def _recognise_seed_macro(trials: list[Run]) -> None:
+    """A swept macro that sets the seed, and perhaps a subset's seed too, repeats a setting as `sweep.seeds` does."""
+    started = [run for run in trials if SEED in run.settings]
+    if len({run.value(SEED) for run in started}) < 2 or any(SEED in run.swept for run in trials):
+        return
+    keys = {key for run in started for key in (*run.swept, *run.settings) if key.lower().endswith("seed")} - {SEED}
+    echoes = {key for key in keys if ":" not in key and all(run.value(key) == run.value(SEED) for run in started)}
+    for run in trials if any(echoes & run.swept.keys() for run in trials) else ():
+        run.swept = {SEED if key in echoes else key: text for key, text in run.swept.items()}
+        run.settings = {key: setting for key, setting in run.settings.items() if key not in echoes}
+
+
+def _inherit(trials: list[Run]) -> None:
+    """A macro is not inherited, since a stage may have its own of the same name."""
+    own = {key for run in trials for key in (*run.settings, *run.swept)}
+    for run in trials:
+        bases = [(key.rpartition(":")[2], text) for key, text in run.swept.items() if ":" in key and not is_repeat(key)]
+        counts = collections.Counter(key for key, _ in bases)
+        run.inherited = {key: text for key, text in bases if "." in key and key not in own and counts[key] == 1}
+        if run.stage:  # So that a parent shows its values in the column that its descendants have for them.
+            run.inherited |= {f"{run.stage}:{key}": text for key, text in run.swept.items() if ":" not in key}
 
 
 def _natural(name: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from expkit.report import differences, directions
 from expkit.report.run import Goal, Run
-from expkit.report.seeds import Group, Spread
+from expkit.report.seeds import Group, Spread, by_merit
 
 
 class Ranking(NamedTuple):
@@ -16,6 +16,8 @@ class Ranking(NamedTuple):
     Attributes:
         run: Has the best final value. None if there is none, and then `remarks` say why.
         group: Has the best mean, with that mean, if any group has several seeds.
+        order: The groups that could be best, the best first.
+        groups: All groups.
     """
 
     sweep: str | None
@@ -23,6 +25,8 @@ class Ranking(NamedTuple):
     run: Run | None
     group: tuple[Group, Spread] | None
     remarks: list[str]
+    order: Sequence[Group] = ()
+    groups: Sequence[Group] = ()
 
 
 def rankings(groups: Sequence[Group]) -> list[Ranking]:
@@ -56,10 +60,13 @@ def _rank(sweep: str | None, groups: list[Group]) -> Ranking:
         remarks.append(f"It is tied with {ties} more.")
     if len(ranked) < len(runs):
         remarks.append(f"Only {len(ranked)} of {len(runs)} runs have a finite final value and are ranked.")
-    means = [(group, mean) for group in groups if (mean := group.spread(metric)) and not math.isnan(mean.mean)]
+    own = next(group for group in groups if any(run is best for run in group.runs))
+    if failed := own.failures(metric):
+        remarks.append(f"{failed} of the {own.seeds} seeds of its setting failed.")
+    order = by_merit(groups, goal)
     has_choice = len(groups) > 1 and any(group.seeds > 1 for group in groups)
-    best_mean = max(means, key=lambda pair: sign * pair[1].mean, default=None) if has_choice else None
-    return Ranking(sweep, goal, best, best_mean, remarks)
+    best_mean = (order[0], spread) if has_choice and order and (spread := order[0].spread(metric)) else None
+    return Ranking(sweep, goal, best, best_mean, remarks, order, groups)
 
 
 def _scored_differently(runs: Sequence[Run]) -> str | None:

@@ -22,6 +22,7 @@ from expkit.runs.sweep import FOLD, Entry
 DAMAGE = (ExpkitError, OSError, ValueError, TypeError, LookupError, AttributeError, SyntaxError, OverflowError)
 
 _NUMBERS = {int, float, type(None)}
+_LOG_TAIL = 8000
 _KEEP_BEST = "action.keep_best.metric"
 
 Rows = dict[int, dict[str, float | None]]
@@ -30,6 +31,7 @@ Rows = dict[int, dict[str, float | None]]
 def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
     """Completes `run` from its directory and its sweep's entry. What is damaged shows in its status and notes."""
     faults: list[str] = []
+    run.path = folder.path
 
     @contextlib.contextmanager
     def reading(path: Path) -> Iterator[None]:
@@ -79,15 +81,39 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         run.status, run.notes = "pruned", []
     elif entry and entry.outcome == "failed" and not has_recovered:
         run.status, run.notes = "failed", run.notes or [f"It exited with {entry.code or 'an error'}."]
+    if run.status == "failed":
+        with reading(folder.logs):
+            _take_log(run, folder, record)
     if faults:
         run.status = "damaged"
         run.notes += faults
     return run
 
 
+def _take_log(run: Run, folder: RunDirectory, record: Record | None) -> None:
+    """A trial that failed before or after training has its error only in what it printed."""
+    in_training = bool(record and record.status == "failed")
+    file = folder.logs / ("train.log" if in_training else "console.log")
+    run.log = file.relative_to(folder.path).as_posix() if file.exists() else ""
+    if in_training:
+        run.error = str((record and record.message) or "")
+    elif run.log:
+        with file.open("rb") as log:
+            log.seek(max(0, file.stat().st_size - _LOG_TAIL))
+            run.error = log.read().decode(errors="replace").strip()
+
+
+def _gist(message: str) -> str:
+    """The first line says what kind of error it is. In TensorFlow's errors, the cause is near the end."""
+    first, *rest = [line.strip() for line in message.strip().splitlines() if line.strip()] or [""]
+    causes = [line for line in rest if not line.startswith(("[[", "File "))]
+    return f"{first} ... {causes[-1]}" if causes else first
+
+
 def _hide_what_the_entry_shows(run: Run, entry: Entry) -> None:
     """A parent's directory and the fold differ between the repeats of a setting, and the swept values name both."""
     run.has_planned_parents = bool(entry.parents)
+    run.parent_stages = tuple(Path(path).parent.name for path in entry.parents.values())
     stages = {repr(path): repr(Path(path).parent.name) for path in entry.parents.values()}
     run.settings = {
         key: {**setting, "value": stages.get(setting["value"], setting["value"])}
@@ -118,7 +144,8 @@ def _take_record(run: Run, folder: RunDirectory) -> Record:
     run.step, run.total_steps, run.id = int(record.step), int(record.total_steps), str(record.id)
     run.status, run.settings = "killed" if killed else record.status, record.settings
     if record.message:
-        run.notes.append(record.message.strip().rpartition("\n")[2])
+        run.notes.append(_gist(record.message))
+    run.attempts = record.attempts
     for key in filter(lambda key: key.endswith(_KEEP_BEST), record.settings):
         keys = key, key.removesuffix("metric") + "direction"
         metric, direction = (str(ast.literal_eval(record.settings[key]["value"]) or "") for key in keys)

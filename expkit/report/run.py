@@ -1,7 +1,9 @@
 """What a report knows about one run."""
 
 import dataclasses
+import math
 from collections.abc import Container
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +59,11 @@ class Run:
         has_planned_parents: A study has chosen its parents, and `swept` has their swept values too.
         last: The newest value of every metric.
         curves: Each metric over the steps. A per-class score has a curve only if it is a goal.
+        stage: The name of its stage, in a study.
+        parent_stages: Those of the runs that its study has bound it to.
+        inherited: Its ancestors' swept values, under the keys that it does not have itself.
+        error: The whole message, if it failed.
+        log: The file that tells more, relative to `path`.
     """
 
     name: str
@@ -78,6 +85,13 @@ class Run:
     is_verified: bool = True
     has_planned_parents: bool = False
     directions: dict[str, Direction] = dataclasses.field(default_factory=dict)
+    path: Path | None = None
+    stage: str | None = None
+    parent_stages: tuple[str, ...] = ()
+    inherited: dict[str, str] = dataclasses.field(default_factory=dict)
+    attempts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    error: str = ""
+    log: str = ""
 
     @property
     def repeat(self) -> tuple[str | None, ...]:
@@ -86,11 +100,15 @@ class Run:
 
     def value(self, key: str) -> str | None:
         """Returns the gin text of a setting or swept macro, if the run has it."""
-        return self.settings[key]["value"] if key in self.settings else self.swept.get(key)
+        return self.settings[key]["value"] if key in self.settings else self.swept.get(key) or self.inherited.get(key)
 
     def is_final(self, metric: str) -> bool:
         """Whether the run is complete and has `metric` for its last step. Only such values are averaged or ranked."""
         return self.status == "completed" and metric in self.last and self.last[metric].step == self.step
+
+    def has_failed(self, metric: str) -> bool:
+        """Whether it crashed, or ended on a value that is not finite."""
+        return self.status == "failed" or (self.is_final(metric) and math.isnan(self.last[metric].value))
 
     def best(self, goal: Goal) -> Point | None:
         """Returns the earliest of the best finite values."""

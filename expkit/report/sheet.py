@@ -1,13 +1,41 @@
-"""report.csv: a row for each run, with numbers at full precision."""
+"""report.csv and report_groups.csv: a row for each run, and for each setting, with numbers at full precision."""
 
 from expkit.export.spreadsheet import as_text, csv_file
 from expkit.report import differences, tables
 from expkit.report.comparison import Comparison
 from expkit.report.run import Run
 from expkit.report.seeds import Spread
+from expkit.runs.sweep import is_repeat
 
 
 def text(comparison: Comparison) -> str:
+    return _csv(*of_runs(comparison))
+
+
+def groups_text(comparison: Comparison) -> str:
+    settings = [key for key in comparison.settings if not is_repeat(key)]
+    kinds = ("mean", "deviation", "seeds", "failed")
+    header = [
+        "group",
+        "first run",
+        "sweep",
+        "seeds",
+        *settings,
+        *(f"{k} {m}" for m in comparison.scores for k in kinds),
+    ]
+    rows: list[list[object]] = []
+    for place, group in enumerate(comparison.groups, 1):
+        rows.append([place, group.runs[0].name, group.runs[0].sweep, group.seeds, *map(group.value, settings)])
+        for metric in comparison.scores:
+            rows[-1] += [*(group.spread(metric) or (None, None, 0)), group.failures(metric)]
+    return _csv(header, rows)
+
+
+def _csv(header: list[str], rows: list[list[object]]) -> str:
+    return csv_file([map(as_text, header), *(map(_cell, row) for row in rows)]).decode()
+
+
+def of_runs(comparison: Comparison) -> tuple[list[str], list[list[object]]]:
     """A metric's own column has only final values, so that averaging it elsewhere is safe; `latest` has the rest."""
     parents = {run.text: parent.text for run, parent, _ in tables.parents(comparison).rows}
     rows = {}
@@ -36,8 +64,7 @@ def text(comparison: Comparison) -> str:
     ]
     header = [column for column in dict.fromkeys([*first, *used]) if column in used]
 
-    cells = ([_cell(rows[run.name].get(column)) for column in header] for run in comparison.runs)
-    return csv_file([map(as_text, header), *cells]).decode()
+    return header, [[rows[run.name].get(column) for column in header] for run in comparison.runs]
 
 
 def _values(comparison: Comparison, run: Run) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """The tables and verdicts that the terminal and the page share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from expkit.report import differences, directions
@@ -59,17 +59,21 @@ def seeds(comparison: Comparison, settings: Sequence[str], metrics: Sequence[str
     groups = comparison.groups if any(group.seeds > 1 for group in comparison.groups) else []
     settings = [key for key in settings if not is_repeat(key)]
     # Groups can differ in what no column shows, such as their sweep or their parent.
-    is_named = len({tuple(map(group.value, settings)) for group in groups}) < len(groups) or not settings
+    is_named = len({(g.runs[0].stage, *map(g.value, settings)) for g in groups}) < len(groups) or not (
+        settings or (groups and groups[0].runs[0].stage)
+    )
+    stage = ["stage"] if not is_named and any(group.runs[0].stage for group in groups) else []
     rows = [
         [
             *([Cell(group.runs[0].name)] if is_named else []),
+            *([Cell(group.runs[0].stage or "")] if stage else []),
             *(_setting(group.value(key)) for key in settings),
             Cell(str(group.seeds), group.seeds),
-            *(_mean(group, group.spread(metric)) for metric in metrics),
+            *(_mean(group, metric) for metric in metrics),
         ]
         for group in groups
     ]
-    return Table([*(["first run"] if is_named else []), *settings, "seeds", *metrics], rows)
+    return Table([*(["first run"] if is_named else stage), *settings, "seeds", *metrics], rows)
 
 
 def parents(comparison: Comparison) -> Table:
@@ -93,7 +97,17 @@ def label(group: Group, settings: Sequence[str]) -> str:
     """Names a group by its settings, or by its first run if they are too many or too few."""
     names = differences.short_names(settings)
     parts = [f"{names[key]}={value}" for key in settings if not is_repeat(key) and (value := group.value(key))]
+    if stage := group.runs[0].stage:  # Whatever else differs follows from the stage.
+        swept = {key: text for key, text in group.runs[0].swept.items() if not is_repeat(key)}
+        names = differences.short_names(list(swept))
+        return ", ".join([stage, *(f"{names[key]}={text}" for key, text in swept.items())])
     return ", ".join(parts) if 0 < len(parts) <= 5 else group.runs[0].name
+
+
+def tested(metric: str, known: Container[str]) -> str | None:
+    """Returns the same metric on the set `test`, if `metric` is from another set and that one is known."""
+    test = f"test/{metric.partition('/')[2]}"
+    return test if test != metric and test in known else None
 
 
 def _verdicts(comparison: Comparison, ranking: Ranking) -> list[Verdict]:
@@ -103,10 +117,16 @@ def _verdicts(comparison: Comparison, ranking: Ranking) -> list[Verdict]:
         return [Verdict(f"No best {kind}{where}", "", "", " ".join(ranking.remarks))]
     metric = ranking.goal.metric
     remark = " ".join([f"Final {metric}; {directions.describe(ranking.goal)}.", *ranking.remarks])
+    if (test := tested(metric, ranking.run.last)) and ranking.run.is_final(test):
+        remark += f" Its {test} is {number(ranking.run.last[test].value)}."
     found = [Verdict(f"Best {kind}{where}", number(ranking.run.last[metric].value), ranking.run.name, remark)]
     if ranking.group:
         group, spread = ranking.group
         remark = f"Mean ± standard deviation over {spread.seeds} of {group.seeds} seeds."
+        if flawed := sum(bool(own.failures(metric)) for own in ranking.groups):
+            remark += f" {flawed} setting(s) had failed seeds, which count before the mean."
+        if (test := tested(metric, group.runs[0].last)) and (score := group.spread(test)):
+            remark += f" Its {test} is {_spread(score)}."
         found.append(Verdict(f"Best mean{where}", _spread(spread), label(group, comparison.settings), remark))
     return found
 
@@ -129,11 +149,11 @@ def _last(run: Run, metric: str) -> Cell:
     return Cell(number(value) if run.is_final(metric) else f"({number(value)})", None if math.isnan(value) else value)
 
 
-def _mean(group: Group, spread: Spread | None) -> Cell:
+def _mean(group: Group, metric: str) -> Cell:
+    spread, caveat = group.spread(metric), group.caveat(metric)
     if not spread:
-        return Cell()
-    partial = f" ({spread.seeds} of {group.seeds} seeds)" if spread.seeds < group.seeds else ""
-    return Cell(_spread(spread) + partial, None if math.isnan(spread.mean) else spread.mean)
+        return Cell(f"({failed} failed)" if (failed := group.failures(metric)) else "")
+    return Cell(_spread(spread) + (caveat and f" ({caveat})"), None if math.isnan(spread.mean) else spread.mean)
 
 
 def _spread(spread: Spread) -> str:

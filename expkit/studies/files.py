@@ -4,10 +4,9 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from expkit import registry
-from expkit.config import names, syntax, types
+from expkit.config import names, report_settings, syntax
 from expkit.config.statements import Binding, Origin, Source
 from expkit.errors import UsageError, suggest
 from expkit.studies.plan import Plan
@@ -55,10 +54,15 @@ class StageFile:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """Stages, parents first. A sweep is a study of one stage, and has no `name`."""
+    """Stages, parents first. A sweep is a study of one stage, and has no `name`.
+
+    Attributes:
+        report: The gin text of the `report.` bindings in its first file and on the command line.
+    """
 
     stages: tuple[StageFile, ...]
     name: str | None = None
+    report: str = ""
 
 
 def read(files: Sequence[str | Path], bindings: Sequence[str]) -> Study | None:
@@ -73,7 +77,7 @@ def read(files: Sequence[str | Path], bindings: Sequence[str]) -> Study | None:
             f"'{addressed[0][0]}:'."
         )
     plan = Plan.of(source)
-    return Study((StageFile("", plan),)) if plan else None
+    return Study((StageFile("", plan),), None, report_settings.text(report_settings.among(source))) if plan else None
 
 
 class _Reader:
@@ -99,7 +103,7 @@ class _Reader:
                 )
             if not self._used.issuperset(flag.bindings):
                 raise UsageError(f'--gin_bindings="{stage}:{text}" has no effect: no stage sets it.')
-        return Study(stages, self._top_file.stem)
+        return Study(stages, self._top_file.stem, report_settings.text(report_settings.among(self._top)))
 
     def _visit(self, path: Path, trail: tuple[Path, ...]) -> StageFile | None:
         if path in self._stages:
@@ -109,7 +113,7 @@ class _Reader:
         source, optional = self._with_flags(path.stem, source) if is_stage else (source, [])
         own = {binding.key.name: binding for binding in source.bindings if _is_study(binding, source)}
         rest = [binding for binding in source.bindings if not _is_study(binding, source)]
-        values = {name: _converted(binding) for name, binding in own.items()}
+        values = {name: names.converted(binding, binding.value, _COMPONENT) for name, binding in own.items()}
 
         def follow(file: str, origin: Origin) -> StageFile | None:
             found, way = syntax.find(file, origin), (*trail, path)
@@ -172,7 +176,8 @@ class _Reader:
                 )
 
     def _refuse_settings(self, path: Path, bindings: Sequence[Binding]) -> None:
-        if idle := [binding for binding in bindings if binding not in self._launching]:
+        report_settings.read(for_report := list(filter(report_settings.is_setting, bindings)))
+        if idle := [binding for binding in bindings if binding not in (*self._launching, *for_report)]:
             key = idle[0].key
             raise UsageError(
                 f"{idle[0].origin}: {key} has no effect, since {path.name} only lists parts. Set it in a stage's own "
@@ -192,11 +197,3 @@ def _is_study(binding: Binding, source: Source) -> bool:
     key = binding.key
     is_ours = key.name in _COMPONENT.parameters or not source.imports or suggest(key.name, _COMPONENT.parameters)
     return key.selector == _COMPONENT.selector and not key.scope and bool(is_ours)
-
-
-def _converted(binding: Binding) -> Any:
-    name = names.complete(dataclasses.replace(binding, value=None), {_COMPONENT.selector: _COMPONENT}).key.name
-    try:
-        return types.convert_argument(binding.value, _COMPONENT.parameters[name])[0]
-    except types.Mismatch as error:
-        raise UsageError(f"{binding.origin}: study.{name} {error}") from None

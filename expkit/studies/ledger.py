@@ -10,21 +10,19 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorboard.plugins.hparams import summary_v2 as hparams
-
-from expkit.config import settings, syntax
+from expkit.config import settings
 from expkit.config.settings import Settings
 from expkit.errors import RunError, UsageError
 from expkit.launch.job import Job
 from expkit.runs import atomic, configs, origin, provenance
 from expkit.runs.directory import RunDirectory
-from expkit.runs.events import Events
 from expkit.runs.mirror import SweepMirror
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.runs.sweep import FOLD, Entry, SweepRecord
+from expkit.runs.swept import Resolver
 from expkit.runtime import console
-from expkit.studies import data_check, out_of_fold, pool, scores
+from expkit.studies import data_check, hparams, out_of_fold, pool, scores
 from expkit.studies.plan import Point
 from expkit.studies.trial_job import TrialJob
 from expkit.studies.trials import Lineage, Trial, name_of
@@ -144,15 +142,10 @@ class Ledger:
 
     def describe_for_tensorboard(self, trial: Trial) -> None:
         """Lets the HParams view show the trial, with the metrics that it finds in the folders below."""
-        run = self.run(trial.name)
-        run.adopt()
-        for earlier in run.tensorboard.glob("events.*"):
-            earlier.unlink()
-        values = {key: syntax.read([], [f"x = {text}"]).bindings[0].value for key, text in trial.settings.items()}
-        plain = {k: v if isinstance(v, bool | int | float | str) else trial.settings[k] for k, v in values.items()}
-        events = Events(run.tensorboard)
-        events.summary(0, hparams.hparams_pb(plain, trial_id=trial.name))
-        events.close()
+        swept, name = Resolver(self.folder).values(self.record.trials[trial.name]), trial.name
+        if trial.origin:  # In a study, other stages have trials of the same names.
+            swept, name = {"stage": repr(self.folder.path.name), **swept}, f"{self.folder.path.name}/{name}"
+        hparams.describe_trial(self.run(trial.name), name, swept)
 
     def note_end(self, trial: pool.Running) -> None:
         name = trial.run.path.name
@@ -174,6 +167,8 @@ class Ledger:
     def conclude(self, names: list[str]) -> Result:
         """Prints a line for each trial, and returns their results as `<trial>/<key>`. Raises if any has failed."""
         results = {name: self.result(name) for name in names}
+        if self.request.mode != "export" and not RunDirectory(self.folder.path.parent).study.exists():
+            hparams.describe_all(self.folder, [self.folder], results.values())
         lines = {
             name: f"{self._status(name)}  {console.inline(self._shown(result))}" for name, result in results.items()
         }

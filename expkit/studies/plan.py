@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from expkit import registry
-from expkit.config import names, syntax, types
+from expkit.config import names, syntax
 from expkit.config.statements import Binding, Key, Macro, Origin, Reference, Source, leaves, render
 from expkit.errors import UsageError
 from expkit.parameters import NonNegativeInt, PositiveInt, Range, Role
@@ -147,15 +147,11 @@ class Plan:
             raise UsageError(f"{self.origin(text)}: {text!r} is not the name of a macro or a parameter.") from None
 
     def _convert(self, binding: Binding) -> Any:
-        name = names.complete(dataclasses.replace(binding, value=None), {COMPONENT.selector: COMPONENT}).key.name
         value = self._expand(binding.value)
         # Macros may stand for a whole list. As single values they stay macros, for the trial to expand.
         if isinstance(value, dict):
             value = {key: self._expand(item) for key, item in value.items()}
-        try:
-            return types.convert_argument(value, COMPONENT.parameters[name])[0]
-        except types.Mismatch as error:
-            raise UsageError(f"{binding.origin}: sweep.{name} {error}") from None
+        return names.converted(binding, value, COMPONENT)
 
     def _expand(self, value: Any) -> Any:
         definitions = {binding.key: binding.value for binding in self.base.bindings}

@@ -17,11 +17,12 @@ from expkit.launch.job import Job
 from expkit.runs import history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
-from expkit.runtime import console, machine, signals
+from expkit.runtime import console, machine, memory_limit, signals
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_MEMORY_MARGIN = 4  # The export takes more, and the next trial may be a larger one.
 
 
 @dataclasses.dataclass
@@ -46,17 +47,20 @@ class Pool(contextlib.ExitStack):
 
     Args:
         root: The folder from which trials are named. By default they have their own directory's name.
+        overlaps: A trial that has handed over gives its slot to the next, if there is memory for both.
 
     Attributes:
         waiting: How many trials have yet to start.
     """
 
-    def __init__(self, size: int, total: int, root: Path | None = None) -> None:
+    def __init__(self, size: int, total: int, root: Path | None = None, overlaps: bool = False) -> None:
         super().__init__()
         cores = machine.cores()
         threads = {"TF_NUM_INTRAOP_THREADS": os.environ.get("TF_NUM_INTRAOP_THREADS") or str(max(1, cores // size))}
         self._environments = [{**gpus, **threads} for gpus in processes.share_gpus(size)] if size > 1 else [{}]
         self._slots: list[Running | None] = [None] * size
+        self._finishing: list[Running] = []
+        self._most_finishing = size if overlaps else 0
         self.waiting, self._ended, self._root = total, 0, root
         self._live = rich.live.Live(console=console.errors, auto_refresh=False, transient=True, redirect_stdout=False)
         if console.errors.is_terminal:
@@ -65,7 +69,7 @@ class Pool(contextlib.ExitStack):
 
     @property
     def running(self) -> list[Running]:
-        return [trial for trial in self._slots if trial]
+        return [*self._finishing, *filter(None, self._slots)]
 
     def has_room(self) -> bool:
         return None in self._slots
@@ -83,11 +87,14 @@ class Pool(contextlib.ExitStack):
         if all(trial.child.code is None for trial in self.running):
             processes.wait([trial.child for trial in self.running], _POLL_SECONDS)
         signals.check()
-        for slot, trial in enumerate(self._slots):
-            if trial and trial.child.code is not None:
-                self._slots[slot] = None
+        for trial in self.running:
+            if trial.child.code is not None:
+                self._release(trial)
                 self._ended += 1
                 yield trial
+            elif trial in self._slots and self._may_overlap(trial):
+                self._release(trial)
+                self._finishing.append(trial)
         if console.errors.is_terminal:
             self._live.update(self._table(), refresh=True)
 
@@ -98,6 +105,16 @@ class Pool(contextlib.ExitStack):
                 self.start(waiting.pop())
             for trial in self.poll():
                 ended(trial)
+
+    def _release(self, trial: Running) -> None:
+        self._slots = [None if other is trial else other for other in self._slots]
+        self._finishing = [other for other in self._finishing if other is not trial]
+
+    def _may_overlap(self, trial: Running) -> bool:
+        peak = trial.child.handed_over()
+        if not peak or len(self._finishing) >= self._most_finishing:
+            return False
+        return memory_limit.available_bytes() > _MEMORY_MARGIN * peak * len(self._slots)
 
     def _stop_all(self) -> None:
         for trial in self.running:

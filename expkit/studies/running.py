@@ -21,7 +21,10 @@ def run(planner: Planner, jobs: int) -> None:
     """Starts each run as soon as its parents are done and a slot is free. It returns when none can start any more."""
     running: dict[Path, Node] = {}
     elsewhere: set[Node] = set()
-    with pool.Pool(jobs, 0, planner.folder.path) as slots:
+    overlaps = not any(
+        stage.space for stage in planner.stages
+    )  # A search needs the last score to choose its next trial.
+    with pool.Pool(jobs, 0, planner.folder.path, overlaps) as slots:
         while True:
             while slots.has_room() and (node := _next(planner, running, elsewhere)):
                 assert node.job

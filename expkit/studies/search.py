@@ -9,7 +9,7 @@ from typing import Any
 
 from expkit.config.settings import Settings
 from expkit.config.statements import render
-from expkit.errors import UsageError
+from expkit.errors import UsageError, extra
 from expkit.parameters import Role
 from expkit.runs import history, origin
 from expkit.runs.directory import RunDirectory
@@ -30,11 +30,7 @@ class Space:
     """`sweep.search`: for each key a list of choices, or a range such as ('log', 1e-4, 1e-1)."""
 
     def __init__(self, plan: Plan) -> None:
-        try:
-            import optuna
-        except ImportError:
-            raise UsageError("sweep.search needs the extra `search`, or: pip install optuna") from None
-        self.optuna = optuna
+        self.optuna = extra("optuna", "search", "sweep.search")
         self._choices: dict[str, dict[str, Any]] = {}
         self.distributions: dict[str, Any] = {}
         for key, values in (plan.sweep.search or {}).items():

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from expkit.report import differences, directions
 from expkit.runs.results import Result
 from expkit.runs.sweep import CASE
+from expkit.runs.swept import Resolver
 from expkit.runtime import console
 from expkit.studies import scores
 from expkit.studies.stage import Stage
@@ -40,11 +41,13 @@ def _stage(stage: Stage, results: Mapping[str, Result]) -> str:
     }
     keys = [key for key in keys if key == CASE or key not in cases]
     rows = [[*differences.short_names(keys).values(), "runs", *metrics]]
+    resolver = Resolver(stage.ledger.folder)
     for setting, names in list(settings.items())[:_MOST_ROWS]:
         done = [found[name] for name in names if nodes[name].is_done]
         count = str(len(done)) if len(done) == len(names) else f"{len(done)} of {len(names)}"
         spreads = (_spread([own[metric] for own in done if metric in own]) for metric in metrics)
-        rows.append([*(dict(setting).get(key, "") for key in keys), count, *spreads])
+        shown = resolver.values(record.trials[names[0]]) if names[0] in record.trials else dict(setting)
+        rows.append([*(shown.get(key, "") for key in keys), count, *spreads])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     more = [f"  and {len(settings) - _MOST_ROWS} more settings"] if len(settings) > _MOST_ROWS else []

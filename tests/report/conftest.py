@@ -6,6 +6,13 @@ from expkit import report
 from tests.report.written import sheet
 
 
+@pytest.fixture(autouse=True)
+def no_figures(request, monkeypatch):
+    """Drawing takes a second, so only the tests with `figure` in their name do it."""
+    if "figure" not in request.node.name:
+        monkeypatch.setattr("expkit.report.paper.figures.draw", lambda table: {})
+
+
 @pytest.fixture
 def compare(tmp_path, capsys):
     """Reports on a folder. Returns what was printed, with runs of spaces made one, and the rows of report.csv."""

@@ -28,13 +28,14 @@ def test_a_run_is_running_only_while_its_trainer_lives(tmp_path, compare):
     assert compare()[1]["one"]["status"] == "killed"
 
 
-def test_the_command_loads_no_tensorflow_and_writes_only_its_two_files(tmp_path):
+def test_the_command_loads_no_tensorflow_and_writes_only_its_own_files(tmp_path):
     run(tmp_path / "runs/one", 0.5, status="running")
     before = files(tmp_path)
     command = [sys.executable, "-X", "importtime", Path(__file__).parents[2] / "run.py", "--mode=report"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "killed" in done.stdout and "tensorflow" not in done.stderr and "keras" not in done.stderr
-    assert {path.name for path, _ in files(tmp_path).items() ^ before.items()} == {"report.csv", "report.html"}
+    written = {path.name for path, _ in files(tmp_path).items() ^ before.items()}
+    assert written == {"report.csv", "report.html", "report_groups.csv", "table.md", "table.tex"}
 
 
 @pytest.mark.parametrize(
@@ -82,14 +83,14 @@ def test_a_sweep_that_has_not_begun(tmp_path, compare):
 
 def test_a_read_only_folder_gets_its_report_elsewhere(tmp_path, monkeypatch, capsys):
     run(tmp_path / "runs/one", 0.5)
-    write_text = atomic.write_text
+    staged = atomic.staged
 
-    def refusing(path, text):  # Permissions would not stop root.
+    def refusing(path):  # Permissions would not stop root.
         if path.parent.name == "runs":
             raise OSError(errno.EROFS, "Read-only file system")
-        write_text(path, text)
+        return staged(path)
 
-    monkeypatch.setattr(atomic, "write_text", refusing)
+    monkeypatch.setattr(atomic, "staged", refusing)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     report.write(tmp_path / "runs")
     (elsewhere,) = tmp_path.glob("expkit-report-*")

@@ -44,7 +44,7 @@ def test_a_sweep_shows_final_and_best_values_means_and_the_best_trial(tmp_path, 
 def test_what_is_not_final_is_neither_averaged_nor_ranked(tmp_path, compare, trial, status):
     sweep(tmp_path, [(0.1, 0, DONE, 0.5), (0.1, 1, DONE, 0.7), (0.1, 2, *trial)])
     text, rows = compare()
-    assert "0.6 ± 0.14 (2 of 3 seeds)" in text
+    assert f"0.6 ± 0.14 (2 of 3 seeds{', 1 failed' if status == 'failed' else ''})" in text
     assert "Best trial: 0.7 " in text and "Only 2 of 3 runs" in text
     assert ("(0.99)" in text) == (0.99 in trial)
     row = rows["RATE=0.1,seed=2"]

@@ -1,14 +1,19 @@
 """report.html in a real browser."""
 
+import csv
+import io
 import json
 
 import pytest
+from PIL import Image
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from expkit import report
+from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
+from expkit.runs.results import Results
 from tests.report.browser import BROWSER, DRIVER, chromium
-from tests.report.written import run, sweep
+from tests.report.written import run, study, sweep
 
 pytestmark = pytest.mark.skipif(not (BROWSER and DRIVER), reason="chromium and chromedriver are not on PATH")
 
@@ -34,7 +39,8 @@ def visit(browser, tmp_path):
     assert browser.get_log("browser") == []
     events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
     requests = [event["params"] for event in events if event["method"] == "Network.requestWillBeSent"]
-    assert [request["request"]["url"] for request in requests if request["documentURL"] == address] == [address]
+    asked = {request["request"]["url"] for request in requests if request["documentURL"].startswith(address)}
+    assert {url for url in asked if not url.startswith(("data:", "blob:"))} == {address}
 
 
 def texts(browser, selector):
@@ -104,3 +110,136 @@ def test_a_sweep_without_numbers_has_a_page(browser, visit, tmp_path):
     sweep(tmp_path, [(1, 0, None), (2, 0, None)])
     visit()
     assert texts(browser, ".badge") == ["2 not started"] and texts(browser, "#differences tbody td")[0] == "RATE"
+
+
+def listed(browser):
+    return texts(browser, "#runs tbody tr:not([hidden]) .name")
+
+
+def colours(browser):
+    script = """return Object.fromEntries([...document.querySelectorAll('#runs tbody tr')].map(
+        row => [row.cells[0].textContent, row.cells[0].style.getPropertyValue('--colour')]))"""
+    return browser.execute_script(script)
+
+
+def wait(browser, condition):
+    WebDriverWait(browser, 30, 0.05).until(lambda _: condition())
+
+
+def rates(folder):
+    trials = [
+        (rate, seed, "completed", 0.002, score + seed / 100)
+        for rate, score in {1e-4: 0.6, 1.5e-4: 0.7, 0.01: 0.8}.items()
+        for seed in (0, 1)
+    ]
+    sweep(folder, [*trials, (1, 0, "failed")])
+
+
+@pytest.mark.slow
+def test_filters_compare_values_and_count(browser, visit, tmp_path):
+    rates(tmp_path)
+    visit()
+    expected = {
+        "0.0001": "2 of 7 runs",
+        "rate=1e-4|0.01": "4 of 7 runs",
+        "RATE < 0.001 accuracy >= 0.7": "2 of 7 runs",
+        "status=failed or seed!=0 and RATE>0.001": "2 of 7 runs",
+        "batch_size=32": "6 of 7 runs",
+        "RATE=0.01,seed=1": "1 of 7 runs",
+        "rat=1": 'There is no setting or metric "rat"',
+    }
+    for text, count in expected.items():
+        browser.execute_script("setView('filter', arguments[0])", text)
+        assert texts(browser, "#count") == [count], text
+        assert len(listed(browser)) == (int(count[0]) if count[0].isdigit() else 0)
+
+
+@pytest.mark.slow
+def test_picks_keep_their_colours_and_the_url_is_the_view(browser, visit, tmp_path):
+    rates(tmp_path)
+    visit()
+    before = colours(browser)
+    browser.find_elements(CSS, "#runs th")[5].click()
+    browser.find_elements(CSS, "#runs th")[5].click()
+    assert listed(browser)[0] == "RATE=0.01,seed=1" and colours(browser) == before
+
+    browser.find_element(CSS, "#seeds td input").click()
+    browser.find_element(CSS, "#runs td input").click()
+    assert [y for x, y in points(browser, ".curves .plot") if x == 20] == [0.6, 0.61, 0.81]
+    picked = colours(browser)["RATE=0.01,seed=1"]
+    browser.find_element(CSS, "#seeds td input").click()
+    assert colours(browser)["RATE=0.01,seed=1"] == picked
+
+    Select(browser.find_element(CSS, ".curves select")).select_by_visible_text("train/total_loss")
+    browser.find_element(CSS, ".curves input").click()
+    address = browser.current_url
+    browser.back()
+    browser.back()
+    wait(browser, lambda: points(browser, ".curves .plot") == [(10, 0.002), (20, 0.81)])
+    assert texts(browser, ".curves option:checked")[0] == "eval/accuracy"
+    assert not browser.find_element(CSS, ".curves input").is_selected()
+    browser.find_element(CSS, ".curves input").click()
+    assert {"0.005", "0.05", "0.5"} <= set(texts(browser, ".curves .ytick"))
+
+    browser.get("about:blank")
+    browser.get(address)
+    assert points(browser, ".curves .plot") == [(10, 1), (20, 0.5)] and listed(browser)[0] == "RATE=0.01,seed=1"
+    assert browser.find_element(CSS, "#runs td input").is_selected()
+
+
+@pytest.mark.slow
+def test_a_run_opens_to_all_that_it_has(browser, visit, tmp_path):
+    study(tmp_path)
+    child = "finetune/t=0.1,r=.03,seed=0"
+    Image.new("RGB", (7, 5)).save(png := io.BytesIO(), "PNG")
+    files = {"eval/matrix.png": png.getvalue(), "eval/per_class.csv": b"class,recall\n<b>cat,0.5\n"}
+    Results(RunDirectory(tmp_path / child)).write(20, {"eval/accuracy": 0.7}, files)
+    failed, error = (
+        RunDirectory(tmp_path / "scratch/seed=0"),
+        "InvalidArgumentError: Graph execution error:\n" + "  File x\n" * 900 + "Bad <shape>\n [[node]]",
+    )
+    (record := Record.read(failed)).end_attempt("failed", error)
+    record.write(failed)
+    failed.logs.mkdir()
+    (failed.logs / "train.log").touch()
+    visit()
+    assert "Graph execution error: ... Bad <shape>" in texts(browser, "#notes li")[-1]
+
+    browser.find_elements(CSS, "#runs .name")[listed(browser).index(child)].click()
+    config = texts(browser, "#run .config td")
+    assert (
+        dict(zip(config[::2], config[1::2], strict=True)).items()
+        >= {"Experiment.batch_size": "32", "RATE": "0.03"}.items()
+    )
+    assert (
+        texts(browser, "#run .detail td") == ["<b>cat", "0.5"] and texts(browser, "#run .attempts td")[0] == "completed"
+    )
+    wait(browser, lambda: browser.find_element(CSS, "#run img").get_property("naturalWidth") == 7)
+    browser.find_element(CSS, "#run .lineage .name").click()
+    assert texts(browser, "#run h1") == ["pretrain/t=0.1,seed=0"] and child in texts(browser, "#run .lineage .name")
+    browser.find_element(CSS, "#run header button").click()
+
+    browser.find_elements(CSS, "#runs .name")[listed(browser).index("scratch/seed=0")].click()
+    assert texts(browser, "#run pre") == [error]
+    assert browser.find_element(CSS, "#run p a").get_property("href") == (failed.logs / "train.log").as_uri()
+
+
+@pytest.mark.slow
+def test_columns_are_chosen_and_tables_and_plots_are_saved(browser, visit, tmp_path):
+    run(tmp_path / "=one", 0.1, 0.123456789, rate=1)
+    run(tmp_path / "two", 0.2, 0.3, rate=2)
+    visit()
+    browser.execute_cdp_cmd(
+        "Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path / ".saved")}
+    )
+    browser.find_element(CSS, "#columns summary").click()
+    browser.find_element(CSS, "#columns input[value=status]").click()
+    assert not browser.find_element(CSS, "#runs td:nth-child(2)").is_displayed()
+    assert browser.find_element(CSS, "#runs td").value_of_css_property("position") == "sticky"
+    browser.find_element(CSS, "[data-table=runs]").click()
+    browser.execute_script("document.querySelector('.curves [data-title=\"Save as SVG\"]').click()")
+    table, plot = tmp_path / ".saved/runs.csv", tmp_path / ".saved/eval_accuracy.svg"
+    wait(browser, lambda: table.exists() and plot.exists())
+    first = next(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
+    assert (first["run"], first["eval/accuracy"]) == ("'=one", "0.123456789") and "status" not in first
+    assert "learning_rate=2" in plot.read_text()

@@ -7,7 +7,7 @@ from expkit.runs import history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
-from expkit.runs.sweep import Entry, SweepRecord
+from expkit.runs.sweep import Entry, StudyRecord, SweepRecord
 
 ACCURACY = "eval/accuracy"
 
@@ -47,6 +47,52 @@ def sweep(path, trials, metric="accuracy", direction="max"):
             status = "preempted" if outcome == "pruned" else outcome
             run(path / name, *scores, rate=rate, seed=seed, status=status, metric=f"eval/{metric}")
     record.write(RunDirectory(path))
+
+
+def study(path):
+    """Pretraining at two temperatures; fine-tuning on each at two rates; and training from scratch. Three seeds.
+
+    The rate that is better on the validation set is the worse one on the test set.
+    """
+    stages = {
+        "pretrain": SweepRecord(),
+        "finetune": SweepRecord(metric="accuracy", direction="max"),
+        "scratch": SweepRecord(),
+    }
+
+    def add(stage, name, seed, swept, valid, test, settings, parent=None):
+        name, folder = f"{name}seed={seed}", path / stage
+        parents = {"PRETRAINED": str(parent.path)} if parent else {}
+        swept = swept | {"Experiment.seed": str(seed)}
+        stages[stage].trials[name] = Entry(name, swept, "configs/all.gin", name, parents=parents)
+        origin = parent and {"run_dir": str(parent.path), "run_id": Record.read(parent).id, "step": 20}
+        made = run(folder / name, valid / 2, valid, seed=seed, settings=settings, parent=origin)
+        Results(made).write(20, {ACCURACY: valid, "eval/examples": 50, "test/accuracy": test, "test/examples": 50}, {})
+        return made
+
+    for seed in range(3):
+        add("scratch", "", seed, {}, 0.5, 0.50 + 0.01 * seed**2, {})
+        for temperature, gain in (("0.1", 0.1), ("0.5", 0.0)):
+            own = {"task.simclr.temperature": temperature}
+            parent = add("pretrain", f"t={temperature},", seed, own, 0.99, 0.99, own)
+            for rate, valid, test in (("%FT_RATE", 0.8, 0.6), ("0.03", 0.7, 0.8)):
+                swept = {"pretrain:task.simclr.temperature": temperature, "RATE": rate}
+                settings = {"Experiment.learning_rate": rate.replace("%FT_RATE", "0.003")}
+                add(
+                    "finetune",
+                    f"t={temperature},r={rate[1:]},",
+                    seed,
+                    swept,
+                    valid,
+                    test + gain + 0.01 * seed,
+                    settings,
+                    parent,
+                )
+    for stage, record in stages.items():
+        record.write(RunDirectory(path / stage))
+        (path / stage / "configs").mkdir()
+        (path / stage / "configs/all.gin").write_text("FT_RATE = 0.003\nRATE = %FT_RATE\n")
+    StudyRecord(stages=list(stages)).write(RunDirectory(path))
 
 
 def sheet(folder):

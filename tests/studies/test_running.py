@@ -48,7 +48,8 @@ def test_a_grid_runs_survives_a_failure_grows_and_is_evaluated(cli, workdir):
     assert [evaluated(sweep / f"LEARNING_RATE={rate}") for rate in (0.02, 0.05)] == [[10], [10]]
     settings, metrics = hparams_view(sweep)["LEARNING_RATE=0.05"]
     assert settings["LEARNING_RATE"].number_value == 0.05
-    assert {"eval/accuracy", "train/total_loss"} <= set(metrics)
+    assert {"eval/accuracy", "train/total_loss"} <= set(metrics) and "learning_rate" not in metrics
+    assert list(hparams_view(sweep)) == ["LEARNING_RATE=0.02", "LEARNING_RATE=0.05", "LEARNING_RATE=1e+38"]
 
 
 @pytest.mark.slow
@@ -57,7 +58,8 @@ def test_ctrl_c_saves_every_trial_and_edits_do_not_reach_queued_ones(start, cli,
     config.write_text("sweep.seeds = 3\nExperiment.actions = [@action.gate]\n")
     (workdir / "gate").write_text("4")
     trials = [workdir / f"run/seed={seed}" for seed in range(3)]
-    sweep = start(*toy(), "--gin_file=sweep.gin", "--jobs=2")
+    never_hand_over = "from expkit.runtime import handover; handover.announce = lambda: None"  # So the third waits.
+    sweep = start(*toy(), "--gin_file=sweep.gin", "--jobs=2", setup=never_hand_over)
     sweep.until(lambda: sum("step 4/" in log.read_text() for log in workdir.glob("run/*/logs/train.log")) == 2)
     children = psutil.Process(sweep.pid).children()
     sweep.send(signal.SIGINT)
@@ -108,3 +110,22 @@ def test_a_search_keeps_to_its_budget_across_launches_and_prunes(cli, workdir):
     assert study.trials[0].params != study.trials[1].params
     assert study.trials[0].value == load(folder / entries[0]["name"] / "result.json")["eval/loss"]
     assert "pruned" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("memory", "overlaps"), [(2**50, True), (2**20, False)])
+def test_the_next_trial_starts_beside_an_export_if_memory_allows(cli, workdir, memory, overlaps):
+    setup = f"""
+        import pathlib, time
+        from expkit.export.saved_model import Exporter
+        from expkit.runtime import memory_limit
+        memory_limit.available_bytes, write = lambda: {memory}, Exporter.write
+        def held(*arguments):
+            while {overlaps} and not pathlib.Path("run/seed=1/run.json").exists():
+                time.sleep(0.01)
+            write(*arguments)
+        Exporter.write = held
+    """
+    log = cli(*toy("sweep.seeds=2"), setup=setup).stderr
+    assert (log.index("Started seed=1") < log.index("Finished seed=0")) == overlaps
+    assert len(list(workdir.glob("run/*/export/saved_model/saved_model.pb"))) == 2

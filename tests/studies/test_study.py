@@ -54,6 +54,9 @@ def test_an_edit_reruns_only_what_it_reaches_and_undoing_it_reruns_nothing(cli, 
         "--run_dir=alone",
     )
     assert_same_run("alone", f"runs/paper/second/{LOW}")
+    assert not list(workdir.glob("runs/paper/*/*/export"))
+    cli(f"--run_dir={parent}", "--mode=export")
+    assert load(parent / "export/saved_model/export.json")["step"] == 6
 
     replace("second.gin", "0.03", "0.04")
     assert "to do    Experiment.learning_rate: 0.03 -> 0.04" in cli(*PAPER, "--mode=status").stdout
@@ -194,3 +197,12 @@ def test_a_study_comes_back_from_its_mirror_and_restarts(cli, workdir):
     assert cli(*mirrored, "--restart").stderr.count("Started") == 3
     assert attempts("runs/final") == before
     assert expkit.run(mode="status", run_dir="runs/final")["done"] == 3
+
+
+def test_an_export_that_was_asked_for_is_not_left_with_older_weights(cli, workdir):
+    replace("first.gin", "[0.01, 0.02]", "[0.01]")
+    cli("--gin_file=final.gin", "--run_dir=study")
+    run = f"--run_dir=study/first/{LOW}"
+    cli(run, "--mode=export")
+    cli(run, "--gin_bindings=Experiment.train_steps=7", "--allow_changes")
+    assert load(f"study/first/{LOW}/export/saved_model/export.json")["step"] == 7

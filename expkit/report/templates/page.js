@@ -1,141 +1,127 @@
-"use strict";
+// The URL's fragment is the whole view. A control only changes the fragment, and `render` shows what that says.
+let view = new URLSearchParams();
+const drawn = new Map();
 
-const data = JSON.parse(document.getElementById("data").textContent);
-const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const COLOURS = ["#2a62c9", "#e8770e", "#1f9d6b", "#c93a6e", "#7d55c7", "#1ba3c4", "#8c613c", "#b8a000"];
-const GREY = "#c3cad4";
-const collator = new Intl.Collator("en", { numeric: true });
-
-// Plotly reads tags and entities in any text that it is given.
-const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-
-let shown = [];
-let colours = new Map();
-const colour = (run) => colours.get(run.group) ?? GREY;
-
-function element(tag, text) {
-  return Object.assign(document.createElement(tag), { textContent: text });
+function change(edit, replace = false) {
+  const next = new URLSearchParams(view);
+  edit(next);
+  history[replace ? "replaceState" : "pushState"](null, "", `#${next}`);
+  render();
 }
 
-function offer(select, names, chosen, onChange) {
-  names.forEach((name, place) => select.add(new Option(name, place)));
-  select.value = chosen;
-  select.addEventListener("change", onChange);
+function setView(name, value, replace) {
+  change((next) => (value ? next.set(name, value) : next.delete(name)), replace);
+}
+
+// Skips the parts of the page whose share of the view has not changed.
+function update(part, names, show) {
+  const state = JSON.stringify(names.map((name) => view.getAll(name)));
+  if (drawn.get(part) !== state) show();
+  drawn.set(part, state);
+}
+
+const runRows = all("#runs tbody tr");
+const groupRows = all("#seeds tbody tr");
+const named = new Map(data.runs.map((run) => [run.name, run]));
+const firsts = new Map(data.runs.toReversed().map((run) => [run.group, run]));
+const pickOf = (run) => `run:${run.name}`;
+const groupPickOf = (group) => `group:${firsts.get(group).name}`;
+
+// A pick keeps its place in the list, and so its colour, when another is removed.
+function togglePick(pick) {
+  const picks = view.getAll("pick");
+  const place = picks.includes(pick) ? picks.indexOf(pick) : [...picks, ""].indexOf("");
+  picks[place] = picks[place] ? "" : pick;
+  change((next) => {
+    next.delete("pick");
+    for (const own of picks.slice(0, picks.findLastIndex(Boolean) + 1)) next.append("pick", own);
+  });
+}
+
+// Returns the runs to plot and their colours. Without picks, the best groups that pass the filter are coloured.
+function chosen(passing) {
+  const picks = view.getAll("pick");
+  const palette = (place) => COLOURS[place] ?? `hsl(${Math.round(place * 137.5) % 360}, 55%, 45%)`;
+  const colours = new Map();
+  const legend = new Map();
+  picks.forEach((pick, place) => {
+    const run = named.get(pick.replace(/^\w+:/, ""));
+    if (!run) return;
+    colours.set(pick.startsWith("run:") ? run : run.group, palette(place));
+    legend.set(palette(place), pick.startsWith("run:") ? run.name : data.groups[run.group]);
+  });
+  const colour = (run) => colours.get(run) ?? colours.get(run.group) ?? GREY;
+  if (colours.size) return { runs: data.runs.filter((run) => colour(run) !== GREY), colour, legend };
+  const present = new Set(passing.map((run) => run.group));
+  const groups = data.order.filter((group) => present.has(group));
+  groups.slice(0, COLOURS.length).forEach((group, place) => {
+    colours.set(group, palette(place));
+    legend.set(palette(place), data.groups[group]);
+  });
+  if (groups.length > colours.size) legend.set(GREY, "others");
+  return { runs: passing, colour, legend };
+}
+
+let plotted;
+function select() {
+  let test = () => false;
+  let problem;
+  try {
+    test = parseFilter(view.get("filter") ?? "");
+  } catch (error) {
+    problem = error.message;
+  }
+  const passing = data.runs.filter(test);
+  byId("count").textContent = problem ?? `${passing.length} of ${data.runs.length} runs`;
+  byId("count").classList.toggle("wrong", Boolean(problem));
+  plotted = chosen(passing);
+  const picks = new Set(view.getAll("pick"));
+  const passes = new Set(passing);
+  const mark = (row, run, pick) => {
+    row.cells[0].style.setProperty("--colour", plotted.colour(run));
+    row.querySelector("input").checked = picks.has(pick);
+  };
+  runRows.forEach((row, place) => {
+    row.hidden = !passes.has(data.runs[place]);
+    mark(row, data.runs[place], pickOf(data.runs[place]));
+  });
+  groupRows.forEach((row, group) => mark(row, { group }, groupPickOf(group)));
+  if (byId("unpick")) byId("unpick").hidden = !picks.size;
+  const entries = [...plotted.legend].map(([own, text]) => element("span", { style: `--colour: ${own}` }, text));
+  byId("legend")?.replaceChildren(...entries);
 }
 
 // Numbers, then text, then empty cells, whichever way the column is sorted.
-function sortBy(header) {
-  const table = header.closest("table");
-  const sign = header.ariaSort === "ascending" ? -1 : 1;
+function sort(table) {
+  const wanted = view.get(`sort-${table.id}`) ?? "";
+  const sign = wanted.startsWith("-") ? -1 : 1;
+  const header = all("th", table).find((own) => own.dataset.title === wanted.slice(1));
   all("th", table).forEach((other) => other.removeAttribute("aria-sort"));
-  header.ariaSort = sign > 0 ? "ascending" : "descending";
+  if (header) header.ariaSort = sign > 0 ? "ascending" : "descending";
   const rows = [...table.tBodies[0].rows].map((row) => {
-    const { dataset, textContent: text } = row.cells[header.cellIndex];
-    return { row, text, number: Number(dataset.order), kind: "order" in dataset ? 0 : text ? 1 : 2 };
+    const { dataset = { order: 0 }, textContent: text } = row.cells[header?.cellIndex] ?? {};
+    const place = Number(row.dataset.run ?? row.dataset.place);
+    return { row, place, text, number: Number(dataset.order), kind: "order" in dataset ? 0 : text ? 1 : 2 };
   });
-  rows.sort((a, b) => a.kind - b.kind || sign * (a.kind ? collator.compare(a.text, b.text) : a.number - b.number));
+  const within = (a, b) => (a.kind ? collator.compare(a.text, b.text) : a.number - b.number);
+  rows.sort((a, b) => a.kind - b.kind || sign * within(a, b) || a.place - b.place);
   table.tBodies[0].replaceChildren(...rows.map(({ row }) => row));
-  if (table.id === "runs") follow();
 }
 
-function draw(plot, traces, xaxis, yaxis) {
-  const axis = { gridcolor: "#edf0f4", zeroline: false, automargin: true, exponentformat: "e" };
-  const layout = {
-    margin: { l: 48, r: 12, t: 12, b: 40 },
-    font: { family: "system-ui, sans-serif", color: "#5f6b7a" },
-    showlegend: false,
-    hovermode: "closest",
-    xaxis: { ...axis, ...xaxis },
-    yaxis: { ...axis, ...yaxis },
-  };
-  // Only buttons that work offline.
-  const modeBarButtons = [["toImage", "zoom2d", "pan2d", "resetScale2d"]];
-  Plotly.react(plot, traces, layout, { responsive: true, displaylogo: false, modeBarButtons });
+function fold() {
+  const folded = Number(byId("runs").dataset.folded);
+  all("#runs tbody tr:not([hidden])").forEach((row, place) => row.classList.toggle("beyond", place >= folded));
+  byId("listing").classList.toggle("unfolded", view.has("all"));
+  if (byId("unfold")) byId("unfold").checked = view.has("all");
 }
 
-// One trace for each colour, with gaps between its runs: a thousand traces would take seconds.
-function drawCurves(panel) {
-  const metric = panel.querySelector("select").value;
-  const traces = new Map();
-  for (const run of shown.filter((run) => run.curves[metric])) {
-    const { x, y } = run.curves[metric];
-    const mode = x.length > 1 ? "lines" : "markers";
-    const key = colour(run) + mode;
-    if (!traces.has(key)) {
-      const style = { color: colour(run), width: colour(run) === GREY ? 1 : 1.8 };
-      const hovertemplate = "%{text}<br>step %{x:d}: %{y}<extra></extra>";
-      traces.set(key, { x: [], y: [], text: [], mode, line: style, marker: { color: style.color }, hovertemplate });
-    }
-    const trace = traces.get(key);
-    trace.x.push(...x, null);
-    trace.y.push(...y, null);
-    trace.text.push(...Array(x.length + 1).fill(plain(run.name)));
-  }
-  const greyFirst = [...traces.values()].sort((a, b) => (b.line.color === GREY) - (a.line.color === GREY));
-  const type = panel.querySelector("input").checked ? "log" : "linear";
-  draw(panel.querySelector(".plot"), greyFirst, { title: { text: "step" }, type: "linear" }, { type });
-}
-
-function drawEffects() {
-  all("#effects .plot").forEach((plot, place) => {
-    const metric = document.querySelector("#effects select").value;
-    const key = data.axes[place];
-    const runs = shown.filter((run) => run.last[metric] !== null && run.settings[key] !== null);
-    runs.sort((a, b) => colours.has(a.group) - colours.has(b.group));
-    const isNumeric = runs.every((run) => run.numbers[key] !== null);
-    const x = runs.map((run) => (isNumeric ? run.numbers[key] : plain(run.settings[key])));
-    const values = [...new Set(x)].sort(isNumeric ? (a, b) => a - b : collator.compare);
-    const isWide = values[0] > 0 && values.at(-1) >= 30 * values[0];
-    const ticks = values.length <= 8 ? { tickvals: values, ticktext: values.map(String) } : isWide ? { dtick: 1 } : {};
-    const xaxis = isNumeric
-      ? { type: isWide ? "log" : "linear", ...ticks }
-      : { type: "category", categoryarray: values };
-    const trace = {
-      x,
-      y: runs.map((run) => run.last[metric]),
-      text: runs.map((run) => `${plain(run.name)} (${run.status})`),
-      mode: "markers",
-      marker: {
-        size: runs.length > 100 ? 6 : 10,
-        opacity: 0.85,
-        color: runs.map(colour),
-        symbol: runs.map((run) => (run.final[metric] ? "circle" : "circle-open")),
-      },
-      hovertemplate: "%{text}<br>%{y}<extra></extra>",
-    };
-    draw(plot, [trace], { ...xaxis, title: { text: plain(data.settings[key]) } }, { type: "linear" });
+// "column" lists those that are not as they were at first.
+function showColumns() {
+  const rules = all("#columns input").map((box, place) => {
+    box.checked = data.hidden.includes(box.value) === view.getAll("column").includes(box.value);
+    return box.checked ? "" : `#runs tr > :nth-child(${place + 2}) { display: none; }`;
   });
-}
-
-// The plots show the rows that the filter lets through, and the groups at the top of the table get the colours.
-function follow() {
-  const rows = all("#runs tbody tr:not([hidden])");
-  shown = rows.map((row) => data.runs[row.dataset.run]);
-  const groups = [...new Set(shown.map((run) => run.group))];
-  colours = new Map(groups.slice(0, COLOURS.length).map((group, place) => [group, COLOURS[place]]));
-  const folded = Number(document.getElementById("runs").dataset.folded);
-  rows.forEach((row, place) => {
-    row.cells[0].style.setProperty("--colour", colour(shown[place]));
-    row.classList.toggle("beyond", place >= folded);
-  });
-
-  const entries = [...colours].map(([group, own]) => [data.groups[group], own]);
-  if (groups.length > colours.size) entries.push(["others (sort or filter the runs to colour them)", GREY]);
-  document.getElementById("legend")?.replaceChildren(
-    ...entries.map(([text, own]) => Object.assign(element("span", text), { style: `--colour: ${own}` })),
-  );
-  all(".curves").forEach(drawCurves);
-  drawEffects();
-}
-
-function filter(text) {
-  const words = text.toLowerCase().split(/\s+/);
-  for (const row of all("#runs tbody tr")) {
-    const run = data.runs[row.dataset.run];
-    const about = [run.name, run.status, ...run.settings].join(" ").toLowerCase();
-    row.hidden = !words.every((word) => about.includes(word));
-  }
-  follow();
+  byId("hidden-columns").textContent = rules.join("");
 }
 
 function showDifferences() {
@@ -143,35 +129,95 @@ function showDifferences() {
   const rows = data.settings
     .map((key, place) => [key, ...pair.map((run) => run.settings[place] ?? "(not recorded)")])
     .filter(([, one, other]) => one !== other);
-  document.querySelector("#differences tbody").replaceChildren(
-    ...(rows.length ? rows : [["None differs.", "", ""]]).map((texts) => {
-      const row = document.createElement("tr");
-      row.append(...texts.map((text) => element("td", text)));
-      return row;
-    }),
-  );
+  byId("pair").tBodies[0].replaceChildren(...(rows.length ? rows : [["None differs.", "", ""]]).map((row) => tableRow(row)));
 }
+
+function showRun() {
+  const run = named.get(view.get("run"));
+  if (!run) return byId("run").close();
+  byId("run").replaceChildren(...describe(run, (other) => setView("run", other?.name)));
+  if (!byId("run").open) byId("run").showModal();
+}
+
+const menus = [];
+function offer(select, name, options, first) {
+  options.forEach((option, place) => select.add(new Option(option, place)));
+  select.addEventListener("change", () => setView(name, options[select.value]));
+  menus.push(() => (select.value = options.includes(view.get(name)) ? options.indexOf(view.get(name)) : first));
+}
+
+let typing;
+function render() {
+  view = new URLSearchParams(location.hash.slice(1));
+  if (!typing) byId("filter").value = view.get("filter") ?? "";
+  menus.forEach((set) => set());
+  const selection = ["filter", "pick"];
+  update("selection", selection, select);
+  all(".sortable").forEach((table) => update(table, [`sort-${table.id}`], () => sort(table)));
+  fold();
+  showColumns();
+  all(".curves").forEach((panel, place) => {
+    panel.querySelector("input").checked = view.has(`log${place}`);
+    update(panel, [...selection, `curve${place}`, `log${place}`], () => drawCurves(panel, plotted));
+  });
+  update("effects", [...selection, "effect"], () => drawEffects(plotted));
+  showDifferences();
+  update("run", ["run"], showRun);
+}
+
+const tick = (pick) => element("input", { type: "checkbox", ariaLabel: "Plot", onchange: () => togglePick(pick) });
+runRows.forEach((row, place) => {
+  const run = data.runs[place];
+  const name = element("button", { className: "name", onclick: () => setView("run", run.name) }, run.name);
+  row.cells[0].replaceChildren(tick(pickOf(run)), name);
+});
+groupRows.forEach((row, group) => row.cells[0].prepend(tick(groupPickOf(group))));
 
 const firstLog = data.metrics.findIndex((metric) => metric.startsWith("train/"));
 all(".curves").forEach((panel, place) => {
-  offer(panel.querySelector("select"), data.metrics, place && Math.max(firstLog, 1), () => drawCurves(panel));
-  panel.querySelector("input").addEventListener("change", () => drawCurves(panel));
+  offer(panel.querySelector("select"), `curve${place}`, data.metrics, place && Math.max(firstLog, 1));
+  panel.querySelector("input").addEventListener("change", ({ target }) => setView(`log${place}`, target.checked && 1));
 });
-all("#effects select").forEach((select) => offer(select, data.metrics, 0, drawEffects));
+all("#effects select").forEach((select) => offer(select, "effect", data.metrics, 0));
 all("#differences select").forEach((select, place) => {
-  offer(select, data.runs.map((run) => run.name), place * (data.runs.length - 1), showDifferences);
+  offer(select, `diff${place}`, [...named.keys()], place * (data.runs.length - 1));
 });
-all(".sortable th").forEach((header) => header.addEventListener("click", () => sortBy(header)));
-
-document.getElementById("unfold")?.addEventListener("change", ({ target }) => {
-  document.getElementById("listing").classList.toggle("unfolded", target.checked);
+all(".sortable th").forEach((header) => {
+  header.addEventListener("click", () => {
+    const sign = header.ariaSort === "ascending" ? "-" : "+";
+    setView(`sort-${header.closest("table").id}`, sign + header.dataset.title);
+  });
 });
+all("#columns input").forEach((box) => {
+  box.addEventListener("change", () => {
+    change((next) => next[next.has("column", box.value) ? "delete" : "append"]("column", box.value));
+  });
+});
+all(".save").forEach((button) => {
+  button.addEventListener("click", () => saveTable(byId(button.dataset.table), button.dataset.table));
+});
+byId("unfold")?.addEventListener("change", ({ target }) => setView("all", target.checked && 1));
+byId("unpick")?.addEventListener("click", () => setView("pick", null));
+byId("run").addEventListener("cancel", () => setView("run", null));
 
-let typing;
-document.getElementById("filter").addEventListener("input", ({ target }) => {
+// One spell of typing is one entry in the history.
+let isEditing = false;
+byId("filter").addEventListener("blur", () => (isEditing = false));
+byId("filter").addEventListener("input", ({ target }) => {
   clearTimeout(typing);
-  typing = setTimeout(() => filter(target.value), 150);
+  typing = setTimeout(() => {
+    setView("filter", target.value, isEditing);
+    [typing, isEditing] = [undefined, true];
+  }, 150);
 });
 
-showDifferences();
-follow();
+// After Back, a browser also puts its own memory of the controls back, later than the page's script has run.
+all("input, select").forEach((control) => (control.autocomplete = "off"));
+addEventListener("popstate", () => {
+  clearTimeout(typing);
+  [typing, isEditing] = [undefined, false];
+  render();
+  setTimeout(render);
+});
+addEventListener("pageshow", () => setTimeout(render));
+render();

@@ -1,0 +1,1 @@
+"""What goes into a paper: a table of settings, comparisons between them, and figures."""

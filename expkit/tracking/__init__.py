@@ -1,0 +1,1 @@
+"""Copies a run to an experiment tracker, from its directory and in a process of its own."""
