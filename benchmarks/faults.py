@@ -1,6 +1,6 @@
 """Kills a trainer and its watcher at random moments, and checks that nothing is lost.
 
-From a checkout with the dev extra:  python -m benchmarks.faults --kills=100
+From a checkout with the dev extra:  python -m benchmarks.faults --kills=100 [--study]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks import study_faults
 from expkit.runs import atomic
 from expkit.session.checkpoint import Checkpoint
 from tests.processes import Process
@@ -91,9 +92,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--study", action="store_true", help="Kill a study's command and its runs instead.")
     arguments = parser.parse_args()
+    kill = study_faults.survive if arguments.study else survive
     with tempfile.TemporaryDirectory() as folder:
-        for name, count in survive(Path(folder), arguments.kills, arguments.seed).items():
+        for name, count in kill(Path(folder), arguments.kills, arguments.seed).items():
             print(f"{name}: {count}")
     print("Final weights, optimizer state and metrics.jsonl equal those of an uninterrupted run.")
 

@@ -30,7 +30,8 @@ tf.config.set_logical_device_configuration(
 
 def pytest_collection_modifyitems(items):
     """Starts with the longest files, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_docs.py", "test_shipped_configs.py", "test_workers.py"))
+    longest = ("docs", "shipped_configs", "workers", "slurm", "examples", "gpu_check", "install", "formats")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
 @pytest.fixture(scope="session", autouse=True)

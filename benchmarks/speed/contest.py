@@ -1,5 +1,6 @@
 """Runs competing implementations alternately, each in its own process, and compares them round by round."""
 
+import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -42,12 +43,14 @@ class Baseline:
     Attributes:
         target: The goal for the ratio of expkit's measurement to this baseline's.
         stock: Whether to import TensorFlow in a new process, with its own defaults instead of expkit's.
+        needs_pytorch: Whether it is left out without `--pytorch`.
     """
 
     name: str
     contender: Contender
     target: float | None
     stock: bool = False
+    needs_pytorch: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +118,7 @@ class _Runner:
 
     def turn(self) -> float:
         if self._process:
-            os.kill(self._process.pid, signal.SIGCONT)
+            os.killpg(self._process.pid, signal.SIGCONT)
             self._pipe.send(None)
         else:
             self._start()
@@ -125,12 +128,13 @@ class _Runner:
             self._process.join()
             ending = self._log.read_text()[-4000:]
             raise SystemExit(f"A contender ended early, with code {self._process.exitcode}:\n{ending}") from None
-        os.kill(self._process.pid, signal.SIGSTOP)
+        os.killpg(self._process.pid, signal.SIGSTOP)
         return value
 
     def end(self) -> None:
         if self._process:
-            self._process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.join()
 
     def _start(self) -> None:
@@ -150,6 +154,7 @@ class _Runner:
 
 
 def _main(contender: Contender, folder: Path, pipe: Connection, log: Path) -> None:
+    os.setpgid(0, 0)  # So that its children are suspended and ended with it.
     _logged(log, contender, folder, Lap(pipe))
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,13 @@ import keras
 import tensorflow as tf
 
 import expkit
-from benchmarks.speed import samples, usual
+from benchmarks.speed import pytorch, samples, usual
 from benchmarks.speed.contest import Baseline, Contest, Lap
 from expkit.data import ArraySource
 from expkit.experiments.simclr import SimCLR, nt_xent
 from expkit.models.resnet import resnet
 from expkit.optimizers.lars import lars
-from expkit.runtime import fused_norm, internals
+from expkit.runtime import fused_norm, internals, kernel_gradient, patches
 
 MLP_BATCH, MLP_LAP = 32, 2000
 MLP = [
@@ -42,7 +44,7 @@ def _train(file: Path | str, bindings: list[str], folder: Path, lap: Lap, steps:
                 lap.rate(units)
 
     endless = ["Experiment.actions = [@action.lap]", "Experiment.train_steps = 10000000"]
-    expkit.run(file, [*samples.array_bindings(folder), *bindings, *endless], "train", folder / "run")
+    expkit.run(file, [*samples.array_bindings(folder), *bindings, *endless], "train", tempfile.mkdtemp(dir=folder))
 
 
 def _mlp(folder: Path, lap: Lap) -> None:
@@ -61,9 +63,17 @@ def _fit(folder: Path, lap: Lap, steps_per_execution: int, verbose: int | str) -
     model.fit(images, labels, MLP_BATCH, epochs=10**6, verbose=verbose, callbacks=[timer])
 
 
-def _simclr(folder: Path, lap: Lap, per_pair: float = 1.0) -> None:
+def _simclr(
+    folder: Path, lap: Lap, per_pair: float = 1.0, precision: str = "float32", settings: Sequence[str] = ()
+) -> None:
     bindings = [f"Experiment.batch_size = {PAIRS}", f"Experiment.log_every = {PAIRS_LAP}"]
+    bindings += [f"Experiment.precision = {precision!r}", *settings]
     _train("simclr_cifar10.gin", bindings, folder, lap, PAIRS_LAP, PAIRS_LAP * PAIRS * per_pair)
+
+
+def _without(patch: str, folder: Path, lap: Lap, precision: str = "float32") -> None:
+    others = [other for other in patches.ALL_PATCHES if other != patch]
+    _simclr(folder, lap, precision=precision, settings=[f"Experiment.patches = {others}"])
 
 
 def _network(folder: Path) -> keras.Model:
@@ -91,6 +101,7 @@ def _bare_loop(folder: Path, lap: Lap) -> None:
     model = _network(folder)
     for layer in internals.all_layers(model):
         fused_norm.fuse(layer)  # As in a run, so that only the loop and the input differ.
+    kernel_gradient.use_matrix_products()
     step = _plain_step(model)
     batch = (*tf.random.uniform([2, PAIRS, 32, 32, 3]), tf.range(PAIRS) % 10)
 
@@ -130,6 +141,11 @@ def _matrix_products(folder: Path, lap: Lap, side: int = 3072, count: int = 4) -
         lap.rate(count * 2 * side**3 / 1e9)
 
 
+def _torchvision(precision: str, target: float) -> Baseline:
+    contender = functools.partial(pytorch.laps, precision, PAIRS, PAIRS_LAP, PAIRS_LAP * PAIRS)
+    return Baseline("PyTorch with torchvision's transforms", contender, target, needs_pytorch=True)
+
+
 _write_cifar = functools.partial(samples.write_arrays, shape=(32, 32, 3), examples=10_000)
 
 CONTESTS = {
@@ -145,6 +161,12 @@ CONTESTS = {
                 1,
                 stock=True,
             ),
+            Baseline(
+                "Lightning",
+                functools.partial(pytorch.laps, "mlp", MLP_BATCH, MLP_LAP, MLP_LAP),
+                12.7,
+                needs_pytorch=True,
+            ),
         ],
         functools.partial(samples.write_arrays, shape=(8, 8, 1), examples=MLP_BATCH * MLP_LAP),
         turns=5,
@@ -157,7 +179,30 @@ CONTESTS = {
             Baseline("A bare loop on a constant batch", _bare_loop, 0.97),
             Baseline("The usual script", _usual_script, 2, stock=True),
             Baseline("The usual script with oneDNN", _usual_script, 1),
+            _torchvision("float32", 1.3),
         ],
+        _write_cifar,
+    ),
+    "bfloat16": Contest(
+        "SimCLR ResNet-18, 32 px, in bfloat16",
+        "pairs/s",
+        functools.partial(_simclr, precision="mixed_bfloat16"),
+        [
+            _torchvision("mixed_bfloat16", 1.2),
+            Baseline("expkit in float32", _simclr, None),
+            Baseline(
+                "expkit without fused batch norm",
+                functools.partial(_without, "fused_bfloat16_norm", precision="mixed_bfloat16"),
+                None,
+            ),
+        ],
+        _write_cifar,
+    ),
+    "kernel_gradient": Contest(
+        "SimCLR ResNet-18, 32 px",
+        "pairs/s",
+        _simclr,
+        [Baseline("expkit with oneDNN's kernel gradient", functools.partial(_without, "kernel_gradient"), None)],
         _write_cifar,
     ),
     "flops": Contest(

@@ -44,6 +44,7 @@ class Job:
     bindings: tuple[str, ...] = ()
     prints_result: bool = True
     result_file: Path | None = None
+    format: str = dataclasses.field(default="saved_model", kw_only=True)
 
     @classmethod
     def freeze(cls, request: Request, spec: Spec, run: RunDirectory) -> Job:
@@ -68,6 +69,7 @@ class Job:
                 checkpoint=self.checkpoint,
                 allow_changes=self.allow_changes,
                 eval_timeout=self.eval_timeout,
+                format=self.format,
             )
         if self.result_file:
             self.result_file.write_text(json.dumps(result))

@@ -1,5 +1,9 @@
-"""Imported by a fork server, so that its children start with TensorFlow loaded."""
+"""Imported before trials are forked, so that each starts with TensorFlow and the slow imports of a run loaded."""
+
+import importlib
 
 from expkit.runtime import startup
 
 startup.import_components()
+for name in ("expkit.commands.modes", "matplotlib.figure", "matplotlib.backends.backend_agg", "matplotlib.style"):
+    importlib.import_module(name)

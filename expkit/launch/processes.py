@@ -1,5 +1,6 @@
 """Runs jobs in child processes that start with TensorFlow already imported."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -12,7 +13,7 @@ from typing import Any
 
 from expkit.config import gin_state
 from expkit.config.statements import Key
-from expkit.runtime import console, gpus, signals, startup
+from expkit.runtime import console, gpus, handover, signals, startup
 
 
 class Child:
@@ -32,15 +33,24 @@ class Child:
         if context.get_start_method() == "forkserver":
             context.set_forkserver_preload(["expkit.launch.preload"])
         sys.stdout.flush()
-        arguments = (job, {**os.environ, **environment}, output, Path.cwd(), gin_state.callers_bindings())
+        self._news, theirs = context.Pipe(duplex=False)
+        self._peak_bytes: int | None = None
+        arguments = (job, {**os.environ, **environment}, output, Path.cwd(), gin_state.callers_bindings(), theirs)
         self._process = context.Process(target=_main, args=arguments)
-        with signals.blocked():
+        with signals.blocked(), theirs:
             self._process.start()
 
     @property
     def code(self) -> int | None:
         """None while it runs; minus the signal's number if it was killed."""
         return self._process.exitcode
+
+    def handed_over(self) -> int | None:
+        """Returns its peak memory in bytes once it has called `handover.announce`, and until then None."""
+        if not self._news.closed and self._news.poll():
+            with self._news, contextlib.suppress(EOFError):
+                self._peak_bytes = self._news.recv()
+        return self._peak_bytes
 
     def stop(self) -> None:
         """Asks it to save and exit."""
@@ -52,8 +62,12 @@ class Child:
 
 
 def wait(children: Sequence[Child], seconds: float) -> None:
-    """Returns when one of the running `children` ends, or after `seconds`."""
-    multiprocessing.connection.wait([child._process.sentinel for child in children if child.code is None], seconds)
+    """Returns when one of the running `children` ends or hands over, or after `seconds`."""
+    running = [child for child in children if child.code is None]
+    news = [child._news for child in running if not child._news.closed]
+    multiprocessing.connection.wait([*(child._process.sentinel for child in running), *news], seconds)
+    for child in running:
+        child.handed_over()
 
 
 def share_gpus(shares: int) -> list[dict[str, str]]:
@@ -66,8 +80,14 @@ def share_gpus(shares: int) -> list[dict[str, str]]:
 
 
 def _main(
-    job: Callable[[], object], environment: dict[str, str], output: Path | None, directory: Path, bound: tuple[Key, ...]
+    job: Callable[[], object],
+    environment: dict[str, str],
+    output: Path | None,
+    directory: Path,
+    bound: tuple[Key, ...],
+    news: multiprocessing.connection.Connection,
 ) -> None:
+    handover.connect(news)
     os.setpgid(0, 0)
     os.chdir(directory)
     os.environ.update(environment)

@@ -15,16 +15,18 @@ _LEAST_CHANNELS = 8  # On fewer the op is no faster.
 _MOST_VOLUMES = 8  # Each gets an op of its own.
 
 
-def fuse(layer: keras.Layer) -> None:
+def fuse(layer: keras.Layer, in_bfloat16: bool = False) -> None:
     """Changes how a normalisation computes, and leaves other layers alone. Its function and weights stay."""
     if type(layer) is keras.layers.GroupNormalization and layer.scale and layer.center:
         layer.call = functools.partial(_call_on_volumes, layer)
     if type(layer) is keras.layers.BatchNormalization and not layer.renorm:
-        layer.call = functools.partial(_call, layer)
+        layer.call = functools.partial(_call, layer, in_bfloat16)
 
 
-def _call(layer: keras.layers.BatchNormalization, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-    if not (training is True and layer.trainable and mask is None and _suits(layer, inputs)):
+def _call(
+    layer: keras.layers.BatchNormalization, in_bfloat16: bool, inputs: Any, training: Any = None, mask: Any = None
+) -> Any:
+    if not (training is True and layer.trainable and mask is None and _suits(layer, inputs, in_bfloat16)):
         return keras.layers.BatchNormalization.call(layer, inputs, training, mask)
     shape, channels = tf.shape(inputs), inputs.shape[-1]
     outputs, mean, unbiased = tf.compat.v1.nn.fused_batch_norm(
@@ -49,14 +51,14 @@ def _call_on_volumes(layer: keras.layers.GroupNormalization, inputs: Any) -> Any
     return tf.stack([normalize(volume, epsilon=layer.epsilon)[0] for volume in tf.unstack(inputs)])
 
 
-def _suits(layer: keras.Layer, inputs: Any) -> bool:
+def _suits(layer: keras.Layer, inputs: Any, in_bfloat16: bool = False) -> bool:
     rank = len(inputs.shape)
+    types = [("float32", tf.float32), *([("mixed_bfloat16", tf.bfloat16)] if in_bfloat16 else [])]
     return (
         rank >= 4
         and layer.axis in (-1, rank - 1)
         and (inputs.shape[-1] or 0) >= _LEAST_CHANNELS
-        and inputs.dtype == tf.float32
-        and layer.dtype_policy.name == "float32"
+        and (layer.dtype_policy.name, inputs.dtype) in types
         and not getattr(layer, "synchronized", False)
         and op_by_op_on_cpu()
     )

@@ -25,7 +25,7 @@ def are_allocated() -> bool:
 def why_unusable() -> str:
     """Returns the likely reason why TensorFlow finds no GPU, with its own words."""
     if DRIVER.exists():
-        reason = "Its CUDA libraries did not load. Install them with: pip install '.[gpu]'"
+        reason = "Its CUDA libraries did not load. Install them with: pip install 'expkit[gpu]'"
     else:
         reason = "The NVIDIA driver is not visible here. A container needs Apptainer's --nv or Docker's --gpus."
     return reason + "".join(f"\n  {line}" for line in complaints)

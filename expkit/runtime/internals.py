@@ -20,7 +20,7 @@ from tensorflow.python.data.ops import multi_device_iterator_ops
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import config, kernels, ops
 from tensorflow.python.ops import control_flow_util
-from tensorflow.python.util import _pywrap_util_port
+from tensorflow.python.util import _pywrap_util_port, _pywrap_utils
 
 from expkit.runtime import process_state
 
@@ -72,6 +72,11 @@ def runtime_started() -> bool:
 def uses_onednn() -> bool:
     """TF_ENABLE_ONEDNN_OPTS does not tell: TensorFlow reads it once, and its default depends on the processor."""
     return _pywrap_util_port.IsMklEnabled()
+
+
+def onednn_takes_bfloat16() -> bool:
+    """Otherwise TensorFlow falls back to far slower kernels, and says so only in its log."""
+    return uses_onednn() and _pywrap_utils.IsDataTypeSupportedByOneDNNOnThisCPU(tf.bfloat16)
 
 
 def in_xla() -> bool:

@@ -10,6 +10,10 @@ Each lasts until the run ends. `Experiment.patches` names those that are applied
 - 'onednn_convolutions': see `onednn`.
 - 'packed_batch_norm': see `batch_norm`.
 - 'max_pool_gradient': see `max_pool`.
+- 'kernel_gradient': see `kernel_gradient`.
+- 'fused_bfloat16_norm': extends 'fused_batch_norm' to mixed bfloat16.
+
+The last two change the rounding, so a run that was begun without them goes on without them.
 """
 
 from collections.abc import Collection
@@ -18,7 +22,7 @@ from typing import Literal, get_args
 import keras
 import tensorflow as tf
 
-from expkit.runtime import fused_norm, internals, max_pool, onednn, process_state
+from expkit.runtime import fused_norm, internals, kernel_gradient, max_pool, onednn, process_state
 
 Patch = Literal[
     "autograph",
@@ -27,8 +31,11 @@ Patch = Literal[
     "onednn_convolutions",
     "packed_batch_norm",
     "max_pool_gradient",
+    "kernel_gradient",
+    "fused_bfloat16_norm",
 ]
 ALL_PATCHES: tuple[Patch, ...] = get_args(Patch)
+FOR_NEW_RUNS: tuple[Patch, ...] = ("kernel_gradient", "fused_bfloat16_norm")
 
 
 def apply_to_tensorflow(chosen: Collection[Patch]) -> None:
@@ -42,11 +49,16 @@ def apply_to_tensorflow(chosen: Collection[Patch]) -> None:
         max_pool.use_compilable_gradient()
 
 
+def apply_to_gradients(chosen: Collection[Patch]) -> None:
+    if "kernel_gradient" in chosen:
+        kernel_gradient.use_matrix_products()
+
+
 def apply_to_layers(model: keras.Model, chosen: Collection[Patch]) -> None:
     for layer in internals.all_layers(model):
         if "fused_batch_norm" in chosen:
             process_state.preserve(layer, "call")
-            fused_norm.fuse(layer)
+            fused_norm.fuse(layer, in_bfloat16="fused_bfloat16_norm" in chosen)
         if "onednn_convolutions" in chosen:
             process_state.preserve(layer, "convolution_op")
             onednn.mend(layer)

@@ -25,7 +25,7 @@ def follow(session: Session, run: RunDirectory, will_evaluate: bool) -> None:
     checkpoint = None if start == FRESH else Checkpoint.read(checkpoints.path(run, start))
     if checkpoint:
         reader.follow(Record.read(run))
-    session.memory = checkpoint.memory if checkpoint else {}
+        session.memory = checkpoint.memory
     loop = Loop(session, checkpoint)
     loop.rehearse(will_evaluate)
     silent: Any = Silent()

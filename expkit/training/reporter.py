@@ -15,7 +15,7 @@ import tensorflow as tf
 from expkit.runs import atomic, history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
-from expkit.runtime import console, internals
+from expkit.runtime import console, handover, internals
 from expkit.session.session import Session
 from expkit.training.step import LOSS
 from expkit.training.stepper import Stepper
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # Beyond this Graphviz takes minutes, for a picture that nobody can read.
 _MOST_LAYERS_IN_DIAGRAM = 500
+_SECONDS_TO_START = 2  # The least that the next trial of a sweep takes to reach its first step.
 
 
 class Reporter(contextlib.ExitStack):
@@ -65,6 +66,7 @@ class Reporter(contextlib.ExitStack):
         if shutil.which("dot") and len(internals.all_layers(model)) <= _MOST_LAYERS_IN_DIAGRAM:
             try:
                 diagram = keras.utils.model_to_dot(model, show_shapes=True, expand_nested=True, dpi=60)
+                diagram.set("splines", "polyline")  # Graphviz crashes on a transformer with right-angled edges.
                 atomic.write_text(self._run.path / "model.svg", diagram.create_svg().decode())
             except Exception as error:  # A missing diagram must not fail the run.
                 log.warning("The model's diagram could not be drawn: %s", error)
@@ -79,8 +81,12 @@ class Reporter(contextlib.ExitStack):
         started = time.perf_counter()
         with tf.profiler.experimental.Trace("train", step_num=step + 1, _r=1):
             yield
+        seconds, session = time.perf_counter() - started, self._session
         self._steps += count
-        self._seconds += time.perf_counter() - started
+        self._seconds += seconds
+        is_ending = (session.budget.total_steps - step - count) * seconds / count < _SECONDS_TO_START
+        if is_ending and "CPU" in session.devices[0]:  # A process holds an accelerator's memory until it exits.
+            handover.announce()
         self._show(completed=step + count)
         if self._profiler and step + count >= last:
             self._profiler.close()

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from expkit import data
 from expkit.errors import RunError, UsageError
-from expkit.runtime import device_memory
+from expkit.runtime import device_memory, heap
 from expkit.runtime.tracing import graph
 from expkit.session import graph_checks
 from expkit.session.session import Session
@@ -101,6 +101,8 @@ class Stepper:
         with data.reading(self._session.train_source), device_memory.explained(*_memory_advice(self._session)):
             reached, rate, before, last = self._block(*_arguments(step, count, rate_scale))
             logs = self._latest_logs(last) | {"learning_rate": float(rate)}
+        if not self._session.train_source.only_copies:
+            heap.trim()
         if not math.isfinite(logs[LOSS]):
             before = self._last if self._last and int(reached) == step + 1 else before
             raise RunError(
@@ -133,7 +135,7 @@ class Stepper:
         # Eagerly: it runs once, and tracing it would take longer.
         context = self.step.context(tf.constant(0, tf.int64), tf.range(session.budget.batch_size, dtype=tf.int64))
         with data.reading(session.train_source):
-            batch = next(iter(self.batches(0, tf.distribute.InputContext())))
+            batch = next(iter(session.training_batches(0, tf.distribute.InputContext(), raw=True)))
         return {name: np.asarray(images) for name, images in session.task.preview(batch, context).items()}
 
     def lowered(self, stage: str) -> str:

@@ -25,6 +25,7 @@ from expkit.training.state import State
 
 log = logging.getLogger(__name__)
 
+_END = 20_000  # How much of each end of an error goes into run.json.
 _CHOICES = tuple(f"Experiment.{name}" for name in ("batch_size", "learning_rate", "scale_rate", "precision"))
 
 
@@ -93,6 +94,8 @@ class Trainer:
             raise UsageError(
                 f"{self.run} is at step {self.step}, beyond the new last step, {total}. Go back with --checkpoint=STEP."
             )
+        if not (checkpoint or self._rehearsal):
+            session.begin_to_cache()
         self.loop, self._checkpoint, state.checkpoint = Loop(session, checkpoint), None, None
         self._will_evaluate = will_evaluate
         self.loop.rehearse(will_evaluate)
@@ -128,7 +131,10 @@ class Trainer:
             if control.stop_reason:
                 log.info("Stopped early at step %d: %s.", loop.step, control.stop_reason)
             with run.lock("export"):
-                session.exporter.write(run.saved_model, loop.step)
+                atomic.recover(run.export, run.saved_model.name)
+                # A study's runs are exported on demand. One that has been must not keep older weights.
+                if not run.is_in_study() or run.saved_model.exists():
+                    session.exporter.write(run.saved_model, loop.step)
             self._write_configs()  # Again: by now every component has been called.
             self._end("completed", control.stop_reason and f"Stopped early: {control.stop_reason}")
         return self.push()
@@ -155,7 +161,9 @@ class Trainer:
             message = str(error) if isinstance(error, ExpkitError) else f"{type(error).__name__}: {error}"
             log.error("%s", message, exc_info=not isinstance(error, ExpkitError), extra={"file_only": True})
             with contextlib.suppress(OSError):  # A full disk may be the very cause.
-                self._end("failed", message[-2000:])
+                self._end(
+                    "failed", message if len(message) <= 2 * _END else f"{message[:_END]}\n...\n{message[-_END:]}"
+                )
             raise
 
     def _begin(self) -> None:

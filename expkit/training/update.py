@@ -25,7 +25,7 @@ class Update:
         self._experiment = experiment = session.experiment
         self._model = session.model
         self._schedule = experiment.schedule(session.learning_rate, session.budget)
-        groups = Groups(experiment.variable_groups, self._model)
+        groups = Groups(experiment.variable_groups, self._model, session.task.rate_multipliers(self._model))
         with session.strategy.scope(), internals.fresh_names():
             self.descents = [Descent(session, declared, groups) for declared in _declared(session)]
             self._averages = [_shadow(variable) for variable in self._model.variables if experiment.ema_decay]

@@ -62,7 +62,8 @@ def test_a_table_with_strings_is_left_uncompiled(workdir):
     assert not found.is_compiled
 
 
-@pytest.mark.parametrize("name", [name for name in SHIPPED_EXPERIMENTS if name != "table.gin"])
+# mt3_fashion_mnist.gin has the same step as mt3.gin.
+@pytest.mark.parametrize("name", sorted({*SHIPPED_EXPERIMENTS} - {"table.gin", "mt3_fashion_mnist.gin"}))
 def test_a_shipped_config_compiles_whole_on_one_gpu(workdir, name):
     found = foreseen(*as_shipped(name, workdir), "Experiment.deterministic_ops = True", files=[name])
     assert (found.verdict.obstacle, found.verdict.extent, found.is_compiled) == ("", Extent.STEP, True)

@@ -9,11 +9,11 @@ from expkit.runtime.fused_norm import fuse
 RNG = np.random.default_rng(0)
 
 
-def fused_layer(shape, **settings):
+def fused_layer(shape, in_bfloat16=False, **settings):
     layer = keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-6, **settings)
     layer.build(shape)
     layer.set_weights([RNG.uniform(0.5, 2, weight.shape) for weight in layer.weights])
-    fuse(layer)
+    fuse(layer, in_bfloat16)
     return layer
 
 
@@ -21,11 +21,20 @@ def is_fused(function, *arguments):
     return "FusedBatchNorm" in str(function.get_concrete_function(*arguments).graph.as_graph_def())
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 1, 8), (1, 1, 1, 9), (3, 5, 7, 17), (16, 8, 8, 64), (2, 3, 4, 5, 12)])
-def test_outputs_gradients_and_averages_match_numpy(shape):
-    layer = fused_layer(shape)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        *(
+            (shape, "float32")
+            for shape in [(2, 1, 1, 8), (1, 1, 1, 9), (3, 5, 7, 17), (16, 8, 8, 64), (2, 3, 4, 5, 12)]
+        ),
+        ((16, 8, 8, 64), "bfloat16"),
+    ],
+)
+def test_outputs_gradients_and_averages_match_numpy(shape, dtype):
+    layer = fused_layer(shape, in_bfloat16=True, dtype="float32" if dtype == "float32" else "mixed_bfloat16")
     gamma, beta, old_mean, old_variance = layer.get_weights()
-    x, upstream = RNG.normal(3, 2, shape).astype("float32"), RNG.normal(size=shape).astype("float32")
+    x, upstream = RNG.normal(3, 2, shape).astype(dtype), RNG.normal(size=shape).astype(dtype)
 
     @tf.function(autograph=False)
     def step(x):
@@ -38,10 +47,11 @@ def test_outputs_gradients_and_averages_match_numpy(shape):
     deviation = np.sqrt(rows.var(0) + 1e-6)
     normal = (rows - rows.mean(0)) / deviation
     y = np.maximum(normal * gamma + beta, 0)
-    dy = upstream.reshape(rows.shape) * (y > 0)
+    dy = upstream.reshape(rows.shape).astype("float64") * (y > 0)
     dx = gamma / deviation * (dy - dy.mean(0) - normal * (dy * normal).mean(0))
     for found, expected in zip(step(x), (y, dx, (dy * normal).sum(0), dy.sum(0)), strict=True):
-        np.testing.assert_allclose(np.reshape(found, expected.shape), expected, atol=5e-4)
+        rounding = 0 if found.dtype == tf.float32 else 2**-8
+        np.testing.assert_allclose(np.reshape(tf.cast(found, tf.float32), expected.shape), expected, rounding, 5e-4)
     np.testing.assert_allclose(layer.moving_mean, 0.9 * old_mean + 0.1 * rows.mean(0), rtol=1e-5)
     np.testing.assert_allclose(layer.moving_variance, 0.9 * old_variance + 0.1 * rows.var(0), rtol=1e-5)
     assert is_fused(step, x)

@@ -133,6 +133,22 @@ def test_auto_precision_elsewhere():
     assert precision.resolve("auto", ["/device:CPU:0"]) == "float32"
 
 
+@pytest.mark.parametrize(
+    ("flags", "has_kernels", "is_new", "expected"),
+    [
+        ("avx512f avx512_bf16 fsrm", True, True, "mixed_bfloat16"),
+        ("avx512f avx512_bf16 fsrm", True, False, "float32"),
+        ("avx512f avx512_bf16 fsrm", False, True, "float32"),
+        ("avx2 avx512f", True, True, "float32"),
+    ],
+)
+def test_auto_precision_on_a_cpu(monkeypatch, tmp_path, flags, has_kernels, is_new, expected):
+    (tmp_path / "cpuinfo").write_text(f"flags\t\t: {flags}\n")
+    monkeypatch.setattr("expkit.runtime.machine._CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr("expkit.runtime.internals.onednn_takes_bfloat16", lambda: has_kernels)
+    assert precision.resolve("auto", ["/device:CPU:0"], cpu_bfloat16=is_new) == expected
+
+
 def test_a_slurm_step_becomes_a_list_of_workers(monkeypatch):
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="n1\nn2\nn7\n"))
     step = {"STEP_NUM_TASKS": "5", "STEP_NODELIST": "n[1-2,7]", "STEP_TASKS_PER_NODE": "2(x2),1", "JOB_ID": "1"}

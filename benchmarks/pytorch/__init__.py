@@ -1,0 +1,1 @@
+"""The baselines in PyTorch, Lightning and Hydra. They run in an environment of their own, without TensorFlow."""
