@@ -1,14 +1,11 @@
 """Freezes the first layers of an encoder."""
 
-import re
-
 import keras
 
 from expkit.errors import UsageError, suggest
 from expkit.models.wiring import leaves
+from expkit.optimizers.groups import BLOCK_NAME
 from expkit.vision.pretrained.source import BAND_MIXER
-
-_BLOCK = re.compile(r"stem_|(?:group|block)(\d+)[a-z]?_")
 
 
 def freeze(encoder: keras.Layer, last: int | str) -> None:
@@ -20,7 +17,7 @@ def freeze(encoder: keras.Layer, last: int | str) -> None:
         encoder.trainable = False
         return
     layers = [layer for layer in leaves(encoder) if layer.name != BAND_MIXER]  # It is new, so it must train.
-    blocks = {int(block[1] or 0): index for index, layer in enumerate(layers) if (block := _BLOCK.match(layer.name))}
+    blocks = {int(block[1] or 0): i for i, layer in enumerate(layers) if (block := BLOCK_NAME.match(layer.name))}
     names = {layer.name: index for index, layer in enumerate(layers)}
     end = blocks.get(last) if isinstance(last, int) else names.get(last)
     if end is None:

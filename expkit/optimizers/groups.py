@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 _KEY = "Experiment.variable_groups"
 _SETTINGS = ("rate_multiplier", "layer_decay", "weight_decay", "frozen")
-_BLOCK = re.compile(r"(?:^|/)(?:stem_|(?:group|block)(\d+)[a-z]?_)")
+# Finds the depth in a layer's name or a variable's path. The stem has no number.
+BLOCK_NAME = re.compile(r"(?:^|/)(?:stem_|(?:group|block)(\d+)[a-z]?_)")
 
 
 class Groups:
@@ -135,7 +136,7 @@ def _checked(group: Mapping[str, Any]) -> re.Pattern[str]:
 
 def _by_depth(weights: Sequence[keras.Variable], decay: float, pattern: str) -> dict[int, float]:
     """Returns each weight's factor: `decay` in the last block, its square in the one before, and so on to the stem."""
-    blocks = {id(weight): int(found[1] or 0) for weight in weights if (found := _BLOCK.search(weight.path))}
+    blocks = {id(weight): int(found[1] or 0) for weight in weights if (found := BLOCK_NAME.search(weight.path))}
     if not any(blocks.values()):
         raise UsageError(
             f"{_KEY}: 'layer_decay' of {pattern!r} needs layers that are named by their depth, as in stem_conv, "
