@@ -91,6 +91,8 @@ class Contest:
             folder, runners = Path(scratch), []
             if self.prepare:
                 in_child(_logged, folder / "prepare.log", self.prepare, folder)
+            # Contenders have process groups of their own, and would outlive a plain SIGTERM.
+            handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
             try:
                 for contender, stock in [(self.ours, False), *((b.contender, b.stock) for b in self.baselines)]:
                     runners.append(_Runner(contender, folder, stock_environment if stock else None))
@@ -98,6 +100,7 @@ class Contest:
             finally:
                 for runner in runners:
                     runner.end()
+                signal.signal(signal.SIGTERM, handler)
         return [list(values) for values in zip(*turns[self.warms_up :], strict=True)]
 
 
