@@ -1,6 +1,6 @@
 """Measures adapted images per second, compared with a plain implementation.
 
-    python benchmarks/mt3_speed.py
+    python -m benchmarks.mt3_speed
 
 The plain one takes one image per call: it copies the weights into a second model, runs the target and the copy on the
 views, takes an optimizer step, and classifies before and after. It is one compiled graph with the same views, and its
@@ -10,11 +10,7 @@ logits must agree. The two take turns, and the medians over the rounds are repor
 import argparse
 import functools
 import statistics
-import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from expkit.runtime import startup
 

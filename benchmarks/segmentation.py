@@ -21,6 +21,8 @@ from pathlib import Path
 import nibabel
 import numpy as np
 
+_SENSORS = {"s1": (2, np.uint16, 1), "s2": (4, np.int16, 1)}
+
 
 def measured(label: str, *flags: str) -> None:
     """Runs expkit in a fresh process, and prints its time and peak memory unless `label` is empty."""
@@ -102,9 +104,6 @@ def scene(folder: Path, side: int) -> None:
                 raster.write(np.random.default_rng(band).integers(5000, size=(size, size), dtype=dtype), band + 1)
     files = f"--input={folder / 'scene'}", f"--output={folder / 'clear.tif'}"
     measured(f"{side}×{side}", "--mode=predict", run, *files, *bound("task.restoration.scene_tile=256"))
-
-
-_SENSORS = {"s1": (2, np.uint16, 1), "s2": (4, np.int16, 1)}
 
 
 def main() -> None:

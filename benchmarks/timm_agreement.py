@@ -1,6 +1,6 @@
 """Compares the features of a loaded timm ResNet with a forward pass in NumPy that shares no code with it.
 
-    python benchmarks/timm_agreement.py timm/resnet18.a1_in1k timm/resnet50.a1_in1k
+    python -m benchmarks.timm_agreement timm/resnet18.a1_in1k timm/resnet50.a1_in1k
 
 The inputs are scikit-learn's two sample photographs. timm's own classifier is applied to the features too: a mistake
 that both passes shared would show as nonsense there. For the pagoda in china.jpg, ImageNet's 442 is a bell
@@ -8,15 +8,12 @@ cote and 698 a palace.
 """
 
 import argparse
-import sys
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from safetensors.numpy import load_file
 from sklearn.datasets import load_sample_images
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from expkit import DataInfo
 from expkit.experiments.classification import Classification

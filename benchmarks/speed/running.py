@@ -100,11 +100,8 @@ def _peak_by_data(folder: Path, shards: int) -> float:
 
 
 def _write_photos(folder: Path) -> None:
-    photos = [samples.jpeg(seed, samples.PHOTO) for seed in range(32)]
     for count in (1000, 10_000):
-        for number in range(count):
-            (path := folder / f"{count}/{number % 2}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(photos[number % len(photos)])
+        samples.write_image_folder(folder / str(count), samples.PHOTO, count)
 
 
 def _peak_by_images(folder: Path, count: int) -> float:

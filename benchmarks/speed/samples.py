@@ -37,6 +37,14 @@ def jpeg(seed: int, size: tuple[int, int]) -> bytes:
     return file.getvalue()
 
 
+def write_image_folder(folder: Path, size: tuple[int, int], count: int) -> None:
+    """Writes `count` JPEG files in two classes, of which 32 are distinct."""
+    images = [jpeg(seed, size) for seed in range(32)]
+    for number in range(count):
+        (path := folder / f"{number % 2}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(images[number % len(images)])
+
+
 def write_shards(folder: Path, examples: Iterable[Mapping[str, bytes | int]], shards: int) -> None:
     """Writes `examples` as one TFRecord file, and links to it under `shards` names."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import pytest
 
+import expkit
 from tests.actions.test_actions import BEST, scripted
 from tests.runs.line import START, edit, expected, run, stopped_at
 from tests.runs_on_disk import load, steps
@@ -30,7 +31,7 @@ def test_going_back_finds_the_best_before_that_step(workdir, every):
     scripted(SCORES, ["keep_best"], *settings, "Experiment.keep_checkpoints=None")
     assert load("run/best/best.json")["step"] == 7
     back = 5 if every == 5 else 4
-    with pytest.raises(Exception, match="Stopped by"):
+    with pytest.raises(expkit.Preempted, match="Stopped by"):
         scripted(SCORES, ["keep_best", "preempt"], *settings, f"action.preempt.step={back}", checkpoint=back)
     assert (load("run/best/best.json")["step"], load("run/best/best.json")["value"]) == (3, 0.875)
 
