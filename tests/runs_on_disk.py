@@ -1,5 +1,6 @@
 """Shorthand for making runs of the toy task and reading them, without expkit's own readers."""
 
+import csv
 import json
 import shutil
 import tempfile
@@ -15,14 +16,23 @@ BLANK = TOY.with_name("blank.gin")
 TWO_REPLICAS = ["Experiment.strategy = @strategy.mirrored", "strategy.mirrored.cpu_replicas = 2"]
 
 
+def flags(*bindings):
+    return [f"--gin_bindings={binding}" for binding in bindings]
+
+
 def toy(*bindings, mode="train", run_dir="run"):
     """Returns the command line for the toy task."""
     where = [f"--run_dir={run_dir}"] if run_dir else []
-    return [f"--gin_file={TOY}", f"--mode={mode}", *where, *(f"--gin_bindings={binding}" for binding in bindings)]
+    return [f"--gin_file={TOY}", f"--mode={mode}", *where, *flags(*bindings)]
 
 
 def load(path):
     return json.loads(Path(path).read_text())
+
+
+def csv_rows(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def steps(run):

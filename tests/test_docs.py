@@ -3,9 +3,9 @@
 Each page starts in an empty directory, and its fenced blocks are taken in order:
 
 - A block whose first line is a comment with only a file name, such as `# spirals.py`, is written to that file.
-- In a `bash` block, each `expkit ...` or `python run.py ...` command is run and must exit
-  with 0. One that ends in `&` runs beside those after it, to the end of the block. Commands that install, or that start
-  other programs (`SKIPPED`), are left out. Any other, such as `cp` or `rm`, runs in bash.
+- In a `bash` block, each `expkit ...` command is run and must exit with 0. One that ends in `&` runs beside those after
+  it, to the end of the block. Commands that install, or that start other programs (`SKIPPED`), are left out. Any other,
+  such as `cp` or `rm`, runs in bash. So `python run.py` fails, as it does for a reader who has no checkout.
 - A `python` block is executed in a process of its own, after the page's earlier `python` blocks.
 - Other blocks, such as gin fragments and sample output, are not run.
 
@@ -49,7 +49,7 @@ PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(
 WITHOUT_EXAMPLES = {f"docs/{name}.md" for name in ("api", "architecture", "components", "report", "speed")}
 LANGUAGES = ("bash", "python", "gin", "text", "mermaid")
 SKIPPED = re.compile(r"(\S*/)?(make|pip|git|tensorboard|source|\.|python3? -m (venv|pip))\s|\.ci/run")
-EXPKIT = re.compile(r"(\S*/)?(expkit|python3? run\.py)\s")
+EXPKIT = re.compile(r"(\S*/)?expkit\s")
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n+)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 PYTHON = """

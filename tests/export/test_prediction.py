@@ -1,4 +1,3 @@
-import csv
 import os
 import signal
 
@@ -17,6 +16,7 @@ from expkit.models.small import convnet
 from expkit.runtime import signals
 from tests.data.batches import evaluate
 from tests.data.pictures import classes, write
+from tests.runs_on_disk import csv_rows
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +35,6 @@ def model_for(source):
 @pytest.fixture(scope="module")
 def trained(folder):
     return model_for(image_folder(folder, "all", size=8, channels=1))
-
-
-def read(path):
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.mark.parametrize("options", [{"size": (10, 8), "channels": 1}, {}], ids=["one size", "mixed sizes"])
@@ -64,7 +59,7 @@ def test_predictions_are_those_of_evaluation(folder, tmp_path, options):
 def test_every_kind_of_input_gives_the_same_table(trained, folder, tmp_path):
     def table(input):
         predict(trained, input, tmp_path / "out.csv", 3)
-        return read(tmp_path / "out.csv")
+        return csv_rows(tmp_path / "out.csv")
 
     def scores(rows):
         return pytest.approx([float(row["probability_é"]) for row in rows], abs=1e-5)
@@ -91,7 +86,7 @@ def test_every_kind_of_input_gives_the_same_table(trained, folder, tmp_path):
 
 def test_a_model_without_classes_gives_embeddings(folder, tmp_path):
     predict(model_for(image_folder(folder, size=8, labels=False)), folder, tmp_path / "out.csv", 8)
-    assert list(read(tmp_path / "out.csv")[0]) == ["path", *(f"features_{place}" for place in range(4))]
+    assert list(csv_rows(tmp_path / "out.csv")[0]) == ["path", *(f"features_{place}" for place in range(4))]
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,11 @@ from expkit.launch.local import _free_addresses
 from expkit.launch.processes import share_gpus
 from expkit.runtime.topology import Topology
 from tests.processes import Process
-from tests.runs_on_disk import assert_same_run, load, rows, steps, tensors, toy
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, steps, tensors, toy
 
 pytestmark = pytest.mark.slow
 
 SLOW = ("Experiment.train_steps=40", "Experiment.eval_every=10", "Experiment.actions=[@action.pause]")
-MIRRORED = ["Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2"]
 
 
 def environments():
@@ -48,7 +47,7 @@ def test_one_replica_two_replicas_and_two_workers_agree(cli, workdir, config):
         "Experiment.global_clip_norm=0.5",
     ]
     expkit.run(config, bindings, "train_then_eval", "one")
-    expkit.run(config, bindings + MIRRORED, "train_then_eval", "replicas")
+    expkit.run(config, bindings + TWO_REPLICAS, "train_then_eval", "replicas")
     flags = [f"--gin_bindings={binding}" for binding in bindings]
     cli(f"--gin_file={config}", "--gin_file=local_workers.gin", "--run_dir=workers", *flags)
     assert load("workers/run.json")["attempts"][0]["workers"] == 2

@@ -1,6 +1,5 @@
 """What a release has stored opens in every later one. The runs under stored/ are never made again."""
 
-import csv
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 import expkit
 from benchmarks.histories.project import Project, error, weights_after
 from tests.runs import line
-from tests.runs_on_disk import bits, load, rows, tensors
+from tests.runs_on_disk import bits, csv_rows, load, rows, tensors
 
 STORED = Path(__file__).with_name("stored")
 
@@ -82,8 +81,7 @@ def test_a_rate_that_the_release_recorded_without_training_is_not_shown_as_the_r
     assert "No step is left" in line.refusal("LEARNING_RATE = 0.2", run_dir="runs/changed")
     line.run("LEARNING_RATE = 0.3", run_dir="runs/other")
     expkit.run(mode="report", run_dir="runs")
-    with Path("runs/report.csv").open(encoding="utf-8-sig") as file:
-        found = {row["run"]: (row["Experiment.learning_rate"], row["verified"]) for row in csv.DictReader(file)}
+    found = {row["run"]: (row["Experiment.learning_rate"], row["verified"]) for row in csv_rows("runs/report.csv")}
     assert (found["changed"], found["other"]) == (("0.1", "no"), ("0.3", "yes"))
 
 

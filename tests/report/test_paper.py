@@ -1,6 +1,5 @@
 """The tables, differences and figures for a paper."""
 
-import csv
 import math
 import re
 import shutil
@@ -18,7 +17,7 @@ from expkit.report.paper import figures
 from expkit.report.paper.contrasts import difference
 from tests.report import written
 from tests.report.written import run, sweep
-from tests.runs_on_disk import load, toy
+from tests.runs_on_disk import csv_rows, load, toy
 
 DONE = "completed"
 AWKWARD = r"[a]_b *c* | $x^2$ 50% & #1 {\input{z}} <i>~ -- `q` _u_"
@@ -104,8 +103,7 @@ def test_rows_show_their_parents_settings_and_stages_are_ranked_apart(study, com
     assert "pretrain:task.simclr.temperature" not in row
     assert "Best mean of finetune: 0.8 ± 0 finetune, temperature=0.1, RATE=0.003" in text
     assert "Its test/accuracy is 0.71 ± 0.01." in text and "Best trial of scratch: 0.5" in text
-    with (study / "report_groups.csv").open(encoding="utf-8-sig") as file:
-        last = list(csv.DictReader(file))[-1]
+    last = csv_rows(study / "report_groups.csv")[-1]
     assert float(last["deviation test/accuracy"]) == pytest.approx(np.std([0.5, 0.51, 0.54], ddof=1))
 
 

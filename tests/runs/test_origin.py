@@ -1,6 +1,5 @@
 """No number is shown beside settings, data or code that did not produce it."""
 
-import csv
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ import expkit
 from benchmarks.histories import machine
 from tests.data import pictures
 from tests.runs.line import START, edit, expected, files, refusal, run, stopped_at
-from tests.runs_on_disk import evaluated, load, rows, steps
+from tests.runs_on_disk import csv_rows, evaluated, load, rows, steps
 from tests.shrunk import BRIEF, CONVNET
 
 
@@ -39,8 +38,7 @@ def finished(made, monkeypatch):
 
 def report(folder="run"):
     expkit.run(mode="report", run_dir=folder)
-    with Path(folder, "report.csv").open(encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
+    return csv_rows(f"{folder}/report.csv")
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,9 @@ from expkit.runtime import batch_norm, gpu_ops, process_state, strategies
 from expkit.session.session import Session
 from expkit.training.loop import Loop
 from tests.config.configs import loading
-from tests.runs_on_disk import TOY, assert_same_run, load, rows, tensors
+from tests.runs_on_disk import TOY, TWO_REPLICAS, assert_same_run, load, rows, tensors
 from tests.shrunk import BRIEF, CONVNET
 
-TWO = ["Experiment.strategy = @strategy.mirrored", "strategy.mirrored.cpu_replicas = 2"]
 OWN = "Experiment.global_batch_norm = False"
 
 
@@ -48,7 +47,7 @@ def test_one_all_reduce_each_way_gives_the_whole_batchs_outputs_and_gradients(is
 
 
 def test_per_replica_statistics_are_averaged_with_the_chosen_momentum():
-    bindings = [*TWO, OWN, "Experiment.batch_norm_momentum = 0.25", "task.toy.noise = 0"]
+    bindings = [*TWO_REPLICAS, OWN, "Experiment.batch_norm_momentum = 0.25", "task.toy.noise = 0"]
     with loading(*bindings, files=[TOY]) as spec:
         loop = Loop(Session(spec), None)
         dense, norm, _ = loop.session.model.stages
@@ -65,16 +64,23 @@ def test_per_replica_statistics_are_averaged_with_the_chosen_momentum():
 def test_with_per_replica_statistics_a_resume_is_exact_and_needs_as_many_replicas(workdir):
     bindings = [OWN, "Experiment.eval_every = 10", "Experiment.ema_decay = 0.9"]
     for run in ("whole", "resumed"):
-        expkit.run(TOY, bindings + TWO, "train", run)
+        expkit.run(TOY, bindings + TWO_REPLICAS, "train", run)
     with pytest.raises(expkit.UsageError, match="batch norm groups in effect: 2 -> 1"):
         expkit.run(TOY, bindings, "train", "resumed", checkpoint=5)
-    expkit.run(TOY, bindings + TWO, "train", "resumed", checkpoint=5)
+    expkit.run(TOY, bindings + TWO_REPLICAS, "train", "resumed", checkpoint=5)
     assert_same_run("resumed", "whole")
 
 
 @pytest.mark.slow
 def test_with_per_replica_statistics_xla_compiles_the_model_of_a_loss_that_crosses_replicas(workdir, capsys):
-    bindings = [*BRIEF, *CONVNET, *TWO, OWN, "Experiment.batch_size = 16", "Experiment.optimizer = @optimizer.sgd"]
+    bindings = [
+        *BRIEF,
+        *CONVNET,
+        *TWO_REPLICAS,
+        OWN,
+        "Experiment.batch_size = 16",
+        "Experiment.optimizer = @optimizer.sgd",
+    ]
     for xla in (False, True):
         expkit.run("simclr.gin", [*bindings, f"Experiment.xla = {xla}"], "train", f"xla-{xla}")
     assert "XLA compiles the model and its gradients" in capsys.readouterr().err
@@ -86,7 +92,7 @@ def test_with_per_replica_statistics_xla_compiles_the_model_of_a_loss_that_cross
 @pytest.mark.slow
 def test_different_runs_in_one_process_do_not_confuse_their_collectives(workdir):
     for width, more in ((8, []), (5, ["Experiment.clip_norm = 1"]), (3, ["strategy.mirrored.cpu_replicas = 1"])):
-        expkit.run(TOY, [*TWO, f"task.toy.width = {width}", *more], run_dir=str(width))
+        expkit.run(TOY, [*TWO_REPLICAS, f"task.toy.width = {width}", *more], run_dir=str(width))
         assert load(f"{width}/result.json")["eval/examples"] == 103
 
 

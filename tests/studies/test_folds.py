@@ -1,6 +1,5 @@
 """Sweeps with folds: out-of-fold predictions, ranking by the mean, and ensembles."""
 
-import csv
 from pathlib import Path
 
 import numpy as np
@@ -10,21 +9,12 @@ import pytest
 import expkit
 from benchmarks.histories.project import points
 from tests.runs.line import START
-from tests.runs_on_disk import load
+from tests.runs_on_disk import csv_rows, flags, load
 from tests.shrunk import SHRUNK
 
 pytestmark = pytest.mark.slow
 
 RANKED = ["sweep.folds=2", "sweep.metric='error'", "sweep.direction='min'"]
-
-
-def flags(*bindings):
-    return [f"--gin_bindings={binding}" for binding in bindings]
-
-
-def table(path):
-    with Path(path).open(encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
 
 
 def test_each_example_is_predicted_by_the_model_that_never_saw_it(cli, workdir):
@@ -37,7 +27,7 @@ def test_each_example_is_predicted_by_the_model_that_never_saw_it(cli, workdir):
     ]
     cli(*command)
     x, y = points(0, True)
-    rows = table("cv/out_of_fold/LEARNING_RATE=0.1/out_of_fold.csv")
+    rows = csv_rows("cv/out_of_fold/LEARNING_RATE=0.1/out_of_fold.csv")
     assert list(rows[0]) == ["index", "fold", "y", "predicted_y"]
     assert [int(row["index"]) for row in rows] == list(range(8))
     np.testing.assert_allclose([float(row["y"]) for row in rows], y, rtol=1e-6)
@@ -53,7 +43,7 @@ def test_each_example_is_predicted_by_the_model_that_never_saw_it(cli, workdir):
     Path("a.npz").unlink()  # The config's own evaluation set is never opened.
     assert "0 to run" in cli(*command).stderr
     expkit.run(mode="report", run_dir="cv")
-    assert [(row["seeds eval/error"], row["notes"]) for row in table("cv/report.csv")] == [("2", "")] * 4
+    assert [(row["seeds eval/error"], row["notes"]) for row in csv_rows("cv/report.csv")] == [("2", "")] * 4
     np.savez("new.npz", x=np.eye(2, dtype="float32"))
     cli("--run_dir=cv", "--mode=predict", "--input=new.npz", "--output=out.npz")
     np.testing.assert_allclose(np.load("out.npz")["y"], weights.mean(axis=0), atol=1e-5)
@@ -73,7 +63,7 @@ def test_a_classifiers_table_has_paths_and_classes_and_its_ensemble_averages_pro
     command = ["--gin_file=classify_folder.gin", "--run_dir=cv", *SHRUNK["classify_folder.gin"].flags(workdir)]
     command += flags("sweep.folds=2", "Experiment.eval_every_epochs=None", "Experiment.eval_steps=None")
     cli(*command, "--jobs=2")
-    rows = table("cv/out_of_fold/base/out_of_fold.csv")
+    rows = csv_rows("cv/out_of_fold/base/out_of_fold.csv")
     assert [row["path"] for row in rows] == sorted(
         p.relative_to("photos").as_posix() for p in Path("photos").glob("*/*")
     )
@@ -83,7 +73,7 @@ def test_a_classifiers_table_has_paths_and_classes_and_its_ensemble_averages_pro
         assert load(f"cv/fold={fold}/result.json")["eval/label_top_1_accuracy"] == pytest.approx(np.mean(hits))
         expkit.run(mode="predict", run_dir=f"cv/fold={fold}", input="photos", output=f"{fold}.csv")
     cli(*command, "--mode=predict", "--input=photos", "--output=both.csv")
-    chances = {name: [float(row["probability_cat"]) for row in table(f"{name}.csv")] for name in ("0", "1", "both")}
+    chances = {name: [float(row["probability_cat"]) for row in csv_rows(f"{name}.csv")] for name in ("0", "1", "both")}
     np.testing.assert_allclose(chances["both"], np.mean([chances["0"], chances["1"]], axis=0), atol=1e-6)
 
 
@@ -95,7 +85,7 @@ def test_scans_are_cross_validated_by_subject(cli, workdir):
         *SHRUNK["medical.gin"].flags(workdir),
         *flags("sweep.folds=2"),
     )
-    rows = table("cv/out_of_fold/base/out_of_fold.csv")
+    rows = csv_rows("cv/out_of_fold/base/out_of_fold.csv")
     assert [(row["path"], float(row["label/stained"])) for row in rows] == [
         (f"{n}_patch_0.hdf5", n % 2) for n in range(6)
     ]

@@ -90,7 +90,7 @@ def test_check_lists_the_trials_and_writes_nothing(cli, workdir):
 def test_a_search_keeps_to_its_budget_across_launches_and_prunes(cli, workdir):
     folder = workdir / "a? 100%"
     search = ["sweep.metric='loss'", "sweep.direction='min'", "sweep.pruning=True", "Experiment.eval_every=2"]
-    fewer_random_trials = "from expkit.sweeps import search; search._RANDOM_TRIALS = 2"
+    fewer_random_trials = "from expkit.studies import search; search._RANDOM_TRIALS = 2"
 
     def launch(trials, rates, *more, code=0):
         space = f"sweep.search={{'LEARNING_RATE': {rates}, 'Experiment.optimizer': [@optimizer.adam]}}"

@@ -1,6 +1,5 @@
 """Studies through the command line, with real processes."""
 
-import csv
 import shutil
 import signal
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 
 import expkit
 from tests.runs.line import START, edit
-from tests.runs_on_disk import assert_same_run, load, steps
+from tests.runs_on_disk import assert_same_run, csv_rows, load, steps
 from tests.studies import project
 from tests.studies.project import attempts, exact_error, expected, replace
 
@@ -27,8 +26,7 @@ def files(workdir):
 
 
 def reported():
-    with Path("runs/paper/report.csv").open(encoding="utf-8-sig") as file:
-        return {row["run"]: float(row["eval/error"]) for row in csv.DictReader(file)}
+    return {row["run"]: float(row["eval/error"]) for row in csv_rows("runs/paper/report.csv")}
 
 
 def started_by(cli, *flags):
@@ -107,8 +105,7 @@ def test_a_new_seed_runs_alone_is_inherited_and_is_averaged(cli, workdir):
         f"{s}/{HIGH},seed=1" for s in ("final", "first", "second")
     ]
     assert load(f"runs/paper/second/{HIGH},seed=1/run.json")["settings"]["Experiment.seed"]["value"] == "1"
-    with Path("runs/paper/report.csv").open(encoding="utf-8-sig") as file:
-        assert [(row["seeds eval/error"], row["notes"]) for row in csv.DictReader(file)] == [("2", "")] * 6
+    assert [(row["seeds eval/error"], row["notes"]) for row in csv_rows("runs/paper/report.csv")] == [("2", "")] * 6
 
 
 def test_a_child_follows_its_own_parent_and_a_failure_blocks_only_descendants(start, cli, workdir):

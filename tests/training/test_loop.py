@@ -8,10 +8,8 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import expkit
-from tests.runs_on_disk import TOY, load, rows, steps, tensors
+from tests.runs_on_disk import TOY, TWO_REPLICAS, load, rows, steps, tensors
 from tests.toy import blobs
-
-MIRRORED = ["Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2"]
 
 
 def numpy_logits(run, points):
@@ -56,7 +54,7 @@ def test_training_stops_exactly_and_keeps_its_cadence(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("replicas", [[], MIRRORED], ids=["one", "two"])
+@pytest.mark.parametrize("replicas", [[], TWO_REPLICAS], ids=["one", "two"])
 @pytest.mark.parametrize("batch_size", [1, 16, 200])
 def test_each_example_counts_once(run, batch_size, replicas):
     points, labels = examples(blobs(seed=1))
@@ -72,7 +70,7 @@ def test_random_evaluation_does_not_depend_on_batches(run):
     def loss(*bindings):
         return expkit.run((), ["task.toy.eval_noise=1", *bindings], "eval", run, checkpoint=23)["eval/loss"]
 
-    assert loss() == pytest.approx(loss("Experiment.eval_batch_size=10", *MIRRORED), rel=1e-6)
+    assert loss() == pytest.approx(loss("Experiment.eval_batch_size=10", *TWO_REPLICAS), rel=1e-6)
 
 
 def test_eval_steps_caps_the_examples(run):
@@ -116,7 +114,7 @@ def test_the_run_directory_says_what_ran(run):
 def test_two_replicas_train_as_one(workdir):
     bindings = ["task.toy.dropout=0", "Experiment.optimizer=@optimizer.sgd"]
     expkit.run(TOY, bindings, "train", "one")
-    expkit.run(TOY, [*bindings, *MIRRORED], "train", "two")
+    expkit.run(TOY, [*bindings, *TWO_REPLICAS], "train", "two")
     for name, value in tensors("one").items():
         np.testing.assert_allclose(tensors("two")[name], value, atol=1e-5, err_msg=name)
     assert rows("two")[-1] == pytest.approx(rows("one")[-1], abs=1e-5)

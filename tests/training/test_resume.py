@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from tests.processes import Process
-from tests.runs_on_disk import assert_same_run, bits, load, rows, steps, toy
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, bits, load, rows, steps, toy
 
 SLOW = ("Experiment.train_steps=60", "Experiment.eval_every=10", "Experiment.actions=[@action.pause]")
 
@@ -129,7 +129,7 @@ def test_another_seed_gives_another_run(cli, workdir, whole):
 
 @pytest.mark.slow
 def test_two_replicas_resume_exactly(start, cli, workdir):
-    mirrored = (*SLOW, "Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2")
+    mirrored = (*SLOW, *TWO_REPLICAS)
     cli(*toy(*mirrored, run_dir="whole"))
     start(*toy(*mirrored)).until("step 22/60").kill()
     cli(*toy(*mirrored))

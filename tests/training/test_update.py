@@ -6,10 +6,9 @@ import tensorflow as tf
 
 import expkit
 from expkit.session.session import Session
-from tests.runs_on_disk import TOY, assert_same_run, load, rows, tensors
+from tests.runs_on_disk import TOY, TWO_REPLICAS, assert_same_run, load, rows, tensors
 from tests.training.linear import POINTS
 
-TWO = ["Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2"]
 SGD = ["Experiment.optimizer=@optimizer.sgd", "optimizer.sgd.momentum=0"]
 LINEAR = [
     "import tests.training.linear",
@@ -50,7 +49,7 @@ def shrink(vector):
     ids=["global", "each"],
 )
 def test_clipping_acts_on_the_gradient_of_all_replicas(workdir, binding, clip):
-    np.testing.assert_allclose(train(*SGD, *TWO, f"Experiment.{binding}=0.3"), descend(4, clip)[-1], atol=1e-6)
+    np.testing.assert_allclose(train(*SGD, *TWO_REPLICAS, f"Experiment.{binding}=0.3"), descend(4, clip)[-1], atol=1e-6)
 
 
 @pytest.mark.slow
@@ -65,7 +64,7 @@ def test_three_accumulated_batches_of_4_equal_one_of_12(workdir):
         "task.linear.noise=0.5",
     ]
     train(*everything, run="whole")
-    for run, replicas in (("parts", []), ("parts on replicas", TWO)):
+    for run, replicas in (("parts", []), ("parts on replicas", TWO_REPLICAS)):
         train(*everything, *replicas, "Experiment.accumulation_steps=3", run=run)
         for name, value in tensors("whole").items():
             np.testing.assert_allclose(tensors(run)[name], value, atol=1e-6, err_msg=name)
@@ -97,7 +96,7 @@ def test_the_average_is_evaluated_and_exported_but_not_trained(workdir):
 
 def test_an_overflow_on_one_replica_skips_the_step_on_all(workdir):
     # The first steps overflow by themselves, until the scale has come down.
-    bindings = [*SGD, *TWO, "Experiment.precision='mixed_float16'", "Experiment.train_steps=8"]
+    bindings = [*SGD, *TWO_REPLICAS, "Experiment.precision='mixed_float16'", "Experiment.train_steps=8"]
     trained = train(*bindings, "task.linear.overflow_at=6", "Experiment.checkpoint_every=1")
     before, after, last = (tensors("run", step) for step in (6, 7, 8))
     assert (after["model:line/kernel"] == before["model:line/kernel"]).all()
@@ -113,12 +112,12 @@ def test_pure_float16_points_to_mixed(workdir):
 
 
 def test_dropout_differs_between_replicas_and_steps(workdir):
-    expkit.run(TOY, [*LINEAR, *TWO, "Experiment.task=@task.masks"], "train", "run")
+    expkit.run(TOY, [*LINEAR, *TWO_REPLICAS, "Experiment.task=@task.masks"], "train", "run")
     assert all(0.35 < row["train/differing"] < 0.65 for row in rows("run"))
     assert len({row["train/dropped"] for row in rows("run")}) > 1
 
 
-@pytest.mark.parametrize("replicas", [[], TWO], ids=["one", "two"])
+@pytest.mark.parametrize("replicas", [[], TWO_REPLICAS], ids=["one", "two"])
 @pytest.mark.slow
 def test_xla_takes_the_same_steps(workdir, replicas):
     np.testing.assert_allclose(train(*SGD, *replicas, "Experiment.xla=True"), descend(4)[-1], atol=1e-6)
@@ -135,18 +134,20 @@ def test_xla_by_default_gives_way_to_what_it_cannot_compile(workdir, monkeypatch
 
 def test_xla_is_refused_where_replicas_must_talk(workdir):
     with pytest.raises(expkit.UsageError, match=r"over all replicas.*global_batch_norm = False"):
-        expkit.run(TOY, [*TWO, "Experiment.xla=True"], "train", "run")
+        expkit.run(TOY, [*TWO_REPLICAS, "Experiment.xla=True"], "train", "run")
 
 
 def test_scaling_with_replicas_is_explicit_and_guarded_on_resume(workdir):
     scaled = ["Experiment.batch_size_per_replica=6", "Experiment.scale_rate_with_replicas=True", "LEARNING_RATE=0.05"]
-    np.testing.assert_allclose(train(*SGD, *TWO, *scaled, "Experiment.checkpoint_every=2"), descend(4)[-1], atol=1e-6)
+    np.testing.assert_allclose(
+        train(*SGD, *TWO_REPLICAS, *scaled, "Experiment.checkpoint_every=2"), descend(4)[-1], atol=1e-6
+    )
     with pytest.raises(expkit.UsageError, match="batch size in effect: 12 -> 6"):
         train(*SGD, *scaled, checkpoint=2)
 
 
 def test_a_checkpoint_from_two_replicas_resumes_on_one(workdir):
-    train(*SGD, *TWO, "Experiment.checkpoint_every=2")
+    train(*SGD, *TWO_REPLICAS, "Experiment.checkpoint_every=2")
     np.testing.assert_allclose(train(*SGD, checkpoint=2), descend(4)[-1], atol=1e-6)
     assert [attempt["replicas"] for attempt in load("run/run.json")["attempts"]] == [2, 1]
 

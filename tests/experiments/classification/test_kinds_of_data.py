@@ -1,6 +1,5 @@
 """`classify_folder.gin` on several labels, values, deep images and leaked copies, through to the export."""
 
-import csv
 import json
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from expkit.data.images import decode
 from expkit.experiments.classification import Classification
 from expkit.experiments.classification.label_report import LabelReport
 from tests.data.images.layouts import pixels, write
-from tests.runs_on_disk import assert_resumes_exactly, bits
+from tests.runs_on_disk import assert_resumes_exactly, bits, csv_rows
 from tests.shrunk import BRIEF, CONVNET
 from tests.vision import timm_reference
 
@@ -47,7 +46,7 @@ def served(images):
 
 def predicted_rows(folder="data/images"):
     expkit.run(mode="predict", run_dir="run", input=folder, output="out.csv")
-    return {row["path"]: row for row in csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())}
+    return {row["path"]: row for row in csv_rows("out.csv")}
 
 
 TEST_IMAGES = np.stack([pixels(number) for number in TEST])[..., None].repeat(3, axis=3)

@@ -1,9 +1,9 @@
 """segment.gin and classify_scans.gin, from NIfTI files to masks and tables."""
 
-import csv
 import shutil
 from pathlib import Path
 
+import h5py
 import nibabel
 import numpy as np
 import pytest
@@ -11,17 +11,13 @@ import pytest
 import expkit
 from expkit.experiments.medical import phantoms
 from tests.data.scans import files
-from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly
+from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, csv_rows
+from tests.shrunk import SHRUNK
 
 pytestmark = pytest.mark.slow
 
 SMALL = ["model.planned_unet.width = 4", "task.segment.depth = 2", "task.segment.patch_size = [12, 12, 8]"]
 TINY_CLASSIFIER = ["task.medical.network = @model.unet", "model.unet.depth = 1", "model.unet.width = 4"]
-
-
-def table(file):
-    with Path(file).open(encoding="utf-8-sig") as stream:
-        return list(csv.DictReader(stream))
 
 
 def labels_in(file):
@@ -49,7 +45,7 @@ def test_the_scores_are_those_of_the_predicted_files(trained, scans, workdir):
     run, result = trained
     assert result["eval/dice"] > 0.85
     assert predict(run, scans / "imagesTr", "masks")["examples"] == 10
-    rows = table(run / "details/step-250/eval/cases.csv")
+    rows = csv_rows(run / "details/step-250/eval/cases.csv")
     for row in rows:
         truth, found = (labels_in(Path(folder, f"{row['case']}.nii.gz")) for folder in (scans / "labelsTr", "masks"))
         for name, value in (("organ", 1), ("lesion", 5)):
@@ -108,9 +104,11 @@ def test_folds_give_each_case_a_score_and_an_ensemble_averages_their_probabiliti
     settings = ["sweep.folds = 2", "Experiment.train_steps = 20"]
     expkit.run("segment.gin", [f"DATA_DIR = '{scans}'", *SMALL, *settings], "train_then_eval", "folds")
     scored = {
-        row["case"]: row["dice/organ"] for file in Path("folds").glob("*/details/*/*/cases.csv") for row in table(file)
+        row["case"]: row["dice/organ"]
+        for file in Path("folds").glob("*/details/*/*/cases.csv")
+        for row in csv_rows(file)
     }
-    rows = table("folds/out_of_fold/base/out_of_fold.csv")
+    rows = csv_rows("folds/out_of_fold/base/out_of_fold.csv")
     assert len(rows) == 10
     assert {row["path"]: float(row["dice/organ"]) for row in rows} == pytest.approx(
         {k: float(v) for k, v in scored.items()}
@@ -133,18 +131,14 @@ def test_classes_and_survival_are_learnt_and_predicted_by_name(scans, workdir):
     )
     assert (result["eval/size_auc"], result["eval/survival_labelled"]) == (1, 2)
     predict("run", scans / "cases.csv", "predicted.csv")
-    predicted = {row["path"]: row for row in table("predicted.csv")}
-    for row in table("run/details/step-60/eval/subjects.csv"):
+    predicted = {row["path"]: row for row in csv_rows("predicted.csv")}
+    for row in csv_rows("run/details/step-60/eval/subjects.csv"):
         own = predicted[row["subject"]]
         assert own["size_class"] == row["size_predicted"] in ("small", "large")
         assert float(own["survival_log_risk"]) == pytest.approx(float(row["survival_log_risk"]), abs=1e-4)
 
 
 def test_hdf5_samples_are_predicted_without_labels(workdir):
-    import h5py
-
-    from tests.shrunk import SHRUNK
-
     expkit.run("medical.gin", SHRUNK["medical.gin"].bindings(workdir), "train", "run")
     images = np.random.default_rng(0).random((5, 6, 6, 1))
     Path("new").mkdir()

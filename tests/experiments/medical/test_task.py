@@ -18,7 +18,7 @@ from expkit.experiments.medical.outputs import outputs_of
 from expkit.losses import CrossEntropy, SoftDice
 from expkit.models.unet import unet
 from expkit.session.building import policy
-from tests.runs_on_disk import assert_same_run, load, tensors
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, csv_rows, load, tensors
 
 SPACE = (5, 5, 5)
 STEP = Step(tf.constant(0, tf.int64), 1, Random(0, tf.range(12)))
@@ -74,11 +74,6 @@ def trained(samples, tmp_path_factory):
     return folder
 
 
-def table(path):
-    with path.open(encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
-
-
 @pytest.mark.slow
 def test_scores_and_tables_agree_with_the_export(trained):
     inputs, labels = zip(*(subject(number, patch) for number in range(6, 13) for patch in (0, 1)), strict=True)
@@ -107,7 +102,7 @@ def test_scores_and_tables_agree_with_the_export(trained):
     )
     assert {key: result[f"eval/{key}"] for key in expected} == pytest.approx(expected, rel=1e-4)
 
-    patches, subjects = table(details / "patches.csv"), table(details / "subjects.csv")
+    patches, subjects = csv_rows(details / "patches.csv"), csv_rows(details / "subjects.csv")
     assert [float(row["z status_probability_1"]) for row in patches] == pytest.approx(p[:, 1], abs=1e-5)
     means = p[:, 1].reshape(7, 2).mean(axis=1)
     assert [float(row["z status_probability_1"]) for row in subjects] == pytest.approx(means, abs=1e-5)
@@ -131,7 +126,7 @@ def test_a_resume_is_exact_without_the_cache_and_from_scratch_storage(samples, t
 
 @pytest.mark.slow
 def test_two_replicas_train_and_score_as_one(samples, trained, tmp_path):
-    two = ["Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2", "Experiment.eval_batch_size=6"]
+    two = [*TWO_REPLICAS, "Experiment.eval_batch_size=6"]
     result = run(samples, tmp_path / "run", *two, mode="train_then_eval")
     assert result == pytest.approx(load(trained / "result.json"), rel=1e-4)
     reference = tensors(trained)

@@ -1,6 +1,5 @@
 """Both tasks on the common loop."""
 
-import csv
 import shutil
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 
 import expkit
 from tests.experiments.mt3 import tiny
-from tests.runs_on_disk import assert_same_run, bits, load, tensors
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, bits, csv_rows, load, tensors
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +34,6 @@ Experiment.train_steps = 4
 Experiment.checkpoint_every = 2
 """
 OWN = {"mt3": "task.mt3.task_size = 2\ntask.mt3.inner_rate = 0.02", "joint": "task.joint.target_momentum = 0.5"}
-TWO_REPLICAS = ["Experiment.strategy = @strategy.mirrored", "strategy.mirrored.cpu_replicas = 2"]
 
 
 def run(task, run_dir, *bindings, mode="train", **options):
@@ -80,7 +78,7 @@ def test_adaptation_is_overridden_on_a_finished_run(finished, tmp_path):
     run("joint", folder, *overrides, mode="eval", checkpoint="latest")
     (results,) = folder.glob("evals/*")
     scores = load(results / "result.json")
-    rows = list(csv.DictReader((results / "details/step-4/adaptation.csv").read_text().splitlines()))
+    rows = csv_rows(results / "details/step-4/adaptation.csv")
     assert [row["set"] for row in rows] == ["corrupted.brightness", "corrupted.contrast", "corrupted"]
     for name in ("accuracy_after_0", "accuracy_after_1", "accuracy_after_2"):
         first, second, mean = (float(row[name]) for row in rows)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import expkit
 from expkit.data import ArraySource
+from expkit.session import building
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (8, 6, 6, 3), np.uint8)
 LABELS = np.arange(8, dtype=np.int32) % 3
@@ -30,11 +31,8 @@ def build(kind, policy="float32", **settings):
     """Returns a task and its model, whose first weights do not depend on the settings."""
     task = kind(**{"encoder": mt3_tiny, "hidden_width": 16, "projection_width": 4, **settings})
     keras.utils.set_random_seed(0)
-    keras.config.set_dtype_policy(policy)
-    try:
+    with building.policy(policy):
         return task, task.build(mt3_noise().info)
-    finally:
-        keras.config.set_dtype_policy("float32")
 
 
 def batch(rows):

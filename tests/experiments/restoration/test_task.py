@@ -23,7 +23,7 @@ from expkit.models.single_date import single_date_resnet
 from expkit.randomness import Random
 from expkit.session import building
 from tests.data import batches
-from tests.runs_on_disk import assert_same_run, load, rows, tensors
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, tensors
 
 SMALL = [
     "model.multi_date_unet.widths=[4, 4]",
@@ -110,7 +110,7 @@ def test_a_resume_mid_epoch_ends_with_the_same_bits(data, whole, tmp_path):
 
 @pytest.mark.slow
 def test_two_replicas_equal_one(data, whole, tmp_path):
-    run(data, tmp_path / "run", "Experiment.strategy=@strategy.mirrored", "strategy.mirrored.cpu_replicas=2")
+    run(data, tmp_path / "run", *TWO_REPLICAS)
     for one, two in zip(tensors(whole).values(), tensors(tmp_path / "run").values(), strict=True):
         np.testing.assert_allclose(two, one, atol=1e-6)
     assert rows(tmp_path / "run")[-1] == pytest.approx(rows(whole)[-1], rel=1e-5)

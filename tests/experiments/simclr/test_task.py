@@ -12,6 +12,7 @@ from expkit.experiments.simclr import SimCLR, nt_xent
 from expkit.models.resnet import resnet
 from expkit.models.small import convnet
 from expkit.randomness import Random
+from expkit.session import building
 from expkit.task import Step
 
 ENCODER = functools.partial(convnet, widths=[6], strides=[2])
@@ -124,11 +125,8 @@ def test_xla_equals_eager():
 def test_mixed_precision_keeps_losses_and_outputs_in_float32(policy):
     task, model = build(feature_layer=1, temperature=1.0)
     expected, _ = task.loss(model, BATCH, step())
-    keras.config.set_dtype_policy(policy)
-    try:
+    with building.policy(policy):
         task, mixed = build(feature_layer=1, temperature=1.0)
-    finally:
-        keras.config.set_dtype_policy("float32")
     loss, logs, gradients = loss_and_gradients(task, mixed, BATCH, range(8))
     served = task.serve(mixed, BATCH)
     assert {value.dtype for value in [loss, *logs.values(), *gradients, served["features"], served["logits"]]} == {

@@ -13,7 +13,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 import expkit
 from expkit.data import table
 from expkit.models import table_inputs
-from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly
+from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, csv_rows
 
 rng = np.random.default_rng(0)
 AREA = np.where(rng.random(300) < 0.2, np.nan, rng.normal(1000, 200, 300).round(1))
@@ -74,7 +74,7 @@ def test_classes_are_scored_and_predicted_by_name(cli):
     assert scores["eval/accuracy"] > 0.85
     Path("new.csv").write_text("note;city;area\nsunny;Bonn;1500,5\ndark;Ulm;600\n")
     assert "such as 'Ulm'" in cli("--mode=predict", "--run_dir=run", "--input=new.csv", "--output=out.csv").stderr
-    assert [row["class"] for row in csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())] == [
+    assert [row["class"] for row in csv_rows("out.csv")] == [
         "dear",
         "cheap",
     ]
