@@ -128,6 +128,7 @@ def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[
             if run:
                 provenance.edits(run, checked.modules)
             root = checked.root()
+            patches.apply_to_tensorflow(root.patches)
             task, model = building.build(root, data_from_json(blueprint["data"]), dict(blueprint["memory"]))
     if "onednn_convolutions" in root.patches:  # This one stays, since the caller may go on to train the model.
         for layer in internals.all_layers(model):

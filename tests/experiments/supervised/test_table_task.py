@@ -73,7 +73,8 @@ def test_classes_are_scored_and_predicted_by_name(cli):
     assert scores["eval/accuracy"] == pytest.approx(np.mean((dear > 0) == (names[240:] == "dear")))
     assert scores["eval/accuracy"] > 0.85
     Path("new.csv").write_text("note;city;area\nsunny;Bonn;1500,5\ndark;Ulm;600\n")
-    assert "such as 'Ulm'" in cli("--mode=predict", "--run_dir=run", "--input=new.csv", "--output=out.csv").stderr
+    printed = cli("--mode=predict", "--run_dir=run", "--input=new.csv", "--output=out.csv").stderr
+    assert "such as 'Ulm'" in printed and "AutoGraph" not in printed
     assert [row["class"] for row in csv_rows("out.csv")] == [
         "dear",
         "cheap",
