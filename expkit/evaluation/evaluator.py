@@ -174,8 +174,10 @@ class Evaluator:
         for index, batch in enumerate(self._datasets[id(source), examples]):
             session.workers.check_signals()
             first = index * self._batch_size
-            results = self._step(batch, tf.constant(first, tf.int64), reference)
-            yield {key: values.numpy()[: examples - first] for key, values in results.items()}
+            with session.workers.timed():
+                results = self._step(batch, tf.constant(first, tf.int64), reference)
+                arrays = {key: values.numpy()[: examples - first] for key, values in results.items()}
+            yield arrays
 
     def _batches(self, source: data.Source, examples: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         session = self._session

@@ -38,8 +38,9 @@ class Server:
         self._session.workers.check_signals()
         count, replicas = len(next(iter(inputs.values()))), self._session.replicas
         rows = np.minimum(np.arange(math.ceil(count / replicas) * replicas), count - 1)
-        outputs = self.step({name: tf.constant(values[rows]) for name, values in inputs.items()})
-        return {name: values.numpy()[:count] for name, values in outputs.items()}
+        with self._session.workers.timed():
+            outputs = self.step({name: tf.constant(values[rows]) for name, values in inputs.items()})
+            return {name: values.numpy()[:count] for name, values in outputs.items()}
 
     def _global_step(self, inputs: data.Features) -> data.Features:
         strategy = self._session.strategy

@@ -150,6 +150,14 @@ def mirrored_strategy(devices: Sequence[str], cross_device_ops: Any) -> tf.distr
     return strategy
 
 
+def abort_collectives(reason: str) -> None:
+    """Makes this process's running and later collective ops raise `DeadlineExceededError`. Any thread may call it.
+
+    The public API can only give each op a timeout of its own.
+    """
+    context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, reason)
+
+
 def keep_tfds_offline() -> None:
     """Keeps TFDS away from its cloud bucket until the run ends. It has no public switch for that."""
     from tensorflow_datasets.core.utils import gcs_utils  # Late, since importing TFDS takes seconds.

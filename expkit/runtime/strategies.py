@@ -103,10 +103,8 @@ def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strate
         timeout_seconds,
     )
     kinds = tf.distribute.experimental.CommunicationImplementation
-    options = tf.distribute.experimental.CommunicationOptions(
-        implementation=kinds.NCCL if _gpu_count() else kinds.RING,
-        timeout_seconds=timeout_seconds,
-    )
+    # Without TensorFlow's own timeout, which `Workers.timed` replaces.
+    options = tf.distribute.experimental.CommunicationOptions(implementation=kinds.NCCL if _gpu_count() else kinds.RING)
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": list(workers.addresses)}),
         task_type="worker",
@@ -114,12 +112,12 @@ def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strate
         num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
         rpc_layer="grpc",
     )
-    # TensorFlow's timeout covers collectives, not the wait for a worker that never starts. It holds the interpreter's
-    # lock during that wait, so only a watchdog outside Python can end it.
+    # TensorFlow holds the interpreter's lock while it waits for a worker that never starts, so only a watchdog outside
+    # Python can end that wait.
     with Path(os.devnull).open("w") as nowhere:
         faulthandler.dump_traceback_later(timeout_seconds, file=nowhere, exit=True)
         try:
-            return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+            strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
         except RuntimeError as error:
             raise UsageError(
                 f"A process can join others only before TensorFlow has computed anything: {error}"
@@ -127,6 +125,8 @@ def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strate
         finally:
             faulthandler.cancel_dump_traceback_later()
             signals.reclaim()
+    strategy.timeout_seconds = timeout_seconds
+    return strategy
 
 
 @register("strategy")

@@ -2,12 +2,13 @@
 
 import contextlib
 import signal
+import threading
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from expkit.errors import Preempted, RunError
-from expkit.runtime import signals
+from expkit.runtime import internals, signals
 from expkit.runtime.tracing import graph
 
 _SLOTS = 4
@@ -28,6 +29,7 @@ class Workers:
         several = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
         self.count: int = strategy.num_replicas_in_sync // len(strategy.extended.worker_devices) if several else 1
         self.is_chief: bool = self.count == 1 or strategy.extended.should_checkpoint
+        self._timeout: float | None = getattr(strategy, "timeout_seconds", None) if several else None
         self._gather = graph(lambda row: strategy.gather(strategy.run(tf.identity, (row,)), axis=0))
 
     def from_chief(self, *numbers: float) -> list[float]:
@@ -43,6 +45,25 @@ class Workers:
             raise Preempted(signal.Signals(int(number)).name)
 
     @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """Wraps ops that wait for other workers, and makes them raise once the strategy's timeout has passed.
+
+        TensorFlow's own timeout keeps a thread for each collective op until the whole time is over, even after the op
+        has finished. A few hundred steps would use up the threads of the machine.
+        """
+        if not self._timeout:
+            yield
+            return
+        reason = f"A step or a wait took longer than strategy.multi_worker.timeout_seconds = {self._timeout:g}."
+        timer = threading.Timer(self._timeout, internals.abort_collectives, [reason])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Ends the block on all workers together, since an early exit would crash the chief while it writes."""
         try:
@@ -55,7 +76,8 @@ class Workers:
         except _LOST_PEER as error:
             if self.count == 1:
                 raise
-            cause = error.message.strip().splitlines()[-1 if "Detected at node" in error.message else 0]
+            # The cause stands between a traceback of the op and the op's name.
+            cause = error.message.strip().rpartition("\n\n")[2].splitlines()[0]
             raise RunError(f"A worker has failed or stopped answering. Run again to resume. ({cause})") from error
 
     def _part(self) -> None:
@@ -69,4 +91,5 @@ class Workers:
         if self.count == 1:
             return [list(numbers)]
         row = tf.constant([[*numbers, *[0] * (_SLOTS - len(numbers))]], tf.float64)
-        return self._gather(row).numpy()[:, : len(numbers)].tolist()
+        with self.timed():
+            return self._gather(row).numpy()[:, : len(numbers)].tolist()

@@ -84,7 +84,7 @@ class Loop:
 
     def _advance(self, count: int, reporter: Reporter, control: actions.Control) -> None:
         started = time.perf_counter()
-        with reporter.block(self.step, count):
+        with reporter.block(self.step, count), self.session.workers.timed():
             logs = self.stepper.run(self.step, count, control.rate_scale)
         self.cadence.note_speed(count, time.perf_counter() - started)
         self.step += count

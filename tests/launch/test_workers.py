@@ -3,6 +3,7 @@
 import signal
 
 import numpy as np
+import psutil
 import pytest
 
 import expkit
@@ -96,8 +97,25 @@ def test_a_stuck_or_absent_peer_cannot_hang_the_job(start, workdir):
     lonely = start(*toy(*patient, run_dir="other"), environment=environments()[0])
     first, second = environments()
     start(*toy(*patient), environment=second, setup=stuck)
-    assert "stopped answering" in start(*toy(*patient), environment=first).wait(1, timeout=120).stderr
+    message = start(*toy(*patient), environment=first).wait(1, timeout=120).stderr.partition("\nError: ")[2]
+    assert "stopped answering" in message and "timeout_seconds = 10" in message
     assert "unless all join within 10 s" in lonely.wait(1).stderr
+
+
+def test_a_chief_that_is_stuck_between_steps_cannot_hang_the_others(pair, workdir):
+    (workdir / "gate").write_text("2")
+    patient = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=10")
+    _, other = pair(*toy(*patient, "Experiment.actions=[@action.gate]"))
+    assert "timeout_seconds = 10" in other.wait(1, timeout=120).stderr
+
+
+def test_threads_do_not_pile_up_with_the_steps(pair, workdir):
+    (workdir / "gate").write_text("4")
+    chief, _ = pair(*toy("Experiment.train_steps=100", "Experiment.actions=[@action.gate]"))
+    early = psutil.Process(chief.until("step 4/").pid).num_threads()
+    (workdir / "later").write_text("90")
+    (workdir / "later").replace(workdir / "gate")
+    assert psutil.Process(chief.until("step 90/").pid).num_threads() < early + 50
 
 
 def test_ctrl_c_saves_and_leaves_no_worker(start, workdir):

@@ -12,6 +12,10 @@ from expkit import UsageError
 from expkit.runtime import gpus, internals, precision, process_state, strategies, topology
 
 
+class Described(tuple):
+    """A tuple that takes attributes, as a strategy does."""
+
+
 @pytest.fixture
 def machine(monkeypatch):
     """Describes a machine by its GPUs' compute capabilities. Strategies become their name and arguments."""
@@ -27,7 +31,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(tf.config.experimental, "get_device_details", details)
         monkeypatch.setattr(internals, "mirrored_strategy", lambda names, ops: ("Mirrored", list(names), ops))
         for name in ("OneDevice", "MultiWorkerMirrored", "TPU"):
-            monkeypatch.setattr(tf.distribute, f"{name}Strategy", lambda *arguments, name=name: (name, *arguments))
+            monkeypatch.setattr(tf.distribute, f"{name}Strategy", lambda *given, name=name: Described((name, *given)))
         return [gpu.name for gpu in present]
 
     return describe
@@ -43,9 +47,9 @@ def test_auto_takes_workers_then_gpus_then_the_cpu(machine, monkeypatch):
 
     cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}}))
-    name, resolver, options = strategies.auto()
+    name, resolver, options = strategy = strategies.auto()
     assert (name, resolver.task_id, options.implementation.name) == ("MultiWorkerMirrored", 1, "NCCL")
-    assert options.timeout_seconds == 900
+    assert (strategy.timeout_seconds, options.timeout_seconds) == (900, None)
     with strategies.alone():
         assert strategies.multi_worker()[0] == "Mirrored"
 
