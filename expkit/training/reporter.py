@@ -49,9 +49,8 @@ class Reporter(contextlib.ExitStack):
         self.events.text(step, "config", run.operative_config.read_text("utf-8"))
         if step == 0:
             self._describe_model()
-        self._has_bar = (
-            console.errors.is_terminal and not session.experiment.eager
-        )  # It would hide a debugger's prompt.
+        # A bar would hide a debugger's prompt.
+        self._has_bar = console.errors.is_terminal and not session.experiment.eager
         self._show = self.enter_context(console.progress("Training", step, session.budget.total_steps, self._has_bar))
 
     def _describe_model(self) -> None:
