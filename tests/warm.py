@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import runpy
+import signal
 import sys
 
 from expkit.commands import cli
@@ -19,6 +20,7 @@ gc.freeze()
 
 
 def main(arguments, cwd, stdout, stderr, environment, setup):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may have been started under nohup.
     os.chdir(cwd)
     os.environ.update(environment)
     for descriptor, path in ((1, stdout), (2, stderr)):
