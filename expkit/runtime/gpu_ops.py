@@ -1,6 +1,7 @@
 """Looks in a traced function for ops that a GPU cannot run, or not deterministically. It needs no GPU."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -29,10 +30,8 @@ class Op:
     is_compiled: bool
 
     def has_kernel(self) -> bool:
-        """Whether a GPU, or XLA for a GPU, has the op for these dtypes."""
-        devices = ("XLA_GPU_JIT",) if self.is_compiled else ("GPU", "DEFAULT")
-        kernels = (kernel for kernel in internals.registered_kernels(self.node.op) if kernel.device_type in devices)
-        return any(all(map(self._meets, kernel.constraint)) for kernel in kernels if not kernel.label)
+        """Whether a GPU, or XLA for a GPU, has the op for these dtypes. XLA knows only once it has compiled."""
+        return any(all(map(self._meets, kernel.constraint)) for kernel in _kernels(self.node.op, self.is_compiled))
 
     def _meets(self, constraint: Any) -> bool:
         allowed = constraint.allowed_values.list.type
@@ -55,6 +54,12 @@ class Op:
         dtypes = [dtype for name in ("T", "Tparams", "dtype") for dtype in self._dtypes(name)]
         on = f" on {tf.as_dtype(dtypes[0]).name}" if dtypes else ""
         return f"{self.node.op}{on} {place(self.node.name, layers)}"
+
+
+@functools.cache  # A look into the registry takes a millisecond, and a step has thousands of ops.
+def _kernels(op_type: str, is_compiled: bool) -> list[Any]:
+    devices = ("XLA_GPU_JIT",) if is_compiled else ("GPU", "DEFAULT")
+    return [one for one in internals.registered_kernels(op_type) if one.device_type in devices and not one.label]
 
 
 def place(node_name: str, layers: Collection[str]) -> str:
