@@ -28,6 +28,7 @@ def interrupted_after(step, scores, actions, *bindings):
     scripted(scores, actions, *bindings)
 
 
+@pytest.mark.slow
 def test_nan_never_wins_and_the_best_survives_a_restart(workdir):
     interrupted_after(3, ["nan", 0.5, 0.875, 0.75, "nan", 0.875, "inf"], ["keep_best"], *BEST)
     assert load("run/best/best.json") == {"step": 3, "metric": "eval/score", "direction": "max", "value": 0.875}
@@ -56,6 +57,7 @@ def test_patience_survives_a_restart_and_an_early_stop_is_final(workdir):
     assert scripted(*arguments, *bindings) == {"global_step": 5}
 
 
+@pytest.mark.slow
 def test_a_plateau_lowers_the_rate_that_is_really_applied(workdir):
     settings = ["metric='score'", "direction='min'", "patience=2", "factor=0.5", "cooldown=1", "min_scale=0.3"]
     interrupted_after(3, [1] * 10, ["reduce_on_plateau"], *(f"action.reduce_on_plateau.{s}" for s in settings))

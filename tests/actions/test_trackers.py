@@ -88,10 +88,10 @@ def test_a_killed_run_goes_on_in_mlflow_without_duplicates(start, cli, workdir, 
         (run,) = tracked(server, "expkit")
         return run, ask(server, f"metrics/get-history?run_id={run['run_id']}&metric_key=train/total_loss")["metrics"]
 
-    for _ in range(300):  # Its uploader outlives it.
-        if "KILLED" in json.dumps([ask(server, "runs/search", experiment_ids=["1"])]):
-            break
-        time.sleep(0.2)
+    deadline = time.monotonic() + 240  # Its uploader outlives it, at a low priority.
+    while "KILLED" not in json.dumps(ask(server, "runs/search", experiment_ids=["1"])):
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
     assert [point["step"] for point in losses()[1]] == [2, 4, 6, 8]
     (workdir / "gate").write_text("99")
     assert "may not have" not in cli(*command, environment=QUIET).stderr
