@@ -118,6 +118,7 @@ def test_a_wrong_training_flag_draws_a_warning(workdir, capsys):
     assert "never updates its averages" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_users_hook_may_branch_on_tensors(workdir):
     component = task("""
         def loss(self, model, batch, step):

@@ -160,6 +160,7 @@ def test_only_the_message_is_printed_about_a_damaged_image(cli, workdir, size):
     ), printed
 
 
+@pytest.mark.slow
 def test_list_works_in_an_ascii_locale(cli):
     assert "3\\xd73" in cli("--mode=list", setup="import sys; sys.stdout.reconfigure(encoding='ascii')").stdout
 
@@ -188,6 +189,7 @@ def test_a_cold_start_prints_only_the_log_and_real_warnings(workdir):
     assert process.stdout.startswith("\nResult\n")
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_reader_of_its_output(cli, workdir):
     closed = """
         import os, sys

@@ -10,6 +10,7 @@ from tests.runs_on_disk import load, steps
 SCORES = [0.25, 0.5, 0.875, 0.75, 0.5, 0.5, 1.0, 0.5]
 
 
+@pytest.mark.slow
 def test_scores_from_another_evaluation_set_are_not_compared(workdir):
     edit(START, keep_best=True, keep=None)
     stopped_at(4)

@@ -70,12 +70,14 @@ class Surprised(Toy):
         return [Surprise()]
 
 
+@pytest.mark.slow
 def test_sets_are_scored_as_listed_by_metrics_that_know_their_set():
     sets = "Experiment.eval_data = {'zebra': @eval/dataset.blobs, 'ant': @dataset.blobs}"
     expkit.run(TOY, ["Experiment.task = @task.surprised", sets], run_dir="run")
     assert seen[-2:] == ["zebra", "ant"]
 
 
+@pytest.mark.slow
 def test_keep_best_takes_its_direction_from_the_metric(workdir):
     best = [
         "Experiment.actions = [@action.keep_best]",

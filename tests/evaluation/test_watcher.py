@@ -29,6 +29,7 @@ def run(workdir, trained):
     return shutil.copytree(trained, workdir / "run")
 
 
+@pytest.mark.slow
 def test_a_late_watcher_scores_every_checkpoint_as_the_trainer_did(cli, run):
     assert not list(run.glob("result*"))
     assert scored(cli(*WATCH)) == ALL

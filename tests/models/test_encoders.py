@@ -14,6 +14,7 @@ IMAGES = np.random.default_rng(0).random((2, 9, 12, 3), "float32")
 narrow_resnet = functools.partial(resnet, depth=18, width_multiplier=1 / 16)
 
 
+@pytest.mark.slow
 def test_resnet50_has_the_published_size_and_shapes():
     model = resnet((224, 224, 3))
     # torchvision's ResNet-50 has 25,557,032 parameters, 2,049,000 of them in its classifier.

@@ -14,6 +14,7 @@ from tests.runs_on_disk import bits, csv_rows, load, rows, tensors
 STORED = Path(__file__).with_name("stored")
 
 
+@pytest.mark.slow
 def test_a_sweep_of_format_1_is_found_evaluated_and_resumed(cli, workdir):
     shutil.copytree(STORED / "sweep", workdir, dirs_exist_ok=True)
     (run,) = workdir.glob("runs/stored-*/seed=3")

@@ -15,7 +15,10 @@ from expkit.runs.results import Results
 from tests.report.browser import BROWSER, DRIVER, chromium
 from tests.report.written import run, study, sweep
 
-pytestmark = pytest.mark.skipif(not (BROWSER and DRIVER), reason="chromium and chromedriver are not on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (BROWSER and DRIVER), reason="chromium and chromedriver are not on PATH"),
+]
 
 CSS = "css selector"
 
@@ -135,7 +138,6 @@ def rates(folder):
     sweep(folder, [*trials, (1, 0, "failed")])
 
 
-@pytest.mark.slow
 def test_filters_compare_values_and_count(browser, visit, tmp_path):
     rates(tmp_path)
     visit()
@@ -154,7 +156,6 @@ def test_filters_compare_values_and_count(browser, visit, tmp_path):
         assert len(listed(browser)) == (int(count[0]) if count[0].isdigit() else 0)
 
 
-@pytest.mark.slow
 def test_picks_keep_their_colours_and_the_url_is_the_view(browser, visit, tmp_path):
     rates(tmp_path)
     visit()
@@ -187,7 +188,6 @@ def test_picks_keep_their_colours_and_the_url_is_the_view(browser, visit, tmp_pa
     assert browser.find_element(CSS, "#runs td input").is_selected()
 
 
-@pytest.mark.slow
 def test_a_run_opens_to_all_that_it_has(browser, visit, tmp_path):
     study(tmp_path)
     child = "finetune/t=0.1,r=.03,seed=0"
@@ -224,7 +224,6 @@ def test_a_run_opens_to_all_that_it_has(browser, visit, tmp_path):
     assert browser.find_element(CSS, "#run p a").get_property("href") == (failed.logs / "train.log").as_uri()
 
 
-@pytest.mark.slow
 def test_columns_are_chosen_and_tables_and_plots_are_saved(browser, visit, tmp_path):
     run(tmp_path / "=one", 0.1, 0.123456789, rate=1)
     run(tmp_path / "two", 0.2, 0.3, rate=2)

@@ -74,6 +74,7 @@ def test_a_kill_in_mid_copy_leaves_a_mirror_that_resumes(cli, workdir, whole):
     assert steps(workdir / "a drive/run") == [35, 40]
 
 
+@pytest.mark.slow
 def test_a_directory_that_missed_an_attempt_gives_way_to_the_mirror(workdir, whole):
     for machine in "ab":
         shutil.copytree(whole, workdir / machine / "run")
@@ -88,6 +89,7 @@ def test_a_directory_that_missed_an_attempt_gives_way_to_the_mirror(workdir, who
 DRIVE = "Experiment.mirror = 'drive'"
 
 
+@pytest.mark.slow
 def test_another_runs_mirror_is_never_overwritten(workdir):
     START.write()
     run(DRIVE)
@@ -96,6 +98,7 @@ def test_another_runs_mirror_is_never_overwritten(workdir):
     assert "another run of the same name" in refusal(DRIVE)
 
 
+@pytest.mark.slow
 def test_two_runs_of_one_name_each_get_their_own_copy_back(workdir):
     projects = {"a/run": START, "b/run": edit(START, rate=0.2)}
     for _ in range(2):
@@ -171,6 +174,7 @@ def test_a_restart_keeps_the_earlier_copy_and_does_not_fetch_it_again(workdir):
     assert run(DRIVE)["eval/error"] == expected(new)
 
 
+@pytest.mark.slow
 def test_a_copied_run_that_trains_otherwise_leaves_the_originals_mirror_alone(workdir):
     START.write()
     stopped_at(4, DRIVE)

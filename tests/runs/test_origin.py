@@ -141,6 +141,7 @@ def test_a_training_override_does_not_get_a_result_of_its_own(finished, capsys):
     assert not (finished / "evals").exists()
 
 
+@pytest.mark.slow
 def test_a_result_from_another_run_is_neither_printed_nor_reported(finished):
     edit(START, rate=0.2)
     run(run_dir="other")
@@ -203,6 +204,7 @@ def test_an_override_that_changes_the_export_is_named_beside_the_config_that_tra
     assert "task.line.gain = 1.0\n" in stamp
 
 
+@pytest.mark.slow
 def test_changes_on_the_way_are_marked_and_each_checkpoint_keeps_its_own_config(workdir, capsys):
     START.write()
     stopped_at(4)
@@ -232,6 +234,7 @@ def test_what_a_finished_run_keeps_can_still_be_changed(finished, capsys):
     assert "Experiment.histograms = True" in Path("run/config.gin").read_text()
 
 
+@pytest.mark.slow
 def test_extending_a_cosine_run_names_both_learning_rates_and_the_alternatives(workdir, capsys):
     START.write()
     cosine = "Experiment.schedule = @schedule.warmup_cosine"
@@ -251,6 +254,7 @@ def test_extending_at_a_constant_learning_rate_draws_no_such_warning(finished, c
     assert "jumps" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_has_no_steps_left_unless_it_would_go_on(workdir):
     edit(START, steps=30)
     stops = ["Experiment.actions = [@action.early_stopping]", "early_stopping.metric = 'error'"]

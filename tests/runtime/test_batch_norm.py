@@ -46,6 +46,7 @@ def test_one_all_reduce_each_way_gives_the_whole_batchs_outputs_and_gradients(is
     assert sum(op.node.op.startswith("Collective") for op in gpu_ops.of_function(traced)) == 2 * 2  # On each replica.
 
 
+@pytest.mark.slow
 def test_per_replica_statistics_are_averaged_with_the_chosen_momentum():
     bindings = [*TWO_REPLICAS, OWN, "Experiment.batch_norm_momentum = 0.25", "task.toy.noise = 0"]
     with loading(*bindings, files=[TOY]) as spec:

@@ -176,6 +176,7 @@ def test_the_patches_have_a_switch_and_change_only_the_last_bits(run):
     run("Experiment.patches = []", "Experiment.train_steps = 0", run_dir="none")
 
 
+@pytest.mark.slow
 def test_a_callers_binding_is_refused_only_where_the_run_would_ignore_it(run):
     gin.bind_parameter("callers_own.size", 5)
     with pytest.raises(expkit.UsageError, match=r"callers_own\.size was bound from Python"):

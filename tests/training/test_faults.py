@@ -58,6 +58,7 @@ def test_a_kill_in_each_phase_of_writing(cli, workdir, whole, function, marker, 
     assert not list(run.rglob("*.draft"))
 
 
+@pytest.mark.slow
 def test_a_kill_during_an_export_leaves_the_previous_one(cli, run):
     setup = KILL_AT.format(function="_flush", marker=".saved_model.", condition=True)
     cli("--run_dir=run", "--mode=export", "--checkpoint=5", setup=setup, code=-9)
@@ -154,6 +155,7 @@ def test_going_back_sets_the_later_work_aside(cli, run, whole):
     assert [row["step"] for row in rows(run)] == [2, 4, 6, 8, 10, 12, 14]
 
 
+@pytest.mark.slow
 def test_changed_settings_stop_a_resume_until_they_are_allowed(cli, run, whole):
     command = toy("LEARNING_RATE=0.5", "Experiment.train_steps=24")
     stderr = cli(*command, code=2).stderr

@@ -64,6 +64,7 @@ def test_a_signal_during_evaluation_saves_and_the_resume_evaluates(start, cli, w
     assert_same_run(workdir / "run", whole)
 
 
+@pytest.mark.slow
 def test_closing_the_terminal_saves(start, workdir):
     terminal, other_end = pty.openpty()
     setup = f"""
@@ -122,6 +123,7 @@ def test_the_operative_config_alone_repeats_the_run(cli, workdir, whole):
     assert_same_run(workdir / "run", whole)
 
 
+@pytest.mark.slow
 def test_another_seed_gives_another_run(cli, workdir, whole):
     cli(*toy("Experiment.train_steps=60", "Experiment.seed=1"))
     assert rows(workdir / "run")[0]["train/input"] != rows(whole)[0]["train/input"]
@@ -136,6 +138,7 @@ def test_two_replicas_resume_exactly(start, cli, workdir):
     assert_same_run(workdir / "run", workdir / "whole")
 
 
+@pytest.mark.slow
 def test_a_finished_run_trains_nothing_and_prints_its_result(cli, workdir):
     first = cli(*toy(mode="train_then_eval"))
     before = {path: path.stat().st_mtime_ns for path in (workdir / "run").glob("[!.]*")}

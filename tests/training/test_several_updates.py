@@ -71,6 +71,7 @@ def test_several_updates_resume_exactly(bindings):
     assert_resumes_exactly([*CONFIG, *random, *bindings])
 
 
+@slow
 def test_several_updates_pass_the_check():
     expkit.run(BLANK, [*CONFIG, *SPARSER], "check")
 

@@ -94,6 +94,7 @@ def test_the_average_is_evaluated_and_exported_but_not_trained(workdir):
         np.testing.assert_allclose(predicted[:, 0], outputs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_overflow_on_one_replica_skips_the_step_on_all(workdir):
     # The first steps overflow by themselves, until the scale has come down.
     bindings = [*SGD, *TWO_REPLICAS, "Experiment.precision='mixed_float16'", "Experiment.train_steps=8"]
@@ -111,6 +112,7 @@ def test_pure_float16_points_to_mixed(workdir):
         train("Experiment.precision='float16'")
 
 
+@pytest.mark.slow
 def test_dropout_differs_between_replicas_and_steps(workdir):
     expkit.run(TOY, [*LINEAR, *TWO_REPLICAS, "Experiment.task=@task.masks"], "train", "run")
     assert all(0.35 < row["train/differing"] < 0.65 for row in rows("run"))
@@ -146,6 +148,7 @@ def test_scaling_with_replicas_is_explicit_and_guarded_on_resume(workdir):
         train(*SGD, *scaled, checkpoint=2)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_two_replicas_resumes_on_one(workdir):
     train(*SGD, *TWO_REPLICAS, "Experiment.checkpoint_every=2")
     np.testing.assert_allclose(train(*SGD, checkpoint=2), descend(4)[-1], atol=1e-6)

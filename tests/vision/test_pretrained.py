@@ -196,6 +196,7 @@ def test_linear_evaluation_changes_no_bit_of_the_backbone_and_outlives_its_paren
 
 
 @pytest.mark.parametrize("status", ["completed", "preempted"])
+@pytest.mark.slow
 def test_an_unfinished_parent_draws_a_warning(parent, workdir, caplog, status):
     shutil.copytree(parent, "parent")
     Path("parent/run.json").write_text(json.dumps(load("parent/run.json") | {"status": status}))
@@ -203,6 +204,7 @@ def test_an_unfinished_parent_draws_a_warning(parent, workdir, caplog, status):
     assert ("unfinished. This run keeps to the weights of its step 4" in caplog.text) == (status == "preempted")
 
 
+@pytest.mark.slow
 def test_a_parent_gives_its_size_and_on_request_its_classifier(parent):
     grey = IMAGES[..., :1]
     expected = expkit.load(parent).predict(image=grey)
@@ -224,6 +226,7 @@ def test_a_parent_gives_its_size_and_on_request_its_classifier(parent):
         ({}, {"images": IMAGES}, "1 channel"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_parent_cannot_give_is_refused(parent, source, settings, message):
     with pytest.raises(UsageError, match=message):
         served(lambda: FromRun(parent, **source), **{"images": IMAGES[..., :1]} | settings)

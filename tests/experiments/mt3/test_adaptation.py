@@ -22,6 +22,7 @@ def adapted():
     return task, model, lambda rows: logits(IMAGES[rows]).numpy()
 
 
+@pytest.mark.slow
 def test_it_matches_plain_steps_on_a_copy_and_leaves_the_model_alone(adapted):
     task, model, logits = adapted
     start = model.get_weights()

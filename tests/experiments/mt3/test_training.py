@@ -82,6 +82,7 @@ def test_the_meta_gradient_matches_finite_differences(reference):
     np.testing.assert_allclose(directions @ gradient, slopes, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_first_order_has_the_same_loss_and_another_gradient(reference):
     expected, directions, slopes = reference
     loss, _, gradient = loss_and_gradient(*build(Meta, "float64", second_order=False, **INNER))

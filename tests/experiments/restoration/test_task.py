@@ -91,6 +91,7 @@ def test_every_set_is_scored_as_numpy_scores_the_export(data, whole):
     assert load(whole / "best/best.json")["value"] == min(row.get("eval/loss", 1e9) for row in rows(whole))
 
 
+@pytest.mark.slow
 def test_the_export_takes_other_tile_sizes(data, whole):
     (loaded, keys), raw = serve(whole), read(data, "test")
     outputs = loaded.signatures["serving_default"](**{key: np.tile(raw[key], (1, 5, 6, 1)) for key in keys})
@@ -116,6 +117,7 @@ def test_two_replicas_equal_one(data, whole, tmp_path):
     assert rows(tmp_path / "run")[-1] == pytest.approx(rows(whole)[-1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_zero_steps_only_export_with_the_other_network(data, tmp_path):
     network = ["task.restoration.network=@model.single_date_resnet", "model.single_date_resnet.blocks=1"]
     run(data, tmp_path / "run", "Experiment.train_steps=0", "model.single_date_resnet.width=2", base=network)
