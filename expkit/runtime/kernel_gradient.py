@@ -27,8 +27,7 @@ def _gradients(original: Callable[..., Any], op: Any, upstream: tf.Tensor) -> An
         return original(op, upstream)
     inputs, kernel = op.inputs
     upstream = tf.ensure_shape(upstream, [*inputs.shape[:3], kernel.shape[3]])
-    # Winograd's transforms would round too much in bfloat16.
-    of_kernel = winograd.kernel_gradient if inputs.dtype == tf.float32 else _by_shifting
+    of_kernel = _by_shifting if inputs.dtype == tf.bfloat16 and machine.has_matrix_unit() else _by_winograd
     return tf.nn.conv2d_transpose(upstream, kernel, inputs.shape, 1), of_kernel(inputs, upstream)
 
 
@@ -45,8 +44,12 @@ def _suits(op: Any) -> bool:
         and (op.get_attr("padding"), op.get_attr("data_format")) == (b"SAME", b"NHWC")
         and {*op.get_attr("strides"), *op.get_attr("dilations")} == {1}
         and op_by_op_on_cpu()
-        and (inputs.dtype == tf.float32 or machine.has_matrix_unit())
     )
+
+
+def _by_winograd(inputs: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+    """Computes in float32, since the transforms would round too much in bfloat16."""
+    return tf.cast(winograd.kernel_gradient(tf.cast(inputs, tf.float32), tf.cast(upstream, tf.float32)), inputs.dtype)
 
 
 def _by_shifting(inputs: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:

@@ -31,16 +31,17 @@ def gradients(shape, outputs, size=3, dtype=tf.float32, **options):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
+    ("shape", "dtype", "has_amx"),
     [
-        *((shape, tf.float32) for shape in [(32, 4, 4, 128), (15, 7, 5, 130), (2, 16, 16, 128), (5, 9, 14, 128)]),
-        ((15, 7, 5, 130), tf.bfloat16),
+        *((shape, tf.float32, True) for shape in [(32, 4, 4, 128), (15, 7, 5, 130), (2, 16, 16, 128), (5, 9, 14, 128)]),
+        ((15, 7, 5, 130), tf.bfloat16, True),
+        ((15, 7, 5, 130), tf.bfloat16, False),
     ],
 )
-def test_both_gradients_match_numpy(shape, dtype, monkeypatch):
+def test_both_gradients_match_numpy(shape, dtype, has_amx, monkeypatch):
     if dtype == tf.bfloat16 and not internals.onednn_takes_bfloat16():
         pytest.skip("Without oneDNN's kernels, TensorFlow's sums in bfloat16 round differently.")
-    monkeypatch.setattr(machine, "has_matrix_unit", lambda: True)
+    monkeypatch.setattr(machine, "has_matrix_unit", lambda: has_amx)
     is_used, x, kernel, upstream, of_x, of_kernel = gradients(shape, 129, dtype=dtype)
     _, height, width, _ = shape
     padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
