@@ -52,9 +52,6 @@ def _batches(source: data.Source, batch_size: int) -> tf.data.Dataset:
 def _image_folder(
     work: str, stored: tuple[int, int], side: int, batch: int, count: int, memory_gib: float = 0, disk_gib: float = 0
 ) -> Contest:
-    def write(folder: Path) -> None:
-        samples.write_image_folder(folder / "images", stored, 1024)
-
     def source(folder: Path) -> Any:
         os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
         return data.image_folder(folder / "images", "all", side, cache_gib=memory_gib, disk_cache_gib=disk_gib)
@@ -64,9 +61,14 @@ def _image_folder(
         return keras.utils.image_dataset_from_directory(folder / "images", **options).repeat()
 
     baseline = ("`image_dataset_from_directory`", theirs, 10 if disk_gib else 1)
+    write = functools.partial(_write_images, stored)
     return _contest(
         work, write, lambda folder, batch_size: _batches(source(folder), batch_size), baseline, batch, count
     )
+
+
+def _write_images(size: tuple[int, int], folder: Path) -> None:
+    samples.write_image_folder(folder / "images", size, 1024)
 
 
 def _write_volumes(folder: Path) -> None:
