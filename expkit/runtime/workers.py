@@ -29,7 +29,7 @@ class Workers:
         several = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
         self.count: int = strategy.num_replicas_in_sync // len(strategy.extended.worker_devices) if several else 1
         self.is_chief: bool = self.count == 1 or strategy.extended.should_checkpoint
-        self._timeout: float | None = getattr(strategy, "timeout_seconds", None) if several else None
+        self._timeout: float | None = getattr(strategy, "timeout_seconds", None)
         self._gather = graph(lambda row: strategy.gather(strategy.run(tf.identity, (row,)), axis=0))
 
     def from_chief(self, *numbers: float) -> list[float]:

@@ -1,6 +1,5 @@
 """Writes run directories and sweeps with expkit's own writers, without training."""
 
-import csv
 from pathlib import Path
 
 from expkit.runs import history
@@ -8,6 +7,7 @@ from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.runs.sweep import Entry, StudyRecord, SweepRecord
+from tests.runs_on_disk import csv_rows
 
 ACCURACY = "eval/accuracy"
 
@@ -97,5 +97,4 @@ def study(path):
 
 def sheet(folder):
     """Returns the rows of report.csv by run."""
-    with Path(folder, "report.csv").open(encoding="utf-8-sig", newline="") as file:
-        return {row["run"]: row for row in csv.DictReader(file)}
+    return {row["run"]: row for row in csv_rows(Path(folder, "report.csv"))}
