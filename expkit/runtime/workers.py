@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -12,6 +13,8 @@ from expkit.runtime import internals, signals
 from expkit.runtime.tracing import graph
 
 _SLOTS = 4
+_BUSY_CORES = 0.1
+_MOST_BUSY_SECONDS = 3600.0
 _LOST_PEER = (
     tf.errors.UnavailableError,
     tf.errors.DeadlineExceededError,
@@ -46,7 +49,7 @@ class Workers:
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
-        """Wraps ops that wait for other workers, and makes them raise once the strategy's timeout has passed.
+        """Wraps ops that wait for other workers, and makes them raise after waiting for the strategy's timeout.
 
         TensorFlow's own timeout keeps a thread for each collective op until the whole time is over, even after the op
         has finished. A few hundred steps would use up the threads of the machine.
@@ -54,14 +57,12 @@ class Workers:
         if not self._timeout:
             yield
             return
-        reason = f"A step or a wait took longer than strategy.multi_worker.timeout_seconds = {self._timeout:g}."
-        timer = threading.Timer(self._timeout, internals.abort_collectives, [reason])
-        timer.daemon = True
-        timer.start()
+        done = threading.Event()
+        threading.Thread(target=_watch, args=(done, self._timeout), daemon=True).start()
         try:
             yield
         finally:
-            timer.cancel()
+            done.set()
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -93,3 +94,17 @@ class Workers:
         row = tf.constant([[*numbers, *[0] * (_SLOTS - len(numbers))]], tf.float64)
         with self.timed():
             return self._gather(row).numpy()[:, : len(numbers)].tolist()
+
+
+def _watch(done: threading.Event, timeout: float) -> None:
+    """Aborts all collective ops if this process idles for `timeout` seconds before `done` is set.
+
+    A busy process is not waiting for others, but compiling or taking a long step. NCCL may poll while it waits, though,
+    so being busy does not excuse it forever.
+    """
+    latest, used = time.monotonic() + _MOST_BUSY_SECONDS, time.process_time()
+    while not done.wait(timeout):
+        before, used = used, time.process_time()
+        if used - before < _BUSY_CORES * timeout or time.monotonic() > latest:
+            internals.abort_collectives(f"Waited longer than strategy.multi_worker.timeout_seconds = {timeout:g}.")
+            return

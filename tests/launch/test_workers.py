@@ -1,15 +1,18 @@
 """Several worker processes on loopback."""
 
 import signal
+import time
 
 import numpy as np
 import psutil
 import pytest
+import tensorflow as tf
 
 import expkit
 from expkit.launch.local import _free_addresses
 from expkit.launch.processes import share_gpus
 from expkit.runtime.topology import Topology
+from expkit.runtime.workers import Workers
 from tests.processes import Process
 from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, steps, tensors, toy
 
@@ -107,6 +110,36 @@ def test_a_chief_that_is_stuck_between_steps_cannot_hang_the_others(pair, workdi
     patient = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=10")
     _, other = pair(*toy(*patient, "Experiment.actions=[@action.gate]"))
     assert "timeout_seconds = 10" in other.wait(1, timeout=120).stderr
+
+
+def test_a_step_may_compute_for_longer_than_the_timeout(start, workdir):
+    patient = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=10")
+    slow = """
+        import time
+        from expkit.training.stepper import Stepper
+
+        def slowly(stepper, step, *rest, run=Stepper.run):
+            end = time.monotonic() + (0 if step else 12)
+            while time.monotonic() < end:
+                pass
+            return run(stepper, step, *rest)
+
+        Stepper.run = slowly
+    """
+    workers = [start(*toy(*patient), environment=environment, setup=slow) for environment in environments()]
+    assert [worker.wait().code for worker in workers] == [0, 0]
+
+
+def test_a_wait_that_keeps_a_core_busy_ends_too(monkeypatch):
+    reasons, strategy = [], tf.distribute.OneDeviceStrategy("CPU")
+    strategy.timeout_seconds = 0.1
+    monkeypatch.setattr("expkit.runtime.internals.abort_collectives", reasons.append)
+    monkeypatch.setattr("expkit.runtime.workers._MOST_BUSY_SECONDS", 0.3)
+    end = time.monotonic() + 60
+    with Workers(strategy).timed():
+        while not reasons and time.monotonic() < end:
+            pass
+    assert len(reasons) == 1 and "timeout_seconds = 0.1" in reasons[0]
 
 
 def test_threads_do_not_pile_up_with_the_steps(pair, workdir):
