@@ -1,5 +1,6 @@
 """Runs jobs in child processes that start with TensorFlow already imported."""
 
+import atexit
 import contextlib
 import multiprocessing
 import multiprocessing.connection
@@ -7,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,9 +99,22 @@ def _main(
         os.dup2(descriptor, 2)
         sys.stdout, sys.stderr = (os.fdopen(n, "w", 1, "utf-8", "backslashreplace", closefd=False) for n in (1, 2))
     console.reset()
-    with signals.inherited(), gin_state.suspended(bound):
+    with _own_exit_hooks(), signals.inherited(), gin_state.suspended(bound):
         threading.Thread(target=_stop_when_orphaned, daemon=True).start()
         sys.exit(console.exit_code(job))
+
+
+@contextlib.contextmanager
+def _own_exit_hooks() -> Iterator[None]:
+    """Runs the `atexit` hooks that the block registers, which a forked process would skip, and none of the parent's.
+
+    A user's code may write its last data in one, and AutoGraph removes its temporary files. There is no public way.
+    """
+    atexit._clear()
+    try:
+        yield
+    finally:
+        atexit._run_exitfuncs()
 
 
 def _stop_when_orphaned() -> None:
