@@ -1,9 +1,8 @@
 """The child processes of sweeps and local workers."""
 
-import textwrap
-
 import pytest
 
+from tests.config.configs import write
 from tests.runs_on_disk import toy
 
 
@@ -26,8 +25,8 @@ def test_a_trial_runs_its_own_exit_hooks_and_not_those_of_the_sweep(cli, workdir
                 if control.step == 2:
                     atexit.register(note, control.run.path.name)
     """
-    (workdir / "hooks.py").write_text(textwrap.dedent(code))
-    (workdir / "hooks.gin").write_text("import hooks\nExperiment.actions = [@action.hooked]")
+    write("hooks.py", code)
+    write("hooks.gin", "import hooks\nExperiment.actions = [@action.hooked]")
     cli(*toy("sweep.seeds=2", "Experiment.train_steps=2"), "--gin_file=hooks.gin")
     notes = (workdir / "hooks.txt").read_text().split()
     assert notes.count("seed=0") == notes.count("seed=1") == 1

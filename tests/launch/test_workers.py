@@ -19,6 +19,7 @@ from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, steps,
 pytestmark = pytest.mark.slow
 
 SLOW = ("Experiment.train_steps=40", "Experiment.eval_every=10", "Experiment.actions=[@action.pause]")
+PATIENT = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=10")
 
 
 def environments():
@@ -95,25 +96,22 @@ def test_actions_steer_every_worker(pair, workdir):
 
 
 def test_a_stuck_or_absent_peer_cannot_hang_the_job(start, workdir):
-    patient = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=10")
     stuck = "import time; from expkit.training.stepper import Stepper; Stepper.run = lambda *_: time.sleep(600)"
-    lonely = start(*toy(*patient, run_dir="other"), environment=environments()[0])
+    lonely = start(*toy(*PATIENT, run_dir="other"), environment=environments()[0])
     first, second = environments()
-    start(*toy(*patient), environment=second, setup=stuck)
-    message = start(*toy(*patient), environment=first).wait(1, timeout=120).stderr.partition("\nError: ")[2]
+    start(*toy(*PATIENT), environment=second, setup=stuck)
+    message = start(*toy(*PATIENT), environment=first).wait(1, timeout=120).stderr.partition("\nError: ")[2]
     assert "stopped answering" in message and "timeout_seconds = 10" in message
     assert "unless all join within 10 s" in lonely.wait(1).stderr
 
 
 def test_a_chief_that_is_stuck_between_steps_cannot_hang_the_others(pair, workdir):
     (workdir / "gate").write_text("2")
-    patient = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=10")
-    _, other = pair(*toy(*patient, "Experiment.actions=[@action.gate]"))
+    _, other = pair(*toy(*PATIENT, "Experiment.actions=[@action.gate]"))
     assert "timeout_seconds = 10" in other.wait(1, timeout=120).stderr
 
 
 def test_a_step_may_compute_for_longer_than_the_timeout(start, workdir):
-    patient = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=10")
     slow = """
         import time
         from expkit.training.stepper import Stepper
@@ -126,7 +124,7 @@ def test_a_step_may_compute_for_longer_than_the_timeout(start, workdir):
 
         Stepper.run = slowly
     """
-    workers = [start(*toy(*patient), environment=environment, setup=slow) for environment in environments()]
+    workers = [start(*toy(*PATIENT), environment=environment, setup=slow) for environment in environments()]
     assert [worker.wait().code for worker in workers] == [0, 0]
 
 
