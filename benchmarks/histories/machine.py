@@ -5,7 +5,9 @@ import contextlib
 import dataclasses
 import io
 import json
+import os
 import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 import expkit
-from benchmarks.histories.project import Project, error, weights_after
+from benchmarks.histories import outside
+from benchmarks.histories.project import error, weights_after
 from expkit.report import finding
 
 RUN = Path("run")
@@ -32,6 +35,11 @@ EDITS = {
     "eval_every": [1, None],
     "keep": [2, 3, None],
     "keep_best": [True, False],
+    "parent": [0.01, 0.05],
+    "factor": [1.0, 0.8],
+    "opened": [1.0, 0.7],
+    "package": [1.0, 0.9],
+    "shift": [0.0, 0.25],
 }
 tally = collections.Counter()
 
@@ -54,7 +62,7 @@ def saved_steps():
 
 def edits():
     """Up to two, which come before a command."""
-    one = st.sampled_from([*EDITS, "steps", "steps", "steps"])
+    one = st.sampled_from([*EDITS, *["steps"] * 4])
     return st.lists(one, max_size=2, unique=True)
 
 
@@ -66,21 +74,22 @@ class History(stateful.RuleBasedStateMachine):
         accepted: The project of the latest training command that was not refused.
         lineage: The project that trained each step.
         evaluation: That of the run's own results.
-        scales: The versions of the evaluation code that the run has had.
         has_kept_every_best: `keep_best` has seen every logged score.
     """
 
     def __init__(self):
         super().__init__()
         self._stack = contextlib.ExitStack()
-        self._stack.enter_context(contextlib.chdir(self._stack.enter_context(tempfile.TemporaryDirectory())))
-        self.project = Project().write()
+        self._root = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        (self._root / "0").mkdir()
+        self._stack.enter_context(contextlib.chdir(self._root / "0"))
+        self.project = outside.Child().write()
         self._forget_run()
         tally["histories"] += 1
 
     def _forget_run(self):
         self.accepted, self.evaluation, self.is_complete = None, None, False
-        self.lineage, self.scales, self.has_kept_every_best = [], set(), True
+        self.lineage, self.has_kept_every_best = [], True
 
     def teardown(self):
         self._stack.close()
@@ -97,11 +106,12 @@ class History(stateful.RuleBasedStateMachine):
         self._last_mode = mode
         before, files = self._treasures(), self._files()
         output = io.StringIO()
-        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output), outside.installed():
             try:
                 outcome = expkit.run("line.gin" if with_file else (), bindings, mode, RUN, eval_timeout=0, **options)
             except expkit.ExpkitError as raised:
                 outcome = raised
+        self._output = output.getvalue()
         hypothesis.note(f"{mode} {options} with {self.project}:\n{output.getvalue()}{outcome!r}")
         tally[f"{mode}: {'done' if isinstance(outcome, dict) else type(outcome).__name__}"] += 1
         if isinstance(outcome, expkit.UsageError):
@@ -154,6 +164,25 @@ class History(stateful.RuleBasedStateMachine):
     def undo_the_edits(self):
         self.project = self.accepted.write()
 
+    @stateful.rule(is_copy=st.booleans())
+    def move_with_the_parent(self, is_copy):
+        self.project = self.accepted.write()
+        old, new = Path.cwd(), self._root / str(int(Path.cwd().name) + 1)
+        os.chdir(shutil.copytree(old, new) if is_copy else shutil.move(old, new))
+        if is_copy:  # What happens to the original no longer matters.
+            dataclasses.replace(self.project, parent=0.05, factor=3.0, opened=3.0, shift=3.0).write(old)
+        self._train("train_then_eval", None)
+        assert "Not verified" not in self._output
+        tally["copy" if is_copy else "move"] += 1
+
+    @stateful.precondition(lambda self: self.accepted.parent == self.project.parent == self.lineage[-1].parent)
+    @stateful.rule()
+    def delete_the_parent(self):
+        shutil.rmtree(outside.PARENT)
+        self._train("train_then_eval", None)
+        self.project.write()
+        tally["delete the parent"] += 1
+
     def _train(self, mode, stop_after, allow=False, checkpoint=None, restart=False):
         project = self.project
         start = 0 if restart else len(self.lineage) if checkpoint is None else checkpoint
@@ -165,7 +194,7 @@ class History(stateful.RuleBasedStateMachine):
         Path(f"stop-{stop}").unlink(missing_ok=True)
 
         differs = bool(start) and self.lineage[start - 1].training != project.training
-        needs_consent = bool(start) and not allow and self.accepted.training[:3] != project.training[:3]
+        needs_consent = bool(start) and not allow and self.accepted.training != project.training
         is_refused = (differs and start >= project.steps) or needs_consent
         assert isinstance(outcome, expkit.UsageError) == is_refused
         if is_refused:
@@ -173,16 +202,19 @@ class History(stateful.RuleBasedStateMachine):
         assert isinstance(outcome, dict | expkit.Preempted)
         if restart:
             self._forget_run()
-        is_comparable = self.evaluation in (None, project.evaluation) and self.scales <= {project.scale}
+        is_comparable = not self.accepted or (self.evaluation, self.accepted.scale) == (
+            project.evaluation,
+            project.scale,
+        )
         was_on = not self.accepted or self.accepted.keep_best
         self.has_kept_every_best &= project.keep_best and was_on and is_comparable and not differs
         self.is_complete = isinstance(outcome, dict)
         self.lineage = self.lineage[:start] + [project] * ((project.steps if self.is_complete else stop + 1) - start)
         self.accepted, self.evaluation = project, project.evaluation
-        self.scales.add(project.scale)
         if self.is_complete:
             assert self.lineage[-1].training == project.training
             assert outcome["global_step"] == project.steps
+            assert ("Mixed history" in self._output) == (len({own.training for own in self.lineage}) > 1)
         if self.is_complete and mode == "train_then_eval":
             assert close(outcome["eval/error"], self._error_at(project.steps, project.evaluation, project.scale))
 
@@ -191,18 +223,19 @@ class History(stateful.RuleBasedStateMachine):
         self._edit(changes)
         which = saved_steps()[0] if which == 0 or (which == "best" and not (RUN / "best").exists()) else which
         outcome = self._command("eval", with_file, checkpoint=which)
-        asked = self.project if with_file else dataclasses.replace(self.accepted, eval_data=self.project.eval_data)
+        on_disk = {"eval_data": self.project.eval_data, "shift": self.project.shift}
+        asked = self.project if with_file else dataclasses.replace(self.accepted, **on_disk)
         code = self.project if with_file or which is not None else self.accepted
         settings, own = ((p.offset, p.eval_file) for p in (asked, self.accepted))
-        if settings == own and (code.weight, code.scale) == (self.accepted.weight, self.accepted.scale):
+        files, own_files = ((p.factor, p.opened, p.package) for p in (self.project, self.accepted))
+        is_own_code = (code.weight, code.scale) == (self.accepted.weight, self.accepted.scale)
+        if settings == own and files == own_files and is_own_code:
             self.has_kept_every_best &= self.evaluation == asked.evaluation
             self.evaluation = asked.evaluation
         if which is None and not self.is_complete:
             assert isinstance(outcome, expkit.RunError)  # It has waited for a trainer in vain.
         else:
-            scales = self.scales | {code.scale} if which is None and not with_file else {code.scale}
-            expected = [self._error_at(outcome["global_step"], asked.evaluation, scale) for scale in scales]
-            assert any(close(outcome["eval/error"], value) for value in expected)
+            assert close(outcome["eval/error"], self._error_at(outcome["global_step"], asked.evaluation, code.scale))
 
     @stateful.rule(changes=edits(), which=st.integers(0, 3), with_file=st.booleans())
     def export(self, changes, which, with_file):
@@ -233,7 +266,7 @@ class History(stateful.RuleBasedStateMachine):
     def every_current_score_is_that_of_its_weights_on_the_runs_evaluation(self):
         for step, value in self._scores():
             assert step <= len(self.lineage)
-            assert any(close(value, self._error_at(step, self.evaluation, scale)) for scale in self.scales)
+            assert close(value, self._error_at(step, self.evaluation, self.accepted.scale))
 
     def _scores(self):
         rows = [json.loads(line) for line in (RUN / "metrics.jsonl").read_text().splitlines()]
@@ -271,7 +304,7 @@ class History(stateful.RuleBasedStateMachine):
         assert run.status == ("completed" if self.is_complete else "preempted")
         if self.is_complete:
             assert float(run.value("Experiment.learning_rate")) == self.lineage[-1].rate
-            assert float(run.value("task.line.offset")) == self.evaluation[0]
+            assert float(run.value("task.child.offset")) == self.accepted.offset
             assert bool(run.changes) == (len({project.training for project in self.lineage}) > 1)
 
 

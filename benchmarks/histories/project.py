@@ -103,11 +103,20 @@ class Project:
 
     @property
     def training(self):
-        return self.rate, self.steps, self.train_data, self.weight, self.scale
+        return self.rate, self.steps, self.train_data, self.weight
 
     @property
     def evaluation(self):
         return self.offset, self.eval_data + (10 if self.eval_file == "b" else 0)
+
+    @property
+    def loss_factor(self):
+        return self.weight
+
+    @property
+    def start(self):
+        """The weights before the first step."""
+        return np.zeros(2)
 
     @property
     def constants(self):
@@ -134,10 +143,10 @@ def points(version, is_training):
 
 def weights_after(lineage):
     """Trains one step with each of the projects in `lineage`. Each batch is the whole training set."""
-    weights = np.zeros(2)
+    weights = lineage[0].start if lineage else np.zeros(2)
     for project in lineage:
         x, y = points(project.train_data, True)
-        weights -= project.rate * project.weight * 2 * x.T @ (x @ weights - y) / len(y)
+        weights -= project.rate * project.loss_factor * 2 * x.T @ (x @ weights - y) / len(y)
     return weights
 
 

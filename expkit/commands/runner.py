@@ -8,7 +8,7 @@ from typing import Any
 
 from expkit.commands import clean, listing, status, summary
 from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, SAVED_MODEL, Request
-from expkit.config import gin_state, modules, report_settings, spec, syntax
+from expkit.config import gin_state, modules, reads, report_settings, spec, syntax
 from expkit.errors import RunError, UsageError
 from expkit.evaluation.polling import Poller
 from expkit.runs import configs, naming
@@ -76,7 +76,8 @@ def guest() -> Iterator[None]:
     with console.logging_to_console(), signals.deferred(), process_state.restored(), gin_state.suspended():
         process_state.preserve_generators()
         try:
-            yield
+            with reads.recording():
+                yield
         except OSError as error:
             raise RunError(f"A file could not be read or written: {error}") from error
 
@@ -194,7 +195,7 @@ def _load(request: Request) -> Iterator[spec.Spec]:
     signals.check()
     from expkit import experiment
 
-    with spec.load(source, experiment.COMPONENT) as checked:
+    with reads.recording(), spec.load(source, experiment.COMPONENT) as checked:
         yield checked
 
 

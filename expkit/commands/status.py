@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from expkit.commands.request import Request
 from expkit.config.spec import Spec
 from expkit.errors import UsageError
+from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
-from expkit.runs.results import Result
+from expkit.runs.results import Result, Results
 from expkit.runs.sweep import Entry, StudyRecord, SweepRecord
 from expkit.runtime import console
 from expkit.studies import queue
@@ -46,7 +47,7 @@ def of_plan(planner: Planner) -> Result:
 
 def _of_node(node: Node, jobs: Mapping[str, str]) -> Row:
     if node.is_done:
-        return Row(node.name, DONE)
+        return Row(node.name, DONE, _caveats(node.run))
     ledger = node.stage.ledger
     state, reason = _on_record(node.run, ledger.record.trials.get(node.trial.name), jobs)
     if state in (RUNNING, FAILED, WAITING):
@@ -111,10 +112,17 @@ def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) 
     if not record:
         return TO_DO, "it is new"
     return (
-        (DONE, "")
+        (DONE, _caveats(run))
         if record.status == "completed"
         else (TO_DO, f"it stopped at step {record.step} of {record.total_steps}")
     )
+
+
+def _caveats(run: RunDirectory) -> str:
+    """Says what a reader of a finished run's result must know."""
+    record = Record.read(run)
+    mixed = [f"Mixed history: {change}" for change in origin.history(record)]
+    return " ".join([*mixed, *(f"Not verified: {doubt}" for doubt in origin.doubts(Results(run), record.step, record))])
 
 
 def show(rows: list[Row]) -> Result:

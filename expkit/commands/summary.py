@@ -2,8 +2,9 @@
 
 import shlex
 
-from expkit.runs import atomic, leaks
+from expkit.runs import atomic, leaks, origin
 from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result, Results
 from expkit.runtime import console
 
@@ -31,6 +32,7 @@ def show(result: Result, run: RunDirectory) -> Result:
         rows["export"] += f"  (of step {exported})"
     figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
     doubts = "".join(f"\n  Not verified: {doubt}" for doubt in outcome.doubts)
+    doubts += "".join(f"\n  Mixed history: {change}" for change in origin.history(Record.read(run), step))
     doubts += "".join(f"\n  Warning: {warning}" for warning in leaks.warnings(result))
     console.show(f"\nResult\n{figures}{doubts}\n\nFiles\n{console.columns(rows)}")
     return dict(result)

@@ -134,6 +134,12 @@ def _train(request: Request, planner: Planner, opened: opening.Opened | None, tr
         if not all(node.is_done for node in nodes):
             importlib.import_module("expkit.launch.preload")
         running.run(planner, request.jobs)
+        # A parent that was trained or evaluated again may have other weights than its finished children started from.
+        for _ in planner.stages[1:]:
+            if opened and not request.restart and planner.has_outdated_child():
+                planner = opened.planner()
+                planner.begin()
+                running.run(planner, request.jobs)
     elif submitting.submit(planner, request.jobs if request.jobs > 1 else None, follow_up if has_follow_up else None):
         return {}
     return conclude(planner)

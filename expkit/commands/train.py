@@ -19,7 +19,7 @@ from expkit.runtime import console
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
 from expkit.session.session import Session
 from expkit.studies import data_check
-from expkit.training import follower, restarting, resume
+from expkit.training import amending, follower, restarting, resume
 from expkit.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -82,6 +82,7 @@ def launch(request: Request, spec: Spec, run: RunDirectory) -> Result:
     if not job:
         log.info("This run is complete, so there is nothing to launch.")
         provenance.edits(run, spec.modules)
+        amending.follow_move(run, spec)
     elif not launcher.launch(job):
         return {}
     record, results = Record.read(run), Results(run)

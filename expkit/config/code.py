@@ -47,10 +47,10 @@ class File:
     def imports(self) -> Iterator[str]:
         """Yields its parent packages, and every name that it imports anywhere and that could be a module."""
         package = self.name if self.is_package else self.name.rpartition(".")[0]
-        yield from _with_parents(package)
+        yield from with_parents(package)
         for name in _analysed(self.content)[1]:
             try:
-                yield from _with_parents(importlib.util.resolve_name(name, package))
+                yield from with_parents(importlib.util.resolve_name(name, package))
             except ImportError:  # A relative import that leads out of the package.
                 continue
 
@@ -62,10 +62,12 @@ class Code:
     Attributes:
         files: By module name.
         definitions: A hash for each component that is defined in a script or notebook, of which no copy can be kept.
+        packages: A hash for each installed package that registers components.
     """
 
     files: Mapping[str, File] = dataclasses.field(default_factory=dict)
     definitions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    packages: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def digests(self) -> dict[str, str]:
@@ -97,7 +99,7 @@ def collect(names: Iterable[str], known: Mapping[str, File]) -> dict[str, File]:
     Nothing is imported. A module in `known` is taken from there, and any other is found on `sys.path`.
     """
     found: dict[str, File] = {}
-    waiting, seen = [parent for name in names for parent in _with_parents(name)], set()
+    waiting, seen = [parent for name in names for parent in with_parents(name)], set()
     while waiting:
         if (name := waiting.pop()) in seen:
             continue
@@ -135,13 +137,23 @@ def is_installed(path: Path) -> bool:
     return in_packages or path.name in ("built-in", "frozen") or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
-@functools.lru_cache(maxsize=4096)
-def _analysed(content: bytes) -> tuple[str, tuple[str, ...]]:
-    """Returns the hash of a module's syntax tree, and what its import statements name."""
+def syntax_tree(content: bytes) -> ast.Module | None:
+    """Returns a new tree without docstrings, or None if the source is not valid."""
     try:
         with warnings.catch_warnings(action="ignore"):  # The import itself gives them, with the file's name.
             tree = ast.parse(content)
     except (SyntaxError, ValueError):
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            node.body = [statement for statement in node.body if not _does_nothing(statement)]
+    return tree
+
+
+@functools.lru_cache(maxsize=4096)
+def _analysed(content: bytes) -> tuple[str, tuple[str, ...]]:
+    """Returns the hash of a module's syntax tree, and what its import statements name."""
+    if not (tree := syntax_tree(content)):
         return _hash(content), ()
     names: list[str] = []
     for node in ast.walk(tree):
@@ -150,8 +162,6 @@ def _analysed(content: bytes) -> tuple[str, tuple[str, ...]]:
         elif isinstance(node, ast.ImportFrom):
             base = "." * node.level + (f"{node.module}." if node.module else "")
             names += [base + alias.name for alias in node.names]
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            node.body = [statement for statement in node.body if not _does_nothing(statement)]
     # As text, which changes less between versions of Python than `ast.dump` does.
     return _hash(ast.unparse(tree).encode(errors="backslashreplace")), tuple(names)
 
@@ -161,7 +171,7 @@ def _does_nothing(statement: ast.stmt) -> bool:
     return is_docstring or isinstance(statement, ast.Pass)
 
 
-def _with_parents(name: str) -> list[str]:
+def with_parents(name: str) -> list[str]:
     parts = name.split(".") if name else []
     return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
 

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from expkit import registry
-from expkit.config import code, code_copy, gin_state, live_code
+from expkit.config import code, code_copy, gin_state, live_code, packages, reads
 from expkit.config.code import Code, File
 from expkit.config.statements import Import, StoredCode
 from expkit.errors import ExpkitError, UsageError, suggest
@@ -55,6 +55,7 @@ def imported(imports: Sequence[Import], stored: StoredCode | None = None) -> Ite
     original = sys.path[:]
     importlib.invalidate_caches()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(reads.unless_recording())
         stack.callback(sys.path.__setitem__, slice(None), original)
         if stored and (copy := _copy_if_needed(imports, stored)):
             stack.enter_context(code_copy.in_use(copy, stored.folder))
@@ -106,7 +107,7 @@ def completed(imported: Sequence[Module], used: Iterable[registry.Component]) ->
     return list(found.values())
 
 
-def code_of(modules: Sequence[Module], used: Iterable[registry.Component]) -> Code:
+def code_of(modules: Sequence[Module], used: Collection[registry.Component]) -> Code:
     """Returns the user's code behind the result of `completed`."""
     files = {name: file for module in modules for name, file in module.files.items()}
     definitions, named = {}, {module.name for module in modules}
@@ -114,7 +115,8 @@ def code_of(modules: Sequence[Module], used: Iterable[registry.Component]) -> Co
         if component.module not in named and component.module.partition(".")[0] not in ("expkit", "gin"):
             definitions[component.selector], uses = live_code.describe(component.target)
             files |= _as_loaded(uses, files)
-    return Code(files, definitions)
+    imported = [*named, *(name for file in files.values() for name in file.imports())]
+    return Code(files, definitions, packages.digests(imported, used))
 
 
 def _already_loaded(name: str, known: Mapping[str, File]) -> Module | None:
@@ -193,6 +195,8 @@ def _is_the_users(name: str) -> bool:
 
 def _is_stale(file: File) -> bool:
     """One process may run several configs, so it may hold an older edit, or a module from another folder."""
+    if reads.must_import_again(file.name):
+        return file.name in sys.modules
     if file.name not in sys.modules:
         return False
     return _loaded[file.name] != file if file.name in _loaded else live_code.differs_from(file)

@@ -16,13 +16,29 @@ from expkit.config.types import marker
 from expkit.parameters import Role
 
 
+class Place(TypedDict):
+    """Where a file is: `path` leads there from the `index`th path of a setting, from a module's folder, or else from
+    the working directory. `part` is that of `reads.Target`."""
+
+    setting: NotRequired[str]
+    index: NotRequired[int]
+    module: NotRequired[str]
+    path: str
+    part: str
+
+
 class Setting(TypedDict):
-    """One entry, as run.json stores it: canonical gin text, the name of a `Role`, and whether it is the default."""
+    """One entry, as run.json stores it: canonical gin text, the name of a `Role`, and whether it is the default.
+
+    In an origin, the entry of a file has its `place`, and that of a part of a module the hash of the `whole` module.
+    """
 
     value: str
     role: str
     default: bool
     is_path: NotRequired[bool]
+    place: NotRequired[Place]
+    whole: NotRequired[str]
 
 
 Settings = dict[str, Setting]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ class Spec:
     Attributes:
         origin: The first gin file.
         modules: What its `import` lines loaded, and the modules of any other components that it uses.
+        components: Those that it uses.
         code: The user's code behind those.
         stored_code: The copy of the code that a stored config names.
         root: Builds the root component.
@@ -75,8 +77,9 @@ class Spec:
         self._used = [binding for binding in bindings if binding in self._graph.used]
         self.origin = source.first_file
         used = {factory.component.selector: factory.component for factory in self._graph.factories()}
-        self.modules = modules.completed(imported, used.values())
-        self.code = modules.code_of(self.modules, used.values())
+        self.components = list(used.values())
+        self.modules = modules.completed(imported, self.components)
+        self.code = modules.code_of(self.modules, self.components)
         self.stored_code = source.code
         self.root = self._graph.root
         self.settings = settings.flatten([self.root, *self._graph.ambient])
@@ -90,6 +93,17 @@ class Spec:
         values = [self.root.arguments[name].value for name in names if name in self.root.arguments]
         reached = [leaf for leaf in leaves(values) if isinstance(leaf, Factory)]
         return {*(str(self.root.key(name)) for name in names), *settings.flatten([*reached, *self._graph.ambient])}
+
+    @functools.cached_property
+    def paths(self) -> dict[str, list[Path]]:
+        """The absolute paths in each setting that has any. Text counts if it names a file that exists."""
+        found = {}
+        for factory in self._graph.factories():
+            for name, argument in factory.arguments.items():
+                paths = [types.absolute(leaf) for leaf in leaves(argument.value) if _is_path(leaf)]
+                if paths and (key := str(factory.key(name))) in self.settings:
+                    found[key] = paths
+        return found
 
     def explain(self, key: Key) -> str:
         """Says why a binding of `key` has no effect."""
@@ -224,6 +238,12 @@ def as_written(default: Any) -> Any:
     """Returns a default with each registered component in it as a reference."""
     named = {id(component.target): Reference("", selector) for selector, component in registry.components().items()}
     return map_leaves(lambda leaf: named.get(id(leaf), leaf), default)
+
+
+def _is_path(leaf: Any) -> bool:
+    if isinstance(leaf, str) and {".", "/"} & set(leaf):
+        return os.path.isfile(leaf)  # noqa: PTH113  Unlike Path.is_file, it takes text of any length.
+    return isinstance(leaf, Path)
 
 
 def _unscoped(leaf: Any) -> Any:

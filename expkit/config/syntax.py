@@ -11,6 +11,7 @@ from typing import Any
 
 from gin import config_parser
 
+from expkit._moved import MOVED
 from expkit.config.statements import Binding, Import, Key, Macro, Origin, Reference, Source, StoredCode, render
 from expkit.errors import UsageError, suggest
 
@@ -100,7 +101,7 @@ def _import(module: str, origin: Origin) -> Import:
     if module.startswith("__gin__"):
         raise UsageError(f"{origin}: dynamic registration is not supported. Name components with @expkit.register.")
     folder = re.search(rf"""{FOUND_IN}('.*'|".*")$""", origin.text)
-    return Import(module, origin, Path(ast.literal_eval(folder[1])) if folder else None)
+    return Import(MOVED.get(module, module), origin, Path(ast.literal_eval(folder[1])) if folder else None)
 
 
 def _binding(statement: config_parser.BindingStatement, origin: Origin) -> Binding:

@@ -33,7 +33,7 @@ def choose(run: RunDirectory, session: Session, record: Record, is_new: bool = F
         return
     if keeper and not keeper.direction:
         declared = directions.read(run) | session.directions
-        if not directions.of(keeper.metric, declared):  # Version 0.1.2 stored no directions.
+        if not directions.of(keeper.metric, declared):
             Evaluator(own := Session(session.spec, session.memory)).sample()
             declared = own.directions
         keeper.learn_direction("action.keep_best", declared)
@@ -141,7 +141,9 @@ class _Choice:
     @functools.cached_property
     def _session(self) -> Session:
         """A session of its own, since the trainer's holds the weights that are being trained, and may have peers."""
-        return Session(self._asking.spec)
+        session = Session(self._asking.spec)
+        session.files = self._asking.files
+        return session
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:

@@ -60,28 +60,41 @@ class Scorer(contextlib.ExitStack):
         self._spec, self._run, self._session = spec, run, session or Session(spec)
         self._record = Record.read(run)
         reader.follow(self._record)
+        self._session.files.recall(origin.Training.of_run(self._record).inputs)
+        self._session.files.recall(Results(run).evaluation())
         self._evaluation = origin.for_evaluation(self._session.evaluation_inputs)
         if not any(map(origin.is_data, self._evaluation)):
             raise NothingToEvaluate
         self.printed_step: int | None = None
         changes = self._changes(edits)
-        self._overrides = [change for change in changes if not origin.is_data(change.key)]
+        self._overrides = [change for change in changes if not self._is_evaluated_on(change.key)]
         if not self._overrides and not self._take_over(Results(run)):
             self._overrides = changes
         self.results = Results(run, _name(self._overrides))
         if self._overrides:
             log.info("Evaluating with overrides, into %s:\n  %s", self.results.folder, self._listed("\n  "))
+            self._session.files.recall(self.results.evaluation())
+            self._evaluation = origin.for_evaluation(self._session.evaluation_inputs)
             self._take_over(self.results)
         elif changes:
             best_again.choose(run, self._session, self._record)
 
+    def _is_evaluated_on(self, key: str) -> bool:
+        """True for data, and for files that only evaluation reads. A change to those is no override."""
+        return origin.is_data(key) or key in origin.files_of(self._evaluation)
+
     def _changes(self, edits: Sequence[settings.Change]) -> list[settings.Change]:
         """Returns how this evaluation differs from the run's own, and warns of differences that cannot affect it."""
         inputs, trained = self._session.evaluation_inputs, origin.Training.of_run(self._record).inputs
-        stored = {key: setting for key, setting in trained.items() if origin.is_code(key)} | self._record.settings
-        stored |= {
-            key: setting for key, setting in (Results(self._run).evaluation() or {}).items() if origin.is_data(key)
+        stored = {
+            key: setting
+            for key, setting in (trained | (Results(self._run).evaluation() or {})).items()
+            if origin.is_code(key) or "place" in setting
         }
+        stored |= {key: s for key, s in (Results(self._run).evaluation() or {}).items() if origin.is_data(key)}
+        stored |= self._record.settings
+        # The checkpoint has what it took from a parent, whereas any other file may be read to build the model.
+        files = {key for key, entry in origin.files_of(inputs).items() if not origin.is_parent(entry)}
         changes = {change.key: change for change in (*edits, *origin.differences(stored, inputs))}
         read = self._spec.keys_behind(*origin.MODEL_PARAMETERS, "eval_data", "reference_data", "metrics")
         effective = [
@@ -90,6 +103,7 @@ class Scorer(contextlib.ExitStack):
             if change.role is Role.EVALUATION
             or (change.role is Role.TRAINING and change.key in read)
             or origin.is_code(change.key)
+            or change.key in files
         ]
         idle = [c for c in changes.values() if c.role is Role.TRAINING and c.new and c not in effective]
         if idle := [change for change in idle if not origin.is_data_path(change.key, inputs)]:
@@ -146,6 +160,9 @@ class Scorer(contextlib.ExitStack):
         self._events.pictures(step, files)
         weights = self._session.origin_of(step)
         made_by = {"weights": weights.as_json(), "evaluation": self._session.score_inputs} if weights else None
+        # Files become known as they are read, so the folder's evaluation may lack some.
+        read = origin.for_evaluation(self._session.files.inputs())
+        self.results.set_evaluation((self.results.evaluation() or self._evaluation) | read)
         result = self.results.write(step, scores, files, made_by)
         shown = console.inline(console.headline(scores))
         log.info("Evaluated step %d  %s", step, shown, extra={"file_only": step == self.printed_step})

@@ -14,6 +14,7 @@ class Comparison:
     """Compares `runs`, and adds to their notes what only the comparison shows.
 
     Attributes:
+        code: The keys of the code and files that differ. They become settings of the runs, which keeps those apart.
         settings: The keys and swept macros that differ.
         leading: Those to show first. In a study they are the swept ones, since the others follow from the stage.
         metrics: The headline metrics: goals, then other scores, then the training logs.
@@ -23,10 +24,15 @@ class Comparison:
 
     def __init__(self, runs: Sequence[Run], problems: Sequence[str]) -> None:
         self.runs = runs
+        alike = [group.runs for group in seeds.groups(runs, differences.differing(runs))]
+        self.code = differences.in_code(runs, alike)
+        for run in (run for run in runs if run.settings):
+            run.settings = run.settings | {key: run.sources[key] for key in self.code if key in run.sources}
         self.differing = differences.differing(runs)
         self.settings = differences.columns(runs, self.differing)
         swept = {key for run in runs for key in run.swept}
         self.leading = [key for key in self.settings if key in swept or not all(run.stage for run in runs)]
+        self.leading += [key for key in self.code if key not in self.leading]
         self.groups = seeds.groups(runs, self.differing)
 
         found = dict.fromkeys(metric for run in runs for metric in run.curves)
@@ -50,12 +56,12 @@ class Comparison:
         return dict(collections.Counter(run.status for run in self.runs).most_common())
 
     def unverified(self) -> str:
-        """Returns a sentence that names the runs without an origin, or '' if there are none."""
+        """Returns a sentence that names the runs without a complete origin, or '' if there are none."""
         names = [run.name for run in self.runs if not run.is_verified]
         if not names:
             return ""
         listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-        return f"Not verified, since the data and code behind their results were not recorded: {listed}."
+        return f"Not verified, since not all the data, code and files behind their results were recorded: {listed}."
 
     def _add_notes(self) -> None:
         for run in self.runs:
@@ -69,7 +75,7 @@ class Comparison:
                 if (twin := first.setdefault(run.repeat, run)) is not run:
                     run.notes.append(f"It repeats {twin.name}, and their seed counts once.")
                 elif run.code != complete[0].code:
-                    run.notes.append(f"Its code differs from that of {complete[0].name}, with which it is averaged.")
+                    run.notes.append(f"It has another git commit than {complete[0].name}, and the same recorded code.")
         # Runs of one sweep or group that name the same data may have read it before and after a change.
         peers = collections.defaultdict(list)
         for place, group in enumerate(self.groups):

@@ -2,9 +2,10 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from expkit.report.run import Run
+from expkit.runs import origin
 from expkit.runs.sweep import is_repeat
 
 
@@ -19,6 +20,39 @@ def differing(runs: Sequence[Run]) -> list[str]:
             if not setting["default"]:
                 chosen.add(key)
     return sorted(key for key in values if len(values[key]) > 1 or (key in chosen and holders[key] < len(started)))
+
+
+def in_code(runs: Sequence[Run], groups: Iterable[Sequence[Run]]) -> list[str]:
+    """Returns the keys of `Run.sources` that differ, as far as the settings do not explain that.
+
+    Args:
+        groups: The runs that have the same settings. Among others, the files and imports follow from the settings.
+    """
+    found = {key for key in _versions_differ(runs) if origin.is_code(key)}
+    for group in groups:
+        started = [run for run in group if run.sources]
+        for key, entry in {key: entry for run in started for key, entry in run.sources.items()}.items():
+            if not (entry["default"] or all(key in run.sources for run in started)):
+                found.add(key)
+        # A study gives each seed a parent of its own.
+        planned = {
+            key
+            for run in started
+            if run.has_planned_parents
+            for key, own in run.sources.items()
+            if origin.is_parent(own)
+        }
+        found |= _versions_differ(started) - planned
+    return sorted(found)
+
+
+def _versions_differ(runs: Sequence[Run]) -> set[str]:
+    values, wholes = collections.defaultdict(set), collections.defaultdict(set)
+    for run in runs:
+        for key, entry in run.sources.items():
+            values[key].add(entry["value"])
+            wholes[key].add(entry.get("whole", entry["value"]))
+    return {key for key in values if len(values[key]) > 1 and len(wholes[key]) > 1}
 
 
 def columns(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
@@ -54,5 +88,6 @@ def parsed(text: str | None) -> str | float | None:
 
 def short_names(keys: Sequence[str]) -> dict[str, str]:
     """Returns the last part of each key, where that is not ambiguous."""
-    lasts = collections.Counter(key.rpartition(".")[2] for key in keys)
-    return {key: last if lasts[last := key.rpartition(".")[2]] == 1 and "[" not in key else key for key in keys}
+    lasts = {key: key if {"[", " "} & set(key) else key.rpartition(".")[2] for key in keys}
+    counts = collections.Counter(lasts.values())
+    return {key: last if counts[last] == 1 else key for key, last in lasts.items()}

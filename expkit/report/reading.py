@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from expkit.config.settings import Settings
 from expkit.errors import ExpkitError
 from expkit.report.run import Curve, Goal, Point, Run
 from expkit.runs import directions, leaks, origin
@@ -49,8 +50,10 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         if has_logged and not folder.exists():
             faults.append(f"{folder.record.name} is missing.")
         record = _take_record(run, folder)
-        run.data |= {key: s["value"] for key, s in (Results(folder).evaluation() or {}).items() if origin.is_data(key)}
-        run.is_verified = bool(record.origin)
+        evaluation = Results(folder).evaluation() or {}
+        run.data |= {key: entry["value"] for key, entry in evaluation.items() if origin.is_data(key)}
+        run.sources |= _sources(evaluation)
+        run.is_verified = not origin.Training.of_run(record).doubts()
         run.directions = directions.read(folder)
     with reading(folder.metrics):
         _add_history(rows, folder, may_be_torn=run.status != "completed")
@@ -162,22 +165,17 @@ def _take_record(run: Run, folder: RunDirectory) -> Record:
 def _take_origin(run: Run, record: Record) -> None:
     training = origin.Training.of_run(record)
     if record.status == "completed":
-        # Version 0.1.2 recorded changed settings even if no step was left to train with them.
-        trained = training.at(record.step)
-        undone = {change["key"] for change in training.changes[len(trained.changes) :]}
-        kept = {key: setting for key, setting in record.settings.items() if key not in undone}
-        run.settings = kept | {
-            key: trained.inputs[key]
-            for key in undone & trained.inputs.keys()
-            if "." in key and not origin.is_code(key) and not origin.is_data(key)
-        }
-        training = trained
+        training = training.at(record.step)
     run.changes = tuple((int(change["step"]), str(change["key"]), str(change["old"])) for change in training.changes)
-    run.notes += [f"{key} was {old} until step {step}." for step, key, old in run.changes]
-    last = record.attempts[-1]
-    code = {key: setting["value"] for key, setting in training.inputs.items() if origin.is_code(key)}
-    run.code = repr(((last.get("git") or {}).get("commit"), code or last.get("modules")))
+    run.notes += training.history()
+    run.code = str((record.attempts[-1].get("git") or {}).get("commit", ""))
+    run.sources = _sources(training.inputs)
     run.data = {key: setting["value"] for key, setting in training.inputs.items() if origin.is_data(key)}
+
+
+def _sources(inputs: Settings) -> Settings:
+    known = {key: entry for key, entry in inputs.items() if entry["value"] != origin.NOT_COMPARED}
+    return {key: entry for key, entry in known.items() if origin.is_code(key)} | origin.files_of(known)
 
 
 def _add_history(rows: Rows, folder: RunDirectory, may_be_torn: bool) -> None:

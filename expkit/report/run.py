@@ -53,9 +53,10 @@ class Run:
         goals: Its sweep's first, then that of `keep_best`.
         directions: What its metrics have declared.
         changes: The step, key and earlier value of each training setting, data set or module that changed on the way.
-        code: Tells runs apart whose git commit or own modules differ.
+        code: The git commit of its latest attempt.
+        sources: The entries of its origin for code, and for the files that the code has read.
         data: Describes the training data and each evaluation set.
-        is_verified: False if the run or one of its results was stored without an origin.
+        is_verified: False if the run or one of its results was stored without a complete origin.
         has_planned_parents: A study has chosen its parents, and `swept` has their swept values too.
         last: The newest value of every metric.
         curves: Each metric over the steps. A per-class score has a curve only if it is a goal.
@@ -92,6 +93,7 @@ class Run:
     attempts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     error: str = ""
     log: str = ""
+    sources: Settings = dataclasses.field(default_factory=dict)
 
     @property
     def repeat(self) -> tuple[str | None, ...]:

@@ -22,12 +22,14 @@ def groups_text(comparison: Comparison) -> str:
         "seeds",
         *settings,
         *(f"{k} {m}" for m in comparison.scores for k in kinds),
+        tables.MIXED,
     ]
     rows: list[list[object]] = []
     for place, group in enumerate(comparison.groups, 1):
         rows.append([place, group.runs[0].name, group.runs[0].sweep, group.seeds, *map(group.value, settings)])
         for metric in comparison.scores:
             rows[-1] += [*(group.spread(metric) or (None, None, 0)), group.failures(metric)]
+        rows[-1].append("yes" if tables.is_mixed(group) else "no")
     return _csv(header, rows)
 
 
@@ -44,6 +46,7 @@ def of_runs(comparison: Comparison) -> tuple[list[str], list[list[object]]]:
         for run in group.runs:
             about = {"run": run.name, "status": run.status, "step": run.step, "total_steps": run.total_steps}
             about |= {"group": place, "parent": parents.get(run.name), "notes": " ".join(run.notes)}
+            about[tables.MIXED] = "yes" if run.changes else "no"
             about["verified"] = "yes" if run.is_verified else "no"
             rows[run.name] = about | _values(comparison, run) | _means(run, spreads)
 
@@ -59,6 +62,7 @@ def of_runs(comparison: Comparison) -> tuple[list[str], list[list[object]]]:
         *comparison.settings,
         *headline,
         "parent",
+        tables.MIXED,
         "verified",
         "notes",
     ]

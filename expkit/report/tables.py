@@ -17,6 +17,8 @@ LEGEND = (
     "No mean or ranking uses it."
 )
 
+MIXED = "mixed history"
+
 
 class Cell(NamedTuple):
     """`order` is the exact number by which the cell sorts, if it has one."""
@@ -104,6 +106,17 @@ def label(group: Group, settings: Sequence[str]) -> str:
     return ", ".join(parts) if 0 < len(parts) <= 5 else group.runs[0].name
 
 
+def caveat(group: Group, metric: str) -> str:
+    """Returns what follows a group's mean in brackets, or ''."""
+    words = ", ".join(filter(None, [group.caveat(metric), MIXED if is_mixed(group) else ""]))
+    return words and f" ({words})"
+
+
+def is_mixed(group: Group) -> bool:
+    """True if its settings, data or code changed during training."""
+    return any(run.changes for run in group.runs)
+
+
 def tested(metric: str, known: Container[str]) -> str | None:
     """Returns the same metric on the set `test`, if `metric` is from another set and that one is known."""
     test = f"test/{metric.partition('/')[2]}"
@@ -119,6 +132,8 @@ def _verdicts(comparison: Comparison, ranking: Ranking) -> list[Verdict]:
     remark = " ".join([f"Final {metric}; {directions.describe(ranking.goal)}.", *ranking.remarks])
     if (test := tested(metric, ranking.run.last)) and ranking.run.is_final(test):
         remark += f" Its {test} is {number(ranking.run.last[test].value)}."
+    if ranking.run.changes:
+        remark += f" It has a {MIXED}."
     found = [Verdict(f"Best {kind}{where}", number(ranking.run.last[metric].value), ranking.run.name, remark)]
     if ranking.group:
         group, spread = ranking.group
@@ -127,6 +142,8 @@ def _verdicts(comparison: Comparison, ranking: Ranking) -> list[Verdict]:
             remark += f" {flawed} setting(s) had failed seeds, which count before the mean."
         if (test := tested(metric, group.runs[0].last)) and (score := group.spread(test)):
             remark += f" Its {test} is {_spread(score)}."
+        if is_mixed(group):
+            remark += f" It has a {MIXED}."
         found.append(Verdict(f"Best mean{where}", _spread(spread), label(group, comparison.settings), remark))
     return found
 
@@ -146,14 +163,14 @@ def _last(run: Run, metric: str) -> Cell:
     if metric not in run.last:
         return Cell()
     value = run.last[metric].value
-    return Cell(number(value) if run.is_final(metric) else f"({number(value)})", None if math.isnan(value) else value)
+    text = number(value) if run.is_final(metric) else f"({number(value)})"
+    return Cell(f"{text} ({MIXED})" if run.changes else text, None if math.isnan(value) else value)
 
 
 def _mean(group: Group, metric: str) -> Cell:
-    spread, caveat = group.spread(metric), group.caveat(metric)
-    if not spread:
+    if not (spread := group.spread(metric)):
         return Cell(f"({failed} failed)" if (failed := group.failures(metric)) else "")
-    return Cell(_spread(spread) + (caveat and f" ({caveat})"), None if math.isnan(spread.mean) else spread.mean)
+    return Cell(_spread(spread) + caveat(group, metric), None if math.isnan(spread.mean) else spread.mean)
 
 
 def _spread(spread: Spread) -> str:

@@ -20,7 +20,7 @@ class Best:
     """The weights in `folder`/checkpoint, and the score that they were chosen by.
 
     Attributes:
-        origin: The inputs that decided that score. Version 0.1.2 did not store them.
+        origin: The inputs that decided that score. None if they are unknown.
     """
 
     folder: Path

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from expkit.config import reads
 from expkit.config.settings import Settings
 from expkit.errors import RunError, UsageError
 from expkit.runs import atomic, best, origin
@@ -24,6 +25,12 @@ def steps(run: RunDirectory) -> list[int]:
 
 def find(run: RunDirectory, choice: str) -> Path:
     """Returns the folder of the checkpoint `latest`, `best` or `<step>`."""
+    folder = _find(run, choice)
+    reads.note_checkpoint(run.path, choice, folder)
+    return folder
+
+
+def _find(run: RunDirectory, choice: str) -> Path:
     if not re.fullmatch(r"latest|best|[0-9]+", choice):
         raise UsageError(f"A checkpoint is 'latest', 'best' or the number of a step, not {choice!r}.")
     have = steps(run)
@@ -37,7 +44,7 @@ def find(run: RunDirectory, choice: str) -> Path:
     step = have[-1] if choice == "latest" else int(choice)
     if step not in have and step != chosen:
         raise UsageError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, have))}.")
-    return path(run, step) if step in have else find(run, "best")
+    return path(run, step) if step in have else _find(run, "best")
 
 
 def step_of(folder: Path) -> int:

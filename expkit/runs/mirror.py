@@ -60,9 +60,9 @@ class Mirror(_Configured):
         assert record
         weights = origin.Training.of_run(record).at(record.step)
         manifest = f"checkpoints/ckpt-{record.step}/{checkpoints.MANIFEST}"
-        if record.origin or manifest not in self._index["files"]:
+        if origin.TRAINING_DATA in weights.inputs or manifest not in self._index["files"]:
             return weights
-        with self._reporting("read"):  # Version 0.1.2 described the data only there.
+        with self._reporting("read"):
             data = json.loads(self._files.cat_file(self._remote(manifest)))["data"]
         seen = origin.of_data(None, data["examples"], data["fingerprint"])
         return dataclasses.replace(weights, inputs=weights.inputs | seen)

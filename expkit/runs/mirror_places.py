@@ -12,7 +12,7 @@ from typing import Any
 
 from expkit.config.settings import Settings
 from expkit.errors import ExpkitError
-from expkit.runs import origin
+from expkit.runs import migration, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 
@@ -82,12 +82,9 @@ class Places:
         return json.loads(self.files.cat_file(path)) if self.files.exists(path) else None
 
     def _owner(self, place: str, index: Index) -> dict[str, str]:
-        if "owner" not in index:  # Version 0.1.2 wrote the run's path only into its log.
-            log_file, paths = f"{self.root}/{place}/logs/train.log", []
-            if self.files.exists(log_file):
-                paths = re.findall(r" INFO Run directory: (.*)", self.files.cat_file(log_file).decode(errors="replace"))
-            directory = Path(index["record"]["attempts"][-1].get("directory", "/"))
-            index["owner"] = owner_of(Path(paths[-1]), directory) if paths else {"path": "", "relative": ""}
+        if "owner" not in index:
+            found = migration.mirrored_run(index, self.files, f"{self.root}/{place}")
+            index["owner"] = owner_of(*found) if found else {"path": "", "relative": ""}
         return index["owner"]
 
 

@@ -1,7 +1,7 @@
 """What produced a run's weights and scores, and the one place that compares it with what a command asks for.
 
-*Inputs* are settings, data and code in one flat table, in the form of `Settings`. Besides the keys of a config it has
-"code of <module>", "training data" and "evaluation data '<set>'".
+*Inputs* are settings, data, code and files in one flat table, in the form of `Settings`. Besides the keys of a config
+it has "training data", "evaluation data '<set>'", the entries of `code_inputs`, and one for each file or parent run.
 """
 
 from __future__ import annotations
@@ -9,15 +9,14 @@ from __future__ import annotations
 import dataclasses
 import enum
 import hashlib
-import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from expkit import registry
-from expkit.config import settings
-from expkit.config.settings import Change, Setting, Settings
+from expkit.config import reads, settings
+from expkit.config.settings import Change, Place, Setting, Settings
 from expkit.parameters import Role
+from expkit.runs import code_inputs
 
 if TYPE_CHECKING:
     from expkit.config.spec import Spec
@@ -29,30 +28,20 @@ TRAINING_DATA = "training data"
 REFERENCE = "reference "
 # The parameters of `Experiment` on which a built model's outputs can depend.
 MODEL_PARAMETERS = ("task", "seed", "precision", "tensor_float_32", "ema_decay", "variable_groups")
+# The value of a file that is an output, or whose content is unknown.
+NOT_COMPARED = "not compared"
+TOO_MANY_FILES = "further files"
+NOT_RECORDED = "The data and code behind this result were not recorded."
 
 _EVALUATION_DATA = "evaluation data"
 _CONTENT = ", content"
 _NO_CHECKSUM = " (no checksum)"
-_CODE = "code of "
-# Tells a config without code of its own from a run of version 0.1.2, which did not record all of its code.
-_KNOWS_CODE = "code"
 _REVIEW_CADENCE = ("Experiment.eval_every", "Experiment.log_every")
 
 
 def of_config(spec: Spec) -> Settings:
     """Returns the inputs that a config fixes: its settings and its code."""
-    trained_with = " ".join(s["value"] for s in spec.settings.values() if settings.role_of(s) is Role.TRAINING)
-    selectors = set(re.findall(r"@(?:[\w.]+/)*([\w.]+)", trained_with))
-    components = registry.components().values()
-    essential = set(spec.code.digests) - {name for module in spec.modules for name in module.files}
-    essential -= set(spec.code.definitions) - selectors
-    for module in spec.modules:
-        registered = {component.selector for component in components if component.module in module.files}
-        if not registered or registered & selectors:
-            essential |= set(module.files)
-    # An import that only supplies, say, an evaluation set may come and go, as a setting at its default may.
-    code = {_CODE + name: _entry(digest, default=name not in essential) for name, digest in spec.code.digests.items()}
-    return {**spec.settings, **code, _KNOWS_CODE: _entry("recorded", default=True)}
+    return spec.settings | code_inputs.of(spec)
 
 
 def of_data(name: str | None, examples: int, fingerprint: str, checksum: str | None = None, *more: object) -> Settings:
@@ -74,8 +63,38 @@ def _entry(value: str, role: Role = Role.TRAINING, default: bool = False) -> Set
     return Setting(value=value, role=role.name.lower(), default=default)
 
 
+def file_key(place: Place) -> str:
+    """Names a file, a listing or a parent's weights in a way that a move does not change."""
+    name = place["path"] + (f" beside {place['module']}" if "module" in place else "")
+    if "setting" in place:
+        setting = place["setting"] + (f"[{place['index']}]" if place["index"] else "")
+        name = setting if name == "." else f"{name} in {setting}"
+    if place["part"] in (reads.CONTENT, reads.NAMES):
+        return f"content of {name}" if place["part"] == reads.CONTENT else f"names in {name}"
+    return f"weights of {name} ({place['part']})"
+
+
+def file_entry(digest: str, role: Role, place: Place) -> Setting:
+    """A file is known only once it has been read. It counts as a default, so that only two digests can differ."""
+    return Setting(value=digest, role=role.name.lower(), default=True, place=place)
+
+
+def files_of(inputs: Settings) -> Settings:
+    return {key: entry for key, entry in inputs.items() if "place" in entry or key == TOO_MANY_FILES}
+
+
+def is_parent(entry: Setting) -> bool:
+    """Whether the entry stands for the weights of another run."""
+    return "place" in entry and entry["place"]["part"] not in (reads.CONTENT, reads.NAMES)
+
+
+def without_folders(value: str) -> str:
+    """Returns the gin text of a setting with only the last part of each path."""
+    return re.sub(r"'/[^']*/", "'", value)
+
+
 def is_code(key: str) -> bool:
-    return key.startswith(_CODE) or key == _KNOWS_CODE
+    return key.startswith((code_inputs.TRAINING, code_inputs.EVALUATION)) or key == code_inputs.KNOWN
 
 
 def is_data(key: str) -> bool:
@@ -115,13 +134,19 @@ def for_scores(inputs: Settings, spec: Spec) -> Settings:
 
 
 def differences(old: Settings, new: Settings) -> list[Change]:
-    """Lists what has changed. It leaves out what one side does not know, and the new path of data that has moved."""
-    unknown = [
+    """Lists what has changed. It leaves out what one side does not know, and the new path of what has only moved."""
+    signs = {
+        TRAINING_DATA: TRAINING_DATA,
+        _EVALUATION_DATA: _EVALUATION_DATA,
+        code_inputs.TRAINING: code_inputs.KNOWN,
+    }
+    unknown = tuple(
         prefix
-        for prefix, sign in ((TRAINING_DATA,) * 2, (_EVALUATION_DATA,) * 2, (_CODE, _KNOWS_CODE))
-        if not all(any(key.startswith(sign) for key in side) for side in (old, new))
-    ]
-    found = [change for change in settings.changes(old, new) if not change.key.startswith(tuple(unknown))]
+        for prefix, sign in signs.items()
+        if not all(any(key == sign or (is_data(key) and key.startswith(sign)) for key in side) for side in (old, new))
+    )
+    found = [change for change in settings.changes(old, new) if not change.key.startswith(unknown)]
+    found = [change for change in found if not _is_same(change.key, old, new)]
     keys = {change.key for change in found}
     found = [change for change in found if not (change.key.endswith(_CONTENT) and change.key[: -len(_CONTENT)] in keys)]
     is_same_data = any(is_data(key) and key in old for key in new) and not any(map(is_data, keys))
@@ -130,21 +155,44 @@ def differences(old: Settings, new: Settings) -> list[Change]:
     return found
 
 
+def _is_same(key: str, old: Settings, new: Settings) -> bool:
+    """Whether two entries with different values stand for the same thing."""
+    if key == code_inputs.RELEASE:
+        return True
+    if key not in old or key not in new:
+        return False
+    if "whole" in new[key]:  # Another config may divide the same module in another way.
+        return old[key].get("whole") == new[key]["whole"]
+    if "place" in new[key]:
+        return NOT_COMPARED in (old[key]["value"], new[key]["value"])
+    named = [own for own, entry in old.items() if "place" in entry and entry["place"].get("setting") == key]
+    if not (named and new[key].get("is_path") and _outline(old[key]) == _outline(new[key])):
+        return False
+    if all(own in new and new[own]["value"] == old[own]["value"] != NOT_COMPARED for own in named):
+        return True
+    # Where the content is unknown, only the name can tell a move from another choice.
+    is_unchanged = all(own not in new or new[own] == old[own] or _is_same(own, old, new) for own in named)
+    return is_unchanged and without_folders(old[key]["value"]) == without_folders(new[key]["value"])
+
+
+def _outline(setting: Setting) -> str:
+    return re.sub(r"'/[^']*'", "''", setting["value"])
+
+
 def identity(inputs: Settings, aliases: Mapping[str, str]) -> str:
-    """Returns a hash that is equal for inputs without `differences`.
+    """Returns a hash of the settings, data and code, which a move does not change. It does not cover files.
 
     Args:
         aliases: What stands for a path, such as the identity of the run in that directory.
     """
     can_move = any(map(is_data, inputs)) and not without_checksum(inputs)
-    text = repr(
-        [
-            (key, _aliased(setting["value"], aliases))
-            for key, setting in sorted(inputs.items())
-            if (is_code(key) or is_data(key) or not setting["default"]) and not (can_move and is_data_path(key, inputs))
-        ]
-    )
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    values = []
+    for key, setting in sorted(inputs.items()):
+        counts = is_code(key) or is_data(key) or not setting["default"]
+        if counts and key != code_inputs.RELEASE and not (can_move and is_data_path(key, inputs)):
+            value = _aliased(setting["value"], aliases)
+            values.append((key, value if is_dataset_setting(key) else without_folders(value)))
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
 def _aliased(value: str, aliases: Mapping[str, str]) -> str:
@@ -186,25 +234,34 @@ class Training:
     Attributes:
         inputs: Those `for_training` of the latest steps.
         changes: The `step` from which it applied, the `key`, and the `old` and `new` value of each change on the way.
-        config: The operative config of the latest steps. Only checkpoints have it, and not those of version 0.1.2.
+        config: The operative config of the latest steps, if it is known. Only checkpoints have it.
+        gaps: A sentence about each thing that the origin lacks. No result of such weights is verified.
     """
 
     run_id: str
     inputs: Settings
     changes: Sequence[Mapping[str, Any]] = ()
     config: str = ""
+    gaps: Sequence[str] = ()
 
     @classmethod
     def of_run(cls, record: Record) -> Training:
         """Returns what the run's latest attempt trains with."""
-        if record.origin:
-            return cls(record.id, record.origin["inputs"], record.origin["changes"])
-        return cls(record.id, for_training(record.settings), _changes_in_attempts(record.attempts))
+        return cls(**record.origin) if record.origin else cls(record.id, for_training(record.settings))
 
     @classmethod
     def of_weights(cls, stored: Mapping[str, Any] | None, record: Record, step: int) -> Training:
-        """Returns what a checkpoint has `stored`, or for one of version 0.1.2 what the run's record tells."""
-        return cls(**stored) if stored else cls.of_run(record).at(step)
+        """Returns what a checkpoint has `stored`, or without that what the run's record tells."""
+        run = cls.of_run(record)
+        if not stored:
+            return run.at(step)
+        own = cls(**stored)
+        # The run may have read or written further files after this checkpoint.
+        is_same_history = own.run_id == run.run_id and _history(own) == _history(run)
+        return own.having_read(files_of(run.inputs)) if is_same_history else own
+
+    def having_read(self, files: Settings) -> Training:
+        return dataclasses.replace(self, inputs=for_training(self.inputs | files))
 
     def at(self, step: int) -> Training:
         """Returns the origin that the weights had at an earlier step, by undoing the later changes."""
@@ -212,43 +269,45 @@ class Training:
         for change in reversed([change for change in self.changes if change["step"] >= step]):
             if change["old"] is None:
                 inputs.pop(change["key"], None)
+            elif "place" in inputs.get(change["key"], {}):
+                entry = inputs[change["key"]]
+                inputs[change["key"]] = file_entry(change["old"], settings.role_of(entry), entry["place"])
             elif change["key"] in inputs or change["new"] is None:
                 role = settings.role_of(inputs[change["key"]]) if change["key"] in inputs else Role.TRAINING
                 inputs[change["key"]] = _entry(change["old"], role)
                 inputs.pop(change["key"] + _CONTENT, None)
-        return Training(self.run_id, inputs, [change for change in self.changes if change["step"] < step])
+        earlier = [change for change in self.changes if change["step"] < step]
+        return Training(self.run_id, inputs, earlier, gaps=self.gaps)
 
     def continued(self, step: int, inputs: Settings, changes: Iterable[Change], config: str) -> Training:
         """Returns the origin of the weights that training on from `step` will give."""
         made = [{"step": step, "key": change.key, "old": change.old, "new": change.new} for change in changes]
-        return Training(self.run_id, for_training(inputs), [*self.changes, *made], config)
+        return Training(self.run_id, for_training(inputs), [*self.changes, *made], config, self.gaps)
+
+    def upgrade(self, inputs: Settings) -> list[Change]:
+        """Returns the change from the release of expkit that trained these weights to that of `inputs`, if any."""
+        old, new = (side.get(code_inputs.RELEASE) for side in (self.inputs, inputs))
+        if not (old and new) or old["value"] == new["value"]:
+            return []
+        return [Change(code_inputs.RELEASE, old["value"], new["value"], Role.TRAINING)]
+
+    def history(self) -> list[str]:
+        """Returns a sentence about each change on the way."""
+        return [f"{change['key']} was {change['old']} until step {change['step']}." for change in self.changes]
+
+    def doubts(self) -> list[str]:
+        too_many = f"The code opened over {reads.MOST_FILES:,} files, and a change to the others would go unnoticed."
+        return [*self.gaps, *([too_many] if TOO_MANY_FILES in self.inputs else [])]
 
     def as_json(self, with_config: bool = False) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if with_config or name != "config"}
-
-
-def _changes_in_attempts(attempts: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    changes: list[dict[str, Any]] = []
-    for earlier, attempt in itertools.pairwise(attempts):
-        step = int(attempt["first_step"])
-        made = [change for change in attempt.get("changes", ()) if change["role"] == "training"]
-        made += [
-            {"key": _CODE + name, "old": digest[:8], "new": attempt["modules"][name][:8]}
-            for name, digest in (earlier.get("modules") or {}).items()
-            if (attempt.get("modules") or {}).get(name, digest) != digest
-        ]
-        # Going back makes the later changes apply from there. Before the first step there is nothing to change.
-        changes = [{**change, "step": min(change["step"], step)} for change in changes]
-        changes += [{"step": step, **{part: change.get(part) for part in ("key", "old", "new")}} for change in made]
-        changes = changes if step else []
-    return changes
 
 
 class Standing(enum.Enum):
     """Whether a stored result belongs to its run as that is now."""
 
     CURRENT = enum.auto()
-    UNVERIFIED = enum.auto()  # It was stored without an origin. It counts, and is marked.
+    UNVERIFIED = enum.auto()  # Its origin is missing or incomplete. It counts, and is marked.
     STALE = enum.auto()
 
 
@@ -262,7 +321,7 @@ def standing(results: Results, step: int, record: Record) -> Standing:
         return Standing.STALE
     if evaluation is not None and differences(for_evaluation(stored["evaluation"]), evaluation):
         return Standing.STALE
-    return Standing.CURRENT if record.origin else Standing.UNVERIFIED
+    return Standing.UNVERIFIED if weights.doubts() else Standing.CURRENT
 
 
 def result_of(results: Results, record: Record) -> Result:
@@ -273,9 +332,15 @@ def result_of(results: Results, record: Record) -> Result:
 
 def doubts(results: Results, step: int, record: Record) -> list[str]:
     """Says why a stored result is not verified, if it is not."""
-    if step in results.steps() and standing(results, step, record) is Standing.UNVERIFIED:
-        return ["The data and code behind this result were not recorded."]
-    return []
+    if step not in results.steps() or standing(results, step, record) is not Standing.UNVERIFIED:
+        return []
+    stored = results.origin(step)
+    return Training(**stored["weights"]).doubts() if stored else [NOT_RECORDED]
+
+
+def history(record: Record, step: int | None = None) -> list[str]:
+    """Says what changed on the way to the weights of `step`, by default the latest."""
+    return Training.of_run(record).at(record.step if step is None else step).history()
 
 
 def _history(training: Training) -> list[tuple[Any, ...]]:

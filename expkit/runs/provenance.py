@@ -8,7 +8,7 @@ import platform
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import expkit
 from expkit.config.modules import Module
 from expkit.config.settings import Change
 from expkit.parameters import Role
+from expkit.runs import code_inputs, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 
@@ -27,8 +28,8 @@ _PACKAGES = ("tensorflow", "keras", "numpy", "gin-config", "tensorflow-datasets"
 _MOST_DIFF_CHARACTERS = 200_000
 
 
-def describe(modules: Sequence[Module]) -> dict[str, Any]:
-    """Returns the command, host, package versions, user modules and git state."""
+def describe(modules: Sequence[Module], packages: Collection[str] = ()) -> dict[str, Any]:
+    """Returns the command, host, package versions, user modules and git state. `packages` adds to the usual ones."""
     folders = [Path.cwd(), *(module.folder for module in modules if module.folder)]
     return {
         "command": sys.argv,
@@ -38,7 +39,7 @@ def describe(modules: Sequence[Module]) -> dict[str, Any]:
         "versions": {
             "python": platform.python_version(),
             "expkit": expkit.__version__,  # A checkout need not be installed, and may have been pulled since it was.
-            **{name: _version(name) for name in _PACKAGES},
+            **{name: _version(name) for name in (*_PACKAGES, *_distributions(packages))},
         },
         "modules": hashes(modules),
         "modules_at_launch": json.loads(os.environ.get(LAUNCHED_WITH, "null")),
@@ -53,21 +54,24 @@ def hashes(modules: Sequence[Module]) -> dict[str, str]:
 
 def edits(run: RunDirectory, modules: Sequence[Module]) -> list[Change]:
     """Returns the user's modules that have been edited since the run was last trained, and warns of them."""
-    record = Record.read(run)
-    if record.origin:
-        now = {f"code of {name}": file.digest for module in modules for name, file in module.files.items()}
-        trained = {key: setting["value"] for key, setting in record.origin["inputs"].items()}
-    else:  # Version 0.1.2 stored a hash of the bytes of each module that the config names.
-        now = {f"code of {name}": digest[:8] for name, digest in hashes(modules).items()}
-        stored = record.attempts[-1].get("modules", {}) if record.attempts else {}
-        trained = {f"code of {name}": digest[:8] for name, digest in stored.items()}
-    found = [Change(key, trained[key], new, Role.TRAINING) for key, new in now.items() if trained.get(key, new) != new]
+    trained, of_bytes = origin.Training.of_run(Record.read(run)).inputs, hashes(modules)
+    found = []
+    for name, file in {name: file for module in modules for name, file in module.files.items()}.items():
+        key = code_inputs.TRAINING + name
+        stored = trained[key].get("whole") if key in trained else None
+        if stored and stored not in (file.digest, of_bytes.get(name)):
+            found.append(Change(key, stored[:8], file.digest, Role.TRAINING))
     if found:
         log.warning(
             "The code of %s has been edited since %s was trained, so its weights may no longer fit the model.",
-            *(", ".join(change.key.removeprefix("code of ") for change in found), run),
+            *(", ".join(change.key.removeprefix(code_inputs.TRAINING) for change in found), run),
         )
     return found
+
+
+def _distributions(packages: Collection[str]) -> list[str]:
+    known = importlib.metadata.packages_distributions() if packages else {}
+    return [name for package in packages for name in known.get(package.partition(".")[0], ())]
 
 
 def _version(package: str) -> str | None:

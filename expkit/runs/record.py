@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from expkit.config.settings import Settings
 from expkit.errors import UsageError
-from expkit.runs import atomic
+from expkit.runs import atomic, migration
 from expkit.runs.directory import RunDirectory
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 READER = 2
 
 Status = Literal["running", "completed", "preempted", "failed"]
@@ -24,7 +24,7 @@ class Record:
         step: The step of the newest checkpoint.
         message: Why the run failed or stopped early.
         id: Tells this run from another of the same name.
-        origin: See `origin.Training`. Runs of version 0.1.2 have none.
+        origin: See `origin.Training`.
         amendments: The settings that were changed once the run was complete, none of which affects its weights.
         reader: The version of the rules and the decoder that read its image folders. See `expkit.data.reader`.
     """
@@ -50,8 +50,7 @@ class Record:
         if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
             raise UsageError(f"{where} was not written by expkit, so this is not a run directory.")
         check_format(stored["format_version"], where)
-        # A run without a checkpoint has nothing to keep.
-        stored = {"reader": 1 if stored.get("step") or stored.get("status") == "completed" else READER, **stored}
+        stored = migration.record(stored)
         return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored})
 
     def write(self, run: RunDirectory) -> None:

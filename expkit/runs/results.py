@@ -9,8 +9,9 @@ from typing import Any
 import filelock
 
 from expkit.config.settings import Settings
-from expkit.runs import atomic
+from expkit.runs import atomic, migration
 from expkit.runs.directory import MAIN, RunDirectory
+from expkit.runs.record import FORMAT_VERSION
 
 Result = dict[str, float]
 
@@ -80,7 +81,8 @@ class Results:
         atomic.recover(self.folder, "result*.json")
         atomic.recover(self.origins)
         if origin:
-            atomic.write_json(self.origins / self.path(step).name, {"result": atomic.json_numbers(result), **origin})
+            stored = {"format_version": FORMAT_VERSION, "result": atomic.json_numbers(result), **origin}
+            atomic.write_json(self.origins / self.path(step).name, stored)
         # The marker goes last: a kill in between repeats the evaluation instead of leaving result.json behind.
         if step >= max(self.steps(), default=0):
             atomic.write_json(self.latest, atomic.json_numbers(result))
@@ -90,7 +92,7 @@ class Results:
     def origin(self, step: int) -> dict[str, Any] | None:
         """Returns the `weights` and the `evaluation` behind a result, unless it was written or changed without them."""
         path = self.origins / self.path(step).name
-        stored = atomic.read_json(path) if path.exists() else None
+        stored = migration.result_origin(atomic.read_json(path)) if path.exists() else None
         return stored if stored and stored["result"] == atomic.read_json(self.path(step)) else None
 
     def evaluation(self) -> Settings | None:

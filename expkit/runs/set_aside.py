@@ -108,7 +108,7 @@ def _move_under_way(run: RunDirectory) -> Path:
 
 
 def evaluation_on_record(results: Results, record: Record | None) -> Settings | None:
-    """Returns the evaluation of a folder's results. For a run of version 0.1.2, only the settings are known."""
+    """Returns the evaluation of a folder's results. If the folder lacks it, the run's settings tell a part."""
     if (stored := results.evaluation()) is not None:
         return stored
     return origin.for_evaluation(record.settings) if record and record.attempts and results.name == MAIN else None

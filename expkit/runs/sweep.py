@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from expkit.errors import ExpkitError
-from expkit.runs import atomic
+from expkit.runs import atomic, migration
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import FORMAT_VERSION, check_format
 
@@ -49,13 +49,19 @@ class Entry:
 
 @dataclasses.dataclass
 class SweepRecord:
-    """Every trial that was ever planned here, by name. Only the process that holds the sweep's lock writes it."""
+    """Every trial that was ever planned here, by name. Only the process that holds the sweep's lock writes it.
+
+    Attributes:
+        searches: In a study, the databases that are not named after their search, by that name. The one under ''
+            has not been matched with a search yet.
+    """
 
     format_version: int = FORMAT_VERSION
     is_search: bool = False
     metric: str | None = None
     direction: str | None = None
     trials: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    searches: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: RunDirectory) -> "SweepRecord":
@@ -64,6 +70,7 @@ class SweepRecord:
     @classmethod
     def parse(cls, stored: dict[str, Any], where: str) -> "SweepRecord":
         check_format(stored["format_version"], where)
+        stored = migration.sweep(stored)
         return cls(**{**stored, "trials": {entry["name"]: Entry(**entry) for entry in stored["trials"]}})
 
     def current(self) -> list[Entry]:
@@ -97,7 +104,7 @@ class StudyRecord:
     def read(cls, folder: RunDirectory) -> "StudyRecord":
         stored = atomic.read_json(folder.study)
         check_format(stored["format_version"], str(folder.study))
-        return cls(**stored)
+        return cls(**migration.study(stored))
 
     def write(self, folder: RunDirectory) -> None:
         atomic.write_json(folder.study, vars(self))

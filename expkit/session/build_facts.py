@@ -38,5 +38,5 @@ def of_new_run() -> Memory:
 
 
 def has_new_arithmetic(memory: Memory) -> bool:
-    """Whether a run may use the speed-ups that round differently. Runs from before version 0.2 keep their bits."""
+    """Whether a run may use the speed-ups that round differently. One that began without them goes on so."""
     return _ARITHMETIC in memory

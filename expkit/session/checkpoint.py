@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
-from expkit.runs import atomic, record
+from expkit.runs import atomic, migration, record
 from expkit.runs.checkpoints import MANIFEST
 from expkit.runs.origin import Training, of_data
 from expkit.runtime import startup
@@ -44,7 +44,7 @@ class Checkpoint:
         state: What the loop and its actions remember, as JSON values.
         tensors: For each group of variables, such as `model`, their paths and values in order.
         memory: What the task has asked to be `remembered`.
-        origin: What produced the weights, as `origin.Training` describes. Version 0.1.2 did not store it.
+        origin: What produced the weights, as `origin.Training` describes.
     """
 
     step: int
@@ -104,6 +104,7 @@ class Checkpoint:
             record.check_format(manifest["format_version"], str(folder))
             if manifest.pop("sha256") != _digest(manifest):
                 raise ValueError(f"{MANIFEST} does not match its checksum")
+            manifest = migration.manifest(manifest)
             tensors = {
                 group: _read_group(folder, group, entries)
                 for group, entries in manifest["variables"].items()
@@ -114,7 +115,7 @@ class Checkpoint:
         except (FileNotFoundError, ValueError, KeyError, TypeError, tf.errors.OpError) as error:
             raise Damaged(f"The checkpoint {folder} is damaged: {_reason(error)}") from None
         data = data_from_json(manifest["data"])
-        return cls(manifest["step"], data, manifest["state"], tensors, manifest["memory"], manifest.get("origin"))
+        return cls(manifest["step"], data, manifest["state"], tensors, manifest["memory"], manifest["origin"])
 
     def training(self, run_record: record.Record) -> Training:
         """Returns what produced these weights, given the record of their run."""

@@ -31,6 +31,7 @@ from expkit.session import build_facts, building, distribution
 from expkit.session.build_facts import Memory
 from expkit.session.building import expect
 from expkit.session.checkpoint import Checkpoint, Variables
+from expkit.session.files import Files
 from expkit.session.frozen import FrozenFeatures
 from expkit.session.sources import Sources, require_fit
 from expkit.task import Task
@@ -90,6 +91,7 @@ class Session:
         self.memory = build_facts.of_new_run() if memory is None else memory
         self._data = data
         self.sources = Sources(self.experiment)
+        self.files = Files(spec)
         self.origin: Training | None = None
         self.directions: dict[str, Direction] = {}
         self._restored: tuple[int, Training] | None = None
@@ -194,8 +196,8 @@ class Session:
         task, model = self._build(self.precision, self.strategy.scope)
         patches.apply_to_gradients(building.patches_of(self.experiment, self.memory))
         if self.replicas > 1:
-            # The order in which a ring adds up three or more terms depends on the length of the vector, and runs on
-            # CPUs keep the bits that they had in version 0.1.2.
+            # The order in which a ring adds up three or more terms depends on the length of the vector, so packing
+            # would change the bits of a run on CPUs.
             keeps_order = self.workers.count > 1 and self.replicas > 2 and "CPU" in self.devices[0]
             packed = "packed_batch_norm" in self.experiment.patches and not keeps_order
             batch_norm.set_synchronized(model, self.experiment.global_batch_norm, packed)
@@ -213,10 +215,12 @@ class Session:
         changes = origin.differences(weights.inputs, origin.for_training(self.config_inputs))
         model = self.spec.keys_behind(*origin.MODEL_PARAMETERS)
         overrides = [str(change) for change in changes if change.key in model or origin.is_code(change.key)]
+        edited = map(str, self.files.warn_of_changes(weights.inputs))
+        overrides = list(dict.fromkeys([*overrides, *edited]))
         config = weights.config if changes and weights.config else configs.text(self.spec, defaults=True)
         if notes := overrides if weights.config else list(map(str, changes)):
             heading = "This config trained the weights, and the export was built with these changes:"
-            if not weights.config:  # Version 0.1.2 kept only a run's latest config.
+            if not weights.config:
                 heading = "This config has these changes from the one that trained the weights:"
             config = "".join(f"# {line}\n" for line in (heading, *(f"  {note}" for note in notes))) + config
         return Stamp(config, {"weights": weights.as_json(), "overrides": overrides})
@@ -256,7 +260,9 @@ class Session:
         self._restored = step, weights
 
     def origin_of(self, step: int) -> Training | None:
-        return self._restored[1] if self._restored and self._restored[0] == step else self.origin
+        if self._restored and self._restored[0] == step:
+            return self._restored[1]
+        return self.origin.having_read(self.files.inputs()) if self.origin else None
 
     @functools.cached_property
     def config_inputs(self) -> Settings:
@@ -265,17 +271,17 @@ class Session:
 
     @property
     def inputs(self) -> Settings:
-        """The settings, the code and all of the data, which it opens."""
+        """The settings, the code, the files and all of the data, which it opens."""
         return self.evaluation_inputs | self.sources.training_inputs
 
     @property
     def evaluation_inputs(self) -> Settings:
         """`inputs` without the training data."""
-        return self.config_inputs | self.sources.evaluation_inputs
+        return self.config_inputs | self.files.inputs() | self.sources.evaluation_inputs
 
-    @functools.cached_property
+    @property
     def score_inputs(self) -> Settings:
-        """Those of them that decide the scores of given weights."""
+        """The settings, data, code and files that decide the scores of given weights."""
         return origin.for_scores(self.evaluation_inputs, self.spec)
 
     def begin_to_cache(self) -> None:

@@ -22,11 +22,12 @@ from expkit.runs.results import Result, Results
 from expkit.runs.sweep import FOLD, Entry, SweepRecord
 from expkit.runs.swept import Resolver
 from expkit.runtime import console
+from expkit.session.files import Files
 from expkit.studies import data_check, hparams, out_of_fold, pool, scores
 from expkit.studies.plan import Point
 from expkit.studies.trial_job import TrialJob
 from expkit.studies.trials import Lineage, Trial, name_of
-from expkit.training import restarting, resume
+from expkit.training import amending, restarting, resume
 
 if TYPE_CHECKING:
     from expkit.commands.request import Request
@@ -85,7 +86,7 @@ class Ledger:
         if (record := Record.read(run)).status != "completed":
             return f"it stopped at step {record.step} of {record.total_steps}"
         changes = settings.changes(record.settings, trial.spec.settings)
-        return listed(changes) if changes else "it has no result on the present evaluation data"
+        return listed(changes) if changes else "it has no result of the present evaluation"
 
     def keep_only(self, names: Collection[str], search: str | None) -> None:
         """A sweep keeps every trial that it has ever had."""
@@ -95,6 +96,9 @@ class Ledger:
         run = self.run(trial.name)
         if not resume.is_finished(run, trial.spec, self.request, data):
             return False
+        files = Files(trial.spec)
+        files.recall(origin.Training.of_run(Record.read(run)).inputs)
+        self.doubts += files.doubts
         return FOLD not in trial.settings or bool(out_of_fold.stored(run))
 
     def begin(self) -> None:
@@ -135,6 +139,20 @@ class Ledger:
             fold=fold,
         )
 
+    def follow_move(self, trial: Trial) -> None:
+        """Gives a finished trial's stored config the paths that its files and data have now."""
+        amending.follow_move(self.run(trial.name), trial.spec)
+
+    def has_other_parent(self, trial: Trial) -> bool:
+        """True if a finished run started from other weights than its parent has now."""
+        stored = origin.Training.of_run(Record.read(self.run(trial.name))).inputs
+        parents = {key: entry for key, entry in stored.items() if origin.is_parent(entry)}
+        return bool(origin.differences(parents, Files(trial.spec).recall(parents)))
+
+    def history(self, name: str) -> list[str]:
+        """Says what changed on the way to a trial's weights."""
+        return origin.history(Record.read(self.run(name))) if self.run(name).exists() else []
+
     def save(self) -> None:
         self.record.write(self.folder)
         if self.mirror:
@@ -173,6 +191,7 @@ class Ledger:
             name: f"{self._status(name)}  {console.inline(self._shown(result))}" for name, result in results.items()
         }
         doubts = "".join(f"\n  Not verified: {doubt}" for doubt in dict.fromkeys(self.doubts))
+        doubts += "".join(f"\n  Mixed history: {name}: {own}" for name in names for own in self.history(name))
         tables = f"\nOut-of-fold predictions: {found[0].parent.parent}" if (found := self.join_folds()) else ""
         console.show(
             f"\nTrials\n{console.columns(lines)}{doubts}\n{tables}\nCompare them with: {self._report_command()}"

@@ -59,6 +59,14 @@ class Planner:
         """Yields the runs that could start now. Those of later stages come first, so a run follows its parent."""
         return (node for stage in reversed(self.stages) for node in stage.nodes if node.is_ready)
 
+    def has_outdated_child(self) -> bool:
+        """True if a finished run has a parent whose weights this command has changed."""
+        return any(
+            node.stage.ledger.has_other_parent(node.trial)
+            for node in self.nodes
+            if node.is_done and any(parent.is_tried for parent in node.parents)
+        )
+
     def _write_record(self) -> None:
         if record := self.record:
             record.stages = [stage.name for stage in self.stages]

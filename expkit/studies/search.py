@@ -7,12 +7,13 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-from expkit.config.settings import Settings
+from expkit.config.settings import Change, Settings
 from expkit.config.statements import render
 from expkit.errors import UsageError, extra
 from expkit.parameters import Role
-from expkit.runs import history, origin
+from expkit.runs import code_inputs, history, migration, origin
 from expkit.runs.directory import RunDirectory
+from expkit.runs.record import FORMAT_VERSION
 from expkit.runtime import process_state
 from expkit.studies import pool, scores
 from expkit.studies.ledger import Ledger
@@ -21,6 +22,9 @@ from expkit.studies.trials import Expander
 from expkit.training import resume
 
 log = logging.getLogger(__name__)
+
+# That of a search outside a study. In a study, a change leads to another database.
+DATABASE = "search.db"
 
 _RANGES = ("uniform", "log", "int", "log_int")
 _RANDOM_TRIALS = 5
@@ -66,6 +70,14 @@ class Space:
         points = {own.number: self.point({key: own.params[key] for key in self.distributions}) for own in complete}
         return sum(trial.state.is_finished() for trial in trials), points
 
+    def is_that_of(self, folder: RunDirectory, database: str, goal: list[str | None]) -> bool:
+        """Whether a stored search has drawn its trials from this space, for this metric and direction."""
+        if not (folder.path / database).exists():
+            return False
+        study = self.optuna.load_study(study_name="sweep", storage=_storage(folder, database))
+        drawn = [trial.distributions for trial in study.trials if trial.state.name == "COMPLETE"]
+        return study.user_attrs.get("goal") == goal and all(own == self.distributions for own in drawn)
+
     def corners(self) -> Iterator[Point]:
         """Yields points that together cover every choice and both ends of every range."""
         ends = {key: list(self._choices.get(key) or (d.low, d.high)) for key, d in self.distributions.items()}
@@ -88,7 +100,7 @@ class Search:
         space: Space,
         ledger: Ledger,
         data: Settings | None = None,
-        database: str = "search.db",
+        database: str = DATABASE,
     ) -> None:
         self._expander, self._space, self._ledger = expander, space, ledger
         self._sweep = expander.plan.sweep
@@ -96,8 +108,9 @@ class Search:
         process_state.on_exit(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         inputs = origin.of_config(expander.base()) | (data or {})
-        if ledger.mirror and ledger.mirror.record_if_ahead() and not ledger.request.restart:  # Before it is fetched.
-            self._compare(ledger.mirror.inputs, inputs, len(ledger.record.trials))
+        mirror = ledger.mirror if database == DATABASE and not ledger.request.restart else None
+        if mirror and mirror.record_if_ahead():  # Before it is fetched.
+            self._compare(mirror.inputs, inputs, len(ledger.record.trials))
         ledger.begin()
         self._study = optuna.create_study(
             storage=_storage(ledger.folder, database),
@@ -111,7 +124,9 @@ class Search:
             raise UsageError("This search was begun with another sweep.metric or direction. Choose a new --run_dir.")
         self._study.set_user_attr("goal", goal)
         ended = sum(trial.state.is_finished() for trial in self._study.trials)
-        self._compare(self._study.user_attrs.get("settings", inputs), inputs, ended)
+        if database == DATABASE:
+            self._compare(migration.search_inputs(self._study.user_attrs) or inputs, inputs, ended)
+        self._study.set_user_attr("format_version", FORMAT_VERSION)
         self._study.set_user_attr("settings", inputs)
         ledger.save()
         unfinished = self._study.get_trials(states=[optuna.trial.TrialState.RUNNING])
@@ -123,10 +138,12 @@ class Search:
     def _compare(self, before: Settings, now: Settings, ended: int) -> None:
         """Scores from other settings, data or code would mislead the sampler and the pruner."""
         changes = [change for change in origin.differences(before, now) if change.role >= Role.EVALUATION]
-        if changes and ended >= self._sweep.trials:
+        # What a path leads to is compared for each trial, unless it is data.
+        changes = [change for change in changes if not _has_moved(change, now)]
+        if ended < self._sweep.trials:
+            resume.require_consent(self._ledger.folder, changes, self._ledger.request.allow_changes)
+        elif changes := [change for change in changes if not change.key.startswith(code_inputs.EVALUATION)]:
             raise resume.no_steps_left(self._ledger.folder, changes)
-        asked = [change for change in changes if not origin.is_code(change.key)]
-        resume.require_consent(self._ledger.folder, asked, self._ledger.request.allow_changes)
 
     @property
     def is_open(self) -> bool:
@@ -194,6 +211,11 @@ class Search:
             is_pruned = any(ledger.record.trials[name].outcome == "pruned" for name in names)
             self._study.tell(self._open.pop(number), state=states.PRUNED if is_pruned else states.FAIL)
         ledger.save()  # A mirror gets the search's state with it.
+
+
+def _has_moved(change: Change, now: Settings) -> bool:
+    is_file = bool(change.new and now[change.key].get("is_path")) and not origin.is_dataset_setting(change.key)
+    return is_file and origin.without_folders(change.old or "") == origin.without_folders(change.new or "")
 
 
 def _storage(folder: RunDirectory, database: str) -> str:

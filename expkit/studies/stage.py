@@ -7,17 +7,19 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
+from expkit.config.settings import Settings
 from expkit.config.statements import Binding, Key, render
 from expkit.errors import UsageError
 from expkit.launch.job import Job
 from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
 from expkit.runs.sweep import FOLD, SEED
 from expkit.studies import data_check, scores
 from expkit.studies.files import Need, StageFile
 from expkit.studies.ledger import Ledger
 from expkit.studies.plan import Point
-from expkit.studies.search import Search, Space
+from expkit.studies.search import DATABASE, Search, Space
 from expkit.studies.stage_ledger import StageLedger
 from expkit.studies.trials import Expander, Lineage, Trial
 
@@ -143,7 +145,9 @@ class Stage:
         ledger = self.ledger
         if self.is_planned and self.space and not self.search:
             data = {} if self._database else data_check.of_configs([self.examples[0].trial.spec])[0].inputs
-            self.search = Search(self.expander, self.space, ledger, data, self._database or "search.db")
+            self.search = Search(self.expander, self.space, ledger, data, self._database or DATABASE)
+            if not self._database:
+                self.nodes += self._to_evaluate_again(self.space, data)
         ledger.begin()
         new = [node for node in self.nodes if not node.job]
         for node in new:
@@ -152,8 +156,27 @@ class Stage:
         ledger.keep_only({node.trial.name for node in self.nodes}, self._database)
         ledger.save()
         for node in new:
+            if node.is_done:
+                ledger.follow_move(node.trial)
             if not (node.is_done and any(node.run.tensorboard.glob("events.*"))):
                 ledger.describe_for_tensorboard(node.trial)
+
+    def _to_evaluate_again(self, space: Space, data: Settings) -> list[Node]:
+        """Checks the complete trials of a search outside a study, and returns the runs whose scores are outdated."""
+        ledger, due = self.ledger, []
+        for number, point in space.ended(ledger.folder, DATABASE)[1].items():
+            for node in self._search_nodes(number, point):
+                if not node.run.exists():
+                    continue
+                stored = origin.Training.of_run(Record.read(node.run)).inputs
+                changes = origin.differences(stored, origin.for_training(origin.of_config(node.trial.spec) | data))
+                # A trial from before a change that the search was allowed to go on with stays as it is.
+                if all(change.key in node.trial.spec.paths for change in changes):
+                    if ledger.is_finished(node.trial, data):
+                        ledger.follow_move(node.trial)
+                    else:
+                        due.append(dataclasses.replace(node, number=None))
+        return due
 
     def ask(self) -> bool:
         """Adds the runs of the search's next trial, and returns whether there was one."""
@@ -218,7 +241,11 @@ class Stage:
                 sweep.metric,
                 sweep.direction,
             )
-            self._database = f"search-{hashlib.sha256(repr((scored, method)).encode()).hexdigest()[:8]}.db"
+            name = f"search-{hashlib.sha256(repr((scored, method)).encode()).hexdigest()[:8]}.db"
+            searches = self.ledger.record.searches
+            if "" in searches and self._is_own(space, searches[""]):
+                searches[name] = searches.pop("")
+            self._database = searches.get(name, name)
             ended, complete = (
                 (0, {}) if self.ledger.request.restart else space.ended(self.ledger.folder, self._database)
             )
@@ -226,6 +253,15 @@ class Stage:
             self.nodes = [node for number, point in complete.items() for node in self._search_nodes(number, point)]
             for node in self.nodes:
                 node.number = None  # The search has its score already.
+
+    def _is_own(self, space: Space, database: str) -> bool:
+        """True if a stored search has this space and goal, and its complete trials are runs of this stage."""
+        sweep = self.expander.plan.sweep
+        if not space.is_that_of(self.ledger.folder, database, [sweep.metric, sweep.direction]):
+            return False
+        self._database = database
+        complete = space.ended(self.ledger.folder, database)[1]
+        return all(node.run.exists() for own in complete.items() for node in self._search_nodes(*own))
 
     def _search_nodes(self, number: int, point: Point) -> list[Node]:
         trials = self.expander.trials(self.expander.plan.folded(point), [lineage for lineage, _ in self._families])

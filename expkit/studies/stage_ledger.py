@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from expkit.config.settings import Settings
+from expkit.config.settings import Change, Settings
 from expkit.errors import UsageError
-from expkit.runs import origin
+from expkit.runs import code_inputs, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import SweepMirror
+from expkit.runs.origin import Training
 from expkit.runs.record import Record
+from expkit.session.files import Files
 from expkit.studies import data_check
 from expkit.studies.ledger import Ledger, Rebuild, listed
 from expkit.studies.trials import Trial
@@ -22,7 +25,9 @@ if TYPE_CHECKING:
 
 
 class StageLedger(Ledger):
-    """Finds a run by its `Trial.origin`. Its directory never moves, since its children's configs name it.
+    """Finds a trained run by its stored origin, and one that has yet to be trained by its `Trial.origin`.
+
+    A run's directory never moves, since its children's configs name it.
 
     Args:
         known: The data that has been described so far, which all stages share.
@@ -33,6 +38,7 @@ class StageLedger(Ledger):
     ) -> None:
         super().__init__(request, folder, mirror)
         self._known = known
+        self._origins: dict[str, Training] = {}
         self._taken = set(self.record.trials)
         self._before = {repr(entry.settings): entry.name for entry in self.record.current()}
 
@@ -55,20 +61,51 @@ class StageLedger(Ledger):
         return identified
 
     def place(self, trials: list[Trial], rebuild: Rebuild) -> list[Trial]:
-        return [self._place(trial, rebuild) for trial in self.identify(trials)]
+        trials = self.identify(trials)
+        unclaimed = self._trained()
+        by_settings: dict[str, list[str]] = {}
+        for name in unclaimed:
+            by_settings.setdefault(repr(self.record.trials[name].settings), []).append(name)
+        # Runs with the same swept values come first, so that trials which differ only in evaluation keep their own.
+        found = [self._claim(own, by_settings.get(repr(own.settings), ()), unclaimed, rebuild) for own in trials]
+        return [
+            placed or self._claim(trial, list(unclaimed), unclaimed, rebuild) or self._untrained(trial)
+            for trial, placed in zip(trials, found, strict=True)
+        ]
 
-    def _place(self, trial: Trial, rebuild: Rebuild) -> Trial:
-        name = self._by_identity.get(trial.origin)
-        if name in self.record.trials and (run := self.run(name)).exists() and (record := Record.read(run)).step:
-            kept, parents = trial, self.record.trials[name].parents
-            if parents != trial.lineage.parents and parents.keys() == trial.lineage.parents.keys():
-                # The study has moved. This run has its parents' weights already, and its config names their old place.
+    def _trained(self) -> dict[str, Training]:
+        """Returns the origin of each run that has a checkpoint, those that are not superseded first."""
+        for name in self.record.trials.keys() - self._origins.keys():
+            if (run := self.run(name)).exists() and (record := Record.read(run)).step:
+                self._origins[name] = Training.of_run(record)
+        entries = sorted(self.record.trials.values(), key=lambda entry: entry.is_superseded)
+        return {entry.name: self._origins[entry.name] for entry in entries if entry.name in self._origins}
+
+    def _claim(
+        self, trial: Trial, names: Iterable[str], unclaimed: dict[str, Training], rebuild: Rebuild
+    ) -> Trial | None:
+        """Returns the trial under the first of `names` whose run it would repeat, and takes that from `unclaimed`."""
+        trained_with = origin.for_training(trial.spec.settings)
+        chosen = {key: s["value"] for key, s in trained_with.items() if not (s["default"] or s.get("is_path"))}
+        for name in (name for name in names if name in unclaimed):
+            stored, parents, kept = unclaimed[name], self.record.trials[name].parents, trial
+            # Most runs differ in a setting, which is far quicker to see than the rest.
+            if any(key not in stored.inputs or stored.inputs[key]["value"] != text for key, text in chosen.items()):
+                continue
+            if _names_in_study(parents) != _names_in_study(trial.lineage.parents):
+                continue
+            if parents != trial.lineage.parents and _reads_parents(trial):
+                # The study has moved. Data from a parent is not opened to compare it, so the old path must stay.
                 rebuilt = rebuild(trial.point, trial.lineage.at(parents))
                 kept = dataclasses.replace(trial, spec=rebuilt.spec, lineage=rebuilt.lineage)
-            if _is_what_it_was_planned_as(record, kept):
+            if not (_has_changed_on_the_way(stored) or _changes(stored, kept)):
+                del unclaimed[name]
                 return dataclasses.replace(kept, name=name)
-            self.record.trials[name].identity, name = "", None
-        if not name:
+        return None
+
+    def _untrained(self, trial: Trial) -> Trial:
+        name = self._by_identity.get(trial.origin)
+        if not name or name in self._origins:
             name, copy = trial.name, 0
             while not self._is_free(name):
                 copy += 1
@@ -92,9 +129,8 @@ class StageLedger(Ledger):
         earlier = self._before.get(repr(trial.settings))
         if self.run(trial.name).exists() or not (earlier and self.run(earlier).exists()):
             return super().reason(trial)
-        stored = origin.Training.of_run(Record.read(self.run(earlier))).inputs
         paths = [repr(path) for path in trial.lineage.parents.values()]
-        changes = origin.differences(stored, _training_inputs(trial, trial.data))
+        changes = _changes(Training.of_run(Record.read(self.run(earlier))), trial)
         own = [change for change in changes if change.new not in paths]
         return listed(own) if own else "its parent has changed"
 
@@ -110,8 +146,17 @@ def _reads_parents(trial: Trial) -> bool:
     return any(path in value for value in read for path in paths)
 
 
-def _is_what_it_was_planned_as(record: Record, trial: Trial) -> bool:
-    """It is not if its data changed while the study ran, or if someone has trained it on with other settings."""
-    trained = origin.Training.of_run(record)
-    has_changed = any(not change["key"].endswith(" in effect") for change in trained.changes)
-    return not (has_changed or origin.differences(trained.inputs, _training_inputs(trial, trial.data)))
+def _changes(stored: Training, trial: Trial) -> list[Change]:
+    """Returns how the trial's settings, data, code and files differ from those that trained a run."""
+    files = Files(trial.spec).recall(stored.inputs)
+    return origin.differences(stored.inputs, _training_inputs(trial, trial.data) | files)
+
+
+def _has_changed_on_the_way(stored: Training) -> bool:
+    """True if someone has trained it on with other settings. Other hardware or a new release is no reason to rerun."""
+    keys = {change["key"] for change in stored.changes} - {code_inputs.RELEASE}
+    return any(not key.endswith(" in effect") for key in keys)
+
+
+def _names_in_study(parents: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    return {macro: Path(path).parts[-2:] for macro, path in parents.items()}

@@ -45,7 +45,8 @@ def _stage(stage: Stage, results: Mapping[str, Result]) -> str:
     for setting, names in list(settings.items())[:_MOST_ROWS]:
         done = [found[name] for name in names if nodes[name].is_done]
         count = str(len(done)) if len(done) == len(names) else f"{len(done)} of {len(names)}"
-        spreads = (_spread([own[metric] for own in done if metric in own]) for metric in metrics)
+        mark = " (mixed history)" if any(map(stage.ledger.history, names)) else ""
+        spreads = (_spread([own[metric] for own in done if metric in own]) + mark for metric in metrics)
         shown = resolver.values(record.trials[names[0]]) if names[0] in record.trials else dict(setting)
         rows.append([*(shown.get(key, "") for key in keys), count, *spreads])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

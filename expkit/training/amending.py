@@ -1,22 +1,26 @@
 """Records the settings that a run may change without training: its evaluation, and what it keeps."""
 
+import dataclasses
 import logging
+import re
 from collections.abc import Iterable
 
-from expkit.config import settings
+from expkit.config import settings, syntax
 from expkit.config.settings import Change
 from expkit.config.spec import Spec
 from expkit.evaluation import best_again
 from expkit.parameters import Role
-from expkit.runs import atomic, checkpoints, configs, origin, set_aside
+from expkit.runs import atomic, checkpoints, code_inputs, configs, origin, set_aside
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.session.checkpoint import Checkpoint
 from expkit.session.session import Session
+from expkit.training import resume
 
 log = logging.getLogger(__name__)
 
+_PATH = re.compile(r"'/[^'\n]*'")
 _RETENTION = ("Experiment.keep_checkpoints", "Experiment.keep_for_watchers")
 
 
@@ -24,12 +28,13 @@ def amend(run: RunDirectory, session: Session, record: Record, last: Checkpoint,
     """Applies and records the session's settings in a finished run, whose weights they do not affect."""
     spec, experiment = session.spec, session.experiment
     changes = settings.changes(record.settings, spec.settings)
-    if changes:  # The stored config needs to know which arguments the components pass to each other.
+    is_edited = _adopt_code(run, record, session)
+    if changes or is_edited:  # The stored config needs to know which arguments the components pass to each other.
         session.restore(last, record)
     if has_evaluation_data:
         adopt_evaluation(run, session, record)
         best_again.choose(run, session, record, concerns_best(change.key for change in changes))
-    if not changes:
+    if not (changes or is_edited):
         return
     for change in changes:
         log.info("Changed %s", change)
@@ -38,12 +43,42 @@ def amend(run: RunDirectory, session: Session, record: Record, last: Checkpoint,
             "No step is left to train, so these are recorded but have no effect unless you add --restart: %s.",
             ", ".join(idle),
         )
-    record.amend(as_json(changes))
+    if changes:
+        record.amend(as_json(changes))
     record.settings = spec.settings
-    write_configs(run, spec, has_changed=True, with_code=bool(record.origin))
+    write_configs(run, spec, has_changed=True, with_code=code_inputs.KNOWN in origin.Training.of_run(record).inputs)
     record.write(run)
     if any(change.key in _RETENTION for change in changes):
         checkpoints.prune(run, experiment.keep_checkpoints, experiment.keep_for_watchers)
+
+
+def _adopt_code(run: RunDirectory, record: Record, session: Session) -> bool:
+    """Notes in `record` the edits to code that training does not reach, and returns whether there were any."""
+    trained, now = origin.Training.of_run(record), session.config_inputs
+    if code_inputs.KNOWN not in trained.inputs:
+        return False
+    record.origin = dataclasses.replace(
+        trained, inputs={key: now[key] if "whole" in now.get(key, {}) else own for key, own in trained.inputs.items()}
+    ).as_json()
+    copy = syntax.stored_code(run.operative_config.read_text("utf-8"), run.operative_config)
+    return bool(session.spec.code.files) and not (copy and copy.folder.name == session.spec.code.name)
+
+
+def follow_move(run: RunDirectory, spec: Spec) -> None:
+    """Writes the new paths into the configs of a run for which `resume.is_finished` holds. It builds nothing."""
+    if not resume.moves(Record.read(run), spec):
+        return
+    with run.training():
+        record = Record.read(run)
+        changes = resume.moves(record, spec)
+        renamed: dict[str, str] = {}
+        for change in changes:
+            renamed.update(zip(_PATH.findall(change.old or ""), _PATH.findall(change.new or ""), strict=False))
+        for config in (run.config, run.operative_config):
+            atomic.write_text(config, _PATH.sub(lambda old: renamed.get(old[0], old[0]), config.read_text("utf-8")))
+        record.amend(as_json(changes))
+        record.settings = spec.settings
+        record.write(run)
 
 
 def _still_applies(change: Change) -> bool:

@@ -23,6 +23,7 @@ from expkit.runs.origin import Training
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.session.checkpoint import Checkpoint, Damaged
+from expkit.session.files import Files
 from expkit.session.session import Session
 
 if TYPE_CHECKING:
@@ -72,19 +73,17 @@ def accepted_changes(
     allowed: bool,
     advice: str = "",
 ) -> list[Change]:
-    """Returns how `inputs` differ from what produced `weights`, and raises unless training may go on with them.
-
-    Edited code needs no consent while steps are left, since that is how a crashed run is repaired.
-    """
+    """Returns how `inputs` differ from what produced `weights`, and raises unless training may go on with them."""
     wanted = origin.for_training(inputs)
     changes = origin.differences(weights.inputs, wanted)
     if changes and not has_steps_left:
         raise no_steps_left(run, changes)
     if changes or record.status != "completed":
-        # The latest attempt may have had consent for some, and a record of version 0.1.2 does not know its data.
-        agreed = {key: setting for key, setting in weights.inputs.items() if origin.is_data(key) and not record.origin}
-        asked = origin.differences(agreed | Training.of_run(record).inputs, wanted)
-        require_consent(run, [change for change in asked if not origin.is_code(change.key)], allowed, advice)
+        # Skip changes that the latest attempt already accepted with --allow_changes.
+        accepted = Training.of_run(record).inputs
+        if origin.TRAINING_DATA not in accepted:
+            accepted = {key: setting for key, setting in weights.inputs.items() if origin.is_data(key)} | accepted
+        require_consent(run, origin.differences(accepted, wanted), allowed, advice)
     return changes
 
 
@@ -102,8 +101,10 @@ def is_finished(run: RunDirectory, spec: Spec, request: Request, data: Settings 
         return False
     record, inputs = copy or Record.read(run), origin.of_config(spec) | (data or {})
     weights = mirror.weights() if mirror and copy else Training.of_run(record).at(record.step)
-    if not (copy or record.origin):
+    if not copy and origin.TRAINING_DATA not in weights.inputs:
         weights = dataclasses.replace(weights, inputs=weights.inputs | checkpoints.training_data(run))
+    files = Files(spec)
+    inputs |= files.recall(Results(run).evaluation()) | files.recall(weights.inputs)
     # The length in epochs is left to the trainer, which knows the number of examples and of replicas.
     keys = [change.key for change in origin.differences(weights.inputs, origin.for_training(inputs))]
     total = spec.root.arguments["train_steps"].value
@@ -117,11 +118,18 @@ def is_finished(run: RunDirectory, spec: Spec, request: Request, data: Settings 
         return False
     results, evaluation = Results(run), origin.for_evaluation(inputs)
     on_record = set_aside.evaluation_on_record(results, record) or {}
-    if settings.changes(record.settings, spec.settings) or origin.differences(on_record, evaluation):
+    has_only_moved = all(change in moves(record, spec) for change in settings.changes(record.settings, spec.settings))
+    if not has_only_moved or origin.differences(on_record, evaluation):
         return False
     has_data = any(map(origin.is_data, results.evaluation() or [origin.TRAINING_DATA]))
     wants_result = request.mode == "train_then_eval" and bool(spec.root.arguments["eval_data"].value) and has_data
     return not wants_result or bool(origin.result_of(results, record))
+
+
+def moves(record: Record, spec: Spec) -> list[Change]:
+    """Returns the changed paths of data and files, which are compared by what they lead to."""
+    changes = settings.changes(record.settings, spec.settings, Role.EVALUATION)
+    return [change for change in changes if change.old and change.new and spec.settings[change.key].get("is_path")]
 
 
 def data_changes(old: DataInfo, new: DataInfo) -> list[Change]:

@@ -7,6 +7,7 @@ from expkit.experiment import Experiment
 from expkit.runs import checkpoints, history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
+from expkit.runs.origin import Training
 from expkit.runs.record import Record
 from expkit.session.checkpoint import Checkpoint
 
@@ -48,6 +49,8 @@ class Saver:
         history.flush(self._run)
         checkpoint.write(checkpoints.path(self._run, checkpoint.step))
         self._record.step = checkpoint.step
+        if checkpoint.origin:  # It has the files that were read since the attempt began.
+            self._record.origin = Training(**checkpoint.origin).as_json()
         self._record.write(self._run)
         log.info("Saved step %d.", checkpoint.step, extra={"file_only": True})
         checkpoints.prune(self._run, self._experiment.keep_checkpoints, self._experiment.keep_for_watchers)

@@ -10,6 +10,7 @@ from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
+from expkit.runs.results import Results
 from expkit.session.checkpoint import Checkpoint
 from expkit.session.session import Session
 from expkit.training import resume
@@ -75,6 +76,9 @@ class State:
     def _compare(self, record: Record, weights: Training, step: int, saved: Checkpoint | None = None) -> list[Change]:
         session = self._session
         reader.follow(record)
+        session.files.recall(weights.inputs)
+        if saved:
+            session.files.recall(Results(self.source).evaluation())
         inputs = self._readable_inputs(record, step)
         if not (changes := origin.differences(weights.inputs, origin.for_training(inputs))):
             return resume.accepted_changes(self._run, record, weights, inputs, True, self._allow_changes)
@@ -89,8 +93,9 @@ class State:
         if record.status != "completed" or step != record.step:
             return self._session.inputs
         data, self.doubts = self._session.sources.readable_inputs()
-        inputs = self._session.config_inputs | data
+        inputs = self._session.config_inputs | self._session.files.inputs() | data
         self.has_evaluation_data = not self.doubts or bool(origin.for_evaluation(data))
+        self.doubts += self._session.files.doubts
         if not self.has_evaluation_data and origin.differences(*map(origin.for_evaluation, (record.settings, inputs))):
             self.has_evaluation_data = True
             return inputs | self._session.evaluation_inputs  # Other evaluation settings need their data.

@@ -102,7 +102,11 @@ class Trainer:
         if checkpoint and self._changes:
             self._check_actions(self.loop, origin.for_training(inputs))
         config = configs.text(session.spec, defaults=True)
-        session.origin = state.weights.continued(self.step, inputs, self._changes if checkpoint else (), config)
+        changes = self._changes if checkpoint else []
+        if 0 < self.step < total:
+            changes = [*changes, *state.weights.upgrade(inputs)]
+        # Building and rehearsing have shown which files are read.
+        session.origin = state.weights.continued(self.step, session.inputs, changes, config)
         return self.loop
 
     def _check_actions(self, loop: Loop, inputs: Settings) -> None:
@@ -179,9 +183,10 @@ class Trainer:
             atomic.recover(run.path, file.name)
         changes = settings.changes(record.settings, session.spec.settings) if record.attempts else []
         changes += [change for change in self._changes if change not in changes]
-        details = {**provenance.describe(session.spec.modules), **session.describe()}
+        details = {**provenance.describe(session.spec.modules, session.spec.code.packages), **session.describe()}
         self._announce(changes, details)
-        resume.clear_the_way(run, self.step, self._state.damaged, diverges=self._goes_back or bool(self._changes))
+        diverges = self._goes_back or bool(self._changes) or session.origin.changes != list(self._state.weights.changes)
+        resume.clear_the_way(run, self.step, self._state.damaged, diverges=diverges)
         amending.adopt_evaluation(run, session, record)
         directions.write(run, session.directions)
         record.begin_attempt(
@@ -222,19 +227,19 @@ class Trainer:
             "tensor_float_32": details["tensor_float_32"],
             **(self.record.attempts[-1] if self.step else details),
         }
-        # A record with an origin tells edited code from an edited comment.
-        modules = [] if self.record.origin else ["modules"]
-        for key in ("threads", "replicas", "onednn", "tensor_float_32", "versions", *modules):
+        for key in ("threads", "replicas", "onednn", "tensor_float_32", "versions"):
             old, new = earlier.get(key), details[key]
             if old != new:
                 if key == "versions" and old:
                     old, new = (dict(sorted(a.items() - b.items(), key=str)) for a, b in ((old, new), (new, old)))
                 log.warning(
                     "The last attempt had other %s (%s, now %s), so results may differ from an uninterrupted run's.",
-                    *("code in its modules" if key == "modules" else key, old, new),
+                    *(key, old, new),
                 )
 
     def _end(self, status: Status, message: str | None = None) -> None:
+        assert self.session.origin
+        self.record.origin = self.session.origin.having_read(self.session.files.inputs()).as_json()
         self.record.end_attempt(status, message)
         self.record.attempts[-1]["peak_memory"] = device_memory.peaks(self.session.devices)
         self.record.write(self.run)

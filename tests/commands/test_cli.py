@@ -233,7 +233,7 @@ def test_edited_code_is_named_and_leaves_the_result_alone(cli, workdir):
     assert "been edited" not in cli(*command).stderr
     result = (workdir / "run/result_2.json").read_text()
     (workdir / "own.py").write_text(
-        f"{code}    def evaluate(self, model, batch, rng):\n        return {{'x': batch['label']}}"
+        f"{code}    edited = True\n    def evaluate(self, model, batch, rng):\n        return {{'x': batch['label']}}"
     )
     assert "code of own: " in cli(*command, code=2).stderr
     for flags in ([*command, "--mode=export"], ["--mode=eval", "--checkpoint=latest"]):

@@ -8,6 +8,7 @@ import pytest
 
 import expkit
 from benchmarks.histories.project import Project, error, weights_after
+from expkit.runs import migration
 from tests.runs import line
 from tests.runs_on_disk import bits, csv_rows, load, rows, tensors
 
@@ -59,7 +60,7 @@ def test_a_released_keras_file_loads_and_agrees_with_its_checkpoint(cli, workdir
 
 
 def unpack(name):
-    """Each archive has the project of tests/runs/line.py with runs of it, made in a folder that no longer exists."""
+    """Each archive has a project with runs of it, made in a folder that no longer exists."""
     shutil.unpack_archive(STORED / f"{name}.tar.xz", filter="data")
 
 
@@ -108,14 +109,96 @@ def test_the_trials_that_the_release_mirrored_come_back_untrained(cli, workdir):
         assert load(f"{trial}/result.json")["eval/error"] == line.expected(LINE)
 
 
-def test_a_stored_run_with_origins_is_verified_and_needs_none_of_the_users_files(workdir, capsys):
+def test_a_stored_run_with_origins_is_not_trained_again_and_needs_none_of_the_users_files(workdir, capsys):
     unpack("with_origins")
     weights = weights_after([LINE] * 4 + [Project(rate=0.2)] * 2)
     result = line.run("LEARNING_RATE = 0.2", run_dir="runs/changed")
     assert result["eval/error"] == pytest.approx(error(weights, LINE.evaluation, 1), rel=1e-4)
-    assert "Not verified" not in capsys.readouterr().out
+    assert "Not verified: An earlier version of expkit did not record the files" in capsys.readouterr().out
     assert len(load("runs/changed/run.json")["attempts"]) == 2
     assert not Path("runs/changed/set_aside").exists()
     for path in workdir.glob("*.*"):
         path.unlink()
     np.testing.assert_allclose(expkit.load("runs/changed").predict(x=np.eye(2, dtype="float32"))["y"], weights, 1e-5)
+
+
+@pytest.fixture
+def format_1(workdir):
+    """Runs of every kind that release 0.2.0 wrote. Returns the checkpoint files as they were."""
+    unpack("format_1")
+    return checkpoint_files()
+
+
+def checkpoint_files():
+    return {path: path.read_bytes() for path in Path("runs").rglob("ckpt-*/*")}
+
+
+PARENT = "PRETRAINED = 'runs/parent'"
+SINGLE = {"parent": ("digits.gin", []), "child": ("child.gin", [PARENT]), "rows": ("rows.gin", [])}
+SINGLE["photos"] = ("photos.gin", [])
+
+
+def test_every_run_of_format_1_is_reported_and_has_a_status_without_being_rewritten(format_1, capsys):
+    records = {path: path.read_bytes() for path in Path("runs").rglob("*.json")}
+    expkit.run(mode="report", run_dir="runs")
+    found = csv_rows("runs/report.csv")
+    assert sorted(row["status"] for row in found) == ["completed"] * 12 + ["preempted"]
+    assert {row["verified"] for row in found} == {"no"}
+    assert "Not verified" in Path("runs/table.md").read_text()
+    for name, done in {"study": 4, "search": 2, "folds": 2, "child": 1}.items():
+        capsys.readouterr()
+        assert expkit.run(mode="status", run_dir=f"runs/{name}")["done"] == done
+        assert capsys.readouterr().out.count("Not verified") == done
+    assert records == {path: path.read_bytes() for path in records}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SINGLE)
+def test_a_single_run_of_format_1_opens_whole(format_1, capsys, name):
+    run, stored = f"runs/{name}", load(f"runs/{name}/result.json")
+    assert expkit.run(*SINGLE[name], run_dir=run) == stored
+    assert "Not verified" in capsys.readouterr().out
+    assert expkit.run(mode="eval", run_dir=run, checkpoint=4) == pytest.approx(stored, abs=1e-4)
+    assert "Not verified" in capsys.readouterr().out
+    assert expkit.run(mode="export", run_dir=run, checkpoint=2) == {"global_step": 2}
+    examples = "rows.csv" if name == "rows" else "photos/dark"
+    assert expkit.run(mode="predict", run_dir=run, input=examples, output="out.csv")["examples"] == len(
+        csv_rows("out.csv")
+    )
+    assert expkit.load(run).step == 4
+    assert checkpoint_files() == format_1
+
+
+@pytest.mark.slow
+def test_a_run_of_format_1_serves_as_a_parent_and_its_stored_child_needs_none(format_1, capsys):
+    stored = load("runs/child/result.json")
+    assert expkit.run("child.gin", PARENT, run_dir="runs/new") == pytest.approx(stored, abs=1e-4)
+    assert "Not verified" not in capsys.readouterr().out
+    with pytest.raises(expkit.UsageError, match=r"model\.from_run\.run_dir: "):
+        expkit.run("child.gin", "PRETRAINED = 'runs/new'", run_dir="runs/child")
+    shutil.rmtree("runs/parent")
+    assert expkit.run("child.gin", PARENT, run_dir="runs/child") == stored
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "runs"), [("study", 4), ("search", 2), ("folds", 2)])
+def test_a_study_search_or_cross_validation_of_format_1_is_not_trained_again(format_1, cli, name, runs):
+    assert "Not verified" in cli(f"--gin_file={name}.gin", f"--run_dir=runs/{name}").stdout
+    assert [len(load(path)["attempts"]) for path in Path("runs", name).rglob("run.json")] == [1] * runs
+    assert checkpoint_files() == format_1
+
+
+@pytest.mark.slow
+def test_an_unfinished_run_of_format_1_resumes_and_records_that_its_code_changed(format_1, capsys):
+    result = expkit.run("unfinished.gin", run_dir="runs/unfinished")
+    assert result["global_step"] == 8
+    assert "Mixed history: code of expkit was 0.2.0 (format 1) until step 4." in capsys.readouterr().out
+    assert [attempt["first_step"] for attempt in load("runs/unfinished/run.json")["attempts"]] == [0, 4]
+    assert expkit.run("unfinished.gin", run_dir="runs/unfinished") == result
+
+
+def test_a_manifest_of_format_1_gets_the_present_paths_of_modules():
+    config = "import expkit.data.corruptions\nimport own  # found in '/p'\nNAME = 'import expkit.cli'\n"
+    upgraded = migration.manifest({"format_version": 1, "memory": {"model.from_run": {"config": config}}})
+    renamed = config.replace("expkit.data.corruptions", "expkit.data.images.corruptions")
+    assert upgraded == {"format_version": 2, "origin": None, "memory": {"model.from_run": {"config": renamed}}}

@@ -8,6 +8,7 @@ import pytest
 from expkit import report
 from expkit.report import curves
 from expkit.report.run import Curve
+from expkit.runs.origin import Training
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from tests.report.written import ACCURACY, run, setting, sweep
@@ -67,13 +68,15 @@ def test_only_seeds_of_the_same_training_are_averaged(tmp_path, compare):
     run(tmp_path / "added", 0.1, seed=2, settings={"model.x.depth": "3"})
     run(tmp_path / "tuned", 0.1, seed=3, parent={"run_id": "1", "run_dir": "gone", "step": 5})
     record = Record.read(changed := run(tmp_path / "changed", 0.1, 0.1, seed=4))
-    record.begin_attempt(10, {"changes": [{"key": "Experiment.learning_rate", "old": "9", "role": "training"}]})
+    change = {"step": 10, "key": "Experiment.learning_rate", "old": "9", "new": "0.1"}
+    record.origin = Training(record.id, record.settings, [change]).as_json()
+    record.begin_attempt(10, {})
     record.step = 20
     record.end_attempt(DONE)
     record.write(changed)
     text, rows = compare()
     assert (rows["a"][f"mean {ACCURACY}"], rows["a"][f"seeds {ACCURACY}"]) == ("0.6", "2")
-    assert "It repeats b" in text and "Its code differs" in text and "learning_rate was 9 until step 10" in text
+    assert "It repeats b" in text and "another git commit" in text and "learning_rate was 9 until step 10" in text
 
 
 def test_a_default_that_an_older_run_lacks_is_no_difference(tmp_path, compare):

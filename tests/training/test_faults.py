@@ -51,7 +51,7 @@ def test_a_kill_in_each_phase_of_writing(cli, workdir, whole, function, marker, 
     cli(*command, setup=KILL_AT.format(function=function, marker=marker, condition=condition), code=-9)
     run = workdir / "run"
     assert steps(run)
-    assert load(run / "run.json")["format_version"] == 1
+    assert load(run / "run.json")["format_version"] == 2
     cli(*command)
     assert_same_run(run, whole)
     assert load(run / "result.json") == load(run / "result_20.json") == load(whole / "result.json")

@@ -28,7 +28,7 @@ def test_killed_twice_mid_epoch_and_resumed(start, cli, workdir, whole):
     assert_same_run(workdir / "run", whole)
     record = load(workdir / "run/run.json")
     assert [attempt["status"] for attempt in record["attempts"]] == ["killed", "killed", "completed"]
-    assert (record["status"], record["step"], record["format_version"]) == ("completed", 60, 1)
+    assert (record["status"], record["step"], record["format_version"]) == ("completed", 60, 2)
 
 
 @pytest.mark.slow

@@ -201,7 +201,7 @@ def test_an_unfinished_parent_draws_a_warning(parent, workdir, caplog, status):
     shutil.copytree(parent, "parent")
     Path("parent/run.json").write_text(json.dumps(load("parent/run.json") | {"status": status}))
     served(lambda: FromRun(Path("parent")), IMAGES[..., :1])
-    assert ("unfinished. This run keeps to the weights of its step 4" in caplog.text) == (status == "preempted")
+    assert ("unfinished. This run starts from its step 4" in caplog.text) == (status == "preempted")
 
 
 @pytest.mark.slow

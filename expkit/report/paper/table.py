@@ -52,6 +52,7 @@ class Table:
         self.rows = list(dict.fromkeys(row for row, _ in self.cells))
         places = dict.fromkeys(column for _, column in self.cells)
         self.columns = [Column(place, metric) for place in places for metric in self.metrics]
+        self._note_origins()
 
     def choose(self, rivals: list[Group], remedy: str) -> Group:
         """Returns the best by the validation metric of their sweep. No score of the test set takes part."""
@@ -72,12 +73,26 @@ class Table:
         return best
 
     def label(self, group: Group) -> str:
-        """Names a group by its place in the table."""
+        """Names a group by its place in the table, and by its code if the runs differ in that."""
         parts = []
-        for key in (*self.row_keys, *self.column_keys):
+        for key in dict.fromkeys([*self.row_keys, *self.column_keys, *self._comparison.code]):
             if text := self.keys.shown(value(group, key)):
                 parts.append(text if key in (STAGE, RUN, CASE) else f"{self.keys.title(key)} = {text}")
-        return ", ".join(parts)
+        label = ", ".join(parts)
+        return f"{label} ({tables.MIXED})" if label and tables.is_mixed(group) else label
+
+    def _note_origins(self) -> None:
+        shown = list(self.cells.values())
+        for key in self._comparison.code:
+            if (
+                key not in (*self.row_keys, *self.column_keys)
+                and len({group.value(key) for group in shown} - {None}) > 1
+            ):
+                self.notes.append(f"The cells also differ in the {key}.")
+        for run in (group.runs[0] for group in shown):
+            self.notes += [f"{run.name}: {key} was {old} until step {step}." for step, key, old in run.changes]
+        if not all(run.is_verified for group in shown for run in group.runs):
+            self.notes.append(self._comparison.unverified())
 
     def by_stage(self, column: Column) -> list[list[Group]]:
         """Returns the column's settings for each stage. Stages do different work, so they are ranked apart."""
@@ -176,6 +191,10 @@ class Table:
                 break
             chosen += [key] if len(after) > len(before) else []
         chosen = chosen[len(given) :]
+        # Other code is shown even where the settings already tell the rows apart.
+        steady = [key for key in self._comparison.code if all(len({value(g, key) for g in own}) == 1 for own in tuned)]
+        differing = [key for key in steady if len({value(group, key) for group in groups} - {None}) > 1]
+        chosen += [key for key in differing if key not in (*given, *chosen)]
         return [RUN] if not tuned and (len(chosen) > _MOST_KEYS or RUN in chosen) else chosen
 
 

@@ -57,8 +57,8 @@ def sheet(table: Table) -> Sheet:
                 row.append(Cell(f"{failed} of {group.seeds} failed" if group and failed else ""))
                 continue
             numbers = (f"{scale * own:.{decimals}f}" for own in (spread.mean, spread.deviation) if own is not None)
-            caveat = group.caveat(column.metric)
-            row.append(Cell(" ± ".join(numbers) + (caveat and f" ({caveat})"), any(group is own for own in best)))
+            caveat = tables.caveat(group, column.metric)
+            row.append(Cell(" ± ".join(numbers) + caveat, any(group is own for own in best)))
     seeds: dict[tuple[str | None, ...], list[str]] = {}
     for (place, _), group in table.cells.items():
         seeds.setdefault(place, []).append(str(group.seeds))

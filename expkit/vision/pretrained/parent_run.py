@@ -76,7 +76,7 @@ class FromRun(Pretrained):
     def initialize(self, classifier: keras.Layer | None, data: DataInfo, start: str) -> dict[str, Any]:
         if self._checkpoint == "latest" and not self._parent.run_is_complete:
             log.warning(
-                "%s is unfinished. This run keeps to the weights of its step %d, even once it has trained on.",
+                "%s is unfinished. This run starts from its step %d, and is outdated once it has trained on.",
                 *(self._run_dir, self._parent.step),
             )
         if self._parent.data.may_overlap(data):

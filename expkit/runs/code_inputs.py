@@ -1,0 +1,88 @@
+"""The code of a config as inputs: what training depends on, and what only evaluation does."""
+
+import inspect
+import re
+
+import expkit
+from expkit import registry
+from expkit.config import reach, settings
+from expkit.config.settings import Setting, Settings
+from expkit.config.spec import Spec
+from expkit.parameters import Role
+
+TRAINING, EVALUATION = "code of ", "evaluation code of "
+# Tells inputs without code of the user's from those that do not know their code.
+KNOWN = "code"
+# Upgrading expkit outdates no run, but a run that it happens to on the way records that.
+RELEASE = f"{TRAINING}expkit"
+
+
+def of(spec: Spec) -> Settings:
+    """Returns entries for the user's modules, for components of a notebook, and for installed packages."""
+    components = registry.components().values()
+    trained, evaluated = (_selectors(spec, role) for role in (Role.TRAINING, Role.EVALUATION))
+    evaluated |= {component.selector for component in components if component.kind == "metric"}
+    # An import that supplies nothing to training may come and go, as a setting at its default may.
+    essential = set(spec.code.files) - {name for module in spec.modules for name in module.files}
+    scoring: set[str] = set()
+    for module in spec.modules:
+        registered = {component.selector for component in components if component.module in module.files}
+        if not registered or registered & trained:
+            essential |= set(module.files)
+        elif registered & evaluated:
+            scoring |= set(module.files)
+
+    inputs = {KNOWN: _entry("recorded"), RELEASE: _entry(expkit.__version__)}
+    for name, parts in _divided(spec, trained, evaluated).items():
+        whole = spec.code.files[name].digest
+        if name in scoring - essential:
+            inputs[EVALUATION + name] = _entry(whole, Role.EVALUATION, whole=whole)
+        else:
+            is_optional = name not in essential or parts.training == reach.NOTHING
+            inputs[TRAINING + name] = _entry(parts.training, default=is_optional, whole=whole)
+            inputs[EVALUATION + name] = _entry(parts.evaluation, Role.EVALUATION, whole=whole)
+    for selector, digest in spec.code.definitions.items():
+        if selector in evaluated - trained:
+            inputs[EVALUATION + selector] = _entry(digest, Role.EVALUATION)
+        else:
+            inputs[TRAINING + selector] = _entry(digest, default=selector not in trained)
+    imported = {name for module in essential for name in spec.code.files[module].imports()}
+    for package, digest in spec.code.packages.items():
+        registered = {own.selector for own in components if f"{own.module}.".startswith(f"{package}.")}
+        if registered & evaluated and not registered & trained and package not in imported:
+            inputs[EVALUATION + package] = _entry(digest, Role.EVALUATION)
+        else:
+            inputs[TRAINING + package] = _entry(digest)
+    return inputs
+
+
+def _selectors(spec: Spec, role: Role) -> set[str]:
+    values = " ".join(setting["value"] for setting in spec.settings.values() if settings.role_of(setting) is role)
+    return set(re.findall(r"@(?:[\w.]+/)*([\w.]+)", values))
+
+
+def _divided(spec: Spec, trained: set[str], evaluated: set[str]) -> dict[str, reach.Digests]:
+    if not spec.code.files:
+        return {}
+    if spec.code.definitions.keys() & trained:  # What a notebook's components reach in the files is unknown.
+        return {name: reach.Digests(file.digest, reach.NOTHING) for name, file in spec.code.files.items()}
+    used = {own.selector: own for own in (*registry.components().values(), *spec.components)}
+    tasks = [own.target for own in used.values() if own.kind == "task" and inspect.isclass(own.target)]
+    return reach.divided(
+        tuple(spec.code.files.values()),
+        trained=frozenset(_definition(used[selector].target) for selector in trained & used.keys()),
+        evaluated=frozenset(_definition(used[selector].target) for selector in evaluated & used.keys()),
+        tasks=frozenset(_definition(base) for task in tasks for base in task.__mro__),
+    )
+
+
+def _definition(target: object) -> reach.Definition:
+    target = getattr(target, "func", target)  # A functools.partial.
+    return getattr(target, "__module__", ""), getattr(target, "__qualname__", "").partition(".")[0]
+
+
+def _entry(value: str, role: Role = Role.TRAINING, default: bool = True, whole: str = "") -> Setting:
+    entry = Setting(value=value, role=role.name.lower(), default=default)
+    if whole:
+        entry["whole"] = whole
+    return entry

@@ -1,0 +1,155 @@
+"""Upgrades format 1 to format 2 as it is read. No other module knows format 1, and reading rewrites no file.
+
+Releases 0.1.2 and 0.2.0 both wrote format 1. Only 0.2.0 stored origins, and those lack files, parents and packages.
+Each function takes the JSON value of one kind of file, in either format, and returns it in format 2.
+"""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from expkit._moved import MOVED
+from expkit.config import reads
+from expkit.config.settings import Place, Setting, Settings
+from expkit.parameters import Role
+from expkit.runs import code_inputs, origin
+from expkit.runs.origin import Training
+
+Json = dict[str, Any]
+
+_NO_FILES = "An earlier version of expkit did not record the files, parents and packages behind this result."
+
+
+def record(stored: Json) -> Json:
+    """Upgrades run.json."""
+    if stored["format_version"] > 1:
+        return stored
+    # A run without a checkpoint has nothing to keep, so it gets the present image reader.
+    reader = {"reader": 1} if stored.get("step") or stored.get("status") == "completed" else {}
+    upgraded = {**reader, **stored, "format_version": 2}
+    if stored.get("origin"):
+        return upgraded | {"origin": _training(stored["origin"])}
+    return upgraded | _origin_from_attempts(stored)
+
+
+def manifest(stored: Json) -> Json:
+    """Upgrades a checkpoint's manifest. Its memory has the whole config of a parent or teacher."""
+    if stored["format_version"] > 1:
+        return stored
+    weights = _training(stored["origin"]) if stored.get("origin") else None
+    return stored | {"format_version": 2, "origin": _renamed(weights), "memory": _renamed(stored["memory"])}
+
+
+def result_origin(stored: Json) -> Json:
+    """Upgrades origins/result_<step>.json, which had no version."""
+    if "format_version" in stored:
+        return stored
+    evaluation = _inputs(stored["evaluation"])
+    for key, entry in list(evaluation.items()):
+        if "whole" in entry:  # Any part of the module may have served evaluation.
+            name = code_inputs.EVALUATION + key.removeprefix(code_inputs.TRAINING)
+            evaluation[name] = Setting(value=entry["value"], role="evaluation", default=True, whole=entry["whole"])
+    return stored | {"format_version": 2, "weights": _training(stored["weights"]), "evaluation": evaluation}
+
+
+def sweep(stored: Json) -> Json:
+    """Upgrades sweep.json. The database of a study's search was named by a hash that cannot be made any more."""
+    if stored["format_version"] > 1:
+        return stored
+    current = (entry.get("search") for entry in stored["trials"] if not entry.get("is_superseded"))
+    database = next(filter(None, current), None)
+    return stored | {"format_version": 2, "searches": {"": database} if database else {}}
+
+
+def search_inputs(attributes: Json) -> Settings | None:
+    """Returns the inputs among the attributes of a search's database, if it has any yet."""
+    if "settings" not in attributes:
+        return None
+    return attributes["settings"] if "format_version" in attributes else _inputs(attributes["settings"])
+
+
+def study(stored: Json) -> Json:
+    """Upgrades study.json."""
+    return stored | {"format_version": 2}
+
+
+def mirrored_run(index: Json, files: Any, folder: str) -> tuple[Path, Path] | None:
+    """Returns the run's path and working directory, for a mirror's index without an owner. Only its log has them."""
+    log = f"{folder}/logs/train.log"
+    text = files.cat_file(log).decode(errors="replace") if files.exists(log) else ""
+    paths = re.findall(r" INFO Run directory: (.*)", text)
+    return (Path(paths[-1]), Path(index["record"]["attempts"][-1].get("directory", "/"))) if paths else None
+
+
+def _training(stored: Json) -> Json:
+    """Upgrades the origin of weights that release 0.2.0 stored."""
+    return stored | {"inputs": _inputs(stored["inputs"]) | _release("0.2.0"), "gaps": [_NO_FILES]}
+
+
+def _inputs(stored: Settings) -> Settings:
+    """A module had one hash, and a path stood for its content."""
+    inputs = dict(stored)
+    for key, entry in stored.items():
+        if key.startswith(code_inputs.TRAINING):
+            inputs[key] = entry.copy()
+            inputs[key]["whole"] = entry["value"]
+        elif entry["role"] != "operating" and not origin.is_dataset_setting(key):
+            for index in range(entry["value"].count("'/")):
+                place = Place(setting=key, index=index, path=".", part=reads.CONTENT)
+                inputs[origin.file_key(place)] = origin.file_entry(
+                    origin.NOT_COMPARED, Role[entry["role"].upper()], place
+                )
+    return inputs
+
+
+def _release(version: str) -> Settings:
+    return {code_inputs.RELEASE: Setting(value=f"{version} (format 1)", role="training", default=True)}
+
+
+def _origin_from_attempts(stored: Json) -> Json:
+    """Returns the `origin` and `settings` of a run of release 0.1.2, which knew only the bytes of imported modules."""
+    settings, attempts = stored.get("settings", {}), stored.get("attempts", [])
+    modules = (attempts[-1].get("modules") if attempts else None) or {}
+    code = {
+        code_inputs.TRAINING + name: Setting(value=digest[:8], role="training", default=True, whole=digest)
+        for name, digest in modules.items()
+    }
+    inputs = _inputs(origin.for_training(settings)) | code | _release("0.1.2")
+    training = Training(stored.get("id", ""), inputs, _changes(attempts), gaps=[origin.NOT_RECORDED])
+    if stored.get("status") == "completed":
+        # It recorded changed settings even if no step was left to train with them.
+        trained = training.at(stored["step"])
+        undone = {change["key"] for change in training.changes[len(trained.changes) :]} & settings.keys()
+        settings = {key: entry for key, entry in settings.items() if key not in undone}
+        settings |= {key: trained.inputs[key] for key in undone & trained.inputs.keys()}
+        training = dataclasses.replace(trained, inputs=trained.inputs | code)
+    return {"origin": training.as_json(), "settings": settings}
+
+
+def _changes(attempts: Sequence[Mapping[str, Any]]) -> list[Json]:
+    changes: list[Json] = []
+    for earlier, attempt in itertools.pairwise(attempts):
+        step = int(attempt["first_step"])
+        made = [change for change in attempt.get("changes", ()) if change["role"] == "training"]
+        made += [
+            {"key": code_inputs.TRAINING + name, "old": digest[:8], "new": attempt["modules"][name][:8]}
+            for name, digest in (earlier.get("modules") or {}).items()
+            if (attempt.get("modules") or {}).get(name, digest) != digest
+        ]
+        # Going back makes the later changes apply from there. Before the first step there is nothing to change.
+        changes = [{**change, "step": min(change["step"], step)} for change in changes]
+        changes += [{"step": step, **{part: change.get(part) for part in ("key", "old", "new")}} for change in made]
+        changes = changes if step else []
+    return changes
+
+
+def _renamed(value: Any) -> Any:
+    """Gives the `import` lines of every config in a JSON value the present paths of their modules."""
+    if isinstance(value, dict):
+        return {key: _renamed(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return re.sub(r"(?<=^import )[\w.]+", lambda name: MOVED.get(name[0], name[0]), value, flags=re.MULTILINE)
+    return value
