@@ -83,7 +83,7 @@ class History(stateful.RuleBasedStateMachine):
         self._root = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         (self._root / "0").mkdir()
         self._stack.enter_context(contextlib.chdir(self._root / "0"))
-        self.project = outside.Child().write()
+        self.project, self._has_lost_parent = outside.Child().write(), False
         self._forget_run()
         tally["histories"] += 1
 
@@ -175,9 +175,11 @@ class History(stateful.RuleBasedStateMachine):
         assert "Not verified" not in self._output
         tally["copy" if is_copy else "move"] += 1
 
+    @stateful.precondition(lambda self: not self._has_lost_parent)
     @stateful.precondition(lambda self: self.accepted.parent == self.project.parent == self.lineage[-1].parent)
     @stateful.rule()
     def delete_the_parent(self):
+        self._has_lost_parent = True  # Once is enough, and leaves room for other commands.
         shutil.rmtree(outside.PARENT)
         self._train("train_then_eval", None)
         self.project.write()

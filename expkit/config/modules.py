@@ -85,7 +85,14 @@ def _copy_if_needed(imports: Sequence[Import], stored: StoredCode) -> Code | Non
         )
     elif gone:
         log.info("The code of %s is no longer where it was, so the copy in %s is used.", ", ".join(gone), stored.folder)
-    return copy if edited or gone else None
+    if not (edited or gone):
+        return None
+    # In a project that was moved or copied, a module must find the files that lie beside it now.
+    files = dict(copy.files)
+    for name, file in present.items():
+        if file and file.is_package == files[name].is_package:
+            files[name] = dataclasses.replace(files[name], path=file.path)
+    return Code(files)
 
 
 def completed(imported: Sequence[Module], used: Iterable[registry.Component]) -> list[Module]:

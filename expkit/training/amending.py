@@ -74,8 +74,12 @@ def follow_move(run: RunDirectory, spec: Spec) -> None:
         renamed: dict[str, str] = {}
         for change in changes:
             renamed.update(zip(_PATH.findall(change.old or ""), _PATH.findall(change.new or ""), strict=False))
+        written = [line for line in spec.text(defaults=False).split("\n") if line.startswith("import ")]
+        imports = {line.partition(f"  {syntax.FOUND_IN}")[0]: line for line in written}
         for config in (run.config, run.operative_config):
-            atomic.write_text(config, _PATH.sub(lambda old: renamed.get(old[0], old[0]), config.read_text("utf-8")))
+            text = _PATH.sub(lambda old: renamed.get(old[0], old[0]), config.read_text("utf-8"))
+            lines = [imports.get(line.partition(f"  {syntax.FOUND_IN}")[0], line) for line in text.split("\n")]
+            atomic.write_text(config, "\n".join(lines))
         record.amend(as_json(changes))
         record.settings = spec.settings
         record.write(run)

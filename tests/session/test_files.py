@@ -187,6 +187,12 @@ def test_what_only_evaluation_reads_is_evaluated_again(child, changes):
     assert not Path("run/evals").exists()
 
 
+def test_the_runs_copy_of_the_code_reads_the_files_of_the_copied_project(child):
+    run()
+    new = edit(child, weight=1.5, shift=0.5)
+    assert expkit.run(mode="eval", run_dir="run")["eval/error"] == expected(child, scored=new)
+
+
 def test_an_export_names_a_file_that_has_changed_since_training(child, capsys):
     edit(child, factor=0.5)
     run(mode="export")

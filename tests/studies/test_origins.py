@@ -51,7 +51,7 @@ def test_a_study_follows_files_and_metrics_and_stays_current_after_a_move(comman
     assert "2 done." in command("--gin_file=paper.gin", "--mode=status").stdout
     moved = command("--gin_file=paper.gin")
     assert "0 to run" in moved.stderr and "Not verified" not in moved.stdout
-    assert not any("/here/" in path.read_text() for path in Path("runs").rglob("config.gin"))
+    assert not any("/here" in path.read_text() for path in Path("runs").rglob("config.gin"))
 
     Path("line_constants.py").write_text("WEIGHT = 1.0\nSCALE = 2.0\n")
     command("--gin_file=paper.gin")
