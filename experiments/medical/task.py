@@ -27,6 +27,7 @@ from expkit.experiments.medical.predictions import Masks, Predictions
 from expkit.experiments.medical.scoring import Labelled, LossScore
 from expkit.experiments.medical.whole_scans import NAME, WholeScans
 from expkit.losses import L1, Cox, CrossEntropy, Loss, SoftDice, Terms, batch_mean
+from expkit.losses.probabilities import final_activation
 from expkit.parameters import (
     AugmentFactory,
     Evaluation,
@@ -320,8 +321,9 @@ class Medical(Task):
         if given != expected:
             raise UsageError(f"task.medical.model must give a dict with the shapes {expected}, and gives {given}.")
         for output in self._outputs:
-            # Keras sets this attribute on the output of a softmax or a sigmoid.
-            if output.classes and hasattr(predictions[output.name], "_keras_logits"):
+            # Keras sets this attribute on the output of its softmax and sigmoid, also outside a graph.
+            is_activated = hasattr(predictions[output.name], "_keras_logits")
+            if output.classes and (is_activated or final_activation(predictions[output.name])):
                 raise UsageError(
                     f"task.medical.model must give logits for {output.name!r}. Remove its last activation."
                 )

@@ -14,8 +14,9 @@ from expkit.evaluation import keras_metrics
 from expkit.evaluation.metrics import Metric
 from expkit.evaluation.scores import Score, Scored
 from expkit.experiments.supervised.wiring import required_parameters
-from expkit.losses import CrossEntropy, Loss
+from expkit.losses import Loss
 from expkit.losses.keras_losses import OutputLoss, as_expkit_target, output_mask
+from expkit.losses.probabilities import Link, final_activation, find_link
 
 
 class Output:
@@ -40,19 +41,19 @@ class Output:
         self.name, self.prefix, self.weight = name, prefix, weight
         self._target, self._sample_weight = target, sample_weight
         self.loss, self._wanted = OutputLoss(_instance(loss)), metrics
-        self._keras_metrics: dict[str, Callable[[], keras.metrics.Metric]] = {}
+        self._keras_metrics: dict[str, tuple[Callable[[], keras.metrics.Metric], keras_metrics.Form]] = {}
         self._scores: list[Score] = []
-        self._keys: tuple[str, ...] = (f"{name}:target", f"{name}:output")
-        self._shapes = (tf.TensorShape(None), tf.TensorShape(None))
+        self._link: Link | None = None
 
     def examine(self, batch: Features, values: tf.Tensor) -> None:
-        """Notes the shapes and masks of a traced batch."""
-        self._shapes = (batch[self._target].shape, values.shape)
-        self._keys += (f"{self.name}:mask",) if output_mask(values) is not None else ()
+        """Notes the shapes, the mask and the last activation of a traced batch."""
+        self._target_spec, self._shape = tf.TensorSpec.from_tensor(batch[self._target]), values.shape
+        self._is_masked, self._activation = output_mask(values) is not None, final_activation(values)
         self.loss.terms(*self._arguments(batch, values))
 
-    def choose_metrics(self) -> None:
-        """Call it once, after `examine` and outside any graph."""
+    def finish(self) -> None:
+        """Finds out what the output means, and makes the metrics. Call it once, after `examine`, outside any graph."""
+        self._link = find_link(self.loss, self._target_spec, self._shape, self._activation)
         for wanted in self._wanted:
             metric = self._metric(wanted)
             if isinstance(metric, Score):
@@ -60,7 +61,8 @@ class Output:
             elif isinstance(metric, keras.metrics.Metric):
                 if metric.name in self._keras_metrics or metric.name == "loss":
                     raise UsageError(f"task.supervised.metrics: two scores are named {metric.name!r}. Rename one.")
-                self._keras_metrics[metric.name] = functools.partial(self._metric, wanted)
+                form = keras_metrics.form_taken(wanted if isinstance(wanted, str) else _instance(wanted), metric)
+                self._keras_metrics[metric.name] = (functools.partial(self._metric, wanted), form)
             else:
                 raise UsageError(
                     f"task.supervised.metrics takes metrics that compare a target with an output, and {wanted!r} gives "
@@ -74,40 +76,53 @@ class Output:
         terms = self.loss.terms(*self._arguments(batch, values))
         results = {f"{self.name}:loss": terms.values, f"{self.name}:count": terms.weights}
         target, mask, values = batch[self._target], output_mask(values), tf.cast(values, tf.float32)
-        if self._keras_metrics:
-            results |= dict(zip(self._keys, (target, values, mask), strict=False))
+        for _, form in self._keras_metrics.values():
+            # Keras's binary cross-entropy takes no [batch] against [batch, 1] as a metric, though it does as a loss.
+            truth = target if form == "output" else as_expkit_target(target, values, ("values",))
+            results |= dict(zip(self._keys(form), (truth, self._as(form, values), mask), strict=False))
         for score in self._scores:
-            results |= Scored(score, self.prefix).measure(as_expkit_target(target, values, score.kinds), values)
+            given = self._as("output" if "values" in score.kinds else "logits", values)
+            results |= Scored(score, self.prefix).measure(as_expkit_target(target, values, score.kinds), given)
         return results
 
     def metrics(self) -> list[Metric]:
         own = self._keras_metrics.items()
         return [
-            *(keras_metrics.KerasMetric(self.prefix + name, make, self._keys) for name, make in own),
+            *(keras_metrics.KerasMetric(self.prefix + name, make, self._keys(form)) for name, (make, form) in own),
             *(Scored(score, self.prefix) for score in self._scores),
         ]
 
-    def probabilities(self, values: tf.Tensor) -> tf.Tensor | None:
-        """Returns [batch, classes] if the loss is a cross-entropy over one class per example, and otherwise None."""
-        loss = self.loss.loss
-        title = getattr(loss, "__name__", type(loss).__name__).lower()
-        if "crossentropy" not in title or values.shape.rank != 2 or ("binary" in title and values.shape[1] > 1):
-            return None
-        if values.shape[1] == 1:
-            positive = tf.sigmoid(values) if self._from_logits else values
-            return tf.concat([1 - positive, positive], axis=1)
-        return tf.nn.softmax(values) if self._from_logits else values
+    def predictions(self, values: tf.Tensor) -> Features:
+        """Returns `probabilities` [batch, classes] with `class_id`, or with `present` for several labels.
 
-    @property
-    def _from_logits(self) -> bool:
-        return isinstance(self.loss.loss, CrossEntropy) or bool(getattr(self.loss.loss, "from_logits", False))
+        It returns nothing for an output that is no classifier's, or that has a class for each of several positions.
+        """
+        if not self._link or values.shape.rank > 2:
+            return {}
+        values = tf.cast(values if values.shape.rank == 2 else values[:, None], tf.float32)
+        probabilities = self._link.probabilities(values)
+        if values.shape[1] == 1:
+            probabilities = tf.concat([1 - probabilities, probabilities], axis=1)
+        elif not self._link.exclusive:
+            return {"probabilities": probabilities, "present": probabilities > 0.5}
+        return {"probabilities": probabilities, "class_id": tf.argmax(probabilities, 1, tf.int32)}
+
+    def _as(self, form: keras_metrics.Form, values: tf.Tensor) -> tf.Tensor:
+        if not self._link or form == "output":
+            return values
+        return self._link.logits(values) if form == "logits" else self._link.probabilities(values)
+
+    def _keys(self, form: keras_metrics.Form) -> tuple[str, ...]:
+        """The results that a Keras metric reads."""
+        parts = [f"{form}_target", form, *(["mask"] if self._is_masked else [])]
+        return tuple(f"{self.name}:{part}" for part in parts)
 
     def _arguments(self, batch: Features, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
         return batch[self._target], values, batch[self._sample_weight] if self._sample_weight else None
 
     def _metric(self, wanted: Any) -> Any:
         if isinstance(wanted, str):
-            return keras_metrics.by_name(wanted, *self._shapes, self._from_logits)
+            return keras_metrics.by_name(wanted, self._target_spec.shape, self._shape)
         if isinstance(made := _instance(wanted), keras.metrics.Metric | Score | Metric) or not callable(made):
             return made
         name = getattr(made, "__name__", None) or made.name.rpartition(".")[2]

@@ -62,7 +62,7 @@ class Supervised(expkit.Task):
 
         tf.function(examine).get_concrete_function(batch)
         for output in self._outputs:
-            output.choose_metrics()
+            output.finish()
         self.loss_spans_batch = any(output.loss.spans_batch for output in self._outputs)
         has_features = hasattr(model, "inputs") and any(layer.name == "features" for layer in model.layers)
         self._encoder = (
@@ -105,18 +105,17 @@ class Supervised(expkit.Task):
         return {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in specs.items()}
 
     def serve(self, model: keras.Model, inputs: Features) -> Features:
-        """Returns the model's outputs. A classifier with one loss also gives `probabilities` and `class_id`."""
+        """Returns the model's outputs. A classifier with one loss adds `probabilities`, and `class_id` or `present`."""
         values = self._call(model, inputs, training=False)
         first, *more = self._outputs
-        probabilities = None if more else first.probabilities(tf.cast(values[first.name], tf.float32))
-        if probabilities is None:
-            return values
-        return {"probabilities": probabilities, "class_id": tf.argmax(probabilities, 1, tf.int32), **values}
+        return values if more else first.predictions(values[first.name]) | values
 
     def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
         combined = super().ensemble(outputs)
         if {"probabilities", "class_id"} <= combined.keys():
             combined["class_id"] = combined["probabilities"].argmax(axis=1).astype(np.int32)
+        if {"probabilities", "present"} <= combined.keys():
+            combined["present"] = combined["probabilities"] > 0.5
         return combined
 
     def _call(self, model: keras.Model, batch: Features, training: bool) -> Features:

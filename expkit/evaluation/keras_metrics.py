@@ -1,23 +1,34 @@
 """Runs Keras metrics on the host, where padding has been removed and all replicas have been gathered."""
 
+import functools
 import math
+import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from expkit.config.factory import Factory
 from expkit.errors import UsageError, suggest
 from expkit.evaluation.metrics import Metric
 from expkit.runtime import internals
 
+# What a metric is given of a classifier: the output as the model returns it, or that converted.
+Form = Literal["output", "probabilities", "logits"]
 
-def by_name(name: str, target: tf.TensorShape, output: tf.TensorShape, from_logits: bool) -> keras.metrics.Metric:
+# Those of Keras's metrics, classes and functions alike, that threshold their input or take its logarithm.
+_TAKES_PROBABILITIES = re.compile(
+    r"auc|precision|recall|positives|negatives|specificity|f1score|fbeta|binary|crossentropy|kl_?d", re.IGNORECASE
+)
+
+
+def by_name(name: str, target: tf.TensorShape, output: tf.TensorShape) -> keras.metrics.Metric:
     """Returns the metric that `model.compile` makes of `name`, for a target and an output of these shapes."""
     if name in ("accuracy", "acc"):
         if output.rank == 1 or output[-1] == 1:
-            return keras.metrics.BinaryAccuracy(name, threshold=0.0 if from_logits else 0.5)
+            return keras.metrics.BinaryAccuracy(name)
         is_sparse = target.rank < output.rank or target[-1] == 1
         return (keras.metrics.SparseCategoricalAccuracy if is_sparse else keras.metrics.CategoricalAccuracy)(name)
     try:
@@ -28,6 +39,29 @@ def by_name(name: str, target: tf.TensorShape, output: tf.TensorShape, from_logi
         return keras.metrics.MeanMetricWrapper(found, name=name)
     found.name = name.lower()
     return found
+
+
+def form_taken(given: Any, metric: keras.metrics.Metric) -> Form:
+    """Returns what `metric` needs of a classifier. `given` is the name, function or instance that it was made from.
+
+    A user's own metric gets the model's output, as in `model.fit`, since it may apply a softmax itself.
+    """
+    if isinstance(given, str) and given not in ("accuracy", "acc"):
+        given = keras.metrics.get(given)
+    if isinstance(given, Factory):
+        maker, settings = given.component.target, {name: own.value for name, own in given.arguments.items()}
+    elif isinstance(given, functools.partial):
+        maker, settings = given.func, given.keywords
+    elif isinstance(given, str | keras.metrics.Metric):
+        maker, settings = type(metric), None
+    else:
+        maker, settings = given, {}
+    if not (maker.__module__.startswith("keras.") and _TAKES_PROBABILITIES.search(getattr(maker, "__name__", ""))):
+        return "output"
+    settings = metric.get_config() if settings is None else settings
+    # Keras's documentation advises a threshold of 0 for logits.
+    is_zero = any(np.array_equal(np.ravel(settings.get(name, ())), [0]) for name in ("threshold", "thresholds"))
+    return "logits" if settings.get("from_logits") or is_zero else "probabilities"
 
 
 class KerasMetric(Metric):
