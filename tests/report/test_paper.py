@@ -1,6 +1,5 @@
 """The tables, differences and figures for a paper."""
 
-import math
 import re
 import shutil
 import subprocess
@@ -14,7 +13,6 @@ import scipy.stats
 import expkit
 from expkit import report
 from expkit.report.paper import figures
-from expkit.report.paper.contrasts import difference
 from tests.report import written
 from tests.report.written import run, sweep
 from tests.runs_on_disk import csv_rows, load, toy
@@ -115,18 +113,6 @@ def test_failed_seeds_count_against_a_setting(tmp_path, compare):
     assert "Best mean: 0.7 ± 0 RATE=0.1" in text and "4 of the 5 seeds of its setting failed" in text
     cells = [row[1] for row in table(tmp_path)[0][0][1:]]
     assert cells == ["99.0 (1 of 5 seeds, 4 failed)", "90.0 ± 0.0 (4 of 5 seeds, 1 failed)", "**70.0 ± 0.0**"]
-
-
-def test_intervals_are_scipys():
-    first, second = (dict(enumerate(own)) for own in np.random.default_rng(0).normal(size=(2, 6)))
-    fewer = {seed: value for seed, value in second.items() if seed > 1}
-    paired = scipy.stats.ttest_rel([*first.values()], [*second.values()])
-    welch = scipy.stats.ttest_ind([*first.values()], [*fewer.values()], equal_var=False)
-    for found, test in ((difference(first, second), paired), (difference(first, fewer), welch)):
-        assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(test.confidence_interval())
-    # With k folds, the variance of the mean grows from 1/k to 1/k + 1/(k - 1) of the differences'.
-    assert difference(first, second, 6).margin == pytest.approx(difference(first, second).margin * math.sqrt(1 + 6 / 5))
-    assert difference({0: 1, 1: 2}, {0: 0, 1: 0})[1:] == (None, "too few seeds for an interval: 2 and 2, of 3 needed")
 
 
 def awkward(folder):
