@@ -8,12 +8,13 @@ import keras
 import tensorflow as tf
 
 import expkit
-from expkit.data.source import Features
+from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.experiments.mt3 import adaptation
 from expkit.experiments.mt3.adapting import AdaptingTask
 from expkit.experiments.mt3.augment import BatchAugment, Mt3Views
 from expkit.experiments.mt3.objective import byol_loss
+from expkit.models.class_order import class_order
 from expkit.models.preactivation import preact_resnet
 from expkit.parameters import (
     AugmentFactory,
@@ -27,7 +28,7 @@ from expkit.parameters import (
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step
-from expkit.vision.classifier import accuracy, cross_entropy
+from expkit.vision.classifier import CLASSIFIER, accuracy, cross_entropy
 from expkit.vision.task import ImageSize
 
 
@@ -103,6 +104,10 @@ class Meta(AdaptingTask):
             adaptation.adapt, rate=inner_rate, clip_norm=inner_clip_norm, second_order=second_order
         )
 
+    def build(self, data: DataInfo) -> keras.Model:
+        self._class_names = data.class_names
+        return super().build(data)
+
     def initialize(self, model: keras.Model) -> dict[str, Any] | None:
         if not self._start_from:
             return None
@@ -110,7 +115,10 @@ class Meta(AdaptingTask):
         own, theirs = ([(weight.path, weight.shape) for weight in one.weights] for one in (model, parent.model))
         if own != theirs or model.input.shape != parent.model.input.shape:
             raise UsageError(f"task.mt3.start_from: {self._start_from} has another network, image size or classes.")
+        order = class_order(parent.class_names, self._class_names, f"task.mt3.start_from: {self._start_from}")
         model.set_weights(parent.model.get_weights())
+        classifier = model.get_layer(CLASSIFIER)
+        classifier.set_weights([values[..., order] for values in classifier.get_weights()])
         return {"run_dir": str(parent.run_dir), "run_id": parent.run_id, "step": parent.step}
 
     def training_inputs(self, batch: Features, rng: Random) -> tuple[list[tf.Tensor], tf.Tensor]:

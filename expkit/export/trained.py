@@ -157,6 +157,12 @@ class Ensemble(Trained):
 
     @classmethod
     def of(cls, members: Sequence[Trained]) -> "Ensemble":
+        """Raises `UsageError` unless the members have the same classes in the same order."""
+        if unlike := [member for member in members if member.class_names != members[0].class_names]:
+            raise UsageError(
+                f"{unlike[0].run_dir} has other classes than {members[0].run_dir}, or has them in another order, so "
+                "their predictions have no mean. Train both on the same data."
+            )
         return cls(**{f.name: getattr(members[0], f.name) for f in dataclasses.fields(Trained)}, members=tuple(members))
 
     def predict(self, **inputs: npt.ArrayLike) -> dict[str, np.ndarray]:
