@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.source import DataInfo, Features
+from expkit.data.source import DataInfo, Features, Source
 from expkit.errors import UsageError
 from expkit.randomness import Random
 
@@ -102,6 +102,14 @@ class Task(abc.ABC):
     def initialize(self, model: keras.Model) -> dict[str, Any] | None:
         """Sets a new run's initial weights, and returns a JSON description of their source. A resume skips it."""
         return None
+
+    def take_statistics(self, training: Source) -> None:
+        """Computes what only the loss needs to know of the data, such as class weights. Runs before a step is traced.
+
+        `training` has exactly the examples that the run trains on: no held-out fold, and only those of a subset. It
+        runs again after a resume, and never for evaluation or export, which need no training data.
+        """
+        return
 
     def rate_multipliers(self, model: keras.Model) -> Sequence[tuple[keras.Layer, float]]:
         """Returns layers or submodels with the `rate_multiplier` that they have unless a variable group gives one."""

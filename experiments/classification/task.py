@@ -1,6 +1,5 @@
 """Supervised training of an encoder and one dense layer."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -9,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit.augment import mixing
-from expkit.data.source import DataInfo, Features
+from expkit.data.source import DataInfo, Features, Source
 from expkit.errors import UsageError
 from expkit.evaluation.metrics import Metric
 from expkit.experiments.classification import freezing, objectives, weighting
@@ -54,9 +53,10 @@ class Classification(ImageTask):
         classifier_bias: Whether the final dense layer has a bias.
         label_smoothing: The fraction of each target's probability that is spread evenly over all classes or labels.
             A regression ignores it.
-        class_weights: Weights that multiply each example's loss. Give either a dict by class name, in which omitted
-            classes have weight 1, or a data set, whose classes are then weighted by their inverse frequency. A dict
-            can also weight the examples that have a label, or the error of each value.
+        class_weights: Weights that multiply each example's loss. Give a dict by class name, in which omitted classes
+            have weight 1, or 'balanced' for the inverse of their frequencies in the training data. A dict can also
+            weight the examples that have a label, or the error of each value. A data set balances its own classes,
+            unless the run trains on folds or a subset, which are then counted instead.
         mix: `@augment.mixup`, `@augment.cutmix` or both. Each training image is blended with another by one of them,
             after `augment`.
         cache_features: Whether to compute each image's features only once, if the encoder is frozen and nothing is
@@ -77,7 +77,7 @@ class Classification(ImageTask):
         classifier: Literal["random", "zeros", "parent"] = "random",
         classifier_bias: bool = True,
         label_smoothing: _BelowOne = 0.0,
-        class_weights: Mapping[str, NonNegativeFloat] | DatasetFactory | None = None,
+        class_weights: Mapping[str, NonNegativeFloat] | Literal["balanced"] | DatasetFactory | None = None,
         mix: Sequence[AugmentFactory] = (),
         cache_features: bool = True,
     ) -> None:
@@ -103,10 +103,11 @@ class Classification(ImageTask):
         """Returns a model from float images to `features` and `logits`, both float32."""
         self._data, self._class_names = data, data.class_names
         self._objective = objectives.for_data(data, self._label_smoothing)
-        if "target" in data.facts and callable(self._class_weights):
-            raise UsageError("task.classification.class_weights balances single classes only. Give weights by name.")
+        self._weights: list[float] | None = None
         if isinstance(self._class_weights, Mapping):
-            weighting.by_name(self._class_weights, self._class_names)  # Validates the weights before any tracing.
+            self._weights = weighting.by_name(self._class_weights, self._class_names) if self._class_weights else None
+        elif self._class_weights and "target" in data.facts:
+            raise UsageError("task.classification.class_weights balances single classes only. Give weights by name.")
         image = self.pretrained_input(data, self._pretrained)
         self._built_encoder = encoder = (self._pretrained.build if self._pretrained else self._encoder)(image.shape[1:])
         self.stages = [self.encode(encoder, image)]
@@ -133,6 +134,11 @@ class Classification(ImageTask):
             return None
         return self._pretrained.initialize(model.get_layer(CLASSIFIER), self._data, self._classifier)
 
+    def take_statistics(self, training: Source) -> None:
+        if self._class_weights and not isinstance(self._class_weights, Mapping):
+            named = None if isinstance(self._class_weights, str) else self._class_weights()
+            self._weights = weighting.balancing(training, named)
+
     def rate_multipliers(self, model: keras.Model) -> Sequence[tuple[keras.Layer, float]]:
         return self._pretrained.rates() if self._pretrained else ()
 
@@ -152,7 +158,8 @@ class Classification(ImageTask):
             if self._mix:
                 view, shares = mixing.mix(view, self._mix, step.random)
             logits = model(view, training=True)["logits"]
-        weights = self._weights if self._class_weights else None
+        weights = self._weights
+        assert weights or not self._class_weights, "take_statistics comes before the loss"
         losses, logs = self._objective.losses(logits, batch["label"], weights)
         if self._mix:
             theirs, _ = self._objective.losses(logits, mixing.partners(batch["label"]), weights)
@@ -188,12 +195,3 @@ class Classification(ImageTask):
         for layer in self._head:
             features = layer(features, **mode)
         return features
-
-    @functools.cached_property
-    def _weights(self) -> list[float]:
-        """The class weights. Only the loss reads them, so evaluation and export need no training data."""
-        assert self._class_weights
-        if isinstance(self._class_weights, Mapping):
-            return weighting.by_name(self._class_weights, self._class_names)
-        with tf.init_scope():
-            return weighting.balancing(self._class_weights(), self._class_names)

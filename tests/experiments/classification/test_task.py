@@ -14,6 +14,8 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from expkit import DataInfo, Random, Step, UsageError
 from expkit.data import ArraySource
+from expkit.data.folds import cross_validation
+from expkit.data.subset import subset
 from expkit.experiments.classification import Classification, ClassReport, confusion
 from expkit.models.resnet import resnet
 from expkit.models.small import convnet
@@ -33,25 +35,47 @@ def build(names=NAMES, shape=(10, 8, 3), **settings):
     return task, task.build(DataInfo(12, features, names))
 
 
+def source(rows=slice(None)):
+    return ArraySource({"image": IMAGES[rows], "label": LABELS[rows]}, NAMES)
+
+
+def balanced(labels):
+    """Returns scikit-learn's weights, and 1 for a class without examples."""
+    weights = np.ones(7)
+    weights[np.unique(labels)] = compute_class_weight("balanced", classes=np.unique(labels), y=labels)
+    return weights
+
+
 @pytest.mark.parametrize(
     ("setting", "weights"),
     [
         (None, np.ones(7)),
         ({"g": 0.0, "b": 3.0}, np.array([1, 3, 1, 1, 1, 1, 0])),
-        (
-            lambda: ArraySource({"image": IMAGES, "label": LABELS}, NAMES),
-            compute_class_weight("balanced", classes=np.arange(7), y=LABELS),
-        ),
+        ("balanced", balanced(LABELS)),
+        (lambda: source(np.arange(3, 12)), balanced(LABELS[3:])),
     ],
 )
 def test_the_loss_is_a_plain_mean_of_weighted_smoothed_cross_entropy(setting, weights):
     task, model = build(label_smoothing=0.2, class_weights=setting)
+    task.take_statistics(source())
     loss, logs = tf.function(lambda: task.loss(model, BATCH, STEP), autograph=False)()
     logits = model(IMAGES / 255, training=True)["logits"].numpy()
     chances = log_softmax(logits, axis=1)
     each = -0.8 * chances[np.arange(12), LABELS] - 0.2 * chances.mean(axis=1)
     assert loss.numpy() == pytest.approx(np.mean(weights[LABELS] * each), rel=1e-5)
     assert logs["accuracy"].numpy() == pytest.approx(np.mean(logits.argmax(axis=1) == LABELS))
+
+
+@pytest.mark.parametrize("setting", ["balanced", source])
+@pytest.mark.parametrize("part", [lambda: cross_validation(source, 3), lambda: subset(source, 0.5)])
+def test_class_weights_count_only_the_folds_or_the_subset_that_train(setting, part):
+    training = part()
+    task, model = build(class_weights=setting)
+    task.take_statistics(training)
+    each = -log_softmax(model(IMAGES / 255, training=True)["logits"], axis=1)[np.arange(12), LABELS]
+    expected = np.mean(balanced(training.labels())[LABELS] * each)
+    assert expected != pytest.approx(np.mean(balanced(LABELS)[LABELS] * each), rel=1e-3)
+    assert task.loss(model, BATCH, STEP)[0].numpy() == pytest.approx(expected, rel=1e-5)
 
 
 def test_evaluation_scores_what_the_export_gives_without_smoothing_weights_or_dropout():
