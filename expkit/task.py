@@ -74,10 +74,13 @@ class Task(abc.ABC):
             accumulation is then refused.
         always_prepare: Whether `prepare` also runs on data whose examples all have one shape. A class that overrides
             `prepare` and leaves this unset gets a warning when the hook is skipped.
+        experiment_seed: `Experiment.seed`, which is set before `build`. A `serve` that needs random numbers makes its
+            `Random` from it.
     """
 
     loss_spans_batch = False
     always_prepare = False
+    experiment_seed = 0
 
     @abc.abstractmethod
     def build(self, data: DataInfo) -> keras.Model:
@@ -149,7 +152,7 @@ class Task(abc.ABC):
         raise NotImplementedError
 
     def evaluate_served(self, outputs: Features, batch: Features) -> Features:
-        """Returns what `evaluate` does, from the `outputs` of `serve` for the batch. It scores a quantised export."""
+        """Returns what `evaluate` does, from the `outputs` of `serve` for the batch. It scores a converted export."""
         raise NotImplementedError
 
     def metrics(self) -> Sequence[Metric]:
@@ -194,9 +197,20 @@ class Task(abc.ABC):
         }
 
     def serve(self, model: keras.Model, inputs: Features) -> Features:
-        """Returns the export's outputs by name, from raw inputs: preprocessing belongs here."""
+        """Returns the export's outputs by name, from raw inputs: preprocessing belongs here.
+
+        So does whatever else `evaluate` does to predict, so that the export gives the score that the run reports.
+        """
         outputs = model(next(iter(inputs.values())) if len(inputs) == 1 else inputs, training=False)
         return dict(outputs) if isinstance(outputs, dict) else {"output": outputs}
+
+    def without_adaptation(self) -> Task:
+        """Returns a task for the same model whose `serve` takes no gradient step. The default is this task itself.
+
+        Override it if `serve` adapts the weights to each input. ONNX, LiteRT and a frozen teacher cannot hold that
+        step, so they use the result and say so. A converted export also reports its own `evaluate_served`.
+        """
+        return self
 
     def raw_inputs(self, batch: Features, data: DataInfo) -> Features:
         """Returns the export's inputs from a batch of the data set, for out-of-fold predictions."""

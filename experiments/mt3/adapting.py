@@ -1,5 +1,6 @@
-"""The base class of joint training and meta-training: their network, inputs, and evaluation with adaptation."""
+"""The base class of joint training and meta-training: their network, their inputs, and adaptation to an image."""
 
+import copy
 import logging
 from collections.abc import Callable, Mapping
 
@@ -14,15 +15,15 @@ from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.experiments.mt3 import adaptation, network, table
 from expkit.experiments.mt3.augment import BatchAugment
-from expkit.randomness import Random, digest, fold
-from expkit.vision.classifier import accuracies, evaluation_labels, top_k_hits
+from expkit.randomness import Purpose, Random, digest, fold
+from expkit.vision.classifier import accuracies, evaluation_labels, predictions, top_k_hits
 from expkit.vision.task import ImageSize, ImageTask
 
 log = logging.getLogger(__name__)
 
 
 class AdaptingTask(ImageTask):
-    """A classifier with BYOL heads, which adapts to each evaluation image.
+    """A classifier with BYOL heads, which adapts to each image that it evaluates or serves.
 
     A subclass implements `training_inputs` and `loss`. The arguments are described in `Meta`.
     """
@@ -58,7 +59,7 @@ class AdaptingTask(ImageTask):
                 raise UsageError(f"{self.selector}.{name} must be a subclass of {kind.__module__}.{kind.__name__}.")
         self._head_widths = (hidden_width, projection_width)
         self._adapt_rate = adapt_rate
-        self._adapt_steps = adapt_steps
+        self.adapt_steps = adapt_steps
         self._adapt_pairs = adapt_pairs
 
     def build(self, data: DataInfo) -> keras.Model:
@@ -106,7 +107,7 @@ class AdaptingTask(ImageTask):
         """
         images = self._resized(images)
         unadapted = model(to_unit(images), training=False)["logits"][:, None]
-        if not self._adapt_steps:
+        if not self.adapt_steps:
             return unadapted
         weights = adaptation.read(model)
 
@@ -115,7 +116,7 @@ class AdaptingTask(ImageTask):
         def one(index: tf.Tensor) -> tf.Tensor:
             image = images[index]  # A GPU cannot map over uint8 itself.
             views = self.adaptation_views(image, rng)
-            return adaptation.adapted_logits(model, weights, to_unit(image), views, self._adapt_rate, self._adapt_steps)
+            return adaptation.adapted_logits(model, weights, to_unit(image), views, self._adapt_rate, self.adapt_steps)
 
         # Iterations must not overlap: with parallel iterations, TensorFlow with oneDNN can crash here.
         indices = tf.range(tf.shape(images)[0])
@@ -123,19 +124,38 @@ class AdaptingTask(ImageTask):
         return tf.concat([unadapted, adapted], axis=1)
 
     def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
-        labels, logits = evaluation_labels(batch), self.logits_by_step(model, batch["image"], rng)
+        labels, logits = evaluation_labels(batch), self.logits_by_step(model, batch["image"], self._adaptation_random())
         finite = tf.reduce_all(tf.math.is_finite(logits), axis=2)
         results = accuracies(logits[:, 0], labels)
-        for step in range(self._adapt_steps + 1):
+        for step in range(self.adapt_steps + 1):
             hits = top_k_hits(logits[:, step], labels, 1)
             results[table.accuracy_after(step)] = tf.where(finite[:, step], hits, 0.0)
         return results | {"adaptation/diverged": tf.cast(~tf.reduce_all(finite, axis=1), tf.float32)}
+
+    def serve(self, model: keras.Model, inputs: Features) -> Features:
+        """Classifies each image after the last adaptation step. `features` are the unadapted ones, as in `embed`."""
+        if not self.adapt_steps:
+            return super().serve(model, inputs)
+        logits = self.logits_by_step(model, inputs["image"], self._adaptation_random())
+        return {"features": self.embed(model, inputs)} | predictions(logits[:, -1])
+
+    def without_adaptation(self) -> "AdaptingTask":
+        if not self.adapt_steps:
+            return self
+        unadapted = copy.copy(self)
+        unadapted.adapt_steps = 0
+        return unadapted
+
+    def evaluate_served(self, outputs: Features, batch: Features) -> Features:
+        logits, labels = outputs["logits"], evaluation_labels(batch)
+        results = {table.accuracy_after(self.adapt_steps): top_k_hits(logits, labels, 1)}
+        return results if self.adapt_steps else results | accuracies(logits, labels)
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
         if not scores:
             return {}, {}
         means = suites.means(scores)
-        rows = table.rows({**scores, **means}, self._adapt_steps)
+        rows = table.rows({**scores, **means}, self.adapt_steps)
         log.info("Accuracy after each adaptation step:\n%s", table.as_text(rows))
         if diverged := [row.name for row in rows if scores.get(f"{row.name}/adaptation/diverged")]:
             log.warning(
@@ -144,6 +164,10 @@ class AdaptingTask(ImageTask):
                 self.selector,
             )
         return means, {"adaptation.csv": table.as_csv(rows)}
+
+    def _adaptation_random(self) -> Random:
+        """Returns the streams that evaluation and export share. `adaptation_views` supplies their positions."""
+        return Random(fold(self.experiment_seed, Purpose.EVALUATION), tf.zeros([1], tf.int64))
 
     def _project(self, image: keras.KerasTensor) -> list[keras.KerasTensor]:
         """Applies a new encoder and a new projector, and returns the output of each."""

@@ -19,6 +19,7 @@ from expkit.export.formats.isolated import Arrays, Runner
 from expkit.runs import atomic
 from expkit.runtime import console, native_log
 from expkit.session.session import Session
+from expkit.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +35,15 @@ class Conversion(NamedTuple):
 
 
 def convert(session: Session, step: int, target: Format) -> Conversion:
-    """Raises `RunError` if the model cannot be converted, or if an unquantised result computes something else."""
+    """Raises `RunError` if the model cannot be converted, or if an unquantised result computes something else.
+
+    No format can hold a gradient step, so a model that adapts to its inputs is converted without that, and scored.
+    """
+    exporter = session.exporter.without_adaptation()
+    loses_adaptation = exporter is not session.exporter
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        session.exporter.write(folder := Path(scratch, "saved_model"), step)
-        original, file = session.exporter.serve, Path(scratch, "model").with_suffix(target.suffix)
+        exporter.write(folder := Path(scratch, "saved_model"), step)
+        original, file = exporter.serve, Path(scratch, "model").with_suffix(target.suffix)
         inputs, origin = _inputs(session, original, target.is_quantised)
         with _explained(target):
             file.write_bytes(content := target.convert(folder, inputs, session.model.name))
@@ -46,9 +52,19 @@ def convert(session: Session, step: int, target: Format) -> Conversion:
         shown = console.columns({name: f"{difference:.2g}" for name, difference in found.items()})
         log.info("The %s model has %s bytes.", target.title, f"{len(content):,}")
         log.info("On %s, its outputs differ from the checkpoint's by:\n%s", origin, shown)
-        scores = {"scores": _scores(session, original, converted)} if target.is_quantised else {}
+        if loses_adaptation:
+            log.warning(
+                "%s cannot hold the gradient step with which this model adapts to each input. It gets the unadapted "
+                "model, which may score far lower than the SavedModel.",
+                target.title,
+            )
+        notes: dict[str, Any] = {"without_adaptation": True} if loses_adaptation else {}
+        if target.is_quantised:
+            notes["scores"] = _scores(session, exporter.task, {"float32": original, "int8": converted})
+        elif loses_adaptation:
+            notes["scores"] = _scores(session, exporter.task, {"float32": converted})
     description = {"step": step, "class_names": session.data.class_names, "digest": session.exporter.digest()}
-    return Conversion(content, description | {"differences": found} | scores)
+    return Conversion(content, description | {"differences": found} | notes)
 
 
 def _compare(original: Runner, converted: Runner, inputs: list[Arrays], target: Format) -> dict[str, float]:
@@ -100,14 +116,20 @@ def _noise(session: Session, rng: np.random.Generator) -> Arrays:
     return arrays
 
 
-def _scores(session: Session, original: Runner, quantised: Runner) -> dict[str, dict[str, float | None]]:
-    both = {"float32": served.scores(session, original, "float32"), "int8": served.scores(session, quantised, "int8")}
-    if not both["int8"]:
-        log.warning("The int8 model has no score: that needs Experiment.eval_data, and a task with `evaluate_served`.")
+def _scores(session: Session, task: Task, runners: dict[str, Runner]) -> dict[str, dict[str, float | None]]:
+    """Prints and returns the scores of each runner, by its title."""
+    try:
+        _ = session.eval_sources
+    except UsageError as error:  # An export needs no data.
+        log.warning("The converted model has no score, since the evaluation data cannot be read: %s", error)
+        return {}
+    sides = {title: served.scores(session, task, runner, title) for title, runner in runners.items()}
+    if not sides["float32"]:
+        log.warning("The converted model has no score: that needs Experiment.eval_data and `Task.evaluate_served`.")
         return {}
     rows = {
-        name: "".join(f"{console.number(side[name]):>10}" for side in both.values())
-        for name in console.headline(both["int8"])
+        name: "".join(f"{console.number(side[name]):>10}" for side in sides.values())
+        for name in console.headline(sides["float32"])
     }
-    console.show("\nScores of the exports\n" + console.columns({"": "".join(f"{name:>10}" for name in both), **rows}))
-    return {name: atomic.json_numbers(side) for name, side in both.items()}
+    console.show("\nScores of the exports\n" + console.columns({"": "".join(f"{name:>10}" for name in sides), **rows}))
+    return {name: atomic.json_numbers(side) for name, side in sides.items()}

@@ -15,7 +15,7 @@ from expkit.randomness import Purpose, fold
 from expkit.runtime import console, signals
 from expkit.runtime.tracing import graph, user_code
 from expkit.session.session import Session
-from expkit.task import Serve, overrides
+from expkit.task import Serve, Task, overrides
 
 
 def inputs(session: Session, source: data.Source, count: int, serve: Serve) -> list[Results]:
@@ -42,38 +42,41 @@ def inputs(session: Session, source: data.Source, count: int, serve: Serve) -> l
     return found[:count]
 
 
-def scores(session: Session, serve: Serve, title: str) -> dict[str, float]:
-    """Returns the task's scores of `serve` on the main evaluation set, or none if there is no such set or score."""
-    can_score = overrides(session.task, "evaluate_served") or overrides(session.task, "evaluate_whole")
-    return _Evaluator(session).score(serve, title) if can_score and session.eval_sources else {}
+def scores(session: Session, task: Task, serve: Serve, title: str) -> dict[str, float]:
+    """Returns the task's scores of `serve` on the main evaluation set, or none if there is no such set or score.
+
+    Args:
+        task: The one whose `serve` was exported, which may be the session's `without_adaptation`.
+    """
+    can_score = overrides(task, "evaluate_served") or overrides(task, "evaluate_whole")
+    return _Evaluator(session).score(task, serve, title) if can_score and session.eval_sources else {}
 
 
 class _Evaluator(Evaluator):
-    def score(self, serve: Serve, title: str) -> dict[str, float]:
+    def score(self, task: Task, serve: Serve, title: str) -> dict[str, float]:
         sources, experiment = self._session.eval_sources, self._session.experiment
         name = MAIN_SET if MAIN_SET in sources else next(iter(sources))
         source, most = sources[name], experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size
         examples = min(source.info.examples, most or source.info.examples)
-        metrics: list[Metric] = list(self._session.task.metrics())
+        metrics: list[Metric] = list(task.metrics())
         with self._reading(source):
-            values = self._aggregate(self._served(source, examples, serve, title), metrics, from_config=0)
+            values = self._aggregate(self._served(task, source, examples, serve, title), metrics, from_config=0)
         return {f"{name}/{metric}": value for metric, value in values.items()}
 
-    def _served(self, source: data.Source, examples: int, serve: Serve, title: str) -> Iterator[Results]:
-        task = self._session.task
+    def _served(self, task: Task, source: data.Source, examples: int, serve: Serve, title: str) -> Iterator[Results]:
         if self._server:
             batches = whole.results_of(task, source, examples, serve, 1)
         else:
-            batches = self._one_by_one(source, examples, serve)
+            batches = self._one_by_one(task, source, examples, serve)
         with console.progress(f"Evaluating {title}", 0, examples) as show:
             for done, results in enumerate(batches, start=1):
                 signals.check()
                 yield results
                 show(completed=done)
 
-    def _one_by_one(self, source: data.Source, examples: int, serve: Serve) -> Iterator[Results]:
+    def _one_by_one(self, task: Task, source: data.Source, examples: int, serve: Serve) -> Iterator[Results]:
         session = self._session
-        evaluate = graph(user_code(session.task.evaluate_served))
+        evaluate = graph(user_code(task.evaluate_served))
         prepared = data.evaluation_batches(
             source,
             seed=session.experiment.seed,

@@ -50,7 +50,7 @@ class Exporter:
         config: str,
         stamp: Callable[[int], Stamp | None] = lambda step: None,
     ) -> None:
-        self._stamp = stamp
+        self.task, self._stamp = task, stamp
         self._model, self._trained, self._data, self._config = model, trained, data, config
         inputs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in task.serving_inputs(data).items()}
 
@@ -67,6 +67,13 @@ class Exporter:
         # Saving traces a module's functions again, so this one only calls what has been traced.
         self._module.serve = graph(lambda **tensors: signature(**tensors))
         self._module.serve.get_concrete_function(**inputs)
+
+    def without_adaptation(self) -> "Exporter":
+        """Returns the exporter for formats that cannot hold a gradient step. For most tasks that is this one."""
+        task = self.task.without_adaptation()
+        if task is self.task:
+            return self
+        return Exporter(task, self._model, self._trained, self._data, self._config, self._stamp)
 
     def write(self, folder: Path, step: int) -> None:
         """Atomically replaces `folder`, and model.keras beside it. The caller must be their only writer."""
@@ -93,7 +100,8 @@ class Exporter:
 
     def digest(self) -> str:
         """Returns a hash of the serving graph and the weights, which is equal for exports that compute the same."""
-        lines = re.sub(r"_\d+\b", "", str(self._signature.graph.as_graph_def())).splitlines()  # Functions are numbered.
+        # Functions are numbered, also within the names of a loop's placeholders.
+        lines = re.sub(r"_\d+(\b|(?=___))", "", str(self._signature.graph.as_graph_def())).splitlines()
         digest = hashlib.sha256("".join(sorted(lines)).encode())
         for variable in self._trained.variables:
             digest.update(variable.numpy().tobytes())
@@ -109,3 +117,5 @@ class Exporter:
                 return
             with atomic.staged(path) as draft:
                 shutil.copyfile(saved, draft)
+        if self.task.without_adaptation() is not self.task:
+            log.info("The SavedModel adapts to each input. %s cannot, and has the unadapted scores.", path.name)

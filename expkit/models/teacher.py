@@ -25,7 +25,7 @@ class Teacher(keras.Layer):
 
     Make it in `Task.build` from the `DataInfo`, and keep it in the model. Its weights are then in this run's
     checkpoints, so the other run is needed only at the start. Called on a batch, it returns what the other run's export
-    returns, in inference mode and without gradients.
+    returns, in inference mode and without gradients. So a model that adapts to each input teaches unadapted.
 
     Its classes are put in this run's order by name: in `class_id`, and in each output but `features` whose last axis
     has a value for each class. A teacher that predicts other classes is refused.
@@ -54,7 +54,7 @@ class Teacher(keras.Layer):
         # The name tells several teachers apart, and is the same in every build.
         facts = expkit.remembered(f"model.teacher/{self.name}", read)
         task, self.model = expkit.rebuild(facts["blueprint"])
-        self._serve, self._input_names = user_code(task.serve), facts["inputs"]
+        self._serve, self._input_names = user_code(task.without_adaptation().serve), facts["inputs"]
         theirs, own = facts["blueprint"]["data"]["class_names"], list(data.class_names)
         is_reordered = theirs != own and sorted(theirs) == sorted(own)
         self._order = tuple(class_order(theirs, own, f"model.teacher: {run_dir}")) if is_reordered else None
@@ -104,6 +104,8 @@ def _load(data: Any, run_dir: Path, checkpoint: int | str) -> Any:
     log.info("The teacher is step %d of %s.", parent.step, parent.run_dir)
     if checkpoint == "latest" and not parent.run_is_complete:
         log.warning("%s is unfinished. This run keeps to that step, even once the teacher has trained on.", run_dir)
+    if parent.task.without_adaptation() is not parent.task:
+        log.warning("%s adapts to each input, which a frozen teacher cannot. It teaches unadapted.", run_dir)
     if parent.data.may_overlap(data):
         log.warning("%s divided the same examples in another way, so it may have seen some that are held out.", run_dir)
     if data.class_names and parent.class_names not in ((), data.class_names) and _predicts_classes(parent):

@@ -5,8 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
+from scipy.special import softmax
 
 import expkit
+from expkit.experiments.mt3 import Meta
+from expkit.randomness import Purpose, fold
 from tests.experiments.mt3 import tiny
 from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, bits, csv_rows, load, tensors
 
@@ -85,5 +89,43 @@ def test_adaptation_is_overridden_on_a_finished_run(finished, tmp_path):
         assert scores[f"corrupted/{name}"] == mean == (first + second) / 2
     assert bits(folder) == bits(finished("joint"))
     brighter = np.minimum(tiny.IMAGES + 76.5, 255).astype(np.uint8)
-    guesses = expkit.load(folder).predict(image=brighter)["class_id"]
+    guesses = expkit.load(folder).model(brighter / 255)["logits"].numpy().argmax(1)
     assert scores["corrupted.brightness/accuracy_after_0"] == np.mean(guesses == tiny.LABELS)
+
+
+def test_the_exports_adapt_as_evaluation_does_or_say_that_they_cannot(tmp_path, capfd):
+    folder, rows = tmp_path / "run", range(len(tiny.IMAGES))
+    own = ["Experiment.eval_data = {'eval': @dataset.mt3_noise}", "task.mt3.adapt_rate = 1.0", "Experiment.seed = 3"]
+    scores = run("mt3", folder, *own, "task.mt3.adapt_steps = 2", mode="train_then_eval")
+    assert scores["eval/accuracy_after_2"] != scores["eval/accuracy_after_0"]
+
+    # The reference takes plain steps on a copy, on the views that evaluation's streams give.
+    trained, expected = expkit.load(folder), []
+    _, copy = tiny.build(Meta)
+    for row in rows:
+        streams = expkit.Random(fold(trained.task.experiment_seed, Purpose.EVALUATION), tf.constant([row], tf.int64))
+        views = trained.task.adaptation_views(tf.constant(tiny.IMAGES[row]), streams)
+        copy.set_weights(trained.model.get_weights())
+        for _ in range(2):
+            tiny.descend(copy, views, trained.model(views)["projection"], 1.0)
+        expected.append(softmax(copy(tiny.IMAGES[row : row + 1] / 255)["logits"][0]))
+    assert scores["eval/accuracy_after_2"] == np.mean(np.argmax(expected, 1) == tiny.LABELS)
+
+    np.save(tmp_path / "images.npy", tiny.IMAGES)
+    expkit.run(mode="predict", run_dir=folder, input=tmp_path / "images.npy", output=tmp_path / "out.npz")
+    exported = tf.saved_model.load(folder / "export/saved_model")
+    for outputs in (
+        trained.predict(image=tiny.IMAGES),
+        exported.serve(image=tiny.IMAGES),
+        np.load(tmp_path / "out.npz"),
+    ):
+        np.testing.assert_allclose(outputs["probabilities"], expected, atol=2e-3)
+
+    capfd.readouterr()
+    expkit.run(mode="export", run_dir=folder, format="onnx")
+    assert "ONNX cannot hold the gradient step" in capfd.readouterr().err
+    described = load(folder / "export/model.onnx.json")
+    assert described["without_adaptation"]
+    assert described["scores"]["float32"]["eval/accuracy_after_0"] == scores["eval/accuracy_after_0"]
+    expkit.run(mode="export", run_dir=folder)
+    assert (folder / "export/model.onnx").exists()  # The same weights, so it is still current.
