@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from expkit.augment import mixing
 from expkit.data.source import DataInfo, Features, Source
+from expkit.data.subset import Selection
 from expkit.errors import UsageError
 from expkit.evaluation.metrics import Metric
 from expkit.experiments.classification import freezing, objectives, weighting
@@ -135,9 +136,12 @@ class Classification(ImageTask):
         return self._pretrained.initialize(model.get_layer(CLASSIFIER), self._data, self._classifier)
 
     def take_statistics(self, training: Source) -> None:
-        if self._class_weights and not isinstance(self._class_weights, Mapping):
-            named = None if isinstance(self._class_weights, str) else self._class_weights()
-            self._weights = weighting.balancing(training, named)
+        if not self._class_weights or isinstance(self._class_weights, Mapping):
+            return
+        # It is opened even if it is not counted, since the bindings of a factory that is never called are refused.
+        named = training if isinstance(self._class_weights, str) else self._class_weights()
+        # A named set would include the held-out fold, or labels that a subset does without.
+        self._weights = weighting.balancing(training if isinstance(training, Selection) else named, self._class_names)
 
     def rate_multipliers(self, model: keras.Model) -> Sequence[tuple[keras.Layer, float]]:
         return self._pretrained.rates() if self._pretrained else ()

@@ -7,7 +7,6 @@ import numpy as np
 
 from expkit.data.faults import reading
 from expkit.data.source import Source
-from expkit.data.subset import Selection
 from expkit.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)
@@ -26,17 +25,10 @@ def by_name(weights: Mapping[str, float], class_names: Sequence[str]) -> list[fl
     return ordered
 
 
-def balancing(training: Source, named: Source | None) -> list[float]:
-    """Returns examples / (classes × count), like scikit-learn's 'balanced'. A class without examples gets 1.
-
-    Args:
-        named: The data set whose classes the config asks to count in place of the training data's, if any.
-    """
-    class_names = training.info.class_names
-    if named is not None and (not isinstance(named, Source) or named.info.class_names != class_names):
+def balancing(source: Source, class_names: Sequence[str]) -> list[float]:
+    """Returns examples / (classes × count), like scikit-learn's 'balanced'. A class without examples gets 1."""
+    if not isinstance(source, Source) or source.info.class_names != tuple(class_names):
         raise UsageError(f"{_KEY} must be weights by name, or one labelled split with the training data's classes.")
-    # The named set would include the held-out fold, or labels that a subset does without.
-    source = training if named is None or isinstance(training, Selection) else named
     with reading(source):
         counts = np.bincount(source.labels(), minlength=len(class_names))
     weights = np.where(counts > 0, counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1)), 1.0)
