@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import softmax
 
 import expkit
 from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, bits
@@ -77,7 +78,9 @@ def test_the_student_learns_from_a_frozen_teacher_that_is_needed_only_at_the_sta
     shutil.rmtree("teacher")
     again = run("distillation", "TEACHER = 'teacher'", "Experiment.eval_batch_size = 50", run_dir="run", mode="eval")
     assert again["eval/teacher_accuracy"] == teacher[1]
-    assert expkit.load("run").predict(image=np.zeros((1, 8, 8, 1), np.uint8))["class_id"].shape == (1,)
+    student, blank = expkit.load("run"), np.zeros((1, 8, 8, 1), np.uint8)
+    expected = softmax(student.model.student(blank), axis=1)
+    np.testing.assert_allclose(student.predict(image=blank)["probabilities"], expected, atol=1e-6)
 
 
 @pytest.mark.slow

@@ -46,19 +46,20 @@ def form_taken(given: Any, metric: keras.metrics.Metric) -> Form:
 
     A user's own metric gets the model's output, as in `model.fit`, since it may apply a softmax itself.
     """
-    if isinstance(given, str) and given not in ("accuracy", "acc"):
-        given = keras.metrics.get(given)
+    if isinstance(given, str):
+        given = metric if given in ("accuracy", "acc") else keras.metrics.get(given)
     if isinstance(given, Factory):
         maker, settings = given.component.target, {name: own.value for name, own in given.arguments.items()}
     elif isinstance(given, functools.partial):
         maker, settings = given.func, given.keywords
-    elif isinstance(given, str | keras.metrics.Metric):
-        maker, settings = type(metric), None
+    elif isinstance(given, keras.metrics.Metric | keras.losses.Loss):
+        maker, settings = type(given), None
     else:
         maker, settings = given, {}
     if not (maker.__module__.startswith("keras.") and _TAKES_PROBABILITIES.search(getattr(maker, "__name__", ""))):
         return "output"
-    settings = metric.get_config() if settings is None else settings
+    if settings is None:
+        settings = given.get_config()
     # Keras's documentation advises a threshold of 0 for logits.
     is_zero = any(np.array_equal(np.ravel(settings.get(name, ())), [0]) for name in ("threshold", "thresholds"))
     return "logits" if settings.get("from_logits") or is_zero else "probabilities"

@@ -15,6 +15,7 @@ from expkit.evaluation.scores import Auc
 from expkit.experiments.supervised import Supervised
 from expkit.losses import CrossEntropy
 from expkit.session.building import policy
+from tests.config.configs import loading
 
 rng = np.random.default_rng(0)
 LOGITS = rng.normal(0, 3, (200, 4)).astype("float32")
@@ -159,12 +160,29 @@ TRUE, CHANCE = LABELS[:, 0], expit(LOGITS[:, 0])
         (lambda: metrics.AUC(20_000), reference.roc_auc_score(TRUE, CHANCE)),
         (lambda: metrics.AUC(20_000, from_logits=True), reference.roc_auc_score(TRUE, CHANCE)),
         ("binary_crossentropy", reference.log_loss(TRUE, CHANCE)),
+        (losses.BinaryCrossentropy, reference.log_loss(TRUE, CHANCE)),
         (lambda: metrics.BinaryCrossentropy(from_logits=True), reference.log_loss(TRUE, CHANCE)),
     ],
 )
 def test_keras_metrics_get_what_they_take(metric, expected, activation):
     loss = losses.BinaryCrossentropy(from_logits=not activation)
     assert score("binary", loss, activation, metric) == pytest.approx(expected, abs=2e-4)
+
+
+def test_functions_whose_from_logits_is_bound_in_gin():
+    bindings = [
+        "Experiment.task = @task.supervised",
+        "supervised.model = @model.mlp",
+        "supervised.loss = @keras.losses.binary_crossentropy",
+        "supervised.metrics = [@keras.metrics.binary_focal_crossentropy]",
+        "keras.losses.binary_crossentropy.from_logits = True",
+        "keras.metrics.binary_focal_crossentropy.from_logits = True",
+        "keras.metrics.binary_focal_crossentropy.gamma = 0.0",
+    ]
+    with loading(*bindings, files=["classify.gin"]) as spec:
+        loss, (metric,) = (spec.root().task.arguments[name].value for name in ("loss", "metrics"))
+        assert_probabilities(served("binary", loss), "binary")
+        assert score("binary", loss, None, metric) == pytest.approx(reference.log_loss(TRUE, CHANCE), abs=2e-4)
 
 
 def test_a_metric_of_each_pixel_gets_probabilities():
