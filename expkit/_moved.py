@@ -20,7 +20,6 @@ MOVED = {
     "expkit.data.conversions": "expkit.data.npz.conversions",
     "expkit.data.corruptions": "expkit.data.images.corruptions",
     "expkit.data.example_records": "expkit.data.records.examples",
-    "expkit.data.folders": "expkit.data.images.folders",
     "expkit.data.hdf5_files": "expkit.data.hdf5.files",
     "expkit.data.hdf5_survey": "expkit.data.hdf5.survey",
     "expkit.data.image_files": "expkit.data.images.image_files",

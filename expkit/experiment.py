@@ -64,6 +64,7 @@ class Experiment:
     metrics: Evaluation[tuple[MetricFactory, ...]] = ()
     eval_batch_size: Evaluation[PositiveInt] = 256
     eval_steps: Evaluation[PositiveInt | None] = None
+    score_seen: Evaluation[Literal["nothing", "unlabelled", "all"]] = "nothing"
 
     strategy: Operating[StrategyFactory] = strategies.auto
     xla: Operating[bool | Literal["auto"]] = "auto"

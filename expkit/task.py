@@ -74,12 +74,15 @@ class Task(abc.ABC):
             accumulation is then refused.
         always_prepare: Whether `prepare` also runs on data whose examples all have one shape. A class that overrides
             `prepare` and leaves this unset gets a warning when the hook is skipped.
+        reads_labels: Whether training uses the data's labels, if it has any. A task that ignores them may say so by
+            the end of `build`. Its examples then count as unlabelled for `Experiment.score_seen`.
         experiment_seed: `Experiment.seed`, which is set before `build`. A `serve` that needs random numbers makes its
             `Random` from it.
     """
 
     loss_spans_batch = False
     always_prepare = False
+    reads_labels = True
     experiment_seed = 0
 
     @abc.abstractmethod

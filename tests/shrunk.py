@@ -23,6 +23,7 @@ BRIEF = [
     "Experiment.eval_batch_size=4",
     "Experiment.eval_steps=2",
 ]
+SLICES = ["train/dataset.tfds.split='train[:75%]'", "eval/dataset.tfds.split='train[75%:]'"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +41,12 @@ class Shrunk:
 
 
 def tfds(name, evaluation_split, image_shape):
+    """Data with a test split validates on a slice of its training split."""
+
     def write(folder):
         if not (folder / name).exists():
             write_tfds(folder, name, {"train": 12, evaluation_split: 6}, image_shape, classes=10)
-        return [f"DATA_DIR={str(folder)!r}", "dataset.tfds.download=False"]
+        return [f"DATA_DIR={str(folder)!r}", "dataset.tfds.download=False", *SLICES * (evaluation_split == "test")]
 
     return write
 
@@ -93,7 +96,7 @@ def cifar10_and_fog(folder):
     if not (folder / "named").exists():
         write_cifar10(folder / "named")
         write_cifar10_c(folder / "named", ["fog_5"])
-    offline = ["dataset.tfds.download=False", "dataset.cifar10_c.download=False"]
+    offline = ["dataset.tfds.download=False", "dataset.cifar10_c.download=False", *SLICES]
     return [f"DATA_DIR={str(folder / 'named')!r}", "dataset.cifar10_c.corruptions=['fog']", *offline]
 
 
@@ -122,7 +125,7 @@ SHRUNK = {
     ),
     "classify.gin": Shrunk(CONVNET),
     "classify_fashion_mnist.gin": Shrunk(
-        [*CONVNET, "train/dataset.tfds.split='train[:8]'", "eval/dataset.tfds.split='train[8:]'"],
+        CONVNET,
         tfds("fashion_mnist", "test", (28, 28, 1)),
     ),
     "classify_folder.gin": Shrunk(CONVNET, photos),
@@ -133,7 +136,7 @@ SHRUNK = {
     "mt3.gin": Shrunk([*MT3, ONE_CORRUPTION]),
     "mt3_cifar10.gin": Shrunk(MT3, cifar10_and_fog),
     "mt3_fashion_mnist.gin": Shrunk(
-        [*MT3, ONE_CORRUPTION, "train/dataset.tfds.split='train'", "eval/dataset.tfds.split='test'"],
+        [*MT3, ONE_CORRUPTION, "test/dataset.tfds.split='test'"],
         tfds("fashion_mnist", "test", (28, 28, 1)),
     ),
     "probe.gin": Shrunk([], photos_and_dinov2),

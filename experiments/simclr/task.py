@@ -112,6 +112,7 @@ class SimCLR(ImageTask):
                 "task.simclr.weight_decay applies to the probe, and this run has none. Set it to 0, or set "
                 "task.simclr.decayed = 'all_but_norm'."
             )
+        self.reads_labels = "logits" in outputs
         return keras.Model(image, outputs, name="simclr")
 
     def initialize(self, model: keras.Model) -> dict[str, Any] | None:

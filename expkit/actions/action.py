@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from expkit.runs import choosing
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
 from expkit.session.session import Session
@@ -55,10 +56,12 @@ class Action(abc.ABC):
         metric: The result that it watches. The name is checked before the first step.
         follows_watcher: Also call it for each checkpoint that an eval mode scores. There `state` is not kept, and
             training cannot be steered.
+        can_steer: Is set for an action that was not registered as `operating`. Its results lack those of test splits.
     """
 
     metric: str | None = None
     follows_watcher = False
+    can_steer = False
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
@@ -80,4 +83,14 @@ class Action(abc.ABC):
 def call(actions: Mapping[str, Action], results: Mapping[str, float], control: Control) -> None:
     for action in actions.values():
         if action.metric is None or action.metric in results:
-            action(results, control)
+            action(_WithoutTests(results, control.session.test_splits) if action.can_steer else results, control)
+
+
+class _WithoutTests(dict[str, float]):
+    def __init__(self, results: Mapping[str, float], sets: choosing.Sets) -> None:
+        super().__init__({name: value for name, value in results.items() if not choosing.is_test(name, sets)})
+        self._sets = sets
+
+    def __missing__(self, name: str) -> float:
+        choosing.require_no_test("The result that an action reads", name, self._sets)
+        raise KeyError(name)

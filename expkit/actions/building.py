@@ -8,6 +8,9 @@ from expkit.actions.keeping import KeepBest
 from expkit.config.factory import Factory
 from expkit.config.spec import Spec
 from expkit.errors import UsageError
+from expkit.experiment import MAIN_SET
+from expkit.parameters import Role
+from expkit.runs import choosing
 from expkit.runs.directory import RunDirectory
 from expkit.session.building import expect
 from expkit.session.session import Session
@@ -20,6 +23,13 @@ def build(session: Session) -> dict[str, Action]:
         raise UsageError("Experiment.actions lists an action twice. Give each its own scope, as in @slow/action.name.")
     if sum(isinstance(action, KeepBest) for action in actions.values()) > 1:
         raise UsageError("Experiment.actions can have one @action.keep_best, since a run has one best checkpoint.")
+    for (name, action), factory in zip(actions.items(), session.experiment.actions, strict=True):
+        if action.metric:
+            is_short = "/" not in action.metric and action.metric != "learning_rate"
+            choosing.require_no_test(
+                f"{name[1:]}.metric", f"{MAIN_SET}/" * is_short + action.metric, session.test_splits
+            )
+        vars(action)["can_steer"] = isinstance(factory, Factory) and factory.component.role is Role.TRAINING
     return actions
 
 

@@ -2,6 +2,7 @@
 
 from expkit import report
 from expkit.errors import RunError
+from expkit.runs import leaks
 from expkit.runs.results import Result
 from expkit.runtime import console
 from expkit.studies import hparams, scores, summary
@@ -26,6 +27,8 @@ def conclude(planner: Planner) -> Result:
         files["report"] = str(report.refresh(planner.folder.path))
     doubts = dict.fromkeys(doubt for stage in planner.stages for doubt in stage.ledger.doubts)
     unverified = "".join(f"\n  Not verified: {doubt}" for doubt in doubts)
+    notes = dict.fromkeys((node.stage.name, note) for node in nodes for note in leaks.notes(results.get(node.name, {})))
+    unverified += "".join(f"\n  Note: {stage}: {note}" for stage, note in notes)
     console.show(f"\n{summary.text(planner.stages, results)}{unverified}\n\nFiles\n{console.columns(files)}")
 
     if failures := {f"{s.name}/{name}": why for s in planner.stages for name, why in s.ledger.failures.items()}:

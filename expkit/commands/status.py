@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from expkit.commands.request import Request
 from expkit.config.spec import Spec
 from expkit.errors import UsageError
-from expkit.runs import origin
+from expkit.runs import leaks, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -122,7 +122,8 @@ def _caveats(run: RunDirectory) -> str:
     """Says what a reader of a finished run's result must know."""
     record = Record.read(run)
     mixed = [f"Mixed history: {change}" for change in origin.history(record)]
-    return " ".join([*mixed, *(f"Not verified: {doubt}" for doubt in origin.doubts(Results(run), record.step, record))])
+    doubts = [f"Not verified: {doubt}" for doubt in origin.doubts(Results(run), record.step, record)]
+    return " ".join([*mixed, *doubts, *leaks.notes(origin.result_of(Results(run), record))])
 
 
 def show(rows: list[Row]) -> Result:

@@ -33,6 +33,6 @@ def show(result: Result, run: RunDirectory) -> Result:
     figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
     doubts = "".join(f"\n  Not verified: {doubt}" for doubt in outcome.doubts)
     doubts += "".join(f"\n  Mixed history: {change}" for change in origin.history(Record.read(run), step))
-    doubts += "".join(f"\n  Warning: {warning}" for warning in leaks.warnings(result))
+    doubts += "".join(f"\n  Note: {note}" for note in leaks.notes(result))
     console.show(f"\nResult\n{figures}{doubts}\n\nFiles\n{console.columns(rows)}")
     return dict(result)

@@ -47,10 +47,13 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
     session.workers.from_chief(follower.FINISHED if trainer.is_finished() else trainer.step or follower.FRESH)
     if trainer.is_finished():
         log.info("This run is complete at step %d, so there is nothing to train.", trainer.step)
+        changed = {change.key for change in settings.changes(trainer.record.settings, session.spec.settings)}
         trainer.amend()
         provenance.edits(run, session.spec.modules)
         if not run.is_in_study():
-            _export_if_missing(run, session.spec, trainer.record)
+            # A task's evaluation settings, such as MT3's adapt_rate, can change what its export computes.
+            is_outdated = bool(changed & session.spec.keys_behind(*origin.MODEL_PARAMETERS))
+            _export_if_needed(run, session.spec, trainer.record, is_outdated)
     else:
         trainer.train(trainer.prepare(evaluates))
     result: Result = _evaluate_last_step(trainer) if evaluates else {"global_step": trainer.step}
@@ -59,10 +62,10 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
     return Outcome(result, doubts=doubts if trainer.loop else [*doubts, *trainer.doubts])
 
 
-def _export_if_missing(run: RunDirectory, spec: Spec, record: Record) -> None:
+def _export_if_needed(run: RunDirectory, spec: Spec, record: Record, is_outdated: bool) -> None:
     with run.lock("export"):
         atomic.recover(run.export)
-        if not (run.saved_model / "saved_model.pb").exists():
+        if is_outdated or not (run.saved_model / "saved_model.pb").exists():
             checkpoint = Checkpoint.read(checkpoints.path(run, record.step), WEIGHTS)
             Session.restored(spec, checkpoint, on_cpu=True, record=record).exporter.write(run.saved_model, record.step)
 

@@ -31,6 +31,7 @@ class Setting(TypedDict):
     """One entry, as run.json stores it: canonical gin text, the name of a `Role`, and whether it is the default.
 
     In an origin, the entry of a file has its `place`, and that of a part of a module the hash of the `whole` module.
+    That of an evaluation set says whether it `is_test`.
     """
 
     value: str
@@ -39,6 +40,7 @@ class Setting(TypedDict):
     is_path: NotRequired[bool]
     place: NotRequired[Place]
     whole: NotRequired[str]
+    is_test: NotRequired[bool]
 
 
 Settings = dict[str, Setting]

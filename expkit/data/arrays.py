@@ -2,15 +2,18 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
+from expkit.data import census
 from expkit.data.indexed import IndexedSource, gather_batches
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
+
+_HASHED_AT_ONCE = 2**24  # Bytes.
 
 
 class ArraySource(IndexedSource):
@@ -24,9 +27,12 @@ class ArraySource(IndexedSource):
         features: The arrays by feature name, each of shape [examples, ...], holding numbers or text.
         class_names: The name of each class. If given, the feature `label` must hold indices into it, and is converted
             to int32.
+        is_test: Whether this is a test split, whose scores may not choose anything.
     """
 
-    def __init__(self, features: Mapping[str, npt.ArrayLike], class_names: Sequence[str] = ()) -> None:
+    def __init__(
+        self, features: Mapping[str, npt.ArrayLike], class_names: Sequence[str] = (), is_test: bool = False
+    ) -> None:
         names = tuple(str(name) for name in class_names)
         arrays = {name: _storable(name, values) for name, values in features.items()}
         lengths = {name: len(array) for name, array in arrays.items()}
@@ -42,7 +48,9 @@ class ArraySource(IndexedSource):
             features={name: tf.TensorSpec(array.shape[1:], tf.as_dtype(array.dtype)) for name, array in arrays.items()},
             class_names=names,
             fingerprint=_fingerprint(arrays, names),
+            is_test=is_test,
         )
+        self._digest = self.info.fingerprint
 
     def load(self, reference: tf.Tensor) -> Features:
         """Returns the example at a scalar index, or the batch of examples at a tensor of indices."""
@@ -60,6 +68,17 @@ class ArraySource(IndexedSource):
     def labels(self) -> np.ndarray:
         """Returns the array `label`."""
         return self._tensors["label"].numpy()
+
+    def _census(self) -> census.Census:
+        if not self.only_copies:
+            return super()._census()
+        return census.remembered(self._digest, lambda: census.take(self._batches()))
+
+    def _batches(self) -> Iterator[census.Batch]:
+        arrays = self._arrays or {name: values.numpy() for name, values in self._tensors.items()}
+        size = max(1, _HASHED_AT_ONCE // max(1, sum(array[:1].nbytes for array in arrays.values())))
+        for start in range(0, self.info.examples, size):
+            yield {name: array[start : start + size] for name, array in arrays.items()}
 
     @functools.cached_property
     def _tensors(self) -> Features:

@@ -30,7 +30,9 @@ def digits(split: str = "train") -> Source:
     table = _table()[_SPLITS[chosen.name]]
     table = table[chosen.rows(len(table))]
     images = np.rint(table[:, :-1] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1)
-    return ArraySource({"image": images, "label": table[:, -1]}, [str(digit) for digit in range(10)])
+    return ArraySource(
+        {"image": images, "label": table[:, -1]}, [str(digit) for digit in range(10)], chosen.name == "test"
+    )
 
 
 def _table() -> np.ndarray:

@@ -9,8 +9,8 @@ import numpy as np
 
 from expkit.data import splits
 from expkit.data.faults import reading
+from expkit.data.parts import Selection
 from expkit.data.source import Source
-from expkit.data.subset import Selection
 from expkit.errors import UsageError
 from expkit.parameters import DatasetFactory, NonNegativeInt, Range
 from expkit.registry import register
@@ -26,7 +26,7 @@ def cross_validation(
 ) -> Source:
     """All folds of another data set but one, or that one. `sweep.folds` sets this up for you.
 
-    The folds are stratified by class, and each group, such as a patient, is in one fold.
+    The folds are stratified by class, and each group, such as a patient, is in one fold, as are copies of an example.
 
     Args:
         source: The data set to divide. It must give one split.
@@ -44,9 +44,12 @@ def cross_validation(
     with reading(whole):
         names = whole.example_names() or range(whole.info.examples)
         groups, strata = whole.example_groups(), whole.example_strata()
-        units = names if groups is None else groups
+        if splits.is_by_name():
+            units = [name if group == "" else group for group, name in zip(groups or names, names, strict=True)]
+        else:
+            units = whole.identities().units().tolist()
         if (count := len(set(units))) < folds:
-            kind = "examples" if groups is None else "groups"
+            kind = "different examples" if groups is None else "groups"
             raise UsageError(f"{source!r} has only {count} {kind}, which cannot fill {folds} folds.")
         mask = (assign(units, [0] * len(units) if strata is None else strata, folds, seed) == fold) == held_out
         if held_out:  # A source may repeat its examples for training.

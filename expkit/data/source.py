@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from expkit.runtime import machine
+from expkit.data import census
+from expkit.data.census import GROUP_NAMES as GROUP_NAMES
+from expkit.data.identities import Identities
+from expkit.runtime import console, machine, signals
 
 Features = dict[str, tf.Tensor]
 
-GROUP_NAMES = ("group", "patient", "subject")
+_BATCH_BYTES = 2**22
+_GLIMPSE = 4
 
 
 def parallel_batches() -> int:
@@ -42,8 +46,8 @@ class DataInfo:
         class_names: The class names in index order. Empty for unlabelled data.
         fingerprint: A hash that changes with the data's contents but not with its location. It is how expkit
             notices changed data. If it is empty, only changes to the other attributes are noticed.
-        division: Identifies how a pool of examples was divided into splits, as '<hash of the pool>/<hash of its
-            training part>'. Empty if the split was not drawn from a pool.
+        is_test: Whether this is a test split, whose scores may be reported but may never choose or steer anything. A
+            data set whose `split` setting names a test split counts as one without this.
         facts: Further JSON values that a task needs to build its model, such as the classes of each of several outputs.
     """
 
@@ -51,15 +55,8 @@ class DataInfo:
     features: dict[str, tf.TensorSpec]
     class_names: tuple[str, ...] = ()
     fingerprint: str = ""
-    division: str = ""
+    is_test: bool = False
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def may_overlap(self, other: "DataInfo") -> bool:
-        """Returns whether the two splits come from different divisions of one pool, and so may share examples.
-
-        This happens with different split seeds, for example.
-        """
-        return self.division != other.division and self.division.split("/")[0] == other.division.split("/")[0]
 
 
 class Source(abc.ABC):
@@ -131,9 +128,9 @@ class Source(abc.ABC):
         return None
 
     def example_groups(self) -> Sequence[Hashable] | None:
-        """Returns each example's group, such as its patient, which cross-validation keeps in one fold.
+        """Returns each example's group, such as its patient. Evaluation leaves out a group that the weights have seen.
 
-        The default is the scalar feature `group`, `patient` or `subject`, or None if there is none.
+        The default is the scalar feature `group`, `patient` or `subject`, each also with `_id`, or else None.
         """
         features = self.info.features
         found = (name for name in GROUP_NAMES if name in features and features[name].shape.rank == 0)
@@ -157,8 +154,26 @@ class Source(abc.ABC):
         return ""
 
     def content_hashes(self) -> np.ndarray | None:
-        """Returns a uint64 for each example that is equal for copies, so that evaluation can warn of them, or None."""
+        """Returns a uint64 for each example that is equal for copies and only for them. 0 matches nothing.
+
+        The default is None, which has expkit read every example once and hash its inputs. Override it if you have such
+        hashes already, or if `load` alters the examples so that copies differ.
+        """
         return None
+
+    def identities(self) -> Identities:
+        """Returns the contents and the group of each example, by which weights remember it."""
+        if (hashes := self.content_hashes()) is not None:
+            return Identities.of(hashes).grouped(self.example_groups())
+        found = self._census().identities
+        return found if type(self).example_groups is Source.example_groups else found.grouped(self.example_groups())
+
+    def _census(self) -> census.Census:
+        if not (checksum := self.checksum()):
+            return take_census(self)
+        # A fingerprint of the user's may be that of all splits, or may not cover the settings that change an example.
+        key = checksum, self.info.fingerprint, self.info.examples, glimpse(self)
+        return census.remembered(key, lambda: take_census(self))
 
     def checksum(self) -> str:
         """Returns a hash of all of the data, or '' if there is none. The default is `info.fingerprint`.
@@ -178,6 +193,42 @@ class Source(abc.ABC):
 def examples_of(source: Source, count: int) -> Iterator[dict[str, Any]]:
     """Yields the first `count` examples one at a time, as NumPy values."""
     return untuned(source.ordered(count, 1).unbatch().map(source.load)).as_numpy_iterator()
+
+
+def batches_of(source: Source, count: int) -> Iterator[dict[str, np.ndarray]]:
+    """Yields the first `count` examples as batches of NumPy values, each of one example if their shapes vary."""
+    return batched(source.ordered(count, 256).unbatch().map(source.load, machine.cores(), deterministic=True))
+
+
+def batched(examples: tf.data.Dataset) -> Iterator[dict[str, np.ndarray]]:
+    specs = examples.element_spec.values()
+    size = 1
+    if all(spec.shape.is_fully_defined() for spec in specs):
+        # The length of a string is unknown, and it may be a whole file.
+        each = sum(
+            spec.shape.num_elements() * (2**14 if spec.dtype == tf.string else spec.dtype.size) for spec in specs
+        )
+        size = max(1, min(4096, _BATCH_BYTES // max(1, each)))
+    return untuned(examples.batch(size)).as_numpy_iterator()
+
+
+def take_census(source: Source, count: int | None = None) -> census.Census:
+    """Reads every example of `source`, or the first `count`."""
+    count = count or source.info.examples
+
+    def batches() -> Iterator[census.Batch]:
+        with console.progress("Identifying examples", 0, count) as show:
+            for batch in batches_of(source, count):
+                signals.check()
+                yield batch
+                show(advance=len(next(iter(batch.values()))))
+
+    return census.take(batches())
+
+
+def glimpse(source: Source) -> int:
+    """Returns a hash of the first few examples."""
+    return census.take(batches_of(source, min(_GLIMPSE, source.info.examples))).digest
 
 
 def _column(source: Source, feature: str) -> np.ndarray:

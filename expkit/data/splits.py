@@ -1,18 +1,28 @@
-"""Parses split specifications such as 'train', 'train[:1000]' and 'train[80%:]'."""
+"""The names of splits, such as 'train', 'train[:1000]' and 'train[80%:]', and how the current run divides data."""
 
 import contextlib
 import contextvars
 import dataclasses
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from expkit.errors import UsageError
+from expkit.runs.record import DividedBy
+from expkit.runtime import process_state
 
 _BOUND = r"\s*(-?\d+|-?\d+(?:\.\d+)?%)?\s*"
 _SPLIT = re.compile(rf"\s*([\w.-]+)\s*(?:\[{_BOUND}:{_BOUND}\])?\s*")
 
 
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_TEST = re.compile(r"test(ing|sets?|data(set)?|images?|imgs?)?", re.IGNORECASE)
+
+T = TypeVar("T")
+
 _is_cross_validated = contextvars.ContextVar("is_cross_validated", default=False)
+_is_by_name = False
 
 
 @contextlib.contextmanager
@@ -25,8 +35,30 @@ def cross_validation() -> Iterator[None]:
         _is_cross_validated.reset(token)
 
 
+def follow(divided_by: DividedBy) -> None:
+    """Has data divided as a run's record says, until the command ends. Call it before any data is opened."""
+    process_state.set_attribute(sys.modules[__name__], "_is_by_name", divided_by == "name")
+
+
+def is_by_name() -> bool:
+    """Whether splits and folds go by file names and row numbers, as the record of a run may demand."""
+    return _is_by_name
+
+
 def is_cross_validated() -> bool:
     return _is_cross_validated.get()
+
+
+def held_out(splits: Mapping[str, T]) -> dict[str, T]:
+    """Returns the validation split under '', which stands for the name that it is bound to, and the test split."""
+    names = [name for name in ("validation", "test") if name in splits]
+    keys = ("", "test") if is_by_name() or "validation" in names else ("test",)
+    return {key: splits[name] for key, name in zip(keys, names, strict=False)}
+
+
+def names_test(text: str) -> bool:
+    """Whether a split's or a file's name has the word 'test', as 'test[:10%]', 'train+test' and 'x_test' have."""
+    return any(_TEST.fullmatch(word) for word in _WORD.findall(text))
 
 
 @dataclasses.dataclass(frozen=True)

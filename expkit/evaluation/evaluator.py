@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit import data
+from expkit.data.leaving_out import Scored
 from expkit.errors import UsageError
 from expkit.evaluation import whole
 from expkit.evaluation.knn import Knn
@@ -27,9 +28,11 @@ from expkit.task import overrides
 
 Results = dict[str, np.ndarray]
 
+_MOST_LISTED = 10_000
+
 
 class Evaluation(NamedTuple):
-    """`<set>/<metric>` and `<set>/examples` for every set, and the metrics' files as `<set>/<file name>`."""
+    """`<set>/<metric>` and the `leaks.COUNTS` of every set, and the metrics' files as `<set>/<file name>`."""
 
     scores: dict[str, float]
     files: dict[str, bytes]
@@ -62,7 +65,9 @@ class Evaluator:
         references = functools.cache(functools.partial(self._reference_results, most_examples))
         scores: dict[str, float] = {}
         files: dict[str, bytes] = {}
-        for name, source in session.eval_sources.items():
+        for name in session.eval_sources:
+            scored = session.scored(name)
+            source = scored.source
             examples = min(limit for limit in (source.info.examples, *limits) if limit)
             metrics = self._metrics(name)
             for metric in metrics:
@@ -70,14 +75,16 @@ class Evaluator:
                     metric.update_reference(results)
             with self._reading(source):
                 values = self._aggregate(self._results(name, source, examples), metrics, len(experiment.metrics))
-            scores |= {f"{name}/{metric}": value for metric, value in {**values, "examples": examples}.items()}
-            if pairs := session.duplicates.get(name):
-                scores[f"{name}/{leaks.SCORE}"] = len(pairs)
-                files[f"{name}/{leaks.FILE}"] = csv_file(
-                    [["example", "copy of"], *(map(as_text, pair) for pair in pairs)]
-                )
+            values |= {leaks.EXAMPLES: examples, leaks.LEFT_OUT: len(scored.left_out)}
+            if experiment.score_seen != "nothing":
+                values[leaks.SEEN] = int(scored.was_seen[:examples].sum())
+            if session.exposure.seen.unknown:
+                values[leaks.SEEN] = math.nan
+            scores |= {f"{name}/{metric}": value for metric, value in values.items()}
             if most_examples is None:  # Drawing plots takes time, and a sample's files would be discarded.
                 files |= {f"{name}/{file}": content for metric in metrics for file, content in metric.files().items()}
+                if scored.left_out.size:
+                    files[f"{name}/{leaks.FILE}"] = _list_of_left_out(session.eval_sources[name], scored)
         summary, more_files = session.task.summarize(scores)
         return Evaluation(scores | summary, files | more_files)
 
@@ -90,7 +97,7 @@ class Evaluator:
         """Returns the concrete function of one step on the set `name`, without running it."""
         if self._server:
             return self._server.step.get_concrete_function()
-        source = self._session.eval_sources[name]
+        source = self._session.scored(name).source
         context = tf.distribute.InputContext(num_replicas_in_sync=self._session.replicas)
         specs = self._batches(source, source.info.examples, context).element_spec
         return self._step.get_concrete_function(specs, tf.constant(0, tf.int64), None)
@@ -223,6 +230,13 @@ class Evaluator:
                 )
             results[name] = tf.identity(tf.ensure_shape(values, expected))
         return results
+
+
+def _list_of_left_out(whole: data.Source, scored: Scored) -> bytes:
+    names = whole.example_names() or range(whole.info.examples)
+    pairs = zip(scored.left_out[:_MOST_LISTED].tolist(), scored.is_copy.tolist(), strict=False)
+    rows = [[as_text(str(names[row])), "itself or a copy" if is_copy else "its group"] for row, is_copy in pairs]
+    return csv_file([["example", "seen"], *rows])
 
 
 def _directions(metric: Metric, names: Iterable[str]) -> dict[str, Direction]:

@@ -14,7 +14,7 @@ import filelock
 from expkit import actions
 from expkit.config import settings
 from expkit.config.spec import Spec
-from expkit.data import reader
+from expkit.data import splits
 from expkit.errors import UsageError
 from expkit.evaluation import best_again
 from expkit.evaluation.evaluator import Evaluation, Evaluator
@@ -59,7 +59,7 @@ class Scorer(contextlib.ExitStack):
         # The session comes before any checkpoint is read, since devices can be configured only until the first op.
         self._spec, self._run, self._session = spec, run, session or Session(spec)
         self._record = Record.read(run)
-        reader.follow(self._record)
+        splits.follow(self._record.divided_by)
         self._session.files.recall(origin.Training.of_run(self._record).inputs)
         self._session.files.recall(Results(run).evaluation())
         self._evaluation = origin.for_evaluation(self._session.evaluation_inputs)

@@ -56,7 +56,8 @@ class _Evaluator(Evaluator):
     def score(self, task: Task, serve: Serve, title: str) -> dict[str, float]:
         sources, experiment = self._session.eval_sources, self._session.experiment
         name = MAIN_SET if MAIN_SET in sources else next(iter(sources))
-        source, most = sources[name], experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size
+        source = self._session.scored(name).source
+        most = experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size
         examples = min(source.info.examples, most or source.info.examples)
         metrics: list[Metric] = list(task.metrics())
         with self._reading(source):

@@ -22,7 +22,7 @@ from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runtime import internals, onednn, patches, process_state, startup
 from expkit.runtime.tracing import graph, user_code
-from expkit.session import building
+from expkit.session import building, parents
 from expkit.session.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json
 from expkit.task import Task
 
@@ -91,6 +91,7 @@ def restore(run: RunDirectory, checkpoint: str, config: str | None) -> Trained:
     with process_state.restored():
         process_state.preserve_generators()
         stored = Checkpoint.read(checkpoints.find(run, checkpoint), WEIGHTS)
+    parents.note(stored)
     record = Record.read(run)
     if config is None:
         config = earlier_config(stored, record) or run.operative_config.read_text("utf-8")

@@ -106,8 +106,6 @@ def _load(data: Any, run_dir: Path, checkpoint: int | str) -> Any:
         log.warning("%s is unfinished. This run keeps to that step, even once the teacher has trained on.", run_dir)
     if parent.task.without_adaptation() is not parent.task:
         log.warning("%s adapts to each input, which a frozen teacher cannot. It teaches unadapted.", run_dir)
-    if parent.data.may_overlap(data):
-        log.warning("%s divided the same examples in another way, so it may have seen some that are held out.", run_dir)
     if data.class_names and parent.class_names not in ((), data.class_names) and _predicts_classes(parent):
         class_order(parent.class_names, data.class_names, f"model.teacher: {run_dir}")
     return parent

@@ -39,8 +39,9 @@ class Comparison:
         for run in runs:  # A trial without scores cannot tell the full name of its sweep's metric.
             run.goals = [goal.completed(found) for goal in run.goals]
         goals, disputed = directions.goals(runs, found)
-        self.goals = {metric: goal for metric, goal in goals.items() if metric in found}
-        scores = list(dict.fromkeys([*self.goals, *filter(directions.is_score, found)]))
+        self.directed = {metric: goal for metric, goal in goals.items() if metric in found}
+        self.goals = {metric: goal for metric, goal in self.directed.items() if not directions.is_test(metric, runs)}
+        scores = list(dict.fromkeys([*self.directed, *filter(directions.is_score, found)]))
         # The sets of a suite come after its mean, and the first score on every set before any other score.
         newest = {metric: point.value for run in runs for metric, point in run.last.items()}
         headline, main = console.headline(newest), next(iter(scores), "").partition("/")[2]

@@ -3,15 +3,20 @@
 from collections.abc import Iterable, Sequence
 
 from expkit.report.run import Goal, Run
-from expkit.runs import directions
+from expkit.runs import choosing, directions, leaks
 
 BY_NAME = "its name"
 BY_METRIC = "the metric"
 
 
 def is_score(metric: str) -> bool:
-    """Whether `metric` comes from an evaluation, and is not the number of examples."""
-    return "/" in metric and not metric.startswith("train/") and not metric.endswith("/examples")
+    """Whether `metric` comes from an evaluation, and is not a count of examples."""
+    return "/" in metric and not metric.startswith("train/") and not leaks.is_count(metric)
+
+
+def is_test(metric: str, runs: Iterable[Run]) -> bool:
+    """Whether `metric` is a score of a test split in any of these runs. Nothing is ranked by such a score."""
+    return any(choosing.is_test(metric, run.test_splits) for run in runs)
 
 
 def goals(runs: Sequence[Run], metrics: Iterable[str]) -> tuple[dict[str, Goal], list[str]]:
@@ -29,7 +34,7 @@ def goals(runs: Sequence[Run], metrics: Iterable[str]) -> tuple[dict[str, Goal],
     ]
     opposed = {name for run in runs for name, direction in run.directions.items() if direction != stated[name]}
     disputed |= {goal.metric for goal in named if goal.metric.partition("/")[2] in opposed and goal.metric not in found}
-    # The main set comes first, so that runs are not chosen by their test scores; then the order of the records.
+    # The main set comes first; then the order of the records.
     for goal in sorted(named, key=lambda goal: (not goal.metric.startswith("eval/"), goal.direction)):
         found.setdefault(goal.metric, goal)
     return {metric: goal for metric, goal in found.items() if metric not in disputed}, sorted(disputed)

@@ -39,10 +39,11 @@ def rankings(groups: Sequence[Group]) -> list[Ranking]:
 def _rank(sweep: str | None, groups: list[Group]) -> Ranking:
     runs = [run for group in groups for run in group.runs]
     goals, _ = directions.goals(runs, dict.fromkeys(metric for run in runs for metric in run.curves))
-    goal = next((goal for run in runs for goal in run.goals if goal.source == "the sweep" and goal.direction), None)
-    goal = goal or next(iter(goals.values()), None)
+    stated = (goal for run in runs for goal in run.goals if goal.source == "the sweep" and goal.direction)
+    goal = next((goal for goal in (*stated, *goals.values()) if not directions.is_test(goal.metric, runs)), None)
     if not goal:
         why = "No metric has a certain direction. sweep.direction, or `higher_is_better` of a metric, gives one."
+        why = "Only a test split could rank them. Evaluate validation data too." if goals else why
         return Ranking(sweep, None, None, None, [why])
 
     metric, sign = goal.metric, 1 if goal.direction == "max" else -1

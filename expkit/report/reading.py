@@ -54,6 +54,7 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         run.data |= {key: entry["value"] for key, entry in evaluation.items() if origin.is_data(key)}
         run.sources |= _sources(evaluation)
         run.is_verified = not origin.Training.of_run(record).doubts()
+        run.test_splits = origin.sets_of(evaluation)
         run.directions = directions.read(folder)
     with reading(folder.metrics):
         _add_history(rows, folder, may_be_torn=run.status != "completed")
@@ -70,10 +71,14 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
                 continue
             run.is_verified &= standing is origin.Standing.CURRENT
             prefix = "" if results.name == MAIN else f"{results.name}:"
+            if prefix:
+                run.test_splits |= {
+                    prefix + name: own for name, own in origin.sets_of(results.evaluation() or {}).items()
+                }
             rows[step] = rows.get(step, {}) | {prefix + metric: value for metric, value in scores.items()}
     with reading(folder.metrics):
         _take_rows(run, rows)
-    run.notes += leaks.warnings({name: last.value for name, last in run.last.items() if last.step == run.step})
+    run.notes += leaks.notes({name: last.value for name, last in run.last.items() if last.step == run.step})
 
     if entry:
         _hide_what_the_entry_shows(run, entry)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expkit.config.settings import Settings
+from expkit.runs import leaks
 from expkit.runs.directions import Direction
 from expkit.runs.sweep import SEED as SEED
 from expkit.runs.sweep import is_repeat
@@ -56,6 +57,7 @@ class Run:
         code: The git commit of its latest attempt.
         sources: The entries of its origin for code, and for the files that the code has read.
         data: Describes the training data and each evaluation set.
+        test_splits: Whether each evaluation set is one.
         is_verified: False if the run or one of its results was stored without a complete origin.
         has_planned_parents: A study has chosen its parents, and `swept` has their swept values too.
         last: The newest value of every metric.
@@ -83,6 +85,7 @@ class Run:
     curves: dict[str, Curve] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     data: dict[str, str] = dataclasses.field(default_factory=dict)
+    test_splits: dict[str, bool] = dataclasses.field(default_factory=dict)
     is_verified: bool = True
     has_planned_parents: bool = False
     directions: dict[str, Direction] = dataclasses.field(default_factory=dict)
@@ -107,6 +110,12 @@ class Run:
     def is_final(self, metric: str) -> bool:
         """Whether the run is complete and has `metric` for its last step. Only such values are averaged or ranked."""
         return self.status == "completed" and metric in self.last and self.last[metric].step == self.step
+
+    def caveats(self, metric: str) -> list[str]:
+        """Says how many examples its newest `metric` leaves out, or counts although the weights have seen them."""
+        name = metric.partition("/")[0]
+        counts = {key: self.last[key].value for count in leaks.COUNTS if (key := f"{name}/{count}") in self.last}
+        return [] if leaks.is_count(metric) else leaks.caveats(name, counts)
 
     def has_failed(self, metric: str) -> bool:
         """Whether it crashed, or ended on a value that is not finite."""

@@ -1,6 +1,7 @@
 """The tables and verdicts that the terminal and the page share."""
 
 import math
+import re
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
@@ -108,7 +109,10 @@ def label(group: Group, settings: Sequence[str]) -> str:
 
 def caveat(group: Group, metric: str) -> str:
     """Returns what follows a group's mean in brackets, or ''."""
-    words = ", ".join(filter(None, [group.caveat(metric), MIXED if is_mixed(group) else ""]))
+    counts = list(dict.fromkeys(own for run in group.counted(metric) for own in run.caveats(metric)))
+    if counts[2:]:  # Folds and parents give each run its own numbers.
+        counts = list(dict.fromkeys(re.sub(r"\d[\d,]*", "some", own) for own in counts))
+    words = ", ".join(filter(None, [group.caveat(metric), *counts, MIXED if is_mixed(group) else ""]))
     return words and f" ({words})"
 
 
@@ -164,7 +168,8 @@ def _last(run: Run, metric: str) -> Cell:
         return Cell()
     value = run.last[metric].value
     text = number(value) if run.is_final(metric) else f"({number(value)})"
-    return Cell(f"{text} ({MIXED})" if run.changes else text, None if math.isnan(value) else value)
+    words = ", ".join([*run.caveats(metric), *([MIXED] if run.changes else [])])
+    return Cell(f"{text} ({words})" if words else text, None if math.isnan(value) else value)
 
 
 def _mean(group: Group, metric: str) -> Cell:

@@ -42,6 +42,7 @@ class RunDirectory:
         self.checkpoints = self.path / "checkpoints"
         self.best = self.path / "best"
         self.former_best = self.path / "former_best"
+        self.seen = self.path / "seen"
         self.code = self.path / "code"
         self.evals = self.path / "evals"
         self.export = self.path / "export"

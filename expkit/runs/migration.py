@@ -21,18 +21,20 @@ from expkit.runs.origin import Training
 Json = dict[str, Any]
 
 _NO_FILES = "An earlier version of expkit did not record the files, parents and packages behind this result."
+_OTHER_PIXELS = "An earlier version of expkit read this run's images, and gave them other pixels than this one does."
+_READS_TFDS = re.compile(r"dataset\.(tfds|cifar10_c)\b")
 
 
 def record(stored: Json) -> Json:
     """Upgrades run.json."""
     if stored["format_version"] > 1:
         return stored
-    # A run without a checkpoint has nothing to keep, so it gets the present image reader.
-    reader = {"reader": 1} if stored.get("step") or stored.get("status") == "completed" else {}
-    upgraded = {**reader, **stored, "format_version": 2}
-    if stored.get("origin"):
-        return upgraded | {"origin": _training(stored["origin"])}
-    return upgraded | _origin_from_attempts(stored)
+    upgraded: Json = stored | {"format_version": 2, "divided_by": "name"}
+    upgraded |= {"origin": _training(stored["origin"])} if stored.get("origin") else _origin_from_attempts(stored)
+    reads_images = any("dataset.image_folder." in key for key in stored.get("settings", {}))
+    if reads_images and stored.get("reader", 1) == 1:
+        upgraded["origin"]["gaps"] = [*upgraded["origin"]["gaps"], _OTHER_PIXELS]
+    return upgraded
 
 
 def manifest(stored: Json) -> Json:
@@ -40,7 +42,20 @@ def manifest(stored: Json) -> Json:
     if stored["format_version"] > 1:
         return stored
     weights = _training(stored["origin"]) if stored.get("origin") else None
-    return stored | {"format_version": 2, "origin": _renamed(weights), "memory": _renamed(stored["memory"])}
+    upgraded = {"origin": weights, "memory": stored["memory"], "data": stored["data"]}
+    return stored | {"format_version": 2, "seen": None} | _renamed(upgraded)
+
+
+def evaluation(stored: Settings) -> Settings:
+    """Upgrades origins/evaluation.json, whose sets did not say whether they are test splits. Their `split` tells."""
+    if all("is_test" in entry for key, entry in stored.items() if re.fullmatch(r"evaluation data '[^ ]+'", key)):
+        return stored
+    inputs = {key: entry.copy() for key, entry in _without_tfds_checksums(stored).items()}
+    for name in origin.sets_of(inputs):
+        factory = re.search(f"'{re.escape(name)}': @([\\w./]+)", stored["Experiment.eval_data"]["value"])
+        split = stored.get(f"{factory[1]}.split") if factory else None
+        origin.mark_set(inputs, name, bool(split and "test" in split["value"]))
+    return inputs
 
 
 def result_origin(stored: Json) -> Json:
@@ -61,7 +76,7 @@ def sweep(stored: Json) -> Json:
         return stored
     current = (entry.get("search") for entry in stored["trials"] if not entry.get("is_superseded"))
     database = next(filter(None, current), None)
-    return stored | {"format_version": 2, "searches": {"": database} if database else {}}
+    return stored | {"format_version": 2, "divided_by": "name", "searches": {"": database} if database else {}}
 
 
 def search_inputs(attributes: Json) -> Settings | None:
@@ -91,7 +106,7 @@ def _training(stored: Json) -> Json:
 
 def _inputs(stored: Settings) -> Settings:
     """A module had one hash, and a path stood for its content."""
-    inputs = dict(stored)
+    inputs = _without_tfds_checksums(stored)
     for key, entry in stored.items():
         if key.startswith(code_inputs.TRAINING):
             inputs[key] = entry.copy()
@@ -103,6 +118,14 @@ def _inputs(stored: Settings) -> Settings:
                     origin.NOT_COMPARED, Role[entry["role"].upper()], place
                 )
     return inputs
+
+
+def _without_tfds_checksums(stored: Settings) -> Settings:
+    """They covered only the fingerprints' sample, and cannot be compared with those of all records."""
+    reads_tfds = any(_READS_TFDS.search(f"{key} {entry['value']}") for key, entry in stored.items())
+    return {
+        key: entry for key, entry in stored.items() if not (reads_tfds and origin.is_data(key) and entry["default"])
+    }
 
 
 def _release(version: str) -> Settings:
@@ -147,8 +170,16 @@ def _changes(attempts: Sequence[Mapping[str, Any]]) -> list[Json]:
 
 
 def _renamed(value: Any) -> Any:
-    """Gives the `import` lines of every config in a JSON value the present paths of their modules."""
+    """Gives the `import` lines of every config in a JSON value the present paths of their modules.
+
+    It also upgrades every description of a data set, which had a `division` and the version of its image decoder.
+    """
     if isinstance(value, dict):
+        if {"division", "class_names", "facts"} <= value.keys():
+            facts = dict(value["facts"])
+            if "decoder" in facts:
+                facts["decoder"] = {key: item for key, item in facts["decoder"].items() if key != "version"}
+            return {key: item for key, item in value.items() if key != "division"} | {"facts": facts}
         return {key: _renamed(item) for key, item in value.items()}
     if isinstance(value, str):
         return re.sub(r"(?<=^import )[\w.]+", lambda name: MOVED.get(name[0], name[0]), value, flags=re.MULTILINE)

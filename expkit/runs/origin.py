@@ -59,6 +59,17 @@ def of_data(name: str | None, examples: int, fingerprint: str, checksum: str | N
     return inputs
 
 
+def mark_set(inputs: Settings, name: str, is_test: bool) -> None:
+    """Notes in `inputs` whether the evaluation set `name` is a test split. That is never a difference."""
+    inputs[f"{_EVALUATION_DATA} '{name}'"]["is_test"] = is_test
+
+
+def sets_of(inputs: Settings) -> dict[str, bool]:
+    """Returns whether each evaluation set is a test split, by its name."""
+    named = ((re.fullmatch(f"{_EVALUATION_DATA} '([^ ]+)'", key), entry) for key, entry in inputs.items())
+    return {name[1]: entry.get("is_test", False) for name, entry in named if name}
+
+
 def _entry(value: str, role: Role = Role.TRAINING, default: bool = False) -> Setting:
     return Setting(value=value, role=role.name.lower(), default=default)
 

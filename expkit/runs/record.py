@@ -11,8 +11,8 @@ from expkit.runs import atomic, migration
 from expkit.runs.directory import RunDirectory
 
 FORMAT_VERSION = 2
-READER = 2
 
+DividedBy = Literal["content", "name"]
 Status = Literal["running", "completed", "preempted", "failed"]
 
 
@@ -26,7 +26,7 @@ class Record:
         id: Tells this run from another of the same name.
         origin: See `origin.Training`.
         amendments: The settings that were changed once the run was complete, none of which affects its weights.
-        reader: The version of the rules and the decoder that read its image folders. See `expkit.data.reader`.
+        divided_by: What expkit's own splits and folds of its data go by. A run keeps the splits that it began with.
     """
 
     format_version: int = FORMAT_VERSION
@@ -39,7 +39,7 @@ class Record:
     settings: Settings = dataclasses.field(default_factory=dict)
     origin: dict[str, Any] | None = None
     amendments: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    reader: int = READER
+    divided_by: DividedBy = "content"
 
     @classmethod
     def read(cls, run: RunDirectory) -> "Record":

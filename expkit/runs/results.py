@@ -98,7 +98,7 @@ class Results:
     def evaluation(self) -> Settings | None:
         """Returns the evaluation settings and data that all results in this folder share, if they are on record."""
         path = self.origins / "evaluation.json"
-        return atomic.read_json(path) if path.exists() else None
+        return migration.evaluation(atomic.read_json(path)) if path.exists() else None
 
     def set_evaluation(self, inputs: Settings) -> None:
         if inputs != self.evaluation():

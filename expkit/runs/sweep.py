@@ -7,7 +7,7 @@ from typing import Any
 from expkit.errors import ExpkitError
 from expkit.runs import atomic, migration
 from expkit.runs.directory import RunDirectory
-from expkit.runs.record import FORMAT_VERSION, check_format
+from expkit.runs.record import FORMAT_VERSION, DividedBy, check_format
 
 # Keys among a trial's swept values. An inherited key has its stage before it, as in "pretrain:LEARNING_RATE".
 SEED, FOLD, CASE = "Experiment.seed", "sweep.fold", "sweep.case"
@@ -54,6 +54,7 @@ class SweepRecord:
     Attributes:
         searches: In a study, the databases that are not named after their search, by that name. The one under ''
             has not been matched with a search yet.
+        divided_by: As in `Record`, for its new trials, so that all are scored on the same examples.
     """
 
     format_version: int = FORMAT_VERSION
@@ -62,6 +63,7 @@ class SweepRecord:
     direction: str | None = None
     trials: dict[str, Entry] = dataclasses.field(default_factory=dict)
     searches: dict[str, str] = dataclasses.field(default_factory=dict)
+    divided_by: DividedBy = "content"
 
     @classmethod
     def read(cls, folder: RunDirectory) -> "SweepRecord":
@@ -83,6 +85,12 @@ class SweepRecord:
             if atomic.read_json(folder.sweep) == content:
                 return
         atomic.write_json(folder.sweep, content)
+
+
+def division_for(run: RunDirectory) -> DividedBy:
+    """Returns how a run that starts from step 0 divides its data: as its sweep does, if it is a trial."""
+    folder = RunDirectory(run.path.parent)
+    return SweepRecord.read(folder).divided_by if folder.sweep.exists() else "content"
 
 
 @dataclasses.dataclass

@@ -171,7 +171,8 @@ def inline(numbers: Mapping[str, float]) -> str:
 def headline(scores: Mapping[str, float]) -> dict[str, float]:
     """Returns the main scores, which fit on a console.
 
-    It leaves out per-class scores, `<set>/<metric>/<part>`, and the sets `<suite>.<member>` that `<suite>` averages.
+    It leaves out per-class scores, `<set>/<metric>/<part>`, the sets `<suite>.<member>` that `<suite>` averages, and
+    a `<set>/left_out` of 0.
     """
     sizes = {name.removesuffix("/examples"): count for name, count in scores.items() if name.endswith("/examples")}
     hidden = set()
@@ -179,7 +180,8 @@ def headline(scores: Mapping[str, float]) -> dict[str, float]:
         members = [name for name in sizes if name.startswith(f"{suite}.")]
         if len(members) > 1 and sum(sizes[name] for name in members) == total:
             hidden.update(members)
-    return {name: value for name, value in scores.items() if name.count("/") < 2 and name.split("/")[0] not in hidden}
+    main = {name: value for name, value in scores.items() if name.count("/") < 2 and name.split("/")[0] not in hidden}
+    return {name: value for name, value in main.items() if value or not name.endswith("/left_out")}
 
 
 def columns(rows: Mapping[str, object]) -> str:

@@ -20,6 +20,7 @@ from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
 from expkit.runs import atomic, migration, record
 from expkit.runs.checkpoints import MANIFEST
+from expkit.runs.directory import RunDirectory
 from expkit.runs.origin import Training, of_data
 from expkit.runtime import startup
 from expkit.session.build_facts import Memory
@@ -45,6 +46,8 @@ class Checkpoint:
         tensors: For each group of variables, such as `model`, their paths and values in order.
         memory: What the task has asked to be `remembered`.
         origin: What produced the weights, as `origin.Training` describes.
+        seen: The name of the file in the run's seen/ that lists the examples which the weights have seen.
+        folder: Where it was read from.
     """
 
     step: int
@@ -53,6 +56,8 @@ class Checkpoint:
     tensors: dict[str, list[tuple[str, Any]]]
     memory: Memory
     origin: dict[str, Any] | None = None
+    seen: str | None = None
+    folder: Path | None = None
 
     @classmethod
     def capture(
@@ -81,6 +86,7 @@ class Checkpoint:
             "state": self.state,
             "memory": self.memory,
             "origin": self.origin,
+            "seen": self.seen,
             "variables": entries,
         }
         with atomic.staged(folder) as draft, tf.device("CPU"):
@@ -115,7 +121,26 @@ class Checkpoint:
         except (FileNotFoundError, ValueError, KeyError, TypeError, tf.errors.OpError) as error:
             raise Damaged(f"The checkpoint {folder} is damaged: {_reason(error)}") from None
         data = data_from_json(manifest["data"])
-        return cls(manifest["step"], data, manifest["state"], tensors, manifest["memory"], manifest["origin"])
+        return cls(
+            manifest["step"],
+            data,
+            manifest["state"],
+            tensors,
+            manifest["memory"],
+            manifest["origin"],
+            manifest["seen"],
+            folder.absolute(),
+        )
+
+    def without_tensors(self) -> "Checkpoint":
+        return dataclasses.replace(self, tensors={})
+
+    def seen_file(self) -> Path | None:
+        """Returns the file that `seen` names, unless it is lost. The checkpoint may be the best one, or set aside."""
+        files = (
+            (RunDirectory(above).seen / self.seen for above in self.folder.parents) if self.seen and self.folder else ()
+        )
+        return next((file for file in files if file.is_file()), None)
 
     def training(self, run_record: record.Record) -> Training:
         """Returns what produced these weights, given the record of their run."""

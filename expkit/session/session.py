@@ -15,22 +15,23 @@ import tensorflow as tf
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec
 from expkit.data import DataInfo, Source, training_batches
-from expkit.data.duplicates import copies
+from expkit.data.leaving_out import Scored
 from expkit.errors import UsageError, suggest
 from expkit.experiment import TRAINING_SET, Experiment
 from expkit.export.saved_model import Exporter, Stamp
 from expkit.optimizers.budget import Budget
-from expkit.runs import configs, leaks, origin
+from expkit.runs import configs, origin
 from expkit.runs.directions import Direction
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
 from expkit.runtime import batch_norm, internals, machine, patches, precision, startup, strategies
 from expkit.runtime.tracing import user_code
 from expkit.runtime.workers import Workers
-from expkit.session import build_facts, building, distribution
+from expkit.session import build_facts, building, distribution, parents
 from expkit.session.build_facts import Memory
 from expkit.session.building import expect
 from expkit.session.checkpoint import Checkpoint, Variables
+from expkit.session.exposure import Exposure
 from expkit.session.files import Files
 from expkit.session.frozen import FrozenFeatures
 from expkit.session.sources import Sources, require_fit
@@ -38,7 +39,6 @@ from expkit.task import Task
 
 log = logging.getLogger(__name__)
 
-_MOST_COPIES = 10
 _CACHES_FEATURES = "expkit.caches_features"
 
 
@@ -92,6 +92,7 @@ class Session:
         self._data = data
         self.sources = Sources(self.experiment)
         self.files = Files(spec)
+        self.exposure = Exposure(spec, self.sources, self.experiment.score_seen)
         self.origin: Training | None = None
         self.directions: dict[str, Direction] = {}
         self._restored: tuple[int, Training] | None = None
@@ -122,31 +123,18 @@ class Session:
                 )
             sources[name] = source
             require_fit(name, source.info, "the training data", self.data)
-            if source.info.fingerprint and source.info.fingerprint == self.data.fingerprint:
-                log.warning("The evaluation set '%s' is the training data itself.", name)
             for other, reference in self.sources.reference.items():
                 require_fit(name, source.info, f"the reference set '{other}'", reference[0].info)
-                if source.info.fingerprint and source.info.fingerprint == reference[0].info.fingerprint:
-                    log.warning("The evaluation set '%s' is the reference set '%s' itself.", name, other)
         return sources
 
+    def scored(self, name: str) -> Scored:
+        """Returns what a score of the present weights may count of the evaluation set `name`."""
+        return self.exposure.scored(name, self.eval_sources[name])
+
     @functools.cached_property
-    def duplicates(self) -> dict[str, list[tuple[str, str]]]:
-        """For each evaluation set that has copies of training examples, their names and those of the originals."""
-        sets = {name: source for name, source in self.eval_sources.items() if source.content_hashes() is not None}
-        try:
-            training = self.train_source if sets else None
-        except UsageError:  # Evaluation needs no training data.
-            training = None
-        if not training or training.info.fingerprint != self.data.fingerprint:
-            return {}
-        others = {name: source for name, source in sets.items() if source.info.fingerprint != self.data.fingerprint}
-        found = {name: pairs for name, source in others.items() if (pairs := copies(source, training))}
-        for name, pairs in found.items():
-            listed = "".join(f"\n  {own} = {original}" for own, original in pairs[:_MOST_COPIES])
-            more = "\n  ..." if len(pairs) > _MOST_COPIES else ""
-            log.warning("%s%s%s", leaks.warning(name, len(pairs)), listed, more)
-        return found
+    def test_splits(self) -> dict[str, bool]:
+        """Whether each evaluation set is one, by its name."""
+        return origin.sets_of(self.sources.evaluation_inputs)
 
     def reference_source(self, name: str) -> Source:
         """Returns the set that a metric reads first."""
@@ -193,7 +181,8 @@ class Session:
 
     @functools.cached_property
     def _built(self) -> tuple[Task, keras.Model]:
-        task, model = self._build(self.precision, self.strategy.scope)
+        with parents.collecting(self.sources.parents):
+            task, model = self._build(self.precision, self.strategy.scope)
         patches.apply_to_gradients(building.patches_of(self.experiment, self.memory))
         if self.replicas > 1:
             # The order in which a ring adds up three or more terms depends on the length of the vector, so packing
@@ -236,7 +225,8 @@ class Session:
     def capture(self, step: int, state: dict[str, Any], variables: Variables) -> Checkpoint:
         weights = self.origin_of(step)
         checkpoint = Checkpoint.capture(step, self.data, state, variables, self.memory)
-        return dataclasses.replace(checkpoint, origin=weights.as_json(with_config=True) if weights else None)
+        made_by = weights.as_json(with_config=True) if weights else None
+        return dataclasses.replace(checkpoint, origin=made_by, seen=self.exposure.name)
 
     @classmethod
     def restored(
@@ -252,8 +242,20 @@ class Session:
         if "_built" not in vars(self):
             self.memory, self._data = checkpoint.memory, checkpoint.data
         checkpoint.restore_weights(self.model, averaged=self.experiment.ema_decay is not None)
+        self.exposure.restore(checkpoint)
         if record:
             self.continue_from(checkpoint.step, checkpoint.training(record))
+
+    def begin_training(self, checkpoint: Checkpoint | None) -> dict[str, Any] | None:
+        """Gives a new run its first weights, and returns where they are from. It notes what the weights will have seen.
+
+        Raises `UsageError` if that leaves nothing of an evaluation set.
+        """
+        task, model = self._built
+        with parents.collecting(self.sources.parents):
+            parent = None if checkpoint else task.initialize(model)
+        self.exposure.train(checkpoint, task.reads_labels, self.eval_sources)
+        return parent
 
     def continue_from(self, step: int, weights: Training) -> None:
         """Notes that the weights of `step` were not trained by this session."""

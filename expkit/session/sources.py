@@ -11,22 +11,31 @@ from expkit.config.factory import Factory
 from expkit.config.settings import Settings
 from expkit.data import DataInfo, Source
 from expkit.data.scans import source as scans
+from expkit.data.splits import names_test
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.runs import origin
+from expkit.session import parents
 from expkit.session.building import expect
+from expkit.session.checkpoint import Checkpoint
 
 
 class Sources:
-    """Opens each data set when it is first needed. It needs no strategy and no model."""
+    """Opens each data set when it is first needed. It needs no strategy and no model.
+
+    Attributes:
+        parents: The other runs that have been loaded to make the training data or the model.
+    """
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
+        self.parents: list[Checkpoint] = []
 
     @functools.cached_property
     def training(self) -> Source:
         keras.utils.set_random_seed(self._experiment.seed)
-        source = expect(self._experiment.train_data, Source)
+        with parents.collecting(self.parents):
+            source = expect(self._experiment.train_data, Source)
         if not source.info.examples:
             raise UsageError(f"{self._experiment.train_data!r} has no examples.")
         return source
@@ -72,7 +81,20 @@ class Sources:
             ]
             info = source.info
             inputs |= origin.of_data(name, info.examples, info.fingerprint, source.checksum(), info.class_names, chosen)
+            origin.mark_set(inputs, name, info.is_test or names_test(name) or self._is_named_test(behind))
         return inputs
+
+    def _is_named_test(self, behind: Settings) -> bool:
+        """Whether the settings behind an evaluation set name a test split, or a file of one that training lacks."""
+        training = self._experiment.train_data
+        shared = {s["value"] for s in settings.flatten([training]).values()} if isinstance(training, Factory) else set()
+        for key, setting in behind.items():
+            # Of a list, the data set itself must say which entry gave which set.
+            if setting["value"].startswith("'") and setting["role"] != "operating":
+                is_own_file = setting.get("is_path") and setting["value"] not in shared
+                if (key.endswith(".split") or is_own_file) and names_test(setting["value"].rpartition("/")[2]):
+                    return True
+        return False
 
     def readable_inputs(self) -> tuple[Settings, list[str]]:
         """Returns the inputs of whatever data can be opened, and a sentence about each change that could be missed."""
@@ -89,7 +111,7 @@ class Sources:
 
 
 def require_fit(name: str, data: DataInfo, other_title: str, other: DataInfo) -> None:
-    """Refuses an evaluation set that means something else than the `other` data, or that overlaps it."""
+    """Refuses an evaluation set that means something else than the `other` data."""
     if data.class_names and other.class_names not in ((), data.class_names):
         raise UsageError(
             f"Experiment.eval_data: the classes of '{name}' ({_abridge(data.class_names)}) are not those of "
@@ -112,11 +134,6 @@ def require_fit(name: str, data: DataInfo, other_title: str, other: DataInfo) ->
         )
     if scans.FACTS in data.facts.keys() & other.facts.keys() and (unlike := scans.mismatch(data.facts, other.facts)):
         raise UsageError(f"Experiment.eval_data: '{name}' and {other_title} have {unlike}.")
-    if data.may_overlap(other):
-        raise UsageError(
-            f"Experiment.eval_data: '{name}' and {other_title} are cut from the same files by different rules, so they "
-            "would share examples. Bind the split's seed and fractions without a scope."
-        )
 
 
 def _abridge(names: tuple[str, ...]) -> str:

@@ -18,13 +18,13 @@ from expkit.config import settings, spec, syntax
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec
 from expkit.config.statements import StoredCode
-from expkit.data import reader
+from expkit.data import splits
 from expkit.errors import RunError
 from expkit.launch import processes
 from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
-from expkit.runs.record import Record
+from expkit.runs.record import DividedBy, Record
 from expkit.runtime import console, signals, startup
 from expkit.session.sources import Sources
 
@@ -46,8 +46,12 @@ def of_finished(runs: Sequence[tuple[RunDirectory, Spec]], request: Request) -> 
     """
     records = [None if request.restart else _record_if_due(run, checked) for run, checked in runs]
     due = [(checked, record) for (_, checked), record in zip(runs, records, strict=True) if record]
-    keys = [f"{record.reader} {_key(checked)}" for checked, record in due]
-    known = _in_a_child(dict(zip(keys, due, strict=True))) if due else {}
+    keys = [f"{record.divided_by} {_key(checked)}" for checked, record in due]
+    known = (
+        _in_a_child({key: (one, record.divided_by) for key, (one, record) in zip(keys, due, strict=True)})
+        if due
+        else {}
+    )
     found = map(known.__getitem__, keys)
     return [next(found) if record else Data({}, []) for record in records]
 
@@ -62,24 +66,22 @@ def _record_if_due(run: RunDirectory, checked: Spec) -> Record | None:
     return record if record.status == "completed" or has_moved else None
 
 
-def of_configs(specs: Sequence[Spec], known: dict[str, Data] | None = None) -> list[Data]:
+def of_configs(specs: Sequence[Spec], divided_by: DividedBy, known: dict[str, Data] | None = None) -> list[Data]:
     """Describes the data of each config as a new run would read it, and opens what several have in common once.
 
     Args:
         known: What earlier calls have found. This one adds to it.
     """
-    keys, known = list(map(_key, specs)), {} if known is None else known
-    if distinct := {key: (checked, Record()) for key, checked in zip(keys, specs, strict=True) if key not in known}:
+    keys, known = [f"{divided_by} {_key(one)}" for one in specs], {} if known is None else known
+    if distinct := {key: (checked, divided_by) for key, checked in zip(keys, specs, strict=True) if key not in known}:
         known |= _in_a_child(distinct)
     return [known[key] for key in keys]
 
 
-def _in_a_child(distinct: dict[str, tuple[Spec, Record]]) -> dict[str, Data]:
+def _in_a_child(distinct: dict[str, tuple[Spec, DividedBy]]) -> dict[str, Data]:
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "data.json")
-        job = _Describe(
-            [(one.text(defaults=False), one.stored_code, record) for one, record in distinct.values()], output
-        )
+        job = _Describe([(one.text(defaults=False), one.stored_code, rule) for one, rule in distinct.values()], output)
         child = processes.Child(job, {})
         try:
             while child.code is None:
@@ -104,15 +106,15 @@ def _key(checked: Spec) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _Describe:
-    configs: list[tuple[str, StoredCode | None, Record]]
+    configs: list[tuple[str, StoredCode | None, DividedBy]]
     output: Path
 
     def __call__(self) -> None:
         startup.load()
         found = []
         with console.muted():
-            for text, code, record in self.configs:
-                reader.follow(record)
+            for text, code, divided_by in self.configs:
+                splits.follow(divided_by)
                 source = dataclasses.replace(syntax.read([], [text]), code=code)
                 with spec.load(source, experiment.COMPONENT) as checked:
                     found.append(Sources(checked.root()).readable_inputs())

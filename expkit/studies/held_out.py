@@ -9,14 +9,19 @@ import tensorflow as tf
 
 from expkit import data, experiment
 from expkit.config import spec, syntax
+from expkit.data import splits
+from expkit.data.parts import Selection
 from expkit.data.source import untuned
-from expkit.data.subset import Selection
 from expkit.evaluation import whole
 from expkit.export import trained
 from expkit.export.prediction.outputs import as_columns
 from expkit.export.spreadsheet import as_text
+from expkit.runs import checkpoints
 from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
 from expkit.runtime import signals
+from expkit.session.checkpoint import Checkpoint
+from expkit.session.exposure import Exposure
 from expkit.session.sources import Sources
 from expkit.studies import out_of_fold
 from expkit.task import overrides
@@ -29,9 +34,14 @@ def predict(run: RunDirectory, fold: int, folds: int) -> None:
     model, columns = trained.load(run.path), collections.defaultdict[str, list[str]](list)
     with spec.load(syntax.read([run.operative_config]), experiment.COMPONENT) as checked:
         settings = checked.root()
-        ((_, source, _),) = Sources(settings).evaluation
-        assert isinstance(source, Selection)
-        places, names = source.rows.tolist(), source.example_names()
+        splits.follow(Record.read(run).divided_by)
+        sources = Sources(settings)
+        ((name, whole_fold, _),) = sources.evaluation
+        assert isinstance(whole_fold, Selection)
+        exposure = Exposure(checked, sources, settings.score_seen)
+        exposure.restore(Checkpoint.read(checkpoints.find(run, "latest"), ()))
+        source, left_out = (scored := exposure.scored(name, whole_fold)).source, scored.left_out
+        places, names = np.delete(whole_fold.rows, left_out).tolist(), source.example_names()
         columns["path" if names else "index"] = [as_text(name) for name in names] if names else list(map(str, places))
         columns["fold"] = [str(fold)] * len(places)
         with data.reading(source):

@@ -14,7 +14,7 @@ from expkit.config import settings
 from expkit.config.settings import Settings
 from expkit.errors import RunError, UsageError
 from expkit.launch.job import Job
-from expkit.runs import atomic, configs, origin, provenance
+from expkit.runs import atomic, choosing, configs, leaks, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import SweepMirror
 from expkit.runs.record import Record
@@ -58,6 +58,7 @@ class Ledger:
         self._by_identity = {entry.identity: entry.name for entry in self.record.trials.values()}
         self.failures: dict[str, str] = {}
         self._has_begun = False
+        self._known: dict[str, data_check.Data] = {}
 
     def run(self, name: str) -> RunDirectory:
         return RunDirectory(self.folder.path / name)
@@ -72,6 +73,17 @@ class Ledger:
         if len({trial.name for trial in trials}) == len(trials):
             return trials
         return [dataclasses.replace(trial, name=f"{trial.name}-{trial.identity[:6]}") for trial in trials]
+
+    def data_of(self, trials: list[Trial]) -> list[data_check.Data]:
+        """Describes the data that new runs of these trials would read."""
+        return data_check.of_configs([trial.spec for trial in trials], self.record.divided_by, self._known)
+
+    def require_no_test(self, trials: list[Trial]) -> None:
+        """Refuses a metric of a test split. Trials with the same evaluation sets are taken to agree on that."""
+        if self.record.metric and self.request.mode in ("train", "train_then_eval", "check"):
+            distinct = {_sets_of(trial): trial for trial in trials}
+            for data in self.data_of(list(distinct.values())):
+                choosing.require_no_test("sweep.metric", self.record.metric, origin.sets_of(data.inputs))
 
     def finished(self, trials: list[Trial]) -> list[bool]:
         """Says for each trial whether the request has nothing to do for it. Raises if one would be refused."""
@@ -192,6 +204,7 @@ class Ledger:
         }
         doubts = "".join(f"\n  Not verified: {doubt}" for doubt in dict.fromkeys(self.doubts))
         doubts += "".join(f"\n  Mixed history: {name}: {own}" for name in names for own in self.history(name))
+        doubts += "".join(f"\n  Note: {name}: {note}" for name in names for note in leaks.notes(results[name]))
         tables = f"\nOut-of-fold predictions: {found[0].parent.parent}" if (found := self.join_folds()) else ""
         console.show(
             f"\nTrials\n{console.columns(lines)}{doubts}\n{tables}\nCompare them with: {self._report_command()}"
@@ -232,7 +245,7 @@ class Ledger:
         return scores.named(self.record.metric, numbers)
 
     def _shown(self, result: Result) -> Result:
-        return self.score(result) or {k: v for k, v in console.headline(result).items() if not k.endswith("/examples")}
+        return self.score(result) or {k: v for k, v in console.headline(result).items() if not leaks.is_count(k)}
 
     def _status(self, name: str) -> str:
         run = self.run(name)
@@ -241,6 +254,11 @@ class Ledger:
 
     def _report_command(self) -> str:
         return shlex.join(["expkit", "--mode=report", f"--run_dir={self.folder}"])
+
+
+def _sets_of(trial: Trial) -> str:
+    own = trial.spec.settings
+    return repr([own[key]["value"] for key in sorted(own) if key == "Experiment.eval_data" or key.endswith(".split")])
 
 
 def listed(changes: list[settings.Change], most: int = 3) -> str:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 
 from expkit.errors import UsageError
-from expkit.runs import directions, history, origin
+from expkit.runs import choosing, directions, history, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -31,6 +31,7 @@ def mean(folder: RunDirectory, names: Iterable[str], metric: str | None) -> floa
     """Returns the mean final value of these finished trials. It is NaN if one of them is not finite."""
     values = []
     for run in (RunDirectory(folder.path / name) for name in names):
+        choosing.require_no_test("sweep.metric", metric, origin.sets_of(Results(run).evaluation() or {}))
         numbers = origin.result_of(Results(run), Record.read(run))
         if not named(metric, numbers):
             numbers = {**(history.read(run) or [{}])[-1], **numbers}

@@ -15,7 +15,7 @@ from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.sweep import FOLD, SEED
-from expkit.studies import data_check, scores
+from expkit.studies import scores
 from expkit.studies.files import Need, StageFile
 from expkit.studies.ledger import Ledger
 from expkit.studies.plan import Point
@@ -121,6 +121,7 @@ class Stage:
         firsts = tuple((parent.nodes or parent.examples)[0] for _, parent in self.needs)
         self._families = [(self._lineage(firsts), firsts)]
         self.examples = self._nodes(self._checked(), identify_only=True)
+        self.ledger.require_no_test([node.trial for node in self.examples])
 
     def plan(self) -> None:
         """Finds its runs, and which of them are finished."""
@@ -133,6 +134,7 @@ class Stage:
         else:
             self.examples = self._nodes(self._checked(), identify_only=True)
             self._plan_search(self.space)
+        self.ledger.require_no_test([node.trial for node in self.nodes or self.examples])
         self.is_planned = True
         self.update(self.nodes)
 
@@ -144,7 +146,7 @@ class Stage:
         """Records its runs and freezes their configs. Until it is planned, all its earlier runs are superseded."""
         ledger = self.ledger
         if self.is_planned and self.space and not self.search:
-            data = {} if self._database else data_check.of_configs([self.examples[0].trial.spec])[0].inputs
+            data = {} if self._database else ledger.data_of([self.examples[0].trial])[0].inputs
             self.search = Search(self.expander, self.space, ledger, data, self._database or DATABASE)
             if not self._database:
                 self.nodes += self._to_evaluate_again(self.space, data)

@@ -15,6 +15,7 @@ from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import SweepMirror
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
+from expkit.runs.sweep import SweepRecord
 from expkit.session.files import Files
 from expkit.studies import data_check
 from expkit.studies.ledger import Ledger, Rebuild, listed
@@ -38,6 +39,10 @@ class StageLedger(Ledger):
     ) -> None:
         super().__init__(request, folder, mirror)
         self._known = known
+        study = RunDirectory(folder.path.parent)
+        if not (request.restart or folder.sweep.exists()):  # A new stage divides the data as its parents do.
+            others = (RunDirectory(path.parent) for path in study.path.glob(f"*/{folder.sweep.name}"))
+            self.record.divided_by = next((SweepRecord.read(other).divided_by for other in others), "content")
         self._origins: dict[str, Training] = {}
         self._taken = set(self.record.trials)
         self._before = {repr(entry.settings): entry.name for entry in self.record.current()}
@@ -45,7 +50,7 @@ class StageLedger(Ledger):
     def identify(self, trials: list[Trial]) -> list[Trial]:
         """Returns the trials with their `data` and `origin`. Raises if their data cannot be read."""
         identified, seen = [], set()
-        for trial, found in zip(trials, data_check.of_configs([t.spec for t in trials], self._known), strict=True):
+        for trial, found in zip(trials, self.data_of(trials), strict=True):
             data = {} if _reads_parents(trial) else found.inputs
             if not _reads_parents(trial):
                 if problem := next((doubt for doubt in found.doubts if "cannot be read" in doubt), None):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from expkit.data import reader
+from expkit.data import splits
 from expkit.errors import UsageError
-from expkit.runs import checkpoints
+from expkit.runs import checkpoints, sweep
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.session.checkpoint import Checkpoint
@@ -23,8 +23,8 @@ def follow(session: Session, run: RunDirectory, will_evaluate: bool) -> None:
     if start != FRESH and not checkpoints.path(run, start).exists():
         raise UsageError(f"This worker cannot see {checkpoints.path(run, start)}. All must share the run directory.")
     checkpoint = None if start == FRESH else Checkpoint.read(checkpoints.path(run, start))
+    splits.follow(Record.read(run).divided_by if checkpoint else sweep.division_for(run))
     if checkpoint:
-        reader.follow(Record.read(run))
         session.memory = checkpoint.memory
     loop = Loop(session, checkpoint)
     loop.rehearse(will_evaluate)

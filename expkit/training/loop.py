@@ -42,7 +42,7 @@ class Loop:
         self.evaluator = Evaluator(session)
         self.actions = actions.build(session)
         self.evaluation: Evaluation | None = None
-        self.parent = None if checkpoint else session.task.initialize(session.model)
+        self.parent = session.begin_training(checkpoint)
         self.update = Update(session)
         self.variables: Variables = {"model": session.model.variables, **self.update.variables}
         self.step = checkpoint.step if checkpoint else 0

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from expkit.config.settings import Change, Settings
-from expkit.data import reader
+from expkit.data import splits
 from expkit.errors import RunError
-from expkit.runs import checkpoints, origin, set_aside
+from expkit.runs import checkpoints, origin, set_aside, sweep
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.origin import Training
@@ -47,6 +47,9 @@ class State:
         set_aside.finish_moving(run)
         if not restart:
             self._read(choice)
+        if not self.checkpoint:
+            self.record.divided_by = sweep.division_for(run)
+            splits.follow(self.record.divided_by)
         self.weights = self.checkpoint.training(self.record) if self.checkpoint else Training(self.record.id, {})
         self.changes: list[Change] = []
         if self.checkpoint:
@@ -75,7 +78,7 @@ class State:
 
     def _compare(self, record: Record, weights: Training, step: int, saved: Checkpoint | None = None) -> list[Change]:
         session = self._session
-        reader.follow(record)
+        splits.follow(record.divided_by)
         session.files.recall(weights.inputs)
         if saved:
             session.files.recall(Results(self.source).evaluation())

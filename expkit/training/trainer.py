@@ -189,6 +189,7 @@ class Trainer:
         resume.clear_the_way(run, self.step, self._state.damaged, diverges=diverges)
         amending.adopt_evaluation(run, session, record)
         directions.write(run, session.directions)
+        session.exposure.seen.write(run.seen)
         record.begin_attempt(
             self.step,
             {**details, "changes": amending.as_json(changes), "parent": self.loop and self.loop.parent},

@@ -24,6 +24,7 @@ class Update:
     def __init__(self, session: Session) -> None:
         self._experiment = experiment = session.experiment
         self._model = session.model
+        session.task.take_statistics(session.train_source)
         self._schedule = experiment.schedule(session.learning_rate, session.budget)
         groups = Groups(experiment.variable_groups, self._model, session.task.rate_multipliers(self._model))
         with session.strategy.scope(), internals.fresh_names():

@@ -30,7 +30,7 @@ def decoded(monkeypatch):
 
 
 def read(folder, size=8, **options):
-    source = image_folder(folder, size=size, cache_gib=0, **options)
+    source = image_folder(folder, "all", size=size, cache_gib=0, **options)
     return np.stack([source.read(index)["image"] for index in range(source.info.examples)])
 
 
@@ -79,7 +79,7 @@ def test_torn_and_truncated_records_are_decoded_again(folder, decoded):
 def test_the_limit_holds_and_the_oldest_idle_cache_goes_first(folder, decoded):
     room = {"disk_cache_gib": 100 * RECORD / 2**30}
     copies = [shutil.copytree(folder, folder.with_name(name)) for name in "ab"]
-    in_use = image_folder(folder, size=8, **room)
+    in_use = image_folder(folder, "all", size=8, **room)
     in_use.read(0)
     (kept,) = packs()
     for copy in copies:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from expkit import UsageError
 from expkit.data import table
-from expkit.data.subset import Selection
+from expkit.data.parts import Selection
 
 CLEAN = "Size m²,city,zip,price\n1200.5,Köln,01067,10.25\n,Bonn,53111,20\n30,Köln,01067,30.5\n-4,,53111,40\n"
 
@@ -93,11 +93,11 @@ def test_statistics_and_vocabularies_come_from_the_training_rows_alone(read):
     assert fold.info.facts["table"]["target"]["mean"] == pytest.approx(5)
 
 
-def test_held_out_rows_are_stratified_and_keep_groups_together(read):
+def test_held_out_rows_keep_groups_together(read):
     content = "x,patient,price\n" + numbered(100, lambda n: f"{n},p{n // 2},{'high' if n < 20 else 'low'}")
     options = {"group_column": "patient", "validation_fraction": 0.2, "test_fraction": 0.1}
     parts = [read(content, **options), *read(content, split="held_out", **options).values()]
-    assert [np.bincount(part.labels()).tolist() for part in parts] == [[14, 56], [4, 16], [2, 8]]
+    assert [part.info.is_test for part in parts] == [False, False, True]
     assert sum(len(set(part.example_groups())) for part in parts) == 50
     assert sorted(x for part in parts for x in columns(part)["x"]) == list(range(100))
     assert "patient" not in parts[0].info.features
@@ -145,7 +145,9 @@ def test_a_column_of_identifiers_is_pointed_out(read, caplog):
         ("x,price\n1,1\n2,2\n3,3\n", {}, "Set dataset.table.kind"),
         ("x,price\n1,yes\n2,Yes\n3,no\n", {}, "Spell one class in one way"),
         ("x,price\n1,mild\n2,None\n", {}, "list the classes"),
-        ("x,g,split,price\n1,a,train,a\n2,a,test,a\n", {"group_column": "g"}, "keep each group in one split"),
+        ("x,Group,price\n1,drug,a\n2,placebo,b\n", {}, "Set dataset.table.group_column to '' for an input"),
+        ("x,patient,price\n1,a,a\n2,b,b\n", {"categorical": ["patient"]}, "'patient' .* may be an input"),
+        ("x,patient,Slide ID,price\n1,a,s,a\n2,b,t,b\n", {}, "the columns 'patient' and 'Slide ID'"),
         ("price\n1.5\n2.5\n3.5\n", {}, "no column left"),
         ("", {}, "is empty"),
     ],

@@ -211,6 +211,11 @@ def test_a_parent_gives_its_size_and_on_request_its_classifier(parent):
     assert_close(
         served(lambda: FromRun(parent), grey, image_size=None, classifier="parent")["logits"], expected["logits"]
     )
+    own, rotated = (
+        served(lambda: FromRun(parent), grey, classifier="parent", names=names)["logits"]
+        for names in (DIGITS, (*DIGITS[1:], DIGITS[0]))
+    )
+    assert_close(rotated, np.roll(own, -1, axis=1))
     larger = served(lambda: FromRun(parent), grey, classifier="zeros")
     assert not larger["logits"].numpy().any()
     assert_close(larger["features"], source_on(expkit.load(parent).model.get_layer("convnet"), grey))
@@ -222,7 +227,7 @@ def test_a_parent_gives_its_size_and_on_request_its_classifier(parent):
         ({"checkpoint": "best"}, {}, "no best checkpoint"),
         ({"feature_layer": 3}, {}, "2 projection layer"),
         ({"feature_layer": 1}, {"classifier": "parent"}, "on feature_layer 0"),
-        ({}, {"classifier": "parent", "names": DIGITS[::-1]}, "other classes"),
+        ({}, {"classifier": "parent", "names": tuple("abcdefghij")}, "other classes"),
         ({}, {"images": IMAGES}, "1 channel"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -14,11 +15,16 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from expkit.data import checksums
+from expkit.data import census, checksums, holding_out
+from expkit.data.faults import reading
 from expkit.data.hdf5.files import INPUT, LABEL, opened
 from expkit.data.hdf5.survey import SUFFIXES, Survey, survey
+from expkit.data.identities import Identities
+from expkit.data.images.catalog import HeldOut
 from expkit.data.indexed import IndexedSource
-from expkit.data.source import DataInfo, Source
+from expkit.data.parts import Selection
+from expkit.data.source import DataInfo, Source, take_census
+from expkit.data.splits import held_out, is_by_name, is_cross_validated, names_test
 from expkit.data.staging import stage
 from expkit.errors import UsageError, suggest
 from expkit.parameters import Operating, PositiveInt
@@ -43,6 +49,7 @@ def hdf5(
     separate: Sequence[str] = (),
     cache: Operating[bool | Literal["auto"]] = "auto",
     scratch: Operating[str | None] = None,
+    validation_fraction: HeldOut | None = None,
 ) -> Source | Mapping[str, Source]:
     """A folder of HDF5 files for each split, with inputs under /feature and labels under /label.
 
@@ -53,36 +60,67 @@ def hdf5(
     Args:
         path: The folder that holds train/ and, optionally, validation/, test/ and class_weights.json.
         split: The name of a subfolder. For evaluation, 'held_out' gives whichever of validation and test exist. The
-            first takes the name that it is bound to in `Experiment.eval_data`, and a second is named 'test'.
+            validation split takes the name that it is bound to, and the test split is named 'test'.
         repeat: How many times each training example appears in an epoch.
         separate: The names of labels that are stacks of several labels. Each is split into `<name>_0`, `<name>_1` and
             so on.
         cache: Whether to keep examples in memory after their first read. 'auto' does so if all splits fit.
         scratch: A local folder to copy the files to and read them from. It may contain environment variables, as in
             '$TMPDIR'.
+        validation_fraction: The fraction of the training subjects to hold out for validation. None means 0.2 for data
+            that has test/ but no validation/ and is not cross-validated, and otherwise 0.
     """
     path, separate = Path(path), tuple(separate)
     if repeat > 1 and split != "train":
         raise UsageError(
             f"dataset.hdf5.repeat would count the examples of {split!r} {repeat} times. Set train/dataset.hdf5.repeat."
         )
-    surveys = _survey_splits(path, split, separate)
+    fraction = _validation_fraction(path, validation_fraction)
+    surveys = _survey_splits(path, "train" if fraction and split == "validation" else split, separate)
     if cache == "auto" and _OVERHEAD * sum(found.size for found in surveys.values()) > memory_limit.available_bytes():
         log.info("%s does not fit in memory, so its files are read each time.", path)
         cache = False
 
-    def source(name: str) -> Source:
+    @functools.cache
+    def stored(name: str) -> Hdf5Source:
         found = surveys[name]
         facts = {"labels": _label_facts(found, list(surveys.values())), "class_weights": _class_weights(path)}
         folder = found.folder if scratch is None else stage(found.folder, found.names, scratch)
-        return Hdf5Source(found, folder, facts, repeat, separate, cache)
+        return Hdf5Source(found, folder, facts, repeat, separate, cache, names_test(name))
+
+    is_held_out = None
+    if fraction and split in ("train", "validation", _HELD_OUT):
+        is_held_out = _hold_out(stored("train"), fraction, validation_fraction is not None or split == "validation")
+
+    def source(name: str) -> Source:
+        if is_held_out is None or name not in ("train", "validation"):
+            return stored(name)
+        return Selection(stored("train"), is_held_out == (name == "validation"))
 
     if split != _HELD_OUT:
         return source(split)
     for folder in sorted(path.glob("*/")):
         if folder.name not in _SPLITS and any(file.suffix.lower() in SUFFIXES for file in folder.glob("*")):
             log.warning("%s is not evaluated: the held-out splits are named validation and test.", folder)
-    return dict(zip(("", "test"), (source(name) for name in _SPLITS[1:] if name in surveys), strict=False))
+    names = [name for name in _SPLITS[1:] if name in surveys or (name == "validation" and is_held_out is not None)]
+    return held_out({name: source(name) for name in names})
+
+
+def _hold_out(whole: "Hdf5Source", fraction: float, is_required: bool) -> np.ndarray | None:
+    """Returns which training examples are for validation, or None if there are too few."""
+    with reading(whole):
+        homes = holding_out.by_content(whole.identities().units(), whole.example_strata(), fraction, 0, 0)
+    if is_required and "validation" not in homes:
+        raise UsageError(f"{Path(whole.describe(0)).parent} has too few subjects in each class to hold any out.")
+    return np.array(homes) == "validation" if "validation" in homes else None
+
+
+def _validation_fraction(path: Path, chosen: float | None) -> float:
+    train, validation, test = ((path / name).exists() for name in _SPLITS)
+    if chosen and (validation or not train):
+        raise UsageError(f"dataset.hdf5.validation_fraction needs a folder with train and without validation: {path}.")
+    needs_one = train and test and not (validation or is_cross_validated() or is_by_name())
+    return holding_out.DEFAULT_VALIDATION * needs_one if chosen is None else chosen
 
 
 class Hdf5Source(IndexedSource):
@@ -96,6 +134,7 @@ class Hdf5Source(IndexedSource):
         repeat: int,
         separate: tuple[str, ...],
         cache: bool | Literal["auto"],
+        is_test: bool = False,
     ) -> None:
         self._found, self._folder, self._separate, self._cache = found, folder, separate, cache
         self._repeat = repeat
@@ -106,7 +145,7 @@ class Hdf5Source(IndexedSource):
         features = {key: tf.TensorSpec(shape, tf.float32) for key, shape in shapes.items()}
         features |= {key: tf.TensorSpec(rows.shape[1:], tf.uint8) for key, rows in self._texts.items()}
         fingerprint = hashlib.sha256(json.dumps([found.fingerprint, facts], sort_keys=True).encode()).hexdigest()
-        self.info = DataInfo(len(found.names) * repeat, features, fingerprint=fingerprint[:16], facts=facts)
+        self.info = DataInfo(len(found.names) * repeat, features, (), fingerprint[:16], is_test, facts)
 
     def describe(self, index: int) -> str:
         return str(self._folder / self._found.names[index % len(self._found.names)])
@@ -132,6 +171,21 @@ class Hdf5Source(IndexedSource):
         firsts = {subject: index for index, subject in reversed(list(enumerate(subjects)))}
         strata = {subject: stratum(index) for subject, index in firsts.items()}
         return [strata[subject] for subject in subjects] * self._repeat
+
+    def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
+        """Counts the classes of these files alone."""
+        files, labels = np.unique(rows % len(self._found.names)).tolist(), {}
+        for name, facts in self.info.facts["labels"].items():
+            by_file, classes = self._found.labels[LABEL + name].by_file, facts["classes"]
+            counts = classes and [sum(by_file[file].get(value, 0) for file in files) for value in classes]
+            labels[name] = facts | {"counts": counts}
+        return self.info.facts | {"labels": labels}
+
+    def identities(self) -> Identities:
+        files = len(self._found.names)
+        key = self.checksum(), self.info.fingerprint
+        found = census.remembered(key, lambda: take_census(self, files)).identities
+        return found.grouped(self._found.subjects).select(np.arange(self.info.examples) % files)
 
     def checksum(self) -> str:
         return checksums.of_files(self._found.folder, self._found.names)
@@ -181,9 +235,11 @@ def _survey_splits(path: Path, split: str, separate: tuple[str, ...]) -> dict[st
     for one, other in itertools.combinations(surveys.values(), 2):
         with opened(other.first) as file:
             file.require(one.schema, one.first)
-        if shared := sorted(one.aliases.keys() & other.aliases.keys()):
-            files = " and ".join(str(found.folder / found.aliases[shared[0]]) for found in (one, other))
-            raise UsageError(f"The subject {shared[0]!r} is in two splits: {files}. {len(shared)} subject(s) are.")
+        for alias in sorted(one.aliases.keys() & other.aliases.keys()):
+            # Evaluation leaves out a subject that training has too, but only if the files agree on who it is.
+            if len({found.subjects[found.aliases[alias]] for found in (one, other)}) > 1:
+                files = " and ".join(str(found.folder / found.names[found.aliases[alias]]) for found in (one, other))
+                raise UsageError(f"{files} are of the subject {alias!r} by one name, and not by their sample_name.")
     first = surveys[present[0]]
     labels = [key.removeprefix(LABEL) for key in first.schema if key.startswith(LABEL)]
     for name in separate:

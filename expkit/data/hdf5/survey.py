@@ -26,6 +26,7 @@ class Tally:
     Attributes:
         counts: The number of positions that have each class. The class is the index for a one-hot label, and otherwise
             the value. None if the values are not integers, or if there are too many distinct values to be classes.
+        by_file: The same counts for each file, while `counts` is not None.
         missing: Whether the missing-label marker -1 occurs.
         times: Whether the label is a valid survival pair (event, time) in every file.
     """
@@ -33,6 +34,7 @@ class Tally:
     shape: tuple[int, ...]
     one_hot: bool
     counts: collections.Counter[int] | None = dataclasses.field(default_factory=collections.Counter)
+    by_file: list[dict[int, int]] = dataclasses.field(default_factory=list)
     missing: bool = False
     times: bool = True
 
@@ -53,7 +55,8 @@ class Tally:
             if np.any(values != values.astype(np.int64)) or len({*self.counts, *values.tolist()}) > _MOST_CLASSES:
                 self.counts = None
         if self.counts is not None:
-            self.counts.update(dict(zip(map(int, values), map(int, counts), strict=True)))
+            self.by_file.append(dict(zip(map(int, values), map(int, counts), strict=True)))
+            self.counts.update(self.by_file[-1])
 
 
 @dataclasses.dataclass
@@ -63,7 +66,7 @@ class Survey:
     Attributes:
         names: The sorted file names.
         subjects: The subject of each file.
-        aliases: Maps each subject name, whether from a file name or from an attribute, to a file of that subject.
+        aliases: Maps each subject name, whether from a file name or from an attribute, to a file's place in `names`.
         size: The size of all arrays in memory, in bytes.
         layouts: The layout of each file, or None for a file that must be read through h5py.
     """
@@ -72,7 +75,7 @@ class Survey:
     names: tuple[str, ...]
     schema: dict[str, Entry] = dataclasses.field(default_factory=dict)
     subjects: list[str] = dataclasses.field(default_factory=list)
-    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    aliases: dict[str, int] = dataclasses.field(default_factory=dict)
     labels: dict[str, Tally] = dataclasses.field(default_factory=dict)
     size: int = 0
     fingerprint: str = ""
@@ -103,13 +106,13 @@ def _survey(
     if others:
         log.warning("Leaving out %d item(s) that are not .hdf5 files, such as %s.", len(others), folder / others[0])
     found, digest = Survey(folder, names), hashlib.sha256()
-    for name in names:
+    for place, name in enumerate(names):
         with opened(folder / name) as file:
             found.schema = found.schema or file.schema
             file.require(found.schema, found.first)
             found.subjects.append(file.subject)
             found.layouts.append(file.layout())
-            found.aliases |= {file.subject: name, file.subject_in_name: name}
+            found.aliases |= {file.subject: place, file.subject_in_name: place}
             found.size += file.size
             digest.update(repr((name, file.subject)).encode() + file.glimpse())
             for key, (array, one_hot) in file.labels(separate).items():

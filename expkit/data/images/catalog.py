@@ -2,15 +2,16 @@
 
 import collections
 import dataclasses
-import hashlib
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
+
+from expkit.data import holding_out
 from expkit.data.images.listing import composed
-from expkit.data.splits import is_cross_validated
+from expkit.data.splits import is_by_name, is_cross_validated
 from expkit.errors import UsageError, suggest
 from expkit.parameters import Range
 
@@ -19,7 +20,6 @@ Kind = Literal["classes", "labels", "values"]
 Label = Any
 
 HeldOut = Annotated[float, Range(at_least=0, below=1)]
-_DEFAULT_VALIDATION = 0.2
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
@@ -29,7 +29,10 @@ SPLIT_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Files:
-    """The examples of one split, as parallel lists. `labels` and `groups` are None if the split has none."""
+    """The examples of one split, as parallel lists. `labels` and `groups` are None if the split has none.
+
+    An example without a group has ''.
+    """
 
     paths: list[str]
     labels: list[Label] | None = None
@@ -102,15 +105,21 @@ class Catalog:
         return sorted(found, key=int) if all(name.isdecimal() for name in found) else found
 
     def divided(
-        self, validation: float | str | None, test: float, seed: int, component: str
-    ) -> tuple[dict[str, Files], str]:
-        """Holds out the validation and test fractions, and returns all splits and their `DataInfo.division`."""
-        stored = self.splits
+        self, validation: float | str | None, test: float, seed: int, component: str, units: Callable[[], np.ndarray]
+    ) -> dict[str, Files]:
+        """Holds out the validation and test fractions, and returns all splits.
+
+        Args:
+            units: Returns the `Identities.units` of the stored training split.
+        """
+        stored, may_lack_one = self.splits, False
         if validation is None or isinstance(validation, str):
-            counted = ["train"] if validation == "if_missing" else stored
-            labelled = [name for name, files in stored.items() if files.labels and name in counted]
-            needs_one = labelled == ["train"] and "validation" not in stored and not is_cross_validated()
-            validation = _DEFAULT_VALIDATION if needs_one else 0.0
+            needs_one = "train" in stored and "validation" not in stored and not is_cross_validated()
+            if is_by_name():
+                counted = ["train"] if validation == "if_missing" else stored
+                needs_one &= [name for name, files in stored.items() if files.labels and name in counted] == ["train"]
+            validation = holding_out.DEFAULT_VALIDATION if needs_one else 0.0
+            may_lack_one = "test" in stored or not any(files.labels for files in stored.values())
         for name, fraction in (("validation", validation), ("test", test)):
             if fraction and (name in stored or "train" not in stored):
                 raise UsageError(
@@ -120,65 +129,23 @@ class Catalog:
             raise UsageError(f"validation_fraction {validation} and test_fraction {test} leave nothing to train on.")
         if seed and not (validation or test):
             raise UsageError(f"split_seed has no effect, since no fraction of {self.root} is held out.")
-        if "train" not in stored:
-            return stored, ""
+        if not (validation or test):
+            return stored
         pool = stored["train"]
-        splits = stored | (divide(pool, validation, test, seed) if validation or test else {})
-        for name, fraction in (("validation", validation), ("test", test)):
+        if is_by_name():
+            names = [composed(group or path) for group, path in zip(pool.groups or pool.paths, pool.paths, strict=True)]
+            homes = holding_out.by_name(names, pool.strata(), validation, test, seed)
+        else:
+            homes = holding_out.by_content(units(), pool.strata(), validation, test, seed)
+        rows: dict[str, list[int]] = collections.defaultdict(list)
+        for row, home in enumerate(homes):
+            rows[home].append(row)
+        splits = stored | {split: pool.select(chosen) for split, chosen in rows.items()}
+        for name, fraction in (("validation", 0 if may_lack_one else validation), ("test", test)):
             if fraction and name not in splits:
+                kind = "groups" if pool.groups else "different examples"
                 raise UsageError(
-                    f"{self.root} has too few {'groups' if pool.groups else 'examples'} in each class to hold any out. "
+                    f"{self.root} has too few {kind} in each class to hold any out. "
                     f"Add some, or set {component}.{name}_fraction = 0."
                 )
-        return splits, f"{_digest(pool)}/{_digest(splits['train'])}"
-
-
-def divide(files: Files, validation: float, test: float, seed: int) -> dict[str, Files]:
-    """Holds out the fractions `validation` and `test` of each class, and returns the resulting splits by name.
-
-    Each count is rounded, and is at least one for a non-zero fraction, but one example of each class always remains for
-    training. If there are groups, whole groups are counted and moved, and each belongs to its most common class.
-
-    Files or groups are ranked by a hash of the seed and their name. The result therefore depends neither on the listing
-    order nor on a library's random generator, and a new file displaces at most one other from each split. The test
-    split is taken first, so `validation` does not affect it.
-    """
-    units = files.groups or files.paths
-    strata: dict[str, list[str]] = collections.defaultdict(list)
-    for unit, label in _labelled_units(files).items():
-        strata[label].append(unit)
-    salt = f"{seed}/"
-
-    def rank(unit: str) -> bytes:
-        return hashlib.blake2s((salt + composed(unit)).encode(errors="surrogateescape"), digest_size=8).digest()
-
-    held_out: dict[str, str] = {}
-    for members in strata.values():
-        members.sort(key=rank)
-        start = 0
-        for split, fraction in (("test", test), ("validation", validation)):
-            stop = min(start + share(fraction, len(members)), len(members) - 1)
-            held_out.update(dict.fromkeys(members[start:stop], split))
-            start = stop
-    rows: dict[str, list[int]] = collections.defaultdict(list)
-    for row, unit in enumerate(units):
-        rows[held_out.get(unit, "train")].append(row)
-    return {split: files.select(chosen) for split, chosen in rows.items()}
-
-
-def share(fraction: float, count: float) -> int:
-    """Returns `fraction * count` rounded to the nearest integer, and at least 1 unless `fraction` is 0."""
-    return max(1, math.floor(fraction * count + 0.5)) if fraction else 0
-
-
-def _labelled_units(files: Files) -> dict[str, str]:
-    labels = files.strata()
-    if not files.groups:
-        return dict(zip(files.paths, labels, strict=True))
-    counts = collections.Counter(zip(files.groups, labels, strict=True))
-    # The most common label sorts last and is kept.
-    return dict(sorted(counts, key=lambda pair: (counts[pair], pair[1])))
-
-
-def _digest(files: Files) -> str:
-    return hashlib.sha256(composed("\0".join(files.paths)).encode(errors="surrogateescape")).hexdigest()[:16]
+        return splits

@@ -14,6 +14,7 @@ from typing import Annotated
 import numpy as np
 import tensorflow as tf
 
+from expkit.data.identities import Identities
 from expkit.data.source import Features, Source
 from expkit.errors import UsageError, suggest
 from expkit.parameters import DatasetFactory, Range
@@ -140,6 +141,10 @@ class CorruptedSource(Source):
 
     def labels(self) -> np.ndarray:
         return self._clean.labels()
+
+    def identities(self) -> Identities:
+        """A corrupted image counts as the clean one, which the weights may have seen."""
+        return self._clean.identities()
 
     def checksum(self) -> str:
         return self._clean.checksum()

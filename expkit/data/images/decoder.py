@@ -20,7 +20,6 @@ class Decoder:
 
     Attributes:
         size: The (height, width) that images are scaled to cover and are cropped to, or None.
-        version: The run's reader. 1 is `decoding.decode`.
         stored_bands: How many bands the files have, if their values are kept as float32. 0 gives uint8 pixels.
         bands: The bands to keep of those, or None for all.
         is_eight_bit: Whether those values have 8 bits. They cannot be compared with deeper ones.
@@ -28,7 +27,6 @@ class Decoder:
 
     channels: int
     size: Size | None
-    version: int = 1
     stored_bands: int = 0
     bands: tuple[int, ...] | None = None
     is_eight_bit: bool = True
@@ -54,8 +52,6 @@ class Decoder:
         """Returns [height, width, channels] from the file, or from its `data`. Raises `UnreadableImage`."""
         try:
             data = read_file(path) if data is None else data
-            if self.version == 1:
-                return decoding.decode_bytes(data, self.channels, self.size)
             values = self._values(data) if self.stored_bands else self._pixels(data)
         except Exception as error:
             raise decoding.explained(path, error) from None

@@ -1,4 +1,4 @@
-"""Converts between image files and 8-bit pixels with Pillow. Runs of the first reader depend on these very bits."""
+"""Converts between image files and 8-bit pixels with Pillow."""
 
 import io
 from pathlib import Path
@@ -37,17 +37,12 @@ def decode(path: str | Path, channels: int, size: Size | None = None) -> np.ndar
             its aspect ratio, and is then centre-cropped. None keeps the original size.
     """
     try:
-        return decode_bytes(Path(path).read_bytes(), channels, size)
+        image = picture(Path(path).read_bytes(), channels, size)
+        if size and image.size != size[::-1]:
+            image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
+        return np.asarray(image).reshape(image.height, image.width, channels)
     except Exception as error:
         raise explained(path, error) from None
-
-
-def decode_bytes(data: bytes, channels: int, size: Size | None) -> np.ndarray:
-    """Does what `decode` does, for the contents of a file."""
-    image = picture(data, channels, size)
-    if size and image.size != size[::-1]:
-        image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
-    return np.asarray(image).reshape(image.height, image.width, channels)
 
 
 def picture(data: bytes, channels: int, size: Size | None) -> Image.Image:

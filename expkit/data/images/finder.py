@@ -167,7 +167,7 @@ def _catalog(root: Path, rows: dict[str, Row], kind: Kind, names: tuple[str, ...
     by_split = collections.defaultdict(list)
     for path in sorted(rows, key=composed):
         by_split[rows[path].split or "train"].append(path)
-    homes: dict[str, tuple[str, Row]] = {}
+    firsts: dict[str, Row] = {}
     splits = {}
     for split, paths in by_split.items():
         own = [rows[path] for path in paths]
@@ -179,22 +179,15 @@ def _catalog(root: Path, rows: dict[str, Row], kind: Kind, names: tuple[str, ...
             raise UsageError(f"{where} has no label, unlike others in its split.")
         for row in own:
             if row.group:
-                _require_one_home(row, split, *homes.setdefault(row.group.casefold(), (split, row))[::-1])
-        groups = (
-            [row.group or path for path, row in zip(paths, own, strict=True)] if any(row.group for row in own) else None
-        )
+                _require_one_spelling(row, firsts.setdefault(row.group.casefold(), row))
+        groups = [row.group or "" for row in own] if any(row.group for row in own) else None
         splits[split] = Files(paths, labels or None, groups)
     return Catalog(root, splits, kind, names)
 
 
-def _require_one_home(row: Row, split: str, first: Row, first_split: str) -> None:
+def _require_one_spelling(row: Row, first: Row) -> None:
     if row.group != first.group:
         raise UsageError(
             f"{row.where} has the group {row.group!r}, and {first.where} has {first.group!r}. "
             "Spell one group in one way."
-        )
-    if split != first_split:
-        raise UsageError(
-            f"The group {row.group!r} is in the split {first_split!r} ({first.where}) and in {split!r} ({row.where}). "
-            "Scores would be inflated: keep each group in one split."
         )

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from expkit.data import checksums, disk_cache
 from expkit.data.faults import checked, complain
+from expkit.data.identities import Identities
 from expkit.data.images import decoding, overview, survey
 from expkit.data.images.catalog import Files, Kind, Label
 from expkit.data.images.decoder import Decoder
@@ -66,7 +67,7 @@ class ImageFiles(IndexedSource):
         channels: int,
         size: decoding.Size | None,
         cache_bytes: int,
-        division: str,
+        is_test: bool = False,
         reading: Reading | None = None,
     ) -> None:
         self.root, self.paths, self._files = root, files.paths, files
@@ -79,11 +80,11 @@ class ImageFiles(IndexedSource):
         fingerprint = self._fingerprint(names)
         self._store = Store(root, files.paths, reading.facts, reading.decoder, cache_bytes, reading.disk_bytes)
         facts = self.facts_for(np.arange(len(self.paths)))
-        self.info = DataInfo(len(self.paths), features, names, fingerprint, division, facts)
+        self.info = DataInfo(len(self.paths), features, names, fingerprint, is_test, facts)
 
     def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
         reading = self._reading
-        facts: dict[str, Any] = {"decoder": reading.decoder.as_json()} if reading.decoder.version > 1 else {}
+        facts: dict[str, Any] = {"decoder": reading.decoder.as_json()}
         if self._labels.size and reading.kind != "classes":
             columns = [moments(column) for column in self._labels[rows].T] if reading.kind == "values" else []
             facts["target"] = {"kind": reading.kind, "columns": columns}
@@ -107,8 +108,8 @@ class ImageFiles(IndexedSource):
             parts.append(overview.labels(self._labels[rows], self.info.class_names, kind))
         return "; ".join(filter(None, parts))
 
-    def content_hashes(self) -> np.ndarray:
-        return self._reading.facts["content"]
+    def identities(self) -> Identities:
+        return survey.identities(self._reading.facts).grouped(self._files.groups)
 
     def read(self, index: int) -> dict[str, np.ndarray]:
         return {"image": self._store.one(index)} | ({"label": self._labels[index]} if self._labels.size else {})

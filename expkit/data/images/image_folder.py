@@ -1,27 +1,23 @@
 """The user's own images, in folders or listed in a table."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 
-from expkit.data import reader
-from expkit.data.duplicates import originals
 from expkit.data.images import finder, survey
 from expkit.data.images.catalog import Catalog, Files, HeldOut, Kind
 from expkit.data.images.decoder import Decoder
 from expkit.data.images.depth import choose_decoder
-from expkit.data.images.folders import read_folders
 from expkit.data.images.image_files import ImageFiles, Reading, readable
 from expkit.data.images.layout import TopFolders
 from expkit.data.images.listing import TABLE_SUFFIXES
 from expkit.data.images.tabled import Rules
-from expkit.data.images.tables import Columns, read_table
+from expkit.data.images.tables import Columns
 from expkit.data.source import Source
-from expkit.data.splits import is_cross_validated
+from expkit.data.splits import held_out, is_cross_validated
 from expkit.errors import UsageError
 from expkit.parameters import Evaluation, NonNegativeFloat, NonNegativeInt, Operating, PositiveInt
 from expkit.registry import register
@@ -64,18 +60,16 @@ def image_folder(
     Args:
         path: A folder or a table. If a folder contains labels.csv or labels.tsv, only that table is read.
         split: The split to read. 'held_out', for `Experiment.eval_data`, gives whichever of validation and test exist
-            and are labelled. The first takes the name that it is bound to, and a second is named 'test'. 'all' gives
-            every image.
+            and are labelled. The validation split takes the name that it is bound to, and the test split is named
+            'test'. 'all' gives every image.
         size: The side length, or (height, width), to which images are resized and centre-cropped. None keeps their
             original sizes.
         channels: 1 converts images to greyscale, and 3 to RGB. Images with other numbers of bands keep them all.
         labels: Whether to read labels. False ignores class folders and the label column.
         class_names: The class names in index order. The default is the sorted classes of all splits.
-        validation_fraction: The fraction of each class of the training images to hold out for validation. None means
-            0.2 for labelled data that has no validation split and no labelled test split, unless it is
-            cross-validated, and otherwise 0. 'if_missing' is the same, but holds it out beside a test split too.
-        test_fraction: The fraction of each class of the training images to hold out for testing, if the data has no
-            test split.
+        validation_fraction: The fraction of the training images to hold out for validation. None and 'if_missing' mean
+            0.2 for data that has no validation split and is not cross-validated, and otherwise 0.
+        test_fraction: The fraction of the training images to hold out for testing, if the data has no test split.
         split_seed: The seed that selects the held-out images. `Experiment.seed` does not affect the selection.
         skip_unreadable: Whether to decode every image at the start, and to list and skip those that fail.
         path_column: The heading of the table's column of image paths. None looks for common headings such as 'path' and
@@ -96,7 +90,8 @@ def image_folder(
         window: The stored values that the model sees as 0 and 1, such as (-160, 240) for CT. Others are clipped. None
             means each band's range in the training split, for images that are deeper than 8 bits or have more bands.
         full_precision: False scales 16-bit and floating-point greyscale images to 8 bits, from 0-65535 or 0-1.
-        drop_duplicates: Whether to leave out the validation and test images that are copies of one in an earlier split.
+        drop_duplicates: Whether also to leave out test images that are copies of validation images, and to keep one of
+            each image in cross-validation. Evaluation always leaves out copies of training images.
     """
     columns = Columns(path_column, None, group_column, split_column)
     if not labels and (class_names or label_column or kind):
@@ -105,24 +100,28 @@ def image_folder(
         )
     if (window and window[0] >= window[1]) or (not full_precision and (window or bands)):
         raise UsageError("dataset.image_folder.window must be (low, high). It and bands need full_precision.")
-    if reader.version == 1 and (top_folders or tables is not None or kind or bands or window):
-        raise UsageError("This run reads its images as version 0.1.2 did, which lacks these settings. Add --restart.")
     rules = Rules(labels, columns, label_column, kind, tables, top_folders, skip_unreadable)
     catalog = _read(Path(path).expanduser(), rules, image_root and Path(image_root))
     names = catalog.class_names(class_names, "dataset.image_folder")
     shape = (size, size) if isinstance(size, int) else size and (size[0], size[1])
-    if split == "all":
-        splits, division = {"all": _joined(catalog)}, ""
-    else:
-        splits, division = catalog.divided(validation_fraction, test_fraction, split_seed, "dataset.image_folder")
     # A split without labels beside labelled ones is often large, and is seldom used.
-    is_labelled = any(files.labels for files in splits.values())
-    used = [name for name in _ORDER if name in splits and (name == split or splits[name].labels or not is_labelled)]
-    paths = [own for name in used for own in splits[name].paths]
-    everything = survey.of_files(catalog.root, paths)
-    facts = dict(zip(used, np.split(everything, np.cumsum([len(splits[name].paths) for name in used])), strict=False))
-    decoder = Decoder(channels, shape, reader.version)
-    if reader.version > 1 and full_precision:
+    is_labelled = any(files.labels for files in catalog.splits.values())
+    stored = {"all": _joined(catalog)} if split == "all" else catalog.splits
+    used = [n for n in _ORDER if n in stored and (n in (split, "train") or stored[n].labels or not is_labelled)]
+    paths = [own for name in used for own in stored[name].paths]
+    everything, places = survey.of_files(catalog.root, paths), {own: place for place, own in enumerate(paths)}
+
+    def units() -> np.ndarray:
+        pool = stored["train"]
+        return survey.identities(everything[: len(pool.paths)]).grouped(pool.groups).units()
+
+    splits = stored
+    if split != "all":
+        splits = catalog.divided(validation_fraction, test_fraction, split_seed, "dataset.image_folder", units)
+    surveyed = [name for name in _ORDER if name in splits and splits[name].paths[0] in places]
+    facts = {name: everything[[places[own] for own in splits[name].paths]] for name in surveyed}
+    decoder = Decoder(channels, shape)
+    if full_precision:
         decoder = choose_decoder(paths, everything, channels, shape, bands, bool(window))
 
     def source(name: str) -> Source:
@@ -139,12 +138,11 @@ def image_folder(
         ):
             log.warning("%s has no training images of the class(es) %s.", path, ", ".join(absent))
         reading = Reading(decoder, facts[name][kept], catalog.kind, window, int(disk_cache_gib * 2**30))
-        return ImageFiles(
-            catalog.root, files, names, decoder.channels, shape, int(cache_gib * 2**30), division, reading
-        )
+        is_test = name == "test" or (name == "all" and "test" in catalog.splits)
+        return ImageFiles(catalog.root, files, names, decoder.channels, shape, int(cache_gib * 2**30), is_test, reading)
 
     if split == "held_out":
-        return {key: source(name) for key, name in zip(("", "test"), _scorable(path, splits), strict=False)}
+        return held_out({name: source(name) for name in _scorable(path, splits)})
     if split not in splits:
         raise UsageError(
             f"{path} has no split {split!r}, only {', '.join(splits)}. Add a folder for it, or set "
@@ -165,22 +163,19 @@ def _read(path: Path, rules: Rules, image_root: Path | None) -> Catalog:
     if not found:
         if image_root:
             raise UsageError(f"Columns and image_root apply to a table, but {path} is a folder without labels.csv.")
-        return read_folders(path, rules.labels) if reader.version == 1 else finder.from_folder(path, rules)
+        return finder.from_folder(path, rules)
     if found[0].suffix.lower() not in TABLE_SUFFIXES:
         raise UsageError(f"{path} is neither a folder nor a CSV or TSV table. Save a spreadsheet as 'CSV UTF-8'.")
-    if reader.version == 1:
-        columns = dataclasses.replace(rules.columns, label=cast(str | None, rules.label_column))
-        return read_table(found[0], columns, image_root, rules.labels, require_files=not rules.skip_missing)
     return finder.from_table(found[0], image_root, rules, is_found=path.is_dir())
 
 
 def _without_copies(name: str, splits: dict[str, Files], facts: dict[str, np.ndarray], drop: bool) -> np.ndarray:
-    """Returns which images of a split to keep. Evaluation itself warns of those that are copies of training images."""
+    """Returns which images of a split to keep. Evaluation itself leaves out copies of training images."""
     own, kept = facts[name]["content"], np.ones(len(facts[name]), bool)
     if drop and is_cross_validated():  # Any two images may end up in different folds.
-        kept = (own == 0) | (originals(own, own) == np.arange(len(own)))
+        kept = (own == 0) | (_originals(own, own) == np.arange(len(own)))
     for earlier in list(facts)[: list(facts).index(name)]:
-        found = originals(own, facts[earlier]["content"])
+        found = _originals(own, facts[earlier]["content"])
         if drop:
             kept &= found < 0
         elif earlier != "train" and (rows := np.flatnonzero(found >= 0)).size:
@@ -196,13 +191,21 @@ def _without_copies(name: str, splits: dict[str, Files], facts: dict[str, np.nda
     return kept
 
 
+def _originals(hashes: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """Returns for each hash the first place in `earlier` that has it, or -1. A hash of 0 matches nothing."""
+    known, first = np.unique(earlier, return_index=True)
+    places = np.searchsorted(known, hashes).clip(max=len(known) - 1)
+    return np.where((known[places] == hashes) & (hashes != 0), first[places], -1)
+
+
 def _joined(catalog: Catalog) -> Files:
     parts = [files for _, files in sorted(catalog.splits.items())]
     labels = [label for files in parts for label in files.labels or ()]
     paths = [path for files in parts for path in files.paths]
     if 0 < len(labels) < len(paths):
         raise UsageError(f"Only some splits of {catalog.root} have labels, so split = 'all' needs labels = False.")
-    return Files(paths, labels or None)
+    groups = [group for files in parts for group in files.groups or [""] * len(files.paths)]
+    return Files(paths, labels or None, groups if any(groups) else None)
 
 
 def _scorable(path: Path, splits: dict[str, Files]) -> list[str]:

@@ -11,6 +11,7 @@ from expkit.data.tfds.source import tfds
 from expkit.errors import UsageError
 from expkit.parameters import DatasetFactory, Operating
 from expkit.registry import register
+from expkit.runs import leaks
 
 # TFDS has four more corruptions, which the benchmark reserves for validation.
 CIFAR10_C = (
@@ -83,8 +84,8 @@ def members(scores: Mapping[str, float]) -> dict[str, list[str]]:
 def means(scores: Mapping[str, float], skip_taken: bool = False) -> dict[str, float]:
     """Returns `<suite>/<metric>`, the unweighted mean over a suite's sets, for each metric that all of them have.
 
-    `<suite>/examples` is a sum instead. Breakdowns, such as per-class scores, are left out. If a suite has the same
-    name as a set, this raises `UsageError`, or skips the suite if `skip_taken` is set.
+    Counts, such as `<suite>/examples`, are sums instead. Breakdowns, such as per-class scores, are left out. If a suite
+    has the same name as a set, this raises `UsageError`, or skips the suite if `skip_taken` is set.
     """
     summary = {}
     for suite, sets in members(scores).items():
@@ -95,7 +96,7 @@ def means(scores: Mapping[str, float], skip_taken: bool = False) -> dict[str, fl
         for owner, _, metric in (key.partition("/") for key in scores):
             if owner == sets[0] and "/" not in metric and all(f"{name}/{metric}" in scores for name in sets):
                 values = [scores[f"{name}/{metric}"] for name in sets]
-                summary[f"{suite}/{metric}"] = sum(values) if metric == "examples" else statistics.fmean(values)
+                summary[f"{suite}/{metric}"] = sum(values) if metric in leaks.COUNTS else statistics.fmean(values)
     return summary
 
 

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from expkit.data import disk_cache, stamps
+from expkit.data import chance, disk_cache, hashing, stamps
+from expkit.data.identities import Identities
 from expkit.data.images import decoding, deep, jpeg
 from expkit.data.images.decoder import Decoder, read_file
 from expkit.runtime import console, machine, signals
 
-# `file` hashes every byte, and `content` only the picture. `bands` is 0 for an ordinary 8-bit picture, and all fields
-# but `stamp` and `file` are 0 for a file that cannot be read.
+# `file` hashes every byte, and `content` only the picture. `bands` is 0 for an ordinary 8-bit picture, and `detail` is
+# its `chance.bits_of_arrays`. All fields but `stamp` and `file` are 0 for a file that cannot be read.
 FACTS = np.dtype(
     [
         ("stamp", "u8"),
@@ -26,10 +27,11 @@ FACTS = np.dtype(
         ("width", "i4"),
         ("bands", "i2"),
         ("bits", "i2"),
+        ("detail", "i2"),
     ]
 )
 _AT_ONCE = 64
-_FORMAT = 1
+_FORMAT = 2
 
 
 def of_files(root: Path, paths: Sequence[str]) -> np.ndarray:
@@ -52,6 +54,11 @@ def of_files(root: Path, paths: Sequence[str]) -> np.ndarray:
         merged = np.concatenate([others, facts[is_settled]])
         cache.write(merged[np.argsort(merged["stamp"])])
     return facts
+
+
+def identities(facts: np.ndarray) -> Identities:
+    """A file that cannot be decoded goes by its bytes."""
+    return Identities.of(np.where(facts["content"] > 0, facts["content"], facts["file"]), facts["detail"])
 
 
 def ranges(root: Path, paths: Sequence[str], facts: np.ndarray, decoder: Decoder) -> np.ndarray:
@@ -98,12 +105,20 @@ def _examine(file: str) -> tuple[int, ...]:
         whole = xxhash.xxh3_64_intdigest(data := read_file(file))
         if jpeg.is_jpeg(data):
             with contextlib.suppress(ValueError):
-                return whole, xxhash.xxh3_64_intdigest(jpeg.pixel_data(data)), *jpeg.size(data), 0, 8
+                return (
+                    whole,
+                    xxhash.xxh3_64_intdigest(jpeg.pixel_data(data)),
+                    *jpeg.size(data),
+                    0,
+                    8,
+                    int(chance.CERTAIN),
+                )
         stored = deep.read(data)
         values = np.ascontiguousarray(decoding.picture(data, 3, None) if stored is None else stored)
-        content = xxhash.xxh3_64_intdigest(values.data, values.shape[0])
-        return whole, content, *values.shape[:2], 0 if stored is None else values.shape[2], 8 * values.itemsize
+        values, bands = np.atleast_3d(values), 0 if stored is None else values.shape[2]
+        detail = int(chance.bits_of_arrays(values[None])[0])
+        return whole, hashing.of_picture(values), *values.shape[:2], bands, 8 * values.itemsize, detail
     except MemoryError:
         raise
     except Exception:  # The error is raised, with its reason, when the image is needed.
-        return whole, 0, 0, 0, 0, 0
+        return whole, 0, 0, 0, 0, 0, 0

@@ -1,17 +1,14 @@
 """Reads CSV and TSV tables of image paths."""
 
-import collections
 import dataclasses
 import functools
 import logging
 import os
 import posixpath
-from collections.abc import Sequence
 from pathlib import Path
 
-from expkit.data.images.catalog import SPLIT_NAMES, Catalog, Files
 from expkit.data.images.listing import composed
-from expkit.data.tabular.text import SPREADSHEET_ERROR, plain, read_cells
+from expkit.data.tabular.text import GROUP_HEADINGS, SPREADSHEET_ERROR, plain, read_cells
 from expkit.data.tabular.text import SUFFIXES as SUFFIXES
 from expkit.errors import UsageError, suggest
 
@@ -20,7 +17,7 @@ log = logging.getLogger(__name__)
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "imagefile", "imagename", "image"),
     "label": ("label", "class", "classname", "category"),
-    "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid", "slide", "slideid"),
+    "group": GROUP_HEADINGS,
     "split": ("split",),
 }
 
@@ -118,68 +115,3 @@ class Table:
             return {composed(name): name for name in os.listdir(self.root / folder)}  # noqa: PTH208 - Paths are slow.
         except (OSError, ValueError):
             return {}
-
-
-def read_table(file: Path, columns: Columns, root: Path | None, labels: bool, require_files: bool) -> Catalog:
-    """Returns a table's images, sorted by path. Without a split column, all are in 'train'."""
-    table = Table(file, columns.path, root)
-    if require_files:
-        table.require_files()
-    names = table.column("label", columns.label, blanks=True) if labels else None
-    if labels and not any(names or ()):
-        raise UsageError(
-            f"{file} has no labels under 'label'. Set dataset.image_folder.label_column, or labels = False."
-        )
-    groups = table.column("group", columns.group)
-    splits = _splits(table, table.column("split", columns.split))
-    # Logged so that the user notices when a group column with an unusual heading was not detected.
-    log.info("Columns of %s: %s.", file, ", ".join(f"{role} = {table.used.get(role)!r}" for role in HEADINGS))
-    refuse_repeats(table)
-    if groups:
-        refuse_shared_groups(table, groups, splits)
-    rows = collections.defaultdict(list)
-    for row in sorted(range(len(splits)), key=lambda row: composed(table.paths[row])):
-        rows[splits[row]].append(row)
-    everything = Files(table.paths, names, groups)
-    return Catalog(table.root, {split: _files(table, everything, chosen) for split, chosen in rows.items()})
-
-
-def _splits(table: Table, cells: Sequence[str] | None) -> list[str]:
-    for row, cell in enumerate(cells or ()):
-        if cell.lower() not in SPLIT_NAMES:
-            raise UsageError(f"{table.where(row)} has the split {cell!r}. Write train, validation or test.")
-    return [SPLIT_NAMES[cell.lower()] for cell in cells] if cells else ["train"] * len(table.paths)
-
-
-def refuse_repeats(table: Table) -> None:
-    first: dict[str, int] = {}
-    root = str(table.root)
-    for row, path in enumerate(table.paths):
-        if (earlier := first.setdefault(posixpath.join(root, path), row)) != row:
-            raise UsageError(f"{table.where(row)} lists {path} again, after {table.where(earlier)}. Keep one row.")
-
-
-def refuse_shared_groups(table: Table, groups: list[str], splits: list[str]) -> None:
-    first: dict[str, int] = {}
-    for row, group in enumerate(groups):
-        earlier = first.setdefault(group.casefold(), row)
-        if groups[earlier] != group:
-            raise UsageError(
-                f"{table.where(row)} has the group {group!r}, and {table.where(earlier)} has {groups[earlier]!r}. "
-                "Spell one group in one way."
-            )
-        if splits[earlier] != splits[row]:
-            raise UsageError(
-                f"The group {group!r} is in the split {splits[earlier]!r} ({table.where(earlier)}) and in "
-                f"{splits[row]!r} ({table.where(row)}). Scores would be inflated: keep each group in one split."
-            )
-
-
-def _files(table: Table, everything: Files, rows: list[int]) -> Files:
-    """Returns the files of one split. Raises `UsageError` if only some of them are labelled."""
-    files = everything.select(rows)
-    if not files.labels or not any(files.labels):
-        return dataclasses.replace(files, labels=None)
-    if "" in files.labels:
-        raise UsageError(f"{table.where(rows[files.labels.index('')])} has no label, unlike others in its split.")
-    return files

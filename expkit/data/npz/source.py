@@ -5,13 +5,16 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from expkit.data import census
 from expkit.data.arrays import ArraySource
+from expkit.data.identities import Identities
 from expkit.data.npz import conversions
 from expkit.data.source import GROUP_NAMES, Source
-from expkit.data.splits import Split, is_cross_validated
+from expkit.data.splits import Split, names_test
 from expkit.errors import UsageError, suggest
 from expkit.registry import register
 
@@ -43,7 +46,7 @@ def npz(
             float32 feature `features` instead of `image`.
         pixel_range: The pixel values of black and white, such as (-1, 1). Required if they cannot be inferred from the
             images.
-        group_key: The name of an array of groups, such as patients, which cross-validation keeps whole. None looks for
+        group_key: The name of an array of groups, such as patients, which no score shares with training. None looks for
             `group_{split}`, `patient_{split}` and `subject_{split}`, also in the plural, and '' ignores them.
     """
     chosen = Split.parse(split)
@@ -57,11 +60,12 @@ def npz(
         # The pixel range and the classes are inferred before slicing, so that all slices agree on them.
         converted = conversions.inputs(array, archive.where(key), layout, pixel_range)
         features = {name: values[rows] for name, values in converted.items()}
+        whole = _Whole(archive.checksum(key), np.arange(len(array))[rows], names_test(key))
         groups = archive.groups(group_key, chosen.name, len(array), rows)
         if label_key is None or not (labels := archive.label_key(label_key, image_key, chosen.name, len(array))):
             if class_names:
                 raise UsageError(f"class_names is set, but no labels are read from {path} for {chosen.name!r}.")
-            return _Grouped(features, (), groups)
+            return _Slice(features, (), groups, whole)
         values, _ = conversions.label_values(archive.read(labels), archive.where(labels))
         if len(values) != len(array):
             raise UsageError(f"{archive.where(key)} has {len(array):,} examples, but {labels!r} has {len(values):,}.")
@@ -70,16 +74,29 @@ def npz(
         siblings = sorted({labels, *archive.splits(label_key).values()})
         names = class_names or conversions.class_names({archive.where(key): archive.read(key) for key in siblings})
     indices = conversions.class_indices(values[rows], archive.where(labels), names)
-    return _Grouped({**features, "label": indices}, names, groups)
+    return _Slice({**features, "label": indices}, names, groups, whole)
 
 
-class _Grouped(ArraySource):
-    def __init__(self, features: dict[str, np.ndarray], class_names: Sequence[str], groups: list[str] | None) -> None:
-        super().__init__(features, class_names)
-        self._groups = groups
+class _Whole(NamedTuple):
+    """A hash of the array that a slice is taken from, the slice's indices in it, and whether it is a test split."""
+
+    checksum: int
+    indices: np.ndarray
+    is_test: bool
+
+
+class _Slice(ArraySource):
+    def __init__(
+        self, features: dict[str, np.ndarray], class_names: Sequence[str], groups: list[str] | None, whole: _Whole
+    ) -> None:
+        super().__init__(features, class_names, whole.is_test)
+        self._groups, self._whole = groups, whole
 
     def example_groups(self) -> list[str] | None:
         return self._groups
+
+    def identities(self) -> Identities:
+        return census.placed(super().identities(), self._whole.checksum, self._whole.indices)
 
 
 def _open(path: Path) -> zipfile.ZipFile:
@@ -101,6 +118,10 @@ class _Archive:
 
     def where(self, key: str) -> str:
         return f"{key!r} in {self._path}"
+
+    def checksum(self, key: str) -> int:
+        entry = self._file.getinfo(f"{key}.npy")
+        return entry.file_size % 2**32 << 32 | entry.CRC
 
     def read(self, key: str) -> np.ndarray:
         try:
@@ -155,12 +176,12 @@ class _Archive:
         return None
 
     def groups(self, template: str | None, split: str, examples: int, rows: slice) -> list[str] | None:
-        """Returns the group of each of `rows` as text. Only cross-validation needs them."""
+        """Returns the group of each of `rows` as text."""
         usual = [f"{name}{plural}_{{split}}" for name in GROUP_NAMES for plural in ("", "s")]
         keys = [own.replace("{split}", split) for own in (usual if template is None else filter(None, [template]))]
-        if template and keys[0] not in self._keys and is_cross_validated():
+        if template and keys[0] not in self._keys:
             raise self._missing(keys[0], "group_key")
-        if not (is_cross_validated() and (key := next((key for key in keys if key in self._keys), None))):
+        if not (key := next((key for key in keys if key in self._keys), None)):
             return None
         if (groups := self.read(key)).size != examples:
             raise UsageError(f"{self.where(key)} must have one group for each of the {examples:,} examples.")

@@ -5,6 +5,7 @@ import functools
 import tensorflow as tf
 
 from expkit.data.faults import reading
+from expkit.data.identities import Identities
 from expkit.data.indexed import IndexedSource, gather_batches
 from expkit.data.records.source import RecordSource
 from expkit.data.source import Features, untuned
@@ -49,7 +50,13 @@ class CachedSource(IndexedSource):
         _ = self._stored
         return super().ordered(examples, batch_size)
 
+    def identities(self) -> Identities:
+        """Returns the wrapped source's identities, for which the files are not read a second time."""
+        self._source._census(through=self)
+        return self._source.identities()
+
     def checksum(self) -> str:
+        self._source._census(through=self)  # The wrapped source's checksum may come from that pass.
         return self._source.checksum()
 
     def find_damage(self) -> str | None:

@@ -1,6 +1,7 @@
 """TFRecord files of `tf.train.Example`s, plain or gzipped."""
 
 import contextlib
+import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from expkit.data.records.fields import Field, decode, parse_field
 from expkit.data.records.files import list_shards
 from expkit.data.records.source import READ_BYTES, RecordSource, Shard
 from expkit.data.source import DataInfo, Features, Source, parallel_batches
+from expkit.data.splits import names_test
 from expkit.errors import UsageError, suggest
 from expkit.registry import register
 
@@ -57,7 +59,10 @@ def open_splits(path: Path, split: str | Sequence[str], read: Callable[[Path], S
     names = ["", *(place.name.replace("*", "").strip("-_.") for place in places[1:])]
     if len(set(names)) != len(places) or len(set(places)) != len(places):
         raise UsageError(f"A list of splits needs at least one, and a different name for each: it is {list(split)}.")
-    return {name: read(place) for name, place in zip(names, places, strict=True)}
+    sources = {name: read(place) for name, place in zip(names, places, strict=True)}
+    for source, entry in zip(sources.values(), split, strict=True):
+        source.info = dataclasses.replace(source.info, is_test=names_test(Path(entry).name))
+    return sources
 
 
 class ExampleSource(RecordSource):
@@ -73,7 +78,7 @@ class ExampleSource(RecordSource):
         self, files: Sequence[Path], fields: Mapping[str, Field], described_in: str, class_names: tuple[str, ...] = ()
     ) -> None:
         self._fields, self._described_in, self._classes = fields, described_in, len(class_names)
-        schema = repr((sorted(fields.items()), class_names))
+        self._schema = schema = repr((sorted(fields.items()), class_names))
         surveys = counts.surveys(files, schema, self._check_first)
         self.shards = [Shard(str(file), survey.records) for file, survey in zip(files, surveys, strict=True)]
         self._gzipped = [str(file) for file, survey in zip(files, surveys, strict=True) if survey.gzipped]
@@ -111,6 +116,9 @@ class ExampleSource(RecordSource):
             if fault := self._fault(record):
                 return f"record {number} {fault}"
         return cause(error)
+
+    def _decoding(self) -> object:
+        return self._schema if type(self) is ExampleSource else super()._decoding()
 
     def _decode(self, record: tf.Tensor, fields: Mapping[str, Field]) -> Features:
         example = decode(record, fields)

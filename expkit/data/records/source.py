@@ -3,13 +3,17 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
+import xxhash
 
+from expkit.data import census, checksums, hashing
 from expkit.data.faults import ENDS_EARLY, cause, require
 from expkit.data.order import permutations, shuffle
-from expkit.data.source import Features, Source, untuned
+from expkit.data.source import Features, Source, glimpse, take_census, untuned
 from expkit.errors import UsageError
 from expkit.randomness import fold
 from expkit.runtime import machine
@@ -58,6 +62,7 @@ class RecordSource(Source):
     """
 
     shards: Sequence[Shard]
+    _taken: census.Census | None = None
 
     @abc.abstractmethod
     def decode(self, record: tf.Tensor) -> Features:
@@ -130,6 +135,37 @@ class RecordSource(Source):
         """Returns the reason why a readable shard failed to decode. Override it to name the record and the key."""
         return cause(error)
 
+    def _census(self, through: Source | None = None) -> census.Census:
+        """Reads the records only if their files have changed. `through` is a copy in memory to read in their place."""
+        if self._taken is None:
+            self._taken = census.remembered(self._state(), lambda: self._placed(take_census(through or self)))
+        return self._taken
+
+    def _state(self) -> object:
+        """Returns what changes with the files or with how they are decoded, or None if that is uncertain."""
+        shards = self._used_shards()
+        paths = [str(shard.path) for shard in shards]
+        try:
+            if any("://" in path for path in paths):
+                files: object = [(path, (found := tf.io.gfile.stat(path)).length, found.mtime_nsec) for path in paths]
+            else:
+                files = checksums.state([str(Path(path).absolute()) for path in paths])
+        except (OSError, tf.errors.OpError):  # Reading will name the fault.
+            return None
+        return files and (files, [(shard.start, shard.examples) for shard in shards], self._decoding())
+
+    def _decoding(self) -> object:
+        """Returns what changes with `decode`. For code of the user's, only its results can tell."""
+        return self.info.fingerprint, glimpse(self)
+
+    def _placed(self, found: census.Census) -> census.Census:
+        return found._replace(identities=dataclasses.replace(found.identities, places=self._places(_file_hash)))
+
+    def _places(self, file_hash: Callable[[str], int]) -> np.ndarray:
+        """Returns a hash of each example's file and its index in that file, on which all slices agree."""
+        shards = self._used_shards()
+        return np.concatenate([hashing.mix(file_hash(str(s.path)), s.start + np.arange(s.examples)) for s in shards])
+
     def _used_shards(self) -> list[Shard]:
         total = sum(shard.examples for shard in self.shards)
         if total != self.info.examples:
@@ -157,6 +193,11 @@ class RecordSource(Source):
         empty = tf.data.Dataset.from_tensor_slices(tf.zeros([1, 0], tf.string))
         groups = self.records(path).batch(group).concatenate(empty)
         return groups.enumerate().map(check).unbatch().skip(start).take(examples)
+
+
+def _file_hash(path: str) -> int:
+    with tf.io.gfile.GFile(path, "rb") as file:
+        return xxhash.xxh3_64_intdigest(file.read(READ_BYTES), file.size())
 
 
 def _columns(shards: Sequence[Shard], record_bytes: float) -> tuple[tf.Tensor, ...]:

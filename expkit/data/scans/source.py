@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.hdf5.files import LABEL
+from expkit.data.hdf5.files import LABEL, MISSING
 from expkit.data.hdf5.source import padded
+from expkit.data.identities import Identities
 from expkit.data.images.catalog import Catalog, Files, HeldOut
 from expkit.data.indexed import IndexedSource
 from expkit.data.scans import finder, survey, tables
@@ -20,9 +22,12 @@ from expkit.data.scans.cases import Collection
 from expkit.data.scans.prepared import Scan
 from expkit.data.scans.subjects import Roles
 from expkit.data.source import DataInfo, Source
+from expkit.data.splits import held_out
 from expkit.errors import UsageError
 from expkit.parameters import NonNegativeInt
 from expkit.registry import register
+
+log = logging.getLogger(__name__)
 
 FEATURE, FACTS = "scan", "scans"
 _MOST_STRUCTURES = 255
@@ -47,8 +52,8 @@ def nifti(
 
     Args:
         path: A folder with imagesTr and labelsTr, a folder with a folder for each subject, or a table of paths.
-        split: 'train', 'validation', 'test' or 'all'. For evaluation, 'held_out' gives whichever of validation and test
-            exist. The first takes the name that it is bound to in `Experiment.eval_data`, and a second is named 'test'.
+        split: 'train', 'validation', 'test' or 'all'. For evaluation, 'held_out' gives whichever of validation and a
+            labelled test split exist. The former takes the name that it is bound to, and the latter is named 'test'.
         channels: The files of a subject, or the columns of a table, that are the model's input, such as
             ['T1', 'FLAIR']. The default is all but the mask, in alphabetical order.
         mask: The file or column that is the mask, or '' for none. By default its name says so, as 'mask' and 'seg' do.
@@ -70,14 +75,27 @@ def nifti(
         raise UsageError(f"dataset.nifti.labels needs a table, and {path} has none. Set dataset.nifti.label_table.")
     pool = Pool(collection, survey.measure_all(cases), read_labels)
     if split == "all":
-        return ScanSource(pool, range(len(cases)), "")
-    divided, division = pool.catalog().divided(validation_fraction, test_fraction, split_seed, "dataset.nifti")
+        return ScanSource(pool, range(len(cases)), any(case.split == "test" for case in cases))
+
+    def units() -> np.ndarray:
+        return pool.identities([place for place, case in enumerate(cases) if case.split == "train"]).units()
+
+    divided = pool.catalog().divided(validation_fraction, test_fraction, split_seed, "dataset.nifti", units)
     places = {case.name: place for place, case in enumerate(cases)}
     wanted = [name for name in (("validation", "test") if split == "held_out" else (split,)) if name in divided]
+    if (
+        split == "held_out"
+        and "test" in wanted
+        and not pool.has_truth([places[case] for case in divided["test"].paths])
+    ):
+        log.info("The test split of %s has no masks or labels, so it is not evaluated.", path)
+        wanted.remove("test")
     if not wanted:
         raise UsageError(f"{path} has no split {split!r}. It has {', '.join(divided)}, which together are 'all'.")
-    sources = [ScanSource(pool, [places[case] for case in divided[name].paths], division) for name in wanted]
-    return dict(zip(("", "test"), sources, strict=False)) if split == "held_out" else sources[0]
+    sources: dict[str, Source] = {
+        name: ScanSource(pool, [places[case] for case in divided[name].paths], name == "test") for name in wanted
+    }
+    return held_out(sources) if split == "held_out" else sources[split]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,18 +113,23 @@ class Pool:
 
     def catalog(self) -> Catalog:
         cases = self.collection.cases
-        groups = [case.group or case.name for case in cases]
-        splits: dict[str, str] = {}
-        for group, case in zip(groups, cases, strict=True):
-            if (other := splits.setdefault(group, case.split)) != case.split:
-                raise UsageError(f"The patient or group {group!r} is in the splits {other} and {case.split}.")
-        files = Files([case.name for case in cases], self.strata(), groups)
-        rows = {name: [at for at, case in enumerate(cases) if case.split == name] for name in splits.values()}
-        # Without its labels, a test split does not stop a validation split from being held out.
+        files = Files([case.name for case in cases], self.strata(), [case.group or case.name for case in cases])
+        names = dict.fromkeys(case.split for case in cases)
+        rows = {name: [at for at, case in enumerate(cases) if case.split == name] for name in names}
+        # A test split often has no labels.
         selected = {name: files.select(own) for name, own in rows.items()}
         if "test" in selected:
             selected["test"] = Files(selected["test"].paths)
         return Catalog(self.collection.root, selected)
+
+    def has_truth(self, places: Sequence[int]) -> bool:
+        has_label = any((label.values[list(places)] != MISSING).any() for label in self.labels.values())
+        return has_label or any(self.collection.cases[place].mask for place in places)
+
+    def identities(self, places: Sequence[int]) -> Identities:
+        """A case's name is no group here, since unrelated data sets number their cases alike."""
+        contents = np.array([self.measures[place].pixels for place in places], np.uint64)
+        return Identities.of(contents).grouped(self.collection.cases[place].group for place in places)
 
     def channels(self) -> list[str]:
         """Names the channels, which outnumber the files if one is 4D."""
@@ -132,7 +155,7 @@ class Pool:
 class ScanSource(IndexedSource):
     """The cases of `pool` at `places`."""
 
-    def __init__(self, pool: Pool, places: Sequence[int], division: str) -> None:
+    def __init__(self, pool: Pool, places: Sequence[int], is_test: bool) -> None:
         self._pool, self._places = pool, np.array(places)
         self._cases = [pool.collection.cases[place] for place in places]
         self._measures = [pool.measures[place] for place in places]
@@ -148,7 +171,7 @@ class ScanSource(IndexedSource):
         meaning = [facts[FACTS]["channels"], facts[FACTS]["structures"], labels, names]
         fingerprint = hashlib.sha256(json.dumps([content, meaning], sort_keys=True).encode()).hexdigest()[:16]
         features[FEATURE] = tf.TensorSpec([], tf.string)
-        self.info = DataInfo(len(places), features, fingerprint=fingerprint, division=division, facts=facts)
+        self.info = DataInfo(len(places), features, fingerprint=fingerprint, is_test=is_test, facts=facts)
 
     def read(self, index: int) -> dict[str, Any]:
         case = self._cases[index]
@@ -193,8 +216,8 @@ class ScanSource(IndexedSource):
         channels = ", ".join(self._pool.channels())
         return f"{len(measures):,} scans ({channels}) of {span(shapes)} voxels, at {span(spacings)} mm"
 
-    def content_hashes(self) -> np.ndarray:
-        return np.array([measures.pixels for measures in self._measures], np.uint64)
+    def identities(self) -> Identities:
+        return self._pool.identities(self._places.tolist())
 
 
 def mismatch(own: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:

@@ -9,12 +9,13 @@ from expkit.data.images.catalog import SPLIT_NAMES, Files
 from expkit.data.tabular.columns import are_amounts, require_one_spelling
 from expkit.data.tabular.numbers import is_missing, is_number
 from expkit.data.tabular.sheet import Sheet
-from expkit.data.tabular.text import SPREADSHEET_ERROR
+from expkit.data.tabular.text import GROUP_HEADINGS, SPREADSHEET_ERROR, plain
 from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 _FEW_CLASSES = 20
+_FEW_GROUPS = 5
 
 
 def filled(sheet: Sheet, heading: str, allowed: Collection[str] = (), missing: Collection[str] = ()) -> list[str]:
@@ -48,6 +49,32 @@ def target_kind(sheet: Sheet, target: str) -> Literal["classes", "regression"]:
     return "regression"
 
 
+def find_group(sheet: Sheet, taken: Collection[str | None], inputs: Collection[str]) -> str | None:
+    """Returns the column whose heading says that it holds groups. Raises `UsageError` if it may be an input.
+
+    Args:
+        taken: The columns that have another role.
+        inputs: The columns that the config declares to be categories or text.
+    """
+    found = [heading for heading in sheet.columns if plain(heading) in GROUP_HEADINGS and heading not in taken]
+    if len(found) > 1:
+        raise UsageError(
+            f"{sheet.file} has the columns {found[0]!r} and {found[1]!r}. Set dataset.table.group_column to the one "
+            "whose rows must stay in one split, and name the other in dataset.table.ignore."
+        )
+    if not found:
+        return None
+    heading, values = found[0], set(sheet.cells(found[0]))
+    is_wordy = sum(len(value.split()) for value in values) >= 3 * len(values)
+    # 'group' also heads the arms of a trial, and 'subject' the titles of messages.
+    if heading in inputs or (plain(heading) in ("group", "subject") and (len(values) <= _FEW_GROUPS or is_wordy)):
+        raise UsageError(
+            f"{heading!r} in {sheet.file} may be an input, or may name groups such as patients, whose rows must stay "
+            f"in one split. Set dataset.table.group_column to '' for an input, or to {heading!r}."
+        )
+    return heading
+
+
 def rows_of(sheet: Sheet, labels: list[str], group: str | None, prefix: str) -> Files:
     """Names each row by its place below the header, from 1, which no way of saving the file changes."""
     if group:
@@ -68,17 +95,6 @@ def by_split(sheet: Sheet, files: Files, heading: str | None) -> dict[str, Files
             )
         rows[SPLIT_NAMES[cell.lower()]].append(row)
     return {split: files.select(chosen) for split, chosen in rows.items()}
-
-
-def refuse_shared_groups(splits: dict[str, Files]) -> None:
-    homes: dict[str, str] = {}
-    for split, files in splits.items():
-        for group in files.groups or ():
-            if homes.setdefault(group, split) != split:
-                raise UsageError(
-                    f"dataset.table.group_column: the group {group!r} is in the splits {homes[group]!r} and {split!r}. "
-                    "Scores would be inflated: keep each group in one split."
-                )
 
 
 def warn_if_identifier(sheet: Sheet, heading: str, is_numeric: bool, rows: Sequence[int]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from expkit.data.identities import Identities
 from expkit.data.images.catalog import Files
 from expkit.data.indexed import IndexedSource
 from expkit.data.source import DataInfo, Features
@@ -31,12 +32,13 @@ class TableRows(IndexedSource):
         inputs: Sequence[Column],
         files: Files,
         class_names: Sequence[str],
-        division: str,
+        identities: Identities,
+        is_test: bool,
         vocabulary_size: int,
         reading: dict[str, Any],
     ) -> None:
         self._arrays, self._columns, self._files = arrays, inputs, files
-        self._vocabulary_size, self._reading = vocabulary_size, reading
+        self._vocabulary_size, self._reading, self._identities = vocabulary_size, reading, identities
         digest = hashlib.sha256(repr((tuple(class_names), [(c.name, c.kind) for c in inputs])).encode())
         for array in arrays.values():
             digest.update(b"\0".join(array) if array.dtype == object else array.tobytes())
@@ -45,7 +47,7 @@ class TableRows(IndexedSource):
             features={name: tf.TensorSpec([], tf.as_dtype(array.dtype)) for name, array in arrays.items()},
             class_names=tuple(class_names),
             fingerprint=digest.hexdigest()[:16],
-            division=division,
+            is_test=is_test,
             facts=self.facts_for(np.arange(len(files.paths))),
         )
 
@@ -73,6 +75,9 @@ class TableRows(IndexedSource):
 
     def example_groups(self) -> Sequence[Hashable] | None:
         return self._files.groups
+
+    def identities(self) -> Identities:
+        return self._identities
 
     @functools.cached_property
     def _tensors(self) -> Features:

@@ -1,5 +1,7 @@
 """`dataset.table`: the rows of a CSV, TSV or Parquet file as examples."""
 
+import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,9 +9,11 @@ from typing import Literal
 
 import numpy as np
 
+from expkit.data.identities import Identities
 from expkit.data.images.catalog import Catalog, Files, HeldOut
 from expkit.data.source import Source
-from expkit.data.tabular import columns, roles
+from expkit.data.splits import held_out, is_by_name
+from expkit.data.tabular import columns, identifying, roles
 from expkit.data.tabular.columns import Column, Kind
 from expkit.data.tabular.numbers import Numbers
 from expkit.data.tabular.sheet import Sheet, read_sheet
@@ -48,7 +52,7 @@ def table(
         path: A CSV, TSV or Parquet file with a heading for each column.
         target: The heading of the column to predict. Every column without another role is an input.
         split: The split to read. 'held_out', for `Experiment.eval_data`, gives whichever of validation and test exist.
-            The first takes the name that it is bound to, and a second is named 'test'.
+            The validation split takes the name that it is bound to, and the test split is named 'test'.
         kind: None means classes for text or two values, and regression for other numbers. It must be set for a target
             of 3 to 20 whole numbers.
         ignore: The headings of columns that are not inputs, such as identifiers.
@@ -59,12 +63,12 @@ def table(
         class_names: The class names in index order. The default is the sorted classes of all splits.
         validation_path: A file with the validation split.
         test_path: A file with the test split.
-        validation_fraction: The fraction of the training rows, or of each class, to hold out for validation. None means
-            0.2 for data that has no other split and is not cross-validated, and otherwise 0.
+        validation_fraction: The fraction of the training rows to hold out for validation. None means 0.2 for data that
+            has no validation split and is not cross-validated, and otherwise 0.
         test_fraction: The fraction to hold out for testing, if the data has no test split.
         split_seed: The seed that selects the held-out rows. `Experiment.seed` does not affect the selection.
         group_column: The heading of a column of groups, such as patients. All rows of a group stay in the same split
-            and fold.
+            and fold, and it is no input. None looks for common headings such as 'patient_id', and '' means no groups.
         split_column: The heading of a column that holds train, validation or test. None looks for 'split', and '' takes
             such a column for an input.
         vocabulary_size: The most values that a categorical column, and the most words that a text column, tells apart.
@@ -74,9 +78,12 @@ def table(
     sheets = {name: read_sheet(Path(file).expanduser(), target) for name, file in paths.items() if file}
     main = sheets["train"]
     target = main.require(target, "dataset.table.target")
-    group = main.require(group_column, "dataset.table.group_column") if group_column else None
     splitter = main.find("split") if split_column is None else None
     splitter = main.require(split_column, "dataset.table.split_column") if split_column else splitter
+    group = main.require(group_column, "dataset.table.group_column") if group_column else None
+    if group_column is None and not is_by_name():
+        group = roles.find_group(main, (target, splitter), [main.find(name) or "" for name in (*categorical, *text)])
+        ignore = [heading for heading in ignore if not group or main.find(heading) != group]
     has_classes = (kind or ("classes" if class_names else roles.target_kind(main, target))) == "classes"
     if class_names and not has_classes:
         raise UsageError("dataset.table.class_names has no effect on a regression.")
@@ -91,38 +98,65 @@ def table(
         if name in stored:
             raise UsageError(f"dataset.table.{name}_path is set, but {main.file} has a {name} split of its own.")
         stored |= roles.by_split(sheet, files, splitter) if sheet is main else {name: files}
-    roles.refuse_shared_groups(stored)
     catalog = Catalog(main.file, stored)
     names = catalog.class_names(class_names, "dataset.table") if has_classes else []
-    splits, division = catalog.divided(validation_fraction, test_fraction, split_seed, "dataset.table")
-    if "train" not in splits or (split != "held_out" and split not in splits):
-        raise UsageError(
-            f"{path} has no split {split if 'train' in splits else 'train'!r}, only {', '.join(splits)}. Set "
-            "validation_fraction or test_fraction. split = 'held_out' takes whichever exist."
-        )
+    if "train" not in stored:
+        raise UsageError(f"{path} has no split 'train', only {', '.join(stored)}.")
 
-    def rows(name: str) -> list[int]:
-        return [places[row_name][1] for row_name in splits[name].paths]
+    def rows(files: Files) -> np.ndarray:
+        return np.array([places[row_name][1] for row_name in files.paths])
 
     roles_taken = {target: "target", group: "group_column", splitter: "split_column"}
     declared = _declared(main, {"ignore": ignore, "categorical": categorical, "text": text}, roles_taken)
-    inputs = _inputs(main, declared, rows("train"), missing, report=split == "train")
+    inputs = _inputs(main, declared, rows(stored["train"]).tolist(), missing, report=split == "train")
     numeric = [column.heading for column in inputs if column.kind == "number"] + ([] if has_classes else [target])
+    ignored = [heading for heading, setting in declared.items() if heading and setting == "ignore"]
+    if group and split == "train":
+        log.info("The rows of each %r stay in one split.", group)
 
-    def source(name: str) -> Source:
-        sheet = sheets[places[splits[name].paths[0]][0]]
+    @functools.cache
+    def read(name: str) -> tuple[dict[str, np.ndarray], Identities]:
+        """Returns the arrays and the identities of a stored split."""
+        sheet, chosen = sheets[places[stored[name].paths[0]][0]], rows(stored[name])
         numbers = Numbers(sheet, numeric, missing, decimal)
         arrays = columns.read_values(sheet, inputs, numbers)
         arrays["label"] = _class_indices(sheet, target, names) if has_classes else _amounts(numbers, target)
-        chosen = np.array(rows(name))
-        reading = {"missing": list(missing), "decimal": decimal}
-        own = {key: values[chosen] for key, values in arrays.items()}
-        return TableRows(own, inputs, splits[name], names, division, vocabulary_size, reading)
+        arrays = {key: values[chosen] for key, values in arrays.items()}
+        unused = {key: values[chosen] for key, values in identifying.read_ignored(numbers, ignored, missing).items()}
+        found = identifying.of_rows({c.heading: arrays[c.name] for c in inputs}, unused, arrays["label"])
+        return arrays, found.grouped(stored[name].groups or _undeclared_groups(sheet, chosen, group_column, target))
 
-    if split == "held_out":
-        held_out = [name for name in ("validation", "test") if name in splits]
-        return {key: source(name) for key, name in zip(("", "test"), held_out, strict=False)}
-    return source(split)
+    def units() -> np.ndarray:
+        return read("train")[1].units()
+
+    splits = catalog.divided(validation_fraction, test_fraction, split_seed, "dataset.table", units)
+    if split != "held_out" and split not in splits:
+        raise UsageError(
+            f"{path} has no split {split!r}, only {', '.join(splits)}. Set validation_fraction or test_fraction. "
+            "split = 'held_out' takes whichever exist."
+        )
+
+    def source(name: str) -> Source:
+        home = name if name in stored else "train"
+        (arrays, identities), chosen = read(home), np.searchsorted(rows(stored[home]), rows(splits[name]))
+        own, reading = (
+            {key: values[chosen] for key, values in arrays.items()},
+            {"missing": list(missing), "decimal": decimal},
+        )
+        found = identities.select(chosen)
+        return TableRows(own, inputs, splits[name], names, found, name == "test", vocabulary_size, reading)
+
+    return (
+        held_out({name: source(name) for name in splits if name != "train"}) if split == "held_out" else source(split)
+    )
+
+
+def _undeclared_groups(sheet: Sheet, rows: np.ndarray, group_column: str | None, target: str) -> list[str] | None:
+    """A run that is divided by names takes a column of groups for an input. Its scores must still leave them out."""
+    with contextlib.suppress(UsageError):
+        if is_by_name() and group_column is None and (heading := roles.find_group(sheet, [target], ())):
+            return [sheet.cells(heading)[row] for row in rows]
+    return None
 
 
 def _declared(sheet: Sheet, lists: dict[str, Sequence[str]], taken: dict[str | None, str]) -> dict[str | None, str]:

@@ -14,6 +14,7 @@ from expkit.data.images.listing import composed
 from expkit.errors import UsageError
 
 SUFFIXES = (".csv", ".tsv", ".txt")
+GROUP_HEADINGS = ("group", "groupid", "patient", "patientid", "subject", "subjectid", "slide", "slideid")
 SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 
 # Detection is limited to these encodings, because a few accented labels are not enough to choose among all code pages.

@@ -1,5 +1,7 @@
 """`dataset.from_tf_data`: a function that returns a `tf.data.Dataset`."""
 
+import collections
+import dataclasses
 import logging
 import random
 from collections.abc import Callable, Hashable, Sequence
@@ -8,8 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.source import DataInfo, Features, Source
-from expkit.data.subset import Selection
+from expkit.data.identities import Identities
+from expkit.data.parts import Selection
+from expkit.data.source import DataInfo, Features, Source, take_census
 from expkit.data.tf_data import elements, survey
 from expkit.errors import UsageError
 from expkit.parameters import PositiveInt
@@ -42,7 +45,17 @@ def from_tf_data(
             and a resume reads nothing again.
     """
     pipeline = _Pipeline(function, examples, class_names, batched)
-    return Selection(pipeline, np.ones(pipeline.info.examples, bool)) if cache else pipeline
+    return _InMemory(pipeline, np.ones(pipeline.info.examples, bool)) if cache else pipeline
+
+
+class _InMemory(Selection):
+    """One pass of a pipeline, which need not be the pass that counted it."""
+
+    def identities(self) -> Identities:
+        return take_census(self).identities
+
+    def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
+        return self.info.facts
 
 
 class _Pipeline(Source):
@@ -83,11 +96,19 @@ class _Pipeline(Source):
             )
         if not examples:
             log.info("Reading %s once, to count and fingerprint its examples.", self._title)
+        self._second, self._pass = second, None
         # Under one seed for all runs, so that those of a sweep over seeds agree that their data is the same.
-        whole = self._read(self._build(0), examples and survey.SAMPLE, 1)
-        if not examples and size < 0:
-            size = len((whole if whole.starts_like(first) else self._read(own, None, 1)).hashes)
-        fingerprint = whole.fingerprint if self._is_deterministic else ""
+        common = self._read(self._build(0), survey.SAMPLE, 1)
+        if not examples:
+            self._pass = self._read(self._build(self._seed), None, 1)
+            size = len(self._pass.hashes)
+        if self._pass and len(common.hashes) == survey.SAMPLE:
+            if common.is_among(self._pass):  # The seed decides only the order, so one pass serves both purposes.
+                rest = collections.Counter(self._pass.hashes.tolist()) - collections.Counter(common.hashes.tolist())
+                common = common._replace(hashes=np.append(common.hashes, np.fromiter(rest.elements(), np.int64)))
+            else:
+                common = self._read(self._build(0), None, 1)
+        fingerprint = common.fingerprint if self._is_deterministic else ""
         self.info = DataInfo(examples or size, dict(own.element_spec), self._class_names, fingerprint)
 
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
@@ -129,6 +150,23 @@ class _Pipeline(Source):
     def example_groups(self) -> Sequence[Hashable] | None:
         self._require_one_order()
         return super().example_groups()
+
+    def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
+        if len(rows) < self.info.examples:
+            self._require_one_order()
+        return self.info.facts
+
+    def identities(self) -> Identities:
+        """Returns those of the pass that counted the examples. If there was none, it reads one epoch."""
+        if self._pass is None:
+            self._pass = self._read(self._build(self._seed), self.info.examples, 1)
+        first, second = self._pass.identities, self._second.identities
+        assert first is not None and second is not None
+        if len(first) < self.info.examples:
+            raise UsageError(
+                f"dataset.from_tf_data.examples is {self.info.examples}, but {self._title} has {len(first)}."
+            )
+        return dataclasses.replace(first, later=np.setdiff1d(second.contents, first.contents))
 
     def _require_one_order(self) -> None:
         if not self._is_deterministic:

@@ -1,26 +1,34 @@
 """Reads a pipeline to count its examples, and to learn whether it gives the same ones again."""
 
 import hashlib
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from expkit.data import census
 from expkit.data.faults import cause
-from expkit.data.source import Features, untuned
+from expkit.data.identities import Identities
+from expkit.data.source import Features, batched
 from expkit.errors import UsageError
 from expkit.runtime import internals
 
 SAMPLE = 512
+_HASH = "expkit:hash"
 
 
 class Pass(NamedTuple):
-    """What one pass has given: a hash of each example, int64 [examples]."""
+    """What one pass has given: a hash of each example, int64 [examples], and their identities unless it is empty."""
 
     hashes: np.ndarray
+    identities: Identities | None
 
     def starts_like(self, other: "Pass") -> bool:
         return np.array_equal(self.hashes[:SAMPLE], other.hashes[:SAMPLE])
+
+    def is_among(self, other: "Pass") -> bool:
+        return bool(np.isin(self.hashes, other.hashes).all())
 
     @property
     def fingerprint(self) -> str:
@@ -34,12 +42,21 @@ def read(examples: tf.data.Dataset, limit: int | None, ambient_seed: int, title:
     `ambient_seed` seeds the global generators meanwhile. Two passes with different ones expose a pipeline that draws
     from those while it runs, which a resumed run could not repeat.
     """
-    hashes = untuned(examples.take(limit or -1).map(_hash).batch(4096))
+    hashed = examples.take(limit or -1).map(lambda example: {**example, _HASH: _hash(example)})
+    hashes = [np.zeros(0, np.int64)]
+
+    def without_hash(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        hashes.append(batch.pop(_HASH))
+        return batch
+
     with internals.global_seed(ambient_seed):
         try:
-            return Pass(np.concatenate([np.zeros(0, np.int64), *hashes.as_numpy_iterator()]))
+            batches = map(without_hash, batched(hashed))
+            first = next(batches, None)
+            identities = census.take(itertools.chain([first], batches)).identities if first else None
         except tf.errors.OpError as error:
             raise UsageError(f"{title} fails while it is read: {cause(error)}") from None
+    return Pass(np.concatenate(hashes), identities)
 
 
 def _hash(example: Features) -> tf.Tensor:

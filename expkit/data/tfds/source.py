@@ -1,5 +1,6 @@
 """Data sets from TensorFlow Datasets."""
 
+import dataclasses
 import hashlib
 import itertools
 import logging
@@ -8,12 +9,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from expkit.data.faults import cause, require
+from expkit.data import census, hashing
+from expkit.data.faults import cause, reading, require
+from expkit.data.identities import Identities
+from expkit.data.records import counts
 from expkit.data.records.cache import CachedSource
 from expkit.data.records.source import READ_BYTES, RecordSource, Shard
-from expkit.data.source import DataInfo, Features, Source
+from expkit.data.source import GROUP_NAMES, DataInfo, Features, Source
+from expkit.data.splits import names_test
 from expkit.errors import UsageError, suggest
 from expkit.parameters import Operating
 from expkit.registry import register
@@ -22,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _SAMPLED_SHARDS = 8
 _SAMPLED_RECORDS = 32
+# The examples of a larger data set are not decoded to identify them, and nor are those at a URL.
+_MOST_DECODED_BYTES = 8 * 2**30
 
 
 @register("dataset")
@@ -78,7 +86,15 @@ def tfds(
         names[label_key], label_key = "label", None
     wanted = {key: known[key] for key in (*names, label_key) if key is not None}
     specs = {names[key]: builders.tensor_spec(wanted[key], f"{key!r} of {title}") for key in names}
-    source = _Split(title, shards, wanted, builders.decoder(wanted), names, specs, label_key)
+    is_large = info.dataset_size > _MOST_DECODED_BYTES or "://" in shards[0].path
+    source = _Split(title, shards, wanted, builders.decoder(wanted), names, specs, label_key, info.full_name * is_large)
+    group = next((key for key in GROUP_NAMES if key in known and known[key].shape == ()), None)
+    if group and group not in wanted and not is_large:  # It is no input, but it identifies an example.
+        wanted, names = wanted | {group: known[group]}, names | {group: group}
+        specs = specs | {group: builders.tensor_spec(known[group], f"{group!r} of {title}")}
+        source.with_groups = _Split(title, shards, wanted, builders.decoder(wanted), names, specs, label_key, "")
+    is_test = names_test(split) or (split.strip().startswith("all") and any(map(names_test, info.splits)))
+    source.info = dataclasses.replace(source.info, is_test=is_test)
     return CachedSource(source) if cache else source
 
 
@@ -91,7 +107,13 @@ class _Split(RecordSource):
     Args:
         names: The name of each feature that is read as it is, by its key in a record.
         label_key: The key of the class label, if there is one.
+        large: The data set's name and version if its examples go by their places alone, and otherwise ''.
+
+    Attributes:
+        with_groups: The same split with its feature of groups, if this one does not read that.
     """
+
+    with_groups: Source | None = None
 
     def __init__(
         self,
@@ -102,8 +124,9 @@ class _Split(RecordSource):
         names: dict[str, str],
         specs: dict[str, tf.TensorSpec],
         label_key: str | None,
+        large: str,
     ) -> None:
-        self.shards = shards
+        self.shards, self._large = shards, large
         self._decode, self._names, self._label_key = decode, names, label_key
         self._mixed = (
             f"{title} has examples with a label and examples without one (-1 in {label_key!r}). "
@@ -133,6 +156,25 @@ class _Split(RecordSource):
             if labelled:
                 example["label"] = tf.cast(label, tf.int32)
         return example
+
+    def checksum(self) -> str:
+        """The fingerprint covers only a sample, and this covers every example unless the files are at a URL."""
+        if "://" in self.shards[0].path:
+            return self.info.fingerprint
+        if not self._large:
+            with reading(self):
+                return f"{self._census().digest:016x}"
+        surveys = counts.surveys([Path(shard.path) for shard in self.shards], "", lambda *_: None)
+        return hashlib.sha256(repr([self.info.fingerprint, *(one.digest for one in surveys)]).encode()).hexdigest()[:16]
+
+    def _census(self, through: Source | None = None) -> census.Census:
+        if not self._large:
+            return super()._census(self.with_groups or through)
+        places = self._places(lambda path: int(hashing.of_texts([f"{self._large}/{path.rpartition('/')[2]}"])[0]))
+        return census.Census(dataclasses.replace(Identities.of(np.zeros_like(places)), places=places), 0)
+
+    def _decoding(self) -> object:
+        return self.info.fingerprint
 
 
 def _choose(info: Any, features: dict[str, Any], fits: Callable[[Any], bool], role: str, key: str | None) -> str | None:

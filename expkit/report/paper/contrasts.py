@@ -32,8 +32,8 @@ def difference(first: Mapping[Repeat, float], second: Mapping[Repeat, float]) ->
     """Takes the value of each side's runs, and returns the first side's mean minus the second's.
 
     Runs that share a parent, a fold or a seed are not independent. So each of those that varies gets its own interval,
-    over the means of the runs that share it, and the margins add in squares. Each keeps its own degrees of freedom
-    (Banerjee, 1961), since pooled ones are too many whenever two or three parents happen to agree.
+    over the means of the runs that share it, and the margins add in squares. Each keeps its own degrees of freedom,
+    since pooled ones are too many whenever two or three parents happen to agree.
     """
     mean = statistics.fmean(first.values()) - statistics.fmean(second.values())
     if math.isnan(mean):
@@ -99,7 +99,7 @@ def rows(table: Table, settings: ReportSettings, everything: Sequence[Group]) ->
             pairs.append(((first[0], first[1] or second[1] or metric), (second[0], second[1] or first[1] or metric)))
     for column in () if settings.compare else table.columns:
         for shown in table.by_stage(column):
-            if (best := table.best(column, shown)) and (goal := table.direction(column.metric)):
+            if (best := table.best(column, shown)) and (goal := table.judge(column.metric, shown)):
                 others = [group for group in by_merit(shown, goal) if group is not best[0]]
                 pairs += [((best[0], column.metric), (other, column.metric)) for other in others[:1]]
     found = [_row(table, *pair) for pair in pairs if all(group.counted(metric) for group, metric in pair)]

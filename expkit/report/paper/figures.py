@@ -113,7 +113,7 @@ def _scores(axes: Any, table: Table) -> bool:
 
 def _leading(table: Table, groups: Sequence[Group], most: int, in_order: bool = True) -> list[Group]:
     """Returns the best groups, in the table's order or with the best first."""
-    goal = table.direction(table.metrics[0])
+    goal = table.judge(table.metrics[0], groups)
     best = list({id(group): group for group in (*(by_merit(groups, goal) if goal else ()), *groups)}.values())[:most]
     kept = set(map(id, best))
     return [group for group in groups if id(group) in kept] if in_order else best

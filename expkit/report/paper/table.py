@@ -103,23 +103,24 @@ class Table:
         return list(stages.values())
 
     def best(self, column: Column, shown: Sequence[Group]) -> list[Group]:
-        """Returns those to set in bold. Within a sweep, the validation metric decides and not the column's."""
-        if len(shown) < 2 or not (goal := self.direction(column.metric)):
+        """Returns those to set in bold."""
+        if len(shown) < 2 or not (goal := self.judge(column.metric, shown)):
             return []
-        families = collections.defaultdict(list)
-        for group in shown:
-            families[group.runs[0].sweep, _family(group)].append(group)
-        candidates = []
-        for family in families.values():
-            chooser = self._goal(family) if column.metric.startswith("test/") else None
-            candidates += by_merit(family, chooser)[:1] if chooser else family
-        order = by_merit(candidates, goal)
+        order = by_merit(shown, goal)
         merits = [(group.failures(goal.metric), (group.spread(goal.metric) or [0])[0]) for group in order]
         return [group for group, merit in zip(order, merits, strict=True) if merit == merits[0]]
 
+    def judge(self, metric: str, shown: Sequence[Group]) -> Goal | None:
+        """Returns what ranks these settings in a column of `metric`: itself, unless it is of a test split."""
+        runs = [run for group in shown for run in group.runs]
+        if not directions.is_test(metric, runs):
+            return self.direction(metric)
+        twin = f"eval/{metric.partition('/')[2]}"
+        return self._goal(shown) or (None if directions.is_test(twin, runs) else self.direction(twin))
+
     def direction(self, metric: str) -> Goal | None:
         """A metric has the direction that it has on any set."""
-        goals, score = self._comparison.goals, metric.partition("/")[2]
+        goals, score = self._comparison.directed, metric.partition("/")[2]
         known = goals.get(metric) or next((goal for name, goal in goals.items() if name.endswith(f"/{score}")), None)
         return known and known._replace(metric=metric)
 
@@ -146,7 +147,7 @@ class Table:
         """Returns the metric by which their sweep ranks these groups, unless they have none or it is a test score."""
         firsts = [group.runs[0] for group in groups]
         goal = next((goal for goal in firsts[0].goals if goal.source == "the sweep"), None)
-        if not goal or len({run.sweep for run in firsts}) > 1 or goal.metric.startswith("test/"):
+        if not goal or len({run.sweep for run in firsts}) > 1 or directions.is_test(goal.metric, firsts):
             return None
         return goal if goal.direction else self.direction(goal.metric)
 

@@ -14,6 +14,7 @@ from expkit.augment.geometry import Size
 from expkit.data.source import DataInfo
 from expkit.errors import UsageError
 from expkit.models import wiring
+from expkit.models.class_order import class_order
 from expkit.parameters import NonNegativeInt, Range
 from expkit.registry import register
 from expkit.vision.classifier import CLASSIFIER
@@ -79,26 +80,21 @@ class FromRun(Pretrained):
                 "%s is unfinished. This run starts from its step %d, and is outdated once it has trained on.",
                 *(self._run_dir, self._parent.step),
             )
-        if self._parent.data.may_overlap(data):
-            log.warning(
-                "%s divided the same images in another way, so it may have trained on some that this run holds out.",
-                self._run_dir,
-            )
         return super().initialize(classifier, data, start)
 
     def read_classifier(self, class_names: Sequence[str]) -> dict[str, np.ndarray]:
         task, model = self._parent.task, self._parent.model
         if not isinstance(task, ImageTask) or "logits" not in model.output:
             problem = "has none"
-        elif self._parent.class_names != tuple(class_names):
-            problem = "has other classes"
         elif (
             isinstance(self._feature_layer, str)
             or task.stages[self._feature_layer] is not task.stages[task.feature_layer]
         ):
             problem = f"has it on feature_layer {task.feature_layer}"
         else:
-            return {variable.name: variable.numpy() for variable in model.get_layer(CLASSIFIER).weights}
+            subject = f"task.classification.classifier is 'parent', but {self._run_dir}"
+            order = class_order(self._parent.class_names, class_names, subject)
+            return {variable.name: variable.numpy()[..., order] for variable in model.get_layer(CLASSIFIER).weights}
         raise UsageError(f"task.classification.classifier is 'parent', but {self._run_dir} {problem}. Use 'zeros'.")
 
     @functools.cached_property

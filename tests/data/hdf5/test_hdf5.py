@@ -8,6 +8,7 @@ import pytest
 from expkit import UsageError
 from expkit.data import hdf5, reading
 from expkit.data.hdf5.source import text_of
+from expkit.data.parts import Selection
 from expkit.experiments.medical.example import write_file
 from expkit.runtime import memory_limit
 
@@ -65,15 +66,25 @@ def test_an_array_is_read_rightly_however_it_is_stored(tmp_path, storage):
 
 def test_validation_and_test_are_optional(root):
     def held_out():
-        return {name: text_of(source.read(0)["subject"]) for name, source in hdf5(root, "held_out").items()}
+        return {name: source.example_groups()[0] for name, source in hdf5(root, "held_out").items()}
 
     assert held_out() == {}
     write(root, "test", "t")
-    assert held_out() == {"": "t"}
+    (trained,) = hdf5(root).example_groups()
+    assert held_out() == {"": ({"a", "é"} - {trained}).pop(), "test": "t"}
+    assert hdf5(root, validation_fraction=0).info.examples == 2
     write(root, "validation", "v")
     assert held_out() == {"": "v", "test": "t"}
     with pytest.raises(UsageError, match="Set train/dataset"):
         hdf5(root, "held_out", repeat=2)
+
+
+def test_the_class_counts_of_a_fold_are_those_of_its_own_files(root):
+    write(root, "train", "b", IMAGE * 2, grade=[1, 0])
+    whole = hdf5(root, repeat=2)
+    for subjects, counts in (("ab", [1, 1]), ("aé", [0, 2]), ("b", [1, 0])):
+        fold = Selection(whole, np.isin(whole.example_groups(), list(subjects)))
+        assert fold.info.facts["labels"]["grade"]["counts"] == counts
 
 
 def truncate(path):
@@ -81,8 +92,7 @@ def truncate(path):
 
 
 FAULTS = {
-    r"subject 'a' is in two splits.*test/b_patch": lambda root: write(root, "test", "a", name="b"),
-    r"subject 'a' is in two splits.*test/a_patch": lambda root: write(root, "test", "b", name="a"),
+    r"test/a_patch.* are of the subject 'a' by one name": lambda root: write(root, "test", "b", name="a"),
     r"b_patch_0.hdf5: /feature/scan is of shape \[4, 3, 1\]": lambda root: write(root, "train", "b", IMAGE[:, :3]),
     r"test/b_patch_0.hdf5: /label/age .* absent": lambda root: write(root, "test", "b", grade=[0, 1], age=3),
     r"b_patch_0.hdf5: /label/grade is marked one-hot": lambda root: write(root, "train", "b", grade=[1, 1]),

@@ -84,7 +84,7 @@ def test_a_jpeg_is_upright_as_in_pillow(tmp_path, orientation):
     exif[274] = orientation
     (path := tmp_path / "photo.jpg").write_bytes(photo(exif=exif))
     for size, tolerance in ((None, 0.5), ((30, 40) if orientation < 5 else (40, 30), 5)):
-        assert np.abs(Decoder(3, size, 2)(str(path)).astype(int) - decode(path, 3, size)).mean() < tolerance
+        assert np.abs(Decoder(3, size)(str(path)).astype(int) - decode(path, 3, size)).mean() < tolerance
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png"])
@@ -92,13 +92,12 @@ def test_a_jpeg_is_upright_as_in_pillow(tmp_path, orientation):
 def test_fine_stripes_are_averaged_and_not_aliased(tmp_path, suffix, side):
     stripes = np.tile(np.uint8([0, 255]), (200, 100))
     Image.fromarray(stripes).save(path := tmp_path / f"stripes.{suffix}", quality=100)
-    assert np.abs(Decoder(1, (side, side), 2)(str(path)) - 127.5).max() < 35
+    assert np.abs(Decoder(1, (side, side))(str(path)) - 127.5).max() < 35
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("progressive", [False, True])
-def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(version, progressive):
-    read, data = Decoder(3, None, version), photo(progressive=progressive)
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(progressive):
+    read, data = Decoder(3, None), photo(progressive=progressive)
     np.testing.assert_array_equal(read("cut.jpg", data[:-2]), read("whole.jpg", data))
     for length in (len(data) // 2, len(data) - 40):
         with pytest.raises(UsageError, match=r"half\.jpg cannot be read"):

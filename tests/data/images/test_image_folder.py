@@ -48,7 +48,8 @@ def test_clutter_is_left_out_and_classes_agree_across_splits(tmp_path):
     ("files", "expected"),
     [
         ("train/a/1 val/a/2 test/a/3", {"": ["val/a/2.png"], "test": ["test/a/3.png"]}),
-        ("train/a/1 test/a/3", {"": ["test/a/3.png"]}),
+        ("train/a/1 test/a/3", {"test": ["test/a/3.png"]}),
+        ("train/a/1 train/a/2 test/a/3", {"": ["train/a/2.png"], "test": ["test/a/3.png"]}),
         ("train/a/1 valid/a/2 test/3 unlabelled/4", {"": ["valid/a/2.png"]}),
         ("1 2 3", {}),
         ("images/1 images/2", {}),
@@ -80,7 +81,7 @@ def test_class_names(tmp_path):
         ("train/a/1 val/a/1", {"split_seed": 1}, "split_seed has no effect"),
         ("train/a/1 val/a/1", {"split": "test"}, "has no split 'test'"),
         ("train/a/1 val/a/1", {"group_column": "patient"}, "apply to a table"),
-        ("a/1 b/1", {}, "too few examples"),
+        ("a/1 b/1", {}, "too few different examples"),
         ("a/1 b/1", {"class_names": ["a"]}, "class_names lacks"),
         ("", {}, "holds no images"),
     ],
@@ -99,18 +100,24 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         image_folder(root)
 
 
-def test_fractions_are_stratified_disjoint_and_stable(tmp_path):
+def test_fractions_are_disjoint_and_follow_the_pictures_alone(tmp_path):
+    def pictures(root, split, **options):
+        source = image_folder(root, split, test_fraction=0.1, **options)
+        return {(root / path).read_bytes() for path in source.paths}
+
     root = classes(tmp_path / "data", a=40, b=10)
-    parts = [image_folder(root, split, test_fraction=0.1) for split in ("train", "validation", "test")]
-    assert [np.bincount(part.labels()).tolist() for part in parts] == [[28, 7], [8, 2], [4, 1]]
-    assert len({path for part in parts for path in part.paths}) == 50
-    # Were this choice to change, stored runs would be scored on their training images.
-    assert parts[2].paths == ["a/26.png", "a/27.png", "a/30.png", "a/9.png", "b/6.png"]
-    assert not parts[0].info.may_overlap(parts[1].info)
-    reseeded = image_folder(root, "validation", test_fraction=0.1, split_seed=1)
-    assert set(reseeded.paths) & set(parts[0].paths) and parts[0].info.may_overlap(reseeded.info)
-    before = set(held_out(root)[""])
-    assert len(before - set(held_out(write(root, "a/new.png"))[""])) <= 1
+    parts = [pictures(root, split) for split in ("train", "validation", "test")]
+    assert len(set().union(*parts)) == sum(map(len, parts)) == 50
+    # Were this choice to change, stored runs would find their data changed.
+    assert image_folder(root, "test", test_fraction=0.1).paths == ["a/2.png", "a/25.png", "a/26.png", "b/3.png"]
+    assert pictures(root, "validation", split_seed=1) != parts[1]
+    assert pictures(root, "train", labels=False) == parts[0]
+
+    for path in sorted(root.glob("*/*")):
+        shutil.copy(path, path.with_name(f"copy {path.name}"))
+        path.rename(path.with_name(f"renamed {path.name}"))
+    old, _ = set().union(*parts), write(root, *(f"a/new {number}.png" for number in range(20)))
+    assert [pictures(root, split) & old for split in ("train", "validation", "test")] == parts
 
 
 @pytest.mark.parametrize("size", [8, None])

@@ -107,8 +107,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_gives_its_splits_and_labels(tmp_path, name):
     root = write(tmp_path, *LAYOUTS[name])
-    (held_out,) = image_folder(root, "held_out").values()
-    for source, expected in ((image_folder(root), TRAIN), (held_out, HELD_OUT)):
+    (held_out,) = image_folder(root, "held_out", validation_fraction=0).values()
+    for source, expected in ((image_folder(root, validation_fraction=0), TRAIN), (held_out, HELD_OUT)):
         assert source.info.class_names == tuple(NAMES)
         assert sorted(numbers(source)) == list(expected)
         assert source.labels().tolist() == [number % 3 for number in numbers(source)]
