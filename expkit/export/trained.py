@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from expkit import experiment
 from expkit.config import gin_state, spec, syntax
+from expkit.config.settings import Settings
 from expkit.config.statements import StoredCode
 from expkit.data import DataInfo
 from expkit.errors import UsageError
@@ -24,6 +25,7 @@ from expkit.runtime import internals, onednn, patches, process_state, startup
 from expkit.runtime.tracing import graph, user_code
 from expkit.session import building, parents
 from expkit.session.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json
+from expkit.session.files import Files
 from expkit.task import Task
 
 
@@ -98,7 +100,7 @@ def restore(run: RunDirectory, checkpoint: str, config: str | None) -> Trained:
     blueprint = {"config": config, "data": data_to_json(stored.data), "memory": stored.memory}
     if code := syntax.stored_code(config, run.operative_config):
         blueprint["code"] = str(code.folder)
-    task, model, root = _build(blueprint, None if code else run)
+    task, model, root = _build(blueprint, None if code else run, stored.training(record).inputs)
     stored.restore_weights(model, averaged=root.ema_decay is not None)
     is_complete = record.status == "completed"
     return Trained(task, model, stored.data, stored.step, run.path, record.id, blueprint, is_complete, root.patches)
@@ -116,7 +118,10 @@ def rebuild(blueprint: dict[str, Any]) -> tuple[Task, keras.Model]:
     return _build(blueprint)[:2]
 
 
-def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[Task, keras.Model, Experiment]:
+def _build(
+    blueprint: dict[str, Any], run: RunDirectory | None = None, trained: Settings | None = None
+) -> tuple[Task, keras.Model, Experiment]:
+    """It warns if the modules of `run`, or the files and packages among the inputs `trained`, have changed since."""
     # Restoring the generators also matters within a run. Keras seeds its initialisers from Python's generator, and a
     # task must get the same initial values whether or not it has had to load a parent's model first.
     with process_state.restored(), gin_state.suspended():
@@ -128,6 +133,8 @@ def _build(blueprint: dict[str, Any], run: RunDirectory | None = None) -> tuple[
         with spec.load(source, experiment.COMPONENT) as checked:
             if run:
                 provenance.edits(run, checked.modules)
+            if trained:
+                Files(checked).warn_of_changes(trained)
             root = checked.root()
             patches.apply_to_tensorflow(root.patches)
             task, model = building.build(root, data_from_json(blueprint["data"]), dict(blueprint["memory"]))

@@ -103,7 +103,7 @@ def _load(data: Any, run_dir: Path, checkpoint: int | str) -> Any:
         raise UsageError(f"model.teacher.run_dir: {error}") from None
     log.info("The teacher is step %d of %s.", parent.step, parent.run_dir)
     if checkpoint == "latest" and not parent.run_is_complete:
-        log.warning("%s is unfinished. This run keeps to that step, even once the teacher has trained on.", run_dir)
+        log.warning("%s is unfinished, so this run is outdated once the teacher has trained on.", run_dir)
     if parent.task.without_adaptation() is not parent.task:
         log.warning("%s adapts to each input, which a frozen teacher cannot. It teaches unadapted.", run_dir)
     if data.class_names and parent.class_names not in ((), data.class_names) and _predicts_classes(parent):

@@ -1,5 +1,6 @@
 """What a release has stored opens in every later one. The runs under stored/ are never made again."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import pytest
 
 import expkit
 from benchmarks.histories.project import Project, error, weights_after
-from expkit.runs import migration
+from expkit.runs import migration, origin
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
 from tests.runs import line
 from tests.runs_on_disk import bits, csv_rows, load, rows, tensors
 
@@ -158,6 +161,7 @@ def test_a_single_run_of_format_1_opens_whole(format_1, capsys, name):
     run, stored = f"runs/{name}", load(f"runs/{name}/result.json")
     assert expkit.run(*SINGLE[name], run_dir=run) == stored
     assert "Not verified" in capsys.readouterr().out
+    stored["eval/left_out"] = 0
     assert expkit.run(mode="eval", run_dir=run, checkpoint=4) == pytest.approx(stored, abs=1e-4)
     assert "Not verified" in capsys.readouterr().out
     assert expkit.run(mode="export", run_dir=run, checkpoint=2) == {"global_step": 2}
@@ -172,7 +176,7 @@ def test_a_single_run_of_format_1_opens_whole(format_1, capsys, name):
 @pytest.mark.slow
 def test_a_run_of_format_1_serves_as_a_parent_and_its_stored_child_needs_none(format_1, capsys):
     stored = load("runs/child/result.json")
-    assert expkit.run("child.gin", PARENT, run_dir="runs/new") == pytest.approx(stored, abs=1e-4)
+    assert expkit.run("child.gin", PARENT, run_dir="runs/new") == pytest.approx(stored | {"eval/left_out": 0}, abs=1e-4)
     assert "Not verified" not in capsys.readouterr().out
     with pytest.raises(expkit.UsageError, match=r"model\.from_run\.run_dir: "):
         expkit.run("child.gin", "PRETRAINED = 'runs/new'", run_dir="runs/child")
@@ -199,6 +203,45 @@ def test_an_unfinished_run_of_format_1_resumes_and_records_that_its_code_changed
 
 def test_a_manifest_of_format_1_gets_the_present_paths_of_modules():
     config = "import expkit.data.corruptions\nimport own  # found in '/p'\nNAME = 'import expkit.cli'\n"
-    upgraded = migration.manifest({"format_version": 1, "memory": {"model.from_run": {"config": config}}})
+    upgraded = migration.manifest({"format_version": 1, "data": {}, "memory": {"model.from_run": {"config": config}}})
     renamed = config.replace("expkit.data.corruptions", "expkit.data.images.corruptions")
-    assert upgraded == {"format_version": 2, "origin": None, "memory": {"model.from_run": {"config": renamed}}}
+    assert (upgraded["format_version"], upgraded["memory"]) == (2, {"model.from_run": {"config": renamed}})
+
+
+def test_a_run_of_the_first_image_reader_says_that_its_pixels_were_others(format_1, capsys):
+    record = load("runs/photos/run.json")
+    assert record.pop("reader") == 2
+    Path("runs/photos/run.json").write_text(json.dumps(record))
+    assert "other pixels" in " ".join(origin.Training.of_run(Record.read(RunDirectory("runs/photos"))).doubts())
+    expkit.run(mode="status", run_dir="runs/photos")
+    assert "other pixels" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.slow
+def test_a_new_child_leaves_out_what_a_parent_of_format_1_saw(format_1):
+    splits = ["train/dataset.digits.split = 'train[100:140]'", "eval/dataset.digits.split = 'train[30:60]'"]
+    result = expkit.run("child.gin", [PARENT, *splits], run_dir="runs/new")
+    assert (result["eval/examples"], result["eval/left_out"]) == (20, 10)
+
+
+@pytest.mark.slow
+def test_a_study_of_format_1_keeps_its_split_for_old_and_new_runs(cli, workdir):
+    unpack("format_1_data")  # Its table has two rows for each patient, whom the release took for an input.
+    before = checkpoint_files()
+    cli("--gin_file=study.gin", "--run_dir=runs/study")
+    assert checkpoint_files() == before
+    Path("rates.gin").write_text(Path("rates.gin").read_text().replace("[0.01]", "[0.01, 0.1]"))
+    cli("--gin_file=study.gin", "--run_dir=runs/study")
+    old, new = (expkit.load(f"runs/study/rates/LEARNING_RATE={rate}").data for rate in (0.01, 0.1))
+    assert old.fingerprint == new.fingerprint and len(list(Path("runs/study").rglob("run.json"))) == 2
+    result = load("runs/study/rates/LEARNING_RATE=0.1/result.json")
+    assert result["eval/left_out"] > 0 and result["eval/left_out"] + result["eval/examples"] == 12
+
+
+@pytest.mark.slow
+def test_a_sweep_of_format_1_on_tfds_is_current_and_is_not_ranked_by_its_test_split(cli, workdir):
+    unpack("format_1_data")
+    assert "Only a test split could rank them" in " ".join(
+        cli("--mode=report", "--run_dir=runs/records").stdout.split()
+    )
+    assert "0 to run, 2 finished" in cli("--gin_file=records.gin", "--run_dir=runs/records").stderr

@@ -99,7 +99,7 @@ def test_rows_show_their_parents_settings_and_stages_are_ranked_apart(study, com
     row = rows["finetune/t=0.5,r=FT_RATE,seed=1"]
     assert (row["task.simclr.temperature"], row["RATE"]) == ("0.5", "0.003")
     assert "pretrain:task.simclr.temperature" not in row
-    assert "Best mean of finetune: 0.8 ± 0 finetune, temperature=0.1, RATE=0.003" in text
+    assert "Best mean of finetune: 0.81 ± 0 finetune, temperature=0.1, RATE=0.003" in text
     assert "Its test/accuracy is 0.71 ± 0.01." in text and "Best trial of scratch: 0.5" in text
     last = csv_rows(study / "report_groups.csv")[-1]
     assert float(last["deviation test/accuracy"]) == pytest.approx(np.std([0.5, 0.51, 0.54], ddof=1))

@@ -83,7 +83,7 @@ def study(path):
                     f"t={temperature},r={rate[1:]},",
                     seed,
                     swept,
-                    valid,
+                    valid + gain / 10,
                     test + gain + 0.01 * seed,
                     settings,
                     parent,

@@ -12,11 +12,10 @@ from sklearn import metrics
 
 import expkit
 from expkit.data import image_folder
-from expkit.data.images import decode
 from expkit.experiments.classification import Classification
 from expkit.experiments.classification.label_report import LabelReport
 from tests.data.images.layouts import pixels, write
-from tests.runs_on_disk import assert_resumes_exactly, bits, csv_rows
+from tests.runs_on_disk import assert_resumes_exactly, csv_rows
 from tests.shrunk import BRIEF, CONVNET
 from tests.vision import timm_reference
 
@@ -180,7 +179,7 @@ def test_a_child_run_keeps_the_window_of_its_parent():
 
 
 @slow
-def test_copies_of_training_images_are_named_in_the_result_and_the_report_and_can_be_dropped(cli):
+def test_copies_of_training_images_are_left_out_and_named(cli):
     write(Path("data"), [("train/{name}/{n}.jpg", TRAIN), ("test/{name}/{n}.jpg", TEST), ("train/ant/{n}.png", [99])])
     Path("data/test/bee/renamed.jpg").write_bytes(Path("data/train/bee/1.jpg").read_bytes())
     original = Path("data/train/cow/2.jpg").read_bytes()
@@ -190,24 +189,21 @@ def test_copies_of_training_images_are_named_in_the_result_and_the_report_and_ca
         "--gin_file=classify_folder.gin",
         "--mode=train_then_eval",
         "--run_dir=run",
-        *(f"--gin_bindings={b}" for b in SMALL),
+        *(f"--gin_bindings={b}" for b in (*SMALL, "image_folder.validation_fraction = 0")),
     ]
     done = cli(*flags)
     assert "train: 61 examples; 12×12 pixels, 3 channel(s) of 8 bits; values from 0 to" in done.stderr
     assert "3 classes: ant (21), bee (20), cow (20)" in done.stderr
-    warning = "3 example(s) of 'eval' are copies of training examples"
+    warning = "'test' is scored without 3 example(s) that the weights have seen"
     for output in (done.stdout, cli(*flags).stdout, cli("--mode=report", "--run_dir=run").stdout):
         assert warning in " ".join(output.split())
-    (listed,) = Path("run/details").rglob("training_copies.csv")
+    (listed,) = Path("run/details").rglob("left_out.csv")
     assert listed.read_text("utf-8-sig").splitlines()[1:] == [
-        "test/ant/converted.bmp,train/ant/99.png",
-        "test/bee/renamed.jpg,train/bee/1.jpg",
-        "test/cow/tagged.jpg,train/cow/2.jpg",
+        "test/ant/converted.bmp,itself or a copy",
+        "test/bee/renamed.jpg,itself or a copy",
+        "test/cow/tagged.jpg,itself or a copy",
     ]
-    again = cli(*flags, "--gin_bindings=image_folder.drop_duplicates = True")
-    assert "nothing to train" in again.stderr
-    assert "copies of training" not in again.stdout
-    assert json.loads(Path("run/result.json").read_text())["eval/examples"] == 30
+    assert json.loads(Path("run/result.json").read_text())["test/examples"] == 30
 
 
 @slow
@@ -218,33 +214,3 @@ def test_the_check_keeps_a_contact_sheet(cli):
     assert str(sheet) in done.stderr
     assert "any of 3 labels: $a^0 (30), $a^1 (30), b (60)" in done.stderr
     assert min(Image.open(sheet).size) > 400
-
-
-@slow
-def test_a_run_of_the_first_reader_keeps_its_reading_and_its_pixels(cli):
-    """It took the split folders for classes."""
-    write(Path("data"), [("seg_train/{name}/{n}.jpg", TRAIN), ("seg_test/{name}/{n}.jpg", TEST)])
-    flags = [f"--gin_bindings={b}" for b in (*SMALL, "image_folder.size = 7", "Experiment.train_steps = 4")]
-    flags += [
-        "--gin_file=classify_folder.gin",
-        "--mode=train_then_eval",
-        "--gin_bindings=Experiment.checkpoint_every = 2",
-    ]
-    cli(*flags, "--run_dir=run", setup="from expkit.data import reader; reader.version = 1")
-    record = json.loads(Path("run/run.json").read_text())
-    assert record.pop("reader") == 2
-    Path("run/run.json").write_text(json.dumps(record))
-    before, result = bits("run"), Path("run/result.json").read_text()
-    assert "nothing to train" in cli(*flags, "--run_dir=run").stderr
-    for path in Path("run").glob("result*.json"):
-        path.unlink()
-    cli("--run_dir=run", "--mode=eval", "--checkpoint=4")
-    assert Path("run/result.json").read_text() == result
-    cli(*flags, "--run_dir=run", "--checkpoint=2")
-    assert (bits("run"), json.loads(Path("run/run.json").read_text())["reader"]) == (before, 1)
-    old = expkit.load("run")
-    assert old.class_names == ("seg_test", "seg_train")
-    expected = old.predict(image=decode("data/seg_test/ant/60.jpg", 3, (7, 7))[None])["probabilities"].max()
-    assert float(predicted_rows("data/seg_test")["ant/60.jpg"]["score"]) == pytest.approx(expected, abs=1e-6)
-    cli(*flags, "--run_dir=run", "--restart")
-    assert expkit.load("run").class_names == ("ant", "bee", "cow")
