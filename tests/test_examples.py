@@ -70,14 +70,14 @@ def test_the_gan_approaches_the_digits_and_draws_them():
 def test_the_student_learns_from_a_frozen_teacher_that_is_needed_only_at_the_start(teacher):
     shutil.copytree(teacher[0], "teacher")
     scores = run("distillation", "TEACHER = 'teacher'", run_dir="run")
-    assert scores["eval/teacher_accuracy"] == teacher[1]
-    assert scores["eval/accuracy"] > 0.85
+    assert scores["test/teacher_accuracy"] == teacher[1]
+    assert scores["test/accuracy"] > 0.85
     trained = bits("run")
     run("distillation", "TEACHER = 'teacher'", run_dir="run", restart=True)
     assert bits("run") == trained
     shutil.rmtree("teacher")
     again = run("distillation", "TEACHER = 'teacher'", "Experiment.eval_batch_size = 50", run_dir="run", mode="eval")
-    assert again["eval/teacher_accuracy"] == teacher[1]
+    assert again["test/teacher_accuracy"] == teacher[1]
     student, blank = expkit.load("run"), np.zeros((1, 8, 8, 1), np.uint8)
     expected = softmax(student.model.student(blank), axis=1)
     np.testing.assert_allclose(student.predict(image=blank)["probabilities"], expected, atol=1e-6)

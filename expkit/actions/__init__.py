@@ -1,7 +1,7 @@
 """Side effects between blocks of steps. Importing this package registers them as `action.<name>`."""
 
 from expkit.actions.action import Action, Control, call
-from expkit.actions.building import attending, build
+from expkit.actions.building import attending, build, require_no_test, watches_test
 from expkit.actions.keeping import ExportEach, KeepBest
 from expkit.actions.steering import EarlyStopping, ReduceOnPlateau
 from expkit.actions.trackers import Mlflow, Wandb
@@ -22,4 +22,6 @@ __all__ = [
     "build",
     "call",
     "check_metrics",
+    "require_no_test",
+    "watches_test",
 ]

@@ -10,17 +10,24 @@ import numpy as np
 from expkit.data import hashing
 
 DEFAULT_VALIDATION = 0.2
+_FEW_STRATA = 100
 _NAMES = np.array(["train", "validation", "test"])
 _TRAIN, _VALIDATION, _TEST = range(3)
 
 
-def by_content(units: np.ndarray, strata: Sequence[Hashable], validation: float, test: float, seed: int) -> list[str]:
+def by_content(
+    units: np.ndarray, strata: Sequence[Hashable], validation: float, test: float, seed: int, every_stratum: bool
+) -> list[str]:
     """Returns the split of each example, from its `Identities.units`.
 
     Each unit draws a number from its own hash, and that alone decides its split. So no example moves when others are
     added, removed, sorted or renamed, and a run without labels holds out what one with labels does. The price is that
     the fractions hold only on average. Two exceptions matter for tiny data: every stratum keeps a unit for training,
     and a split that would be empty takes one if a stratum can spare it.
+
+    Args:
+        every_stratum: A split also takes one of each stratum that it lacks, if those are few, so that scores such as
+            AUC exist. That depends on the labels, so it is for data that is never read without them.
     """
     draws = hashing.mix(units, seed) / 2.0**64
     splits = np.where(draws < validation, _VALIDATION, np.where(1 - draws < test, _TEST, _TRAIN))
@@ -33,11 +40,14 @@ def by_content(units: np.ndarray, strata: Sequence[Hashable], validation: float,
     while (rows := np.flatnonzero(untrained(splits))).size:
         splits[units == units[rows[draws[rows].argmax()]]] = _TRAIN
     for split, fraction, order in ((_TEST, test, -draws), (_VALIDATION, validation, draws)):
-        for row in np.argsort(order) if fraction and split not in splits else ():
-            moved = np.where(units == units[row], split, splits)
-            if splits[row] == _TRAIN and not untrained(moved).any():
-                splits = moved
-                break
+        parts = kinds if every_stratum and len(numbers) <= _FEW_STRATA else np.zeros_like(kinds)
+        for part in np.setdiff1d(parts, parts[splits == split]) if fraction else ():
+            rows = np.flatnonzero((parts == part) & (splits == _TRAIN))
+            for row in rows[np.argsort(order[rows])] if split not in splits[parts == part] else ():
+                moved = np.where(units == units[row], split, splits)
+                if not untrained(moved).any():
+                    splits = moved
+                    break
     return _NAMES[splits].tolist()
 
 

@@ -189,7 +189,10 @@ class Scorer(contextlib.ExitStack):
         # The scores are the run's own, so its best checkpoint must follow them even if this command has no keep_best.
         named = ((key.rpartition("action.keep_best."), setting) for key, setting in self._record.settings.items())
         stored = {name: ast.literal_eval(setting["value"]) for (_, prefix, name), setting in named if prefix}
-        return own | ({"@action.keep_best": actions.KeepBest(**stored)} if stored else {})
+        keeper = actions.KeepBest(**stored) if stored else None
+        return own | (
+            {"@action.keep_best": keeper} if keeper and not actions.watches_test(keeper, self._session) else {}
+        )
 
     @functools.cached_property
     def _events(self) -> Events:

@@ -175,8 +175,8 @@ def _renamed(value: Any) -> Any:
     It also upgrades every description of a data set, which had a `division` and the version of its image decoder.
     """
     if isinstance(value, dict):
-        if {"division", "class_names", "facts"} <= value.keys():
-            facts = dict(value["facts"])
+        if {"examples", "class_names", "division"} <= value.keys():
+            facts = dict(value.get("facts", {}))
             if "decoder" in facts:
                 facts["decoder"] = {key: item for key, item in facts["decoder"].items() if key != "version"}
             return {key: item for key, item in value.items() if key != "division"} | {"facts": facts}

@@ -346,7 +346,8 @@ def doubts(results: Results, step: int, record: Record) -> list[str]:
     if step not in results.steps() or standing(results, step, record) is not Standing.UNVERIFIED:
         return []
     stored = results.origin(step)
-    return Training(**stored["weights"]).doubts() if stored else [NOT_RECORDED]
+    own = Training(**stored["weights"]).doubts() if stored else [NOT_RECORDED]
+    return list(dict.fromkeys([*own, *Training.of_run(record).gaps]))
 
 
 def history(record: Record, step: int | None = None) -> list[str]:

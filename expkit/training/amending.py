@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterable
 
+from expkit import actions
 from expkit.config import settings, syntax
 from expkit.config.settings import Change
 from expkit.config.spec import Spec
@@ -32,6 +33,8 @@ def amend(run: RunDirectory, session: Session, record: Record, last: Checkpoint,
     if changes or is_edited:  # The stored config needs to know which arguments the components pass to each other.
         session.restore(last, record)
     if has_evaluation_data:
+        if concerns_best(change.key for change in changes):
+            actions.require_no_test(session, is_new=True)
         adopt_evaluation(run, session, record)
         best_again.choose(run, session, record, concerns_best(change.key for change in changes))
     if not (changes or is_edited):

@@ -40,6 +40,7 @@ class Loop:
         self.session = session
         self.cadence = Cadence(session.experiment, session.budget, evaluates=bool(session.eval_sources))
         self.evaluator = Evaluator(session)
+        actions.require_no_test(session, is_new=not checkpoint)
         self.actions = actions.build(session)
         self.evaluation: Evaluation | None = None
         self.parent = session.begin_training(checkpoint)

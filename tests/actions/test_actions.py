@@ -77,7 +77,10 @@ def test_with_a_steering_action_the_evaluation_cadence_is_a_training_setting(wor
 @pytest.mark.parametrize(
     ("binding", "message"),
     [
-        ("action.early_stopping.metric='scor'", "Did you mean 'eval/score'.*There are: eval/examples, eval/score"),
+        (
+            "action.early_stopping.metric='scor'",
+            "Did you mean 'eval/score'.*There are: eval/examples, eval/left_out, eval/score",
+        ),
         ("Experiment.eval_every=None", "needs Experiment.eval_every"),
     ],
 )

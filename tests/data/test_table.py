@@ -98,6 +98,7 @@ def test_held_out_rows_keep_groups_together(read):
     options = {"group_column": "patient", "validation_fraction": 0.2, "test_fraction": 0.1}
     parts = [read(content, **options), *read(content, split="held_out", **options).values()]
     assert [part.info.is_test for part in parts] == [False, False, True]
+    assert all(set(part.labels()) == {0, 1} for part in parts)
     assert sum(len(set(part.example_groups())) for part in parts) == 50
     assert sorted(x for part in parts for x in columns(part)["x"]) == list(range(100))
     assert "patient" not in parts[0].info.features

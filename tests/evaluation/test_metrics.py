@@ -72,7 +72,7 @@ class Surprised(Toy):
 
 @pytest.mark.slow
 def test_sets_are_scored_as_listed_by_metrics_that_know_their_set():
-    sets = "Experiment.eval_data = {'zebra': @eval/dataset.blobs, 'ant': @dataset.blobs}"
+    sets = "Experiment.eval_data = {'zebra': @eval/dataset.blobs, 'ant': @eval/dataset.blobs}"
     expkit.run(TOY, ["Experiment.task = @task.surprised", sets], run_dir="run")
     assert seen[-2:] == ["zebra", "ant"]
 

@@ -23,6 +23,7 @@ def run(tmp_path_factory):
         "Experiment.train_data=@dataset.npz",
         "Experiment.eval_data={'eval': @dataset.npz}",
         f"dataset.npz.path='{folder}/data.npz'",
+        "Experiment.score_seen='all'",
         "Experiment.train_steps=4",
         "Experiment.batch_size=8",
         "Experiment.eval_every=2",

@@ -51,6 +51,8 @@ def test_one_replica_two_replicas_and_two_workers_agree(cli, workdir, config):
         "Experiment.eval_batch_size=98",
         "Experiment.global_clip_norm=0.5",
     ]
+    if config == "simclr.gin":  # In the batches of its own split, one ReLU's input is 0 up to rounding.
+        bindings += ["train/dataset.digits.split='train'", "Experiment.eval_data={'test': @test/dataset.digits}"]
     expkit.run(config, bindings, "train_then_eval", "one")
     expkit.run(config, bindings + TWO_REPLICAS, "train_then_eval", "replicas")
     flags = [f"--gin_bindings={binding}" for binding in bindings]

@@ -9,13 +9,16 @@ import pytest
 
 import expkit
 from benchmarks.histories.project import Project, error, weights_after
-from expkit.runs import migration, origin
-from expkit.runs.directory import RunDirectory
-from expkit.runs.record import Record
+from expkit.runs import migration
 from tests.runs import line
 from tests.runs_on_disk import bits, csv_rows, load, rows, tensors
 
 STORED = Path(__file__).with_name("stored")
+
+
+def with_counts(result):
+    """Returns a stored result as a new evaluation gives it."""
+    return result | {name.replace("/examples", "/left_out"): 0 for name in result if name.endswith("/examples")}
 
 
 @pytest.mark.slow
@@ -26,7 +29,7 @@ def test_a_sweep_of_format_1_is_found_evaluated_and_resumed(cli, workdir):
 
     assert "0 to run, 1 finished" in cli("--gin_file=stored.gin").stderr
     assert "completed" in cli("--mode=report").stdout
-    assert expkit.run(mode="eval", run_dir=run, checkpoint=4) == pytest.approx(result, abs=0.003)
+    assert expkit.run(mode="eval", run_dir=run, checkpoint=4) == pytest.approx(with_counts(result), abs=0.003)
 
     expkit.run(mode="train", run_dir=run, checkpoint=2)
     assert [pytest.approx(row, rel=1e-3) for row in rows(run)] == logs
@@ -44,7 +47,10 @@ def test_a_run_that_names_released_modules_is_evaluated_and_resumed(cli, workdir
     assert "nothing to train" in cli(f"--run_dir={run}").stderr
     assert (run / "export/saved_model/saved_model.pb").exists()
     cli(f"--run_dir={run}", "--checkpoint=2")
-    assert load(run / "result.json") == pytest.approx(result, abs=0.03)
+    again = load(run / "result.json")
+    # The child's config names the folder in which its parent was made, so what that saw cannot be worked out.
+    assert (again.pop("eval/seen", 0) is None) == (name == "child")
+    assert again == pytest.approx(with_counts(result), abs=0.03)
     for variable, value in tensors(run).items():
         np.testing.assert_allclose(value, weights[variable], atol=1e-4, err_msg=variable)
 
@@ -161,8 +167,7 @@ def test_a_single_run_of_format_1_opens_whole(format_1, capsys, name):
     run, stored = f"runs/{name}", load(f"runs/{name}/result.json")
     assert expkit.run(*SINGLE[name], run_dir=run) == stored
     assert "Not verified" in capsys.readouterr().out
-    stored["eval/left_out"] = 0
-    assert expkit.run(mode="eval", run_dir=run, checkpoint=4) == pytest.approx(stored, abs=1e-4)
+    assert expkit.run(mode="eval", run_dir=run, checkpoint=4) == pytest.approx(with_counts(stored), abs=1e-4)
     assert "Not verified" in capsys.readouterr().out
     assert expkit.run(mode="export", run_dir=run, checkpoint=2) == {"global_step": 2}
     examples = "rows.csv" if name == "rows" else "photos/dark"
@@ -176,7 +181,7 @@ def test_a_single_run_of_format_1_opens_whole(format_1, capsys, name):
 @pytest.mark.slow
 def test_a_run_of_format_1_serves_as_a_parent_and_its_stored_child_needs_none(format_1, capsys):
     stored = load("runs/child/result.json")
-    assert expkit.run("child.gin", PARENT, run_dir="runs/new") == pytest.approx(stored | {"eval/left_out": 0}, abs=1e-4)
+    assert expkit.run("child.gin", PARENT, run_dir="runs/new") == pytest.approx(with_counts(stored), abs=1e-4)
     assert "Not verified" not in capsys.readouterr().out
     with pytest.raises(expkit.UsageError, match=r"model\.from_run\.run_dir: "):
         expkit.run("child.gin", "PRETRAINED = 'runs/new'", run_dir="runs/child")
@@ -193,12 +198,13 @@ def test_a_study_search_or_cross_validation_of_format_1_is_not_trained_again(for
 
 
 @pytest.mark.slow
-def test_an_unfinished_run_of_format_1_resumes_and_records_that_its_code_changed(format_1, capsys):
-    result = expkit.run("unfinished.gin", run_dir="runs/unfinished")
-    assert result["global_step"] == 8
-    assert "Mixed history: code of expkit was 0.2.0 (format 1) until step 4." in capsys.readouterr().out
+def test_an_unfinished_run_of_format_1_resumes_and_records_that_its_code_changed(format_1, cli):
+    command = "--gin_file=unfinished.gin", "--run_dir=runs/unfinished"
+    assert "Mixed history: code of expkit was 0.2.0 (format 1) until step 4." in cli(*command).stdout
+    result = load("runs/unfinished/result.json")
+    assert (result["global_step"], result["eval/examples"], result["eval/left_out"]) == (8, 12, 0)
     assert [attempt["first_step"] for attempt in load("runs/unfinished/run.json")["attempts"]] == [0, 4]
-    assert expkit.run("unfinished.gin", run_dir="runs/unfinished") == result
+    assert "nothing to train" in cli(*command).stderr
 
 
 def test_a_manifest_of_format_1_gets_the_present_paths_of_modules():
@@ -212,7 +218,6 @@ def test_a_run_of_the_first_image_reader_says_that_its_pixels_were_others(format
     record = load("runs/photos/run.json")
     assert record.pop("reader") == 2
     Path("runs/photos/run.json").write_text(json.dumps(record))
-    assert "other pixels" in " ".join(origin.Training.of_run(Record.read(RunDirectory("runs/photos"))).doubts())
     expkit.run(mode="status", run_dir="runs/photos")
     assert "other pixels" in " ".join(capsys.readouterr().out.split())
 
@@ -244,4 +249,6 @@ def test_a_sweep_of_format_1_on_tfds_is_current_and_is_not_ranked_by_its_test_sp
     assert "Only a test split could rank them" in " ".join(
         cli("--mode=report", "--run_dir=runs/records").stdout.split()
     )
-    assert "0 to run, 2 finished" in cli("--gin_file=records.gin", "--run_dir=runs/records").stderr
+    before = checkpoint_files(), {path: path.read_bytes() for path in Path("runs").rglob("result*.json")}
+    cli("--gin_file=records.gin", "--run_dir=runs/records")
+    assert (checkpoint_files(), {path: path.read_bytes() for path in Path("runs").rglob("result*.json")}) == before

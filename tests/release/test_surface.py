@@ -16,6 +16,19 @@ SNAPSHOT = Path(__file__).with_name("surface-0.1.2.json").read_text()
 # A new record has the present format.
 RELEASED = json.loads(SNAPSHOT.replace("format_version=1", f"format_version={FORMAT_VERSION}"))
 
+# What no manual has shown, and is gone.
+del RELEASED["modules"]["expkit.data.folders"]
+for module, names in {"catalog": ["divide", "share"], "image_files": ["ImageFiles"], "tables": ["read_table"]}.items():
+    for name in names:
+        del RELEASED["modules"][f"expkit.data.{module}"][name]
+# What CHANGELOG.md has an upgrade step for.
+for module in ("expkit", "expkit.data", "expkit.data.source"):
+    described = RELEASED["modules"][module]["DataInfo"]
+    del described["division"], described["may_overlap"]
+    described["__init__"] = [own.replace("division=''", "is_test=False") for own in described["__init__"]]
+WITH_NEW_SPLITS = {"mt3.gin", "simclr.gin", "simclr_fashion_mnist.gin", "simclr_finetune.gin", "simclr_linear_eval.gin"}
+WITH_NEW_SPLITS |= {f"{method}_cifar10.gin" for method in ("baseline", "joint", "mt3", "simclr")}
+
 
 def assert_same_calls_work(old, new, where):
     """Parameters keep their kind, name, default and position, and any new one is optional."""
@@ -86,4 +99,4 @@ def test_every_binding_flag_and_mode_is_there_with_its_default():
 def test_every_shipped_config_is_there_and_finds_its_run(workdir):
     for config, name in RELEASED["configs"].items():
         assert (SHIPPED / config).is_file()
-        assert name is None or surface.run_name(config) == name, config
+        assert name is None or (surface.run_name(config) == name) != (config in WITH_NEW_SPLITS), config

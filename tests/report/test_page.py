@@ -238,7 +238,7 @@ def test_columns_are_chosen_and_tables_and_plots_are_saved(browser, visit, tmp_p
     browser.find_element(CSS, "[data-table=runs]").click()
     browser.execute_script("document.querySelector('.curves [data-title=\"Save as SVG\"]').click()")
     table, plot = tmp_path / ".saved/runs.csv", tmp_path / ".saved/eval_accuracy.svg"
-    wait(browser, lambda: table.exists() and plot.exists())
+    wait(browser, lambda: all(file.exists() and file.stat().st_size for file in (table, plot)))
     first = next(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
     assert (first["run"], first["eval/accuracy"]) == ("'=one", "0.123456789") and "status" not in first
     assert "learning_rate=2" in plot.read_text()

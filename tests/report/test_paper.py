@@ -178,7 +178,7 @@ def test_tables_fit_the_terminal_and_keep_their_numbers(study, capsys, monkeypat
     report.write(study)
     lines = re.sub(r"\x1b\[\d*m", "", capsys.readouterr().out).splitlines()
     assert max(len(line) for line in lines if not line.startswith("Wrote")) <= width
-    assert sum(bool(re.search(r"completed .* 0\.(99|8|7|5)\b", line)) for line in lines) == 21
+    assert sum(bool(re.search(r"completed .* 0\.(99|81?|71?|5)\b", line)) for line in lines) == 21
 
 
 def test_results_are_data_frames(study):

@@ -164,7 +164,7 @@ def test_an_image_folder_is_compared_byte_by_byte(workdir, monkeypatch):
     monkeypatch.setattr("expkit.data.images.image_files._SAMPLED_FILES", 1)
     monkeypatch.setattr("expkit.data.stamps._SETTLED_NS", -(10**9))
     pictures.classes(workdir / "photos/train", cat=4, dog=4)
-    pictures.classes(workdir / "photos/val", cat=2, dog=2)
+    pictures.write(workdir / "photos", *(f"val/{name}/{number}.png" for name in ("cat", "dog") for number in range(2)))
 
     def again(**options):
         return expkit.run("classify_folder.gin", ["DATA_DIR = 'photos'", *BRIEF, *CONVNET], run_dir="run", **options)

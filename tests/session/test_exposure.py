@@ -162,7 +162,7 @@ ON_TEST = "eval/dataset.digits.split = 'test'"
 @pytest.mark.parametrize("action", ["keep_best", "early_stopping", "reduce_on_plateau"])
 def test_no_action_watches_a_test_split(workdir, action):
     bindings = [f"Experiment.actions = [@action.{action}]", f"{action}.metric = 'loss'", "Experiment.eval_every = 1"]
-    with pytest.raises(UsageError, match=f"action.{action}.metric is 'eval/loss', whose set is a test split"):
+    with pytest.raises(UsageError, match=f"action.{action}.metric is 'loss', whose set is a test split"):
         run("run", "train[:20]", ON_TEST, *bindings)
 
 

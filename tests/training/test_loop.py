@@ -36,6 +36,7 @@ def run(tmp_path_factory):
         "Experiment.profile_steps=(3, 4)",
         "Experiment.eval_data={'eval': @eval/dataset.blobs, 'few': @few/dataset.blobs}",
         "few/dataset.blobs.examples=7",
+        "few/dataset.blobs.seed=2",
     ]
     expkit.run(TOY, bindings, "train_then_eval", run)
     return run

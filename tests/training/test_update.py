@@ -15,6 +15,7 @@ LINEAR = [
     "Experiment.task=@task.linear",
     "Experiment.train_data=@dataset.twelve",
     "Experiment.eval_data={'eval': @dataset.twelve}",
+    "Experiment.score_seen='all'",
     "Experiment.batch_size=12",
     "Experiment.train_steps=4",
     "Experiment.log_every=1",

@@ -109,7 +109,9 @@ def hdf5(
 def _hold_out(whole: "Hdf5Source", fraction: float, is_required: bool) -> np.ndarray | None:
     """Returns which training examples are for validation, or None if there are too few."""
     with reading(whole):
-        homes = holding_out.by_content(whole.identities().units(), whole.example_strata(), fraction, 0, 0)
+        homes = holding_out.by_content(
+            whole.identities().units(), whole.example_strata(), fraction, test=0, seed=0, every_stratum=True
+        )
     if is_required and "validation" not in homes:
         raise UsageError(f"{Path(whole.describe(0)).parent} has too few subjects in each class to hold any out.")
     return np.array(homes) == "validation" if "validation" in homes else None

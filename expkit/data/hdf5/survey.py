@@ -26,17 +26,17 @@ class Tally:
     Attributes:
         counts: The number of positions that have each class. The class is the index for a one-hot label, and otherwise
             the value. None if the values are not integers, or if there are too many distinct values to be classes.
-        by_file: The same counts for each file, while `counts` is not None.
         missing: Whether the missing-label marker -1 occurs.
         times: Whether the label is a valid survival pair (event, time) in every file.
+        by_file: The `counts` of each file, while that is not None.
     """
 
     shape: tuple[int, ...]
     one_hot: bool
     counts: collections.Counter[int] | None = dataclasses.field(default_factory=collections.Counter)
-    by_file: list[dict[int, int]] = dataclasses.field(default_factory=list)
     missing: bool = False
     times: bool = True
+    by_file: list[dict[int, int]] = dataclasses.field(default_factory=list)
 
     def add(self, array: np.ndarray, where: str) -> None:
         absent = array == MISSING

@@ -105,12 +105,19 @@ class Catalog:
         return sorted(found, key=int) if all(name.isdecimal() for name in found) else found
 
     def divided(
-        self, validation: float | str | None, test: float, seed: int, component: str, units: Callable[[], np.ndarray]
+        self,
+        validation: float | str | None,
+        test: float,
+        seed: int,
+        component: str,
+        units: Callable[[], np.ndarray],
+        every_class: bool = True,
     ) -> dict[str, Files]:
         """Holds out the validation and test fractions, and returns all splits.
 
         Args:
             units: Returns the `Identities.units` of the stored training split.
+            every_class: Whether each held-out split gets an example of each class. See `holding_out.by_content`.
         """
         stored, may_lack_one = self.splits, False
         if validation is None or isinstance(validation, str):
@@ -136,7 +143,7 @@ class Catalog:
             names = [composed(group or path) for group, path in zip(pool.groups or pool.paths, pool.paths, strict=True)]
             homes = holding_out.by_name(names, pool.strata(), validation, test, seed)
         else:
-            homes = holding_out.by_content(units(), pool.strata(), validation, test, seed)
+            homes = holding_out.by_content(units(), pool.strata(), validation, test, seed, every_class)
         rows: dict[str, list[int]] = collections.defaultdict(list)
         for row, home in enumerate(homes):
             rows[home].append(row)

@@ -117,7 +117,9 @@ def image_folder(
 
     splits = stored
     if split != "all":
-        splits = catalog.divided(validation_fraction, test_fraction, split_seed, "dataset.image_folder", units)
+        splits = catalog.divided(
+            validation_fraction, test_fraction, split_seed, "dataset.image_folder", units, every_class=False
+        )
     surveyed = [name for name in _ORDER if name in splits and splits[name].paths[0] in places]
     facts = {name: everything[[places[own] for own in splits[name].paths]] for name in surveyed}
     decoder = Decoder(channels, shape)

@@ -52,11 +52,11 @@ class CachedSource(IndexedSource):
 
     def identities(self) -> Identities:
         """Returns the wrapped source's identities, for which the files are not read a second time."""
-        self._source._census(through=self)
+        self._source.identify_from(self)
         return self._source.identities()
 
     def checksum(self) -> str:
-        self._source._census(through=self)  # The wrapped source's checksum may come from that pass.
+        self._source.identify_from(self)  # The wrapped source's checksum may come from that pass.
         return self._source.checksum()
 
     def find_damage(self) -> str | None:

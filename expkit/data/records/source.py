@@ -135,6 +135,10 @@ class RecordSource(Source):
         """Returns the reason why a readable shard failed to decode. Override it to name the record and the key."""
         return cause(error)
 
+    def identify_from(self, copy: Source) -> None:
+        """Has the examples' identities taken from a `copy` of them in memory, unless they are known already."""
+        self._census(copy)
+
     def _census(self, through: Source | None = None) -> census.Census:
         """Reads the records only if their files have changed. `through` is a copy in memory to read in their place."""
         if self._taken is None:

@@ -77,8 +77,8 @@ def test_several_labels_are_learnt_exported_and_predicted():
     with_tables("path,label", lambda n: f"{n}.png,{['top', 'middle|low', 'bottom|low'][n % 3]}")
     scores = expkit.run("classify_folder.gin", SMALL, run_dir="run")
     truth, outputs = image_folder(Path("data"), "test").labels(), served(TEST_IMAGES)
-    assert scores["eval/micro_f1"] == pytest.approx(metrics.f1_score(truth, outputs["present"], average="micro"))
-    assert scores["eval/exact_match"] > 0.9
+    assert scores["test/micro_f1"] == pytest.approx(metrics.f1_score(truth, outputs["present"], average="micro"))
+    assert scores["test/exact_match"] > 0.9
     assert predicted_rows()["61.png"]["labels"] == "low|middle"
 
 
@@ -87,10 +87,10 @@ def test_values_are_learnt_exported_and_predicted_in_their_own_units():
     with_tables("path,height,mass", lambda n: f"{n}.png,{n % 3 + 0.5},{1e5 - 300.5 * (n % 3)}")
     scores = expkit.run("classify_folder.gin", SMALL, run_dir="run")
     truth, values = image_folder(Path("data"), "test").labels().astype(float), served(TEST_IMAGES)["values"]
-    assert scores["eval/r2"] == pytest.approx(metrics.r2_score(truth, values), abs=1e-4)
-    assert scores["eval/mae/mass"] == pytest.approx(metrics.mean_absolute_error(truth[:, 1], values[:, 1]), abs=0.01)
-    assert scores["eval/rmse"] == pytest.approx(metrics.root_mean_squared_error(truth, values), abs=0.01)
-    assert scores["eval/r2"] > 0.8
+    assert scores["test/r2"] == pytest.approx(metrics.r2_score(truth, values), abs=1e-4)
+    assert scores["test/mae/mass"] == pytest.approx(metrics.mean_absolute_error(truth[:, 1], values[:, 1]), abs=0.01)
+    assert scores["test/rmse"] == pytest.approx(metrics.root_mean_squared_error(truth, values), abs=0.01)
+    assert scores["test/r2"] > 0.8
     assert float(predicted_rows()["60.png"]["predicted_mass"]) == pytest.approx(values[0, 1])
 
 
@@ -209,7 +209,8 @@ def test_copies_of_training_images_are_left_out_and_named(cli):
 @slow
 def test_the_check_keeps_a_contact_sheet(cli):
     with_tables("path,label", lambda n: f"{n}.png,$a^{n % 2}|b")
-    done = cli("--gin_file=classify_folder.gin", "--mode=check", *(f"--gin_bindings={binding}" for binding in SMALL))
+    whole = [*SMALL, "image_folder.validation_fraction = 0"]
+    done = cli("--gin_file=classify_folder.gin", "--mode=check", *(f"--gin_bindings={binding}" for binding in whole))
     (sheet,) = Path("runs/checks").glob("classify_folder-*.png")
     assert str(sheet) in done.stderr
     assert "any of 3 labels: $a^0 (30), $a^1 (30), b (60)" in done.stderr

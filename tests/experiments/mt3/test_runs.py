@@ -29,6 +29,7 @@ Experiment.train_data = @dataset.mt3_noise
 Experiment.eval_data = {{'corrupted': @dataset.corruption_suite}}
 dataset.corruption_suite.source = @dataset.mt3_noise
 dataset.corruption_suite.corruptions = ['contrast', 'brightness']
+Experiment.score_seen = 'all'
 Experiment.optimizer = @optimizer.sgd
 Experiment.learning_rate = 0.05
 Experiment.clip_norm = 1.0

@@ -12,8 +12,8 @@ def test_simclr_learns_the_digits_and_says_where_everything_is(cli, workdir):
     printed = cli("--gin_file=simclr.gin", "--mode=train_then_eval").stdout
     (run,) = workdir.glob("runs/simclr-*")
     result = load(run / "result.json")
-    assert result["eval/label_top_1_accuracy"] >= 0.95
-    assert result["eval/examples"] == 500
-    assert "eval/label_top_1_accuracy" in printed
+    assert result["test/label_top_1_accuracy"] >= 0.95
+    assert (result["eval/examples"], result["test/examples"], result["test/left_out"]) == (195, 500, 0)
+    assert "test/label_top_1_accuracy" in printed
     assert str(run / "export/saved_model") in printed
     assert EventAccumulator(str(run / "tensorboard/train")).Reload().Tags()["images"] == ["view_a", "view_b"]

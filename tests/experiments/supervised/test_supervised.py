@@ -132,6 +132,7 @@ def config(case):
         "from_tf_data.function = @dataset.case_data",
         "Experiment.train_data = @dataset.from_tf_data",
         "Experiment.eval_data = {'eval': @dataset.from_tf_data}",
+        "Experiment.score_seen = 'all'",
         "Experiment.batch_size = 24",
         "Experiment.eval_batch_size = 10",
         "Experiment.train_steps = 10",
@@ -163,7 +164,7 @@ def test_it_trains_and_scores_as_keras_does(case, bindings):
     if case == "scalar":  # It is scored one example at a time.
         expected = {"loss": np.abs(model(X)[:, 0] - AMOUNT).mean()}
     found = {name.removeprefix("eval/").replace("/", "_"): scores[name] for name in scores if name.startswith("eval/")}
-    assert found == pytest.approx({**expected, "examples": 24}, abs=1e-4)
+    assert found == pytest.approx({**expected, "examples": 24, "left_out": 0, "seen": 24}, abs=1e-4)
 
 
 @slow
