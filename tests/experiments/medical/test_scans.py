@@ -17,6 +17,7 @@ from tests.shrunk import SHRUNK
 pytestmark = pytest.mark.slow
 
 SMALL = ["model.planned_unet.width = 4", "task.segment.depth = 2", "task.segment.patch_size = [12, 12, 8]"]
+HELD_OUT = ("phantom_003", "phantom_004")
 TINY_CLASSIFIER = ["task.medical.network = @model.unet", "model.unet.depth = 1", "model.unet.width = 4"]
 
 
@@ -124,10 +125,16 @@ def test_folds_give_each_case_a_score_and_an_ensemble_averages_their_probabiliti
 
 
 def test_classes_and_survival_are_learnt_and_predicted_by_name(scans, workdir):
+    header, *rows = (scans / "cases.csv").read_text().splitlines()
+    rows = [f"{row},{'validation' if row.startswith(HELD_OUT) else 'train'}" for row in rows]
+    (scans / "divided.csv").write_text("\n".join([f"{header},split", *rows]))
     settings = ["Experiment.train_epochs = 60", "LEARNING_RATE = 0.03", "Experiment.eval_every_epochs = 60"]
     settings += ["Experiment.checkpoint_every_epochs = 60", "task.medical.shape = [10, 10, 10]"]
     result = expkit.run(
-        "classify_scans.gin", [f"DATA_DIR = '{scans}/cases.csv'", *TINY_CLASSIFIER, *settings], "train_then_eval", "run"
+        "classify_scans.gin",
+        [f"DATA_DIR = '{scans}/divided.csv'", *TINY_CLASSIFIER, *settings],
+        "train_then_eval",
+        "run",
     )
     assert (result["eval/size_auc"], result["eval/survival_labelled"]) == (1, 2)
     predict("run", scans / "cases.csv", "predicted.csv")
