@@ -1,20 +1,27 @@
-"""The project of `project.py` with inputs from outside its config: a parent run, files and an installed package."""
+"""The project of `project.py` with inputs from outside its config: a parent run, files, a package and TFDS's files."""
 
 import contextlib
 import dataclasses
 import functools
 import importlib
 import io
+import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-import expkit
-from benchmarks.histories.project import Project, weights_after
-from expkit import registry
+import numpy as np
+import tensorflow_datasets as tfds
 
-PARENT, SITE = Path("parent"), Path("site-packages")
+import expkit
+from benchmarks.histories.project import Project, points, weights_after
+from expkit import registry
+from expkit.runtime import internals
+
+PARENT, SITE, RECORDS = Path("parent"), Path("site-packages"), Path("tfds")
+# Rows of zeros, which add no gradient. They put the points beyond the records that a fingerprint samples.
+_PADDING = 32
 
 OWN = """
 from pathlib import Path
@@ -62,6 +69,15 @@ task.child.factor = 'factor.txt'
 task.child.weigh = @loss.line_weight
 task.child.offset"""
 
+FROM_TFDS = f"""
+Experiment.train_data = @dataset.tfds
+dataset.tfds.name = 'line'
+dataset.tfds.data_dir = '{RECORDS}'
+dataset.tfds.download = False
+dataset.tfds.features = ['x', 'y']
+Experiment.batch_size = {_PADDING + 8}
+"""
+
 
 @dataclasses.dataclass(frozen=True)
 class Child(Project):
@@ -91,7 +107,7 @@ class Child(Project):
 
     @property
     def loss_factor(self):
-        return self.weight * self.factor * self.opened * self.package
+        return self.weight * self.factor * self.opened * self.package * 8 / (_PADDING + 8)
 
     @property
     def start(self):
@@ -100,12 +116,14 @@ class Child(Project):
     def write(self, folder=Path()):
         super().write(folder)
         gin = (folder / "line.gin").read_text().replace("Experiment.task = @task.line\ntask.line.offset", GIN)
+        gin = re.sub(r"(?m)^(Experiment.train_data|train/|Experiment.batch_size).*\n", "", gin) + FROM_TFDS
         texts = {"factor.txt": self.factor, "opened.txt": self.opened, "shift.txt": self.shift}
         for name, text in {"line.gin": gin, "line_child.py": OWN, **texts}.items():
             (folder / name).write_text(str(text))
-        for name in (PARENT, SITE):
+        for name in (PARENT, SITE, RECORDS):
             shutil.rmtree(folder / name, ignore_errors=True)
         shutil.copytree(Path(_parent(self.parent).name, "run"), folder / PARENT)
+        shutil.copytree(_records(self.train_data).name, folder / RECORDS)
         (folder / SITE).mkdir()
         (folder / SITE / "line_package.py").write_text(PACKAGE.format(self.package))
         _forget_package()
@@ -140,4 +158,28 @@ def _parent(rate):
             expkit.run("line.gin", mode="train", run_dir="run")
         for path in Path().glob("*.py"):
             path.unlink()
+    return folder
+
+
+@functools.cache
+def _records(version):
+    """Returns a temporary TFDS directory with that version of the training points."""
+    folder = tempfile.TemporaryDirectory()
+    x, y = (np.insert(values, [0] * _PADDING, 0, axis=0) for values in points(version, True))
+    features = {"x": tfds.features.Tensor(shape=(2,), dtype=np.float32), "y": tfds.features.Scalar(np.float32)}
+    internals.keep_tfds_offline()
+    with (
+        tfds.core.visibility.set_availables_tmp([tfds.core.visibility.DatasetType.TFDS_PUBLIC]),
+        contextlib.redirect_stdout(quiet := io.StringIO()),
+        contextlib.redirect_stderr(quiet),
+    ):
+        tfds.dataset_builders.store_as_tfds_dataset(
+            name="line",
+            version="1.0.0",
+            features=tfds.features.FeaturesDict(features),
+            split_datasets={"train": ((row, {"x": x[row], "y": y[row]}) for row in range(len(y)))},
+            data_dir=folder.name,
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+            disable_shuffling=True,
+        )
     return folder

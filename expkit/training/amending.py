@@ -90,7 +90,8 @@ def follow_move(run: RunDirectory, spec: Spec) -> None:
 
 def _still_applies(change: Change) -> bool:
     is_kept = change.key in (*_RETENTION, "Experiment.mirror") or concerns_best([change.key])
-    return change.role is not Role.OPERATING or is_kept
+    is_move = origin.is_dataset_setting(change.key) and bool(_PATH.search(change.new or ""))
+    return change.role is not Role.OPERATING or is_kept or is_move
 
 
 def concerns_best(keys: Iterable[str]) -> bool:

@@ -128,7 +128,9 @@ def is_finished(run: RunDirectory, spec: Spec, request: Request, data: Settings 
 
 def moves(record: Record, spec: Spec) -> list[Change]:
     """Returns the changed paths of data and files, which are compared by what they lead to."""
-    changes = settings.changes(record.settings, spec.settings, Role.EVALUATION)
+    changes = settings.changes(record.settings, spec.settings)
+    # TFDS's directory is an operating setting. Other such paths, as a mirror's, are no inputs.
+    changes = [change for change in changes if change.role > Role.OPERATING or origin.is_dataset_setting(change.key)]
     return [change for change in changes if change.old and change.new and spec.settings[change.key].get("is_path")]
 
 

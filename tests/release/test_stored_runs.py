@@ -250,5 +250,5 @@ def test_a_sweep_of_format_1_on_tfds_is_current_and_is_not_ranked_by_its_test_sp
         cli("--mode=report", "--run_dir=runs/records").stdout.split()
     )
     before = checkpoint_files(), {path: path.read_bytes() for path in Path("runs").rglob("result*.json")}
-    cli("--gin_file=records.gin", "--run_dir=runs/records")
+    assert "0 to run, 2 finished" in cli("--gin_file=records.gin", "--run_dir=runs/records").stderr
     assert (checkpoint_files(), {path: path.read_bytes() for path in Path("runs").rglob("result*.json")}) == before
