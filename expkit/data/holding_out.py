@@ -37,8 +37,9 @@ def by_content(
     def untrained(splits: np.ndarray) -> np.ndarray:
         return np.bincount(kinds[splits == _TRAIN], minlength=len(numbers))[kinds] == 0
 
-    while (rows := np.flatnonzero(untrained(splits))).size:
-        splits[units == units[rows[draws[rows].argmax()]]] = _TRAIN
+    rows = np.flatnonzero(untrained(splits))
+    rows = rows[np.argsort(-draws[rows])]
+    splits[np.isin(units, units[rows[np.unique(kinds[rows], return_index=True)[1]]])] = _TRAIN
     for split, fraction, order in ((_TEST, test, -draws), (_VALIDATION, validation, draws)):
         parts = kinds if every_stratum and len(numbers) <= _FEW_STRATA else np.zeros_like(kinds)
         for part in np.setdiff1d(parts, parts[splits == split]) if fraction else ():
