@@ -16,7 +16,8 @@ _BOUND = r"\s*(-?\d+|-?\d+(?:\.\d+)?%)?\s*"
 _SPLIT = re.compile(rf"\s*([\w.-]+)\s*(?:\[{_BOUND}:{_BOUND}\])?\s*")
 
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# The words of a name such as 'seg_train', 'TestSet' or 'val2017'.
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _TEST = re.compile(r"test(ing|sets?|data(set)?|images?|imgs?)?", re.IGNORECASE)
 
 T = TypeVar("T")
@@ -58,7 +59,7 @@ def held_out(splits: Mapping[str, T]) -> dict[str, T]:
 
 def names_test(text: str) -> bool:
     """Whether a split's or a file's name has the word 'test', as 'test[:10%]', 'train+test' and 'x_test' have."""
-    return any(_TEST.fullmatch(word) for word in _WORD.findall(text))
+    return any(_TEST.fullmatch(word) for word in WORD.findall(text))
 
 
 @dataclasses.dataclass(frozen=True)

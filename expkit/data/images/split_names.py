@@ -3,20 +3,20 @@
 import re
 
 from expkit.data.images.catalog import SPLIT_NAMES
+from expkit.data.splits import WORD
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _JOINED = re.compile(r"(\w+?)(sets?|data(set)?|images?|imgs?|labels?|list|files|split)?")
 
 
 def split_of(name: str) -> str | None:
     """Returns the split if exactly one is among the words of `name`, as in 'seg_train', 'TestSet' or 'val2017'."""
-    found = {split for word in _WORD.findall(name) if (split := _split_of_word(word))}
+    found = {split for word in WORD.findall(name) if (split := _split_of_word(word))}
     return found.pop() if len(found) == 1 else None
 
 
 def without_split(name: str) -> str:
     """Returns the rest of the name, which the splits of one data set usually share."""
-    return _WORD.sub(lambda word: _ending(word[0]) if _split_of_word(word[0]) else word[0], name).lower()
+    return WORD.sub(lambda word: _ending(word[0]) if _split_of_word(word[0]) else word[0], name).lower()
 
 
 def _split_of_word(word: str) -> str | None:
