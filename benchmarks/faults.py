@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from benchmarks import study_faults
-from expkit.runs import atomic
 from expkit.session.checkpoint import Checkpoint
+from expkit.storage import atomic
 from tests.processes import Process
 from tests.runs_on_disk import assert_same_run, evaluated, load, steps, toy
 

@@ -14,10 +14,11 @@ import time
 import uuid
 from pathlib import Path
 
-from expkit.runs import atomic, origin
+from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
+from expkit.storage import atomic
 
 RUN = Path(__file__).resolve().parents[1] / "run.py"
 RATES = 9

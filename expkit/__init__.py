@@ -4,7 +4,6 @@ import importlib
 import random
 from typing import TYPE_CHECKING, Any
 
-from expkit import _moved
 from expkit.errors import ExpkitError, Preempted, RunError, UsageError
 from expkit.registry import register
 
@@ -80,6 +79,3 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(f"expkit.{_HOMES[name]}"), name)
     finally:
         random.setstate(state)
-
-
-_moved.keep_old_names(__name__)

@@ -32,7 +32,6 @@ import pytest
 
 import expkit
 from expkit import experiment, registry
-from expkit._moved import MOVED
 from expkit.commands import listing
 from expkit.commands.cli import _define_flags
 from expkit.commands.request import MODES
@@ -204,11 +203,10 @@ def test_the_architecture_page_names_every_part_of_the_tree_and_no_other():
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_every_path_that_a_page_names_exists_and_is_current(page):
+def test_every_path_that_a_page_names_exists(page):
     text = (ROOT / page).read_text("utf-8")
     for path in re.findall(r"(?<![\w/])(?:tests|benchmarks|tools)/[\w/]+\.(?:py|sh)", text):
         assert (ROOT / path).exists(), path
-    assert not set(re.findall(r"expkit(?:\.\w+)+(?=\.\w| import)", text)) & set(MOVED)
 
 
 def test_the_component_reference_is_current():

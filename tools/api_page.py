@@ -11,8 +11,7 @@ from expkit.runtime import startup
 INTRODUCTION = """# Python API
 
 These are the names that your own code can rely on. [Your own task](own-task.md) shows them in use, and
-[Components](components.md) lists what a gin file can select. `make reference` writes this page from the docstrings.
-Names that were importable in version 0.1.2 also keep working, under their old paths too."""
+[Components](components.md) lists what a gin file can select. `make reference` writes this page from the docstrings."""
 
 SECTIONS = {
     "Running": "run results load Trained rebuild ExpkitError UsageError RunError Preempted",

@@ -1,9 +1,6 @@
 """Image classification, from scratch or from trained weights. Importing this package registers its components."""
 
-from expkit import _moved
 from expkit.experiments.classification.report import ClassReport
 from expkit.experiments.classification.task import Classification
 
 __all__ = ["ClassReport", "Classification"]
-
-_moved.keep_old_names(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from expkit.evaluation.metrics import Metric
-from expkit.export.spreadsheet import as_text, csv_file
+from expkit.storage.spreadsheet import as_text, csv_file
 
 
 class LabelReport(Metric):

@@ -7,7 +7,7 @@ import numpy as np
 
 from expkit.evaluation.metrics import Metric
 from expkit.experiments.classification import confusion
-from expkit.export.spreadsheet import as_text, csv_file
+from expkit.storage.spreadsheet import as_text, csv_file
 
 
 class ClassReport(Metric):

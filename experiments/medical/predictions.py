@@ -14,7 +14,7 @@ from expkit.errors import UsageError
 from expkit.evaluation.metrics import Metric
 from expkit.evaluation.scores.classes import class_counts, dice_of, softmax
 from expkit.experiments.medical.outputs import Output
-from expkit.export.spreadsheet import as_text, csv_file
+from expkit.storage.spreadsheet import as_text, csv_file
 
 _Row = dict[str, object]
 _DIFFERING = "differs"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from expkit.data.images import suites
-from expkit.export.spreadsheet import csv_file
+from expkit.storage.spreadsheet import csv_file
 
 
 class Row(NamedTuple):

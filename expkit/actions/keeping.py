@@ -7,10 +7,11 @@ from expkit.actions.action import Action, Control
 from expkit.actions.watching import Direction, Watching
 from expkit.experiment import MAIN_SET
 from expkit.registry import register
-from expkit.runs import atomic, best, checkpoints, origin, set_aside
+from expkit.runs import best, checkpoints, origin, set_aside
 from expkit.runs.best import Best
 from expkit.runs.directory import RunDirectory
 from expkit.session.session import Session
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 

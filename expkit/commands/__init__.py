@@ -1,1 +1,1 @@
-"""The command line and `expkit.run`: flags, the request, and a module for each mode."""
+"""The command line and `expkit.run`: flags, the request, and what is printed."""

@@ -11,12 +11,13 @@ import rich.filesize
 
 from expkit.commands.request import Request
 from expkit.errors import UsageError
-from expkit.runs import atomic, checkpoints
+from expkit.runs import checkpoints
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result
 from expkit.runs.sweep import StudyRecord, SweepRecord
 from expkit.runtime import console
+from expkit.storage import atomic
 from expkit.studies import queue
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from absl import flags
 
 import expkit
 from expkit.commands import runner
-from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, FORMATS, SAVED_MODEL
+from expkit.commands.request import FORMATS
 from expkit.errors import UsageError, suggest
+from expkit.runs.options import DEFAULT_EVAL_TIMEOUT, SAVED_MODEL
 from expkit.runtime import console, signals, startup
 
 _USAGE = """Runs an experiment that gin files describe. The same command carries on where it stopped.

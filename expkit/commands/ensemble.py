@@ -5,13 +5,13 @@ import logging
 from expkit.commands.request import Request
 from expkit.errors import UsageError
 from expkit.export import trained
+from expkit.runs import continuing
 from expkit.runs.record import Record
 from expkit.runs.results import Result
 from expkit.runs.sweep import FOLD
 from expkit.studies import scores
 from expkit.studies.ledger import Ledger
 from expkit.studies.trials import Trial, name_of
-from expkit.training import resume
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def predict(request: Request, ledger: Ledger, trials: dict[str, Trial]) -> Resul
         run = ledger.run(name)
         if not run.exists() or (record := Record.read(run)).status != "completed":
             raise UsageError(f"The trial {name} is not finished, so the ensemble would be incomplete. Train it first.")
-        if name in trials and (changes := resume.weighty_changes(record, trials[name].spec)):
+        if name in trials and (changes := continuing.training_changes(record, trials[name].spec)):
             raise UsageError(f"The trial {name} was trained with other settings ({changes[0]}). Train it first.")
     settings = scores.settings(swept)
     if len(settings) > 1 and not ledger.record.metric:

@@ -1,9 +1,10 @@
 """The modes that work on one run. Importing this module loads TensorFlow, so the runner imports it late."""
 
-from expkit.commands.check import check
-from expkit.commands.evaluate import evaluate
-from expkit.commands.export import export
-from expkit.commands.predict import predict
-from expkit.commands.train import launch, train
+from expkit.commands.launching import launch
+from expkit.modes.check import check
+from expkit.modes.evaluate import evaluate
+from expkit.modes.export import export
+from expkit.modes.predict import predict
+from expkit.modes.train import train
 
 __all__ = ["check", "evaluate", "export", "launch", "predict", "train"]

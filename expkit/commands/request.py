@@ -10,6 +10,7 @@ from expkit.config.statements import Source
 from expkit.errors import UsageError, suggest
 from expkit.runs import converted
 from expkit.runs.directory import RunDirectory
+from expkit.runs.options import SAVED_MODEL, Options
 
 MODES = (
     "train",
@@ -24,28 +25,18 @@ MODES = (
     "status",
     "clean",
 )
-DEFAULT_EVAL_TIMEOUT = 600.0
-SAVED_MODEL = "saved_model"
 FORMATS = (SAVED_MODEL, *converted.FILES)
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class Request(Options):
     """The arguments of `expkit.run`."""
 
-    gin_files: Sequence[str | Path]
-    bindings: Sequence[str]
-    mode: str
-    run: RunDirectory | None
-    checkpoint: str | None
-    allow_changes: bool
-    eval_timeout: float
-    input: Path | None = None
-    output: Path | None = None
+    gin_files: Sequence[str | Path] = ()
+    bindings: Sequence[str] = ()
+    run: RunDirectory | None = None
     jobs: int = 1
-    restart: bool = False
     yes: bool = False
-    format: str = SAVED_MODEL
 
     def __post_init__(self) -> None:
         if odd := [binding for binding in self.bindings if not isinstance(binding, str)]:
@@ -76,14 +67,6 @@ class Request:
             raise UsageError("--eval_timeout must be a number of seconds, at least 0.")
         if not (self.gin_files or self.run or self.mode in ("list", "report")):
             raise UsageError("Name an experiment, as in --gin_file=simclr.gin, or a run with --run_dir. See --help.")
-
-    @property
-    def trains(self) -> bool:
-        return self.mode in ("train", "train_then_eval")
-
-    @property
-    def watches(self) -> bool:
-        return self.mode in ("eval", "continuous_eval") and self.checkpoint is None
 
     def source(self) -> Source:
         """Reads the gin files, or without any the run's own config, and then the bindings."""

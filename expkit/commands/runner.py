@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from expkit.commands import clean, listing, status, summary
-from expkit.commands.request import DEFAULT_EVAL_TIMEOUT, SAVED_MODEL, Request
+from expkit.commands import clean, listing, status
+from expkit.commands.request import Request
 from expkit.config import gin_state, modules, reads, report_settings, spec, syntax
 from expkit.errors import RunError, UsageError
 from expkit.evaluation.polling import Poller
+from expkit.modes import summary
 from expkit.runs import configs, naming
 from expkit.runs.directory import EARLY, RunDirectory
+from expkit.runs.options import DEFAULT_EVAL_TIMEOUT, SAVED_MODEL
 from expkit.runs.results import Result
 from expkit.runtime import console, process_state, signals, startup
 from expkit.studies import files
@@ -143,7 +145,7 @@ def _once(request: Request) -> Result:
             directory.require(naming.near_matches(checked, directory))
         if request.mode == "clean":
             return clean.clean(request, directory)
-        mode = {"export": modes.export, "predict": modes.predict}.get(request.mode, modes.evaluate)
+        mode: Any = {"export": modes.export, "predict": modes.predict}.get(request.mode, modes.evaluate)
         if request.trains:
             mode = modes.launch if checked.launchers else modes.train
         result = mode(request, checked, directory)

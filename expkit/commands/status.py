@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from expkit.commands.request import Request
 from expkit.config.spec import Spec
 from expkit.errors import UsageError
-from expkit.runs import leaks, origin
+from expkit.runs import continuing, leaks, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -61,13 +61,12 @@ def _of_node(node: Node, jobs: Mapping[str, str]) -> Row:
 def of_run(request: Request, spec: Spec, run: RunDirectory) -> Result:
     """Compares a single run's config, code and data with its directory."""
     from expkit.studies import data_check  # Late, since these need TensorFlow.
-    from expkit.training import resume
 
     request = dataclasses.replace(request, mode="train_then_eval")
     state, reason = _on_record(run, None, {})
     try:
         (data,) = data_check.of_finished([(run, spec)], request)
-        if not resume.is_finished(run, spec, request, data.inputs) and state == DONE:
+        if not continuing.is_finished(run, spec, request, data.inputs) and state == DONE:
             state, reason = TO_DO, "its evaluation or its operating settings have changed, or it has no result"
     except UsageError as refusal:
         state, reason = TO_DO, " ".join(str(refusal).split())

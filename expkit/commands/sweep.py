@@ -10,14 +10,15 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from expkit import experiment
-from expkit.commands import allocation, clean, ensemble, opening, status
-from expkit.commands.check import check
+from expkit.commands import clean, ensemble, opening, status
 from expkit.commands.concluding import conclude
 from expkit.commands.request import Request
 from expkit.config import spec, syntax
 from expkit.errors import UsageError
 from expkit.launch.job import Job
 from expkit.launch.slurm import Slurm
+from expkit.modes import allocation
+from expkit.modes.check import check
 from expkit.runs import configs
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import SweepMirror

@@ -164,8 +164,6 @@ def _folders(statement: Import) -> list[Path]:
 
 
 def _folder(statement: Import) -> Path | None:
-    if statement.module.partition(".")[0] == "expkit":
-        return None
     return next((folder for folder in _folders(statement) if code.source_in(folder, statement.module)), None)
 
 

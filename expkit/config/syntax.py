@@ -11,7 +11,6 @@ from typing import Any
 
 from gin import config_parser
 
-from expkit._moved import MOVED
 from expkit.config.statements import Binding, Import, Key, Macro, Origin, Reference, Source, StoredCode, render
 from expkit.errors import UsageError, suggest
 
@@ -92,7 +91,9 @@ class _Reader:
                     raise UsageError(f"{origin}: include cycle: {cycle}")
                 self.read_file(path, parents)
             elif isinstance(statement, config_parser.ImportStatement):
-                self.imports.append(_import(statement.module, origin))
+                # expkit's own components are always registered, so no config depends on where they are defined.
+                if statement.module.partition(".")[0] != "expkit":
+                    self.imports.append(_import(statement.module, origin))
             elif isinstance(statement, config_parser.BindingStatement):
                 self.bindings.append(_binding(statement, origin))
 
@@ -101,7 +102,7 @@ def _import(module: str, origin: Origin) -> Import:
     if module.startswith("__gin__"):
         raise UsageError(f"{origin}: dynamic registration is not supported. Name components with @expkit.register.")
     folder = re.search(rf"""{FOUND_IN}('.*'|".*")$""", origin.text)
-    return Import(MOVED.get(module, module), origin, Path(ast.literal_eval(folder[1])) if folder else None)
+    return Import(module, origin, Path(ast.literal_eval(folder[1])) if folder else None)
 
 
 def _binding(statement: config_parser.BindingStatement, origin: Origin) -> Binding:

@@ -1,6 +1,5 @@
 """Data sets, and the pipeline that turns them into batches. Importing this package registers the built-in ones."""
 
-from expkit import _moved
 from expkit.data.arrays import ArraySource
 from expkit.data.digits import digits
 from expkit.data.faults import reading, require
@@ -51,6 +50,3 @@ __all__ = [
     "tfds",
     "training_batches",
 ]
-__all__ += ["tensor_records"]  # It has moved, and is imported when it is first asked for.
-
-_moved.keep_old_names(__name__)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from expkit.data import chance, disk_cache, hashing
+from expkit.data import chance, hashing
 from expkit.data.identities import Identities
+from expkit.storage import disk_cache
 
 Batch = Mapping[str, np.ndarray]
 GROUP_NAMES = ("group", "patient", "subject", "group_id", "patient_id", "subject_id", "slide_id")

@@ -19,9 +19,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from expkit.data import disk_cache
 from expkit.errors import UsageError
-from expkit.runs import locks
+from expkit.storage import disk_cache, locks
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,8 @@ import filelock
 import numpy as np
 import xxhash
 
-from expkit.data import disk_cache
 from expkit.errors import UsageError
-from expkit.runs import atomic, locks
+from expkit.storage import atomic, disk_cache, locks
 
 log = logging.getLogger(__name__)
 

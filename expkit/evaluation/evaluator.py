@@ -16,7 +16,6 @@ from expkit.errors import UsageError
 from expkit.evaluation import whole
 from expkit.evaluation.knn import Knn
 from expkit.evaluation.metrics import Mean, Metric
-from expkit.export.spreadsheet import as_text, csv_file
 from expkit.randomness import Purpose, Random, fold
 from expkit.runs import leaks
 from expkit.runs.directions import Direction
@@ -24,6 +23,7 @@ from expkit.runtime import console, device_memory, replica
 from expkit.runtime.tracing import graph, hook, user_code
 from expkit.session.building import expect
 from expkit.session.session import Session
+from expkit.storage.spreadsheet import as_text, csv_file
 from expkit.task import overrides
 
 Results = dict[str, np.ndarray]

@@ -16,10 +16,10 @@ from expkit.config import settings
 from expkit.config.spec import Spec
 from expkit.data import splits
 from expkit.errors import UsageError
-from expkit.evaluation import best_again
+from expkit.evaluation import reselect_best
 from expkit.evaluation.evaluator import Evaluation, Evaluator
 from expkit.parameters import Role
-from expkit.runs import atomic, configs, directions, origin, set_aside
+from expkit.runs import configs, directions, origin, set_aside
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.events import Events
 from expkit.runs.record import Record
@@ -27,6 +27,7 @@ from expkit.runs.results import Result, Results
 from expkit.runtime import console
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
 from expkit.session.session import Session
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class Scorer(contextlib.ExitStack):
             self._evaluation = origin.for_evaluation(self._session.evaluation_inputs)
             self._take_over(self.results)
         elif changes:
-            best_again.choose(run, self._session, self._record)
+            reselect_best.choose(run, self._session, self._record)
 
     def _is_evaluated_on(self, key: str) -> bool:
         """True for data, and for files that only evaluation reads. A change to those is no override."""

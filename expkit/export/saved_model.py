@@ -16,9 +16,10 @@ import tensorflow as tf
 
 from expkit.data import DataInfo
 from expkit.errors import RunError
-from expkit.runs import atomic, converted
+from expkit.runs import converted
 from expkit.runtime import internals
 from expkit.runtime.tracing import graph, user_code
+from expkit.storage import atomic
 from expkit.task import Task
 
 log = logging.getLogger(__name__)

@@ -20,12 +20,12 @@ from expkit.errors import UsageError
 from expkit.experiment import Experiment
 from expkit.runs import checkpoints, origin, provenance
 from expkit.runs.directory import RunDirectory
+from expkit.runs.files import Files
 from expkit.runs.record import Record
 from expkit.runtime import internals, onednn, patches, process_state, startup
 from expkit.runtime.tracing import graph, user_code
 from expkit.session import building, parents
 from expkit.session.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json
-from expkit.session.files import Files
 from expkit.task import Task
 
 

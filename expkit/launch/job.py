@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING
 
 import expkit
 from expkit.config.spec import Spec
-from expkit.runs import atomic, configs, provenance
+from expkit.runs import configs, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Result
 from expkit.runtime import process_state
+from expkit.storage import atomic
 
 if TYPE_CHECKING:
     from expkit.commands.request import Request

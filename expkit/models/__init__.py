@@ -4,7 +4,6 @@ Each is a functional model of standard Keras layers, except for a transformer's 
 variable paths are the same in every process.
 """
 
-from expkit import _moved
 from expkit.models import (
     densenet,
     inception,
@@ -36,5 +35,3 @@ __all__ = [
     "unet",
     "vit",
 ]
-
-_moved.keep_old_names(__name__)

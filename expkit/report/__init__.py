@@ -15,9 +15,9 @@ from expkit.report import finding, page, sheet, tables, terminal
 from expkit.report.comparison import Comparison
 from expkit.report.paper import contrasts, typeset
 from expkit.report.paper.table import Table
-from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
 from expkit.runtime import console
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 

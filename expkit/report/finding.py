@@ -9,7 +9,7 @@ from expkit.report import reading
 from expkit.report.run import Goal, Run
 from expkit.runs.directory import RunDirectory
 from expkit.runs.sweep import SEED, StudyRecord, SweepRecord, is_repeat
-from expkit.runs.swept import Resolver
+from expkit.runs.swept_values import Resolver
 from expkit.runtime import signals
 
 

@@ -1,11 +1,11 @@
 """report.csv and report_groups.csv: a row for each run, and for each setting, with numbers at full precision."""
 
-from expkit.export.spreadsheet import as_text, csv_file
 from expkit.report import differences, tables
 from expkit.report.comparison import Comparison
 from expkit.report.run import Run
 from expkit.report.seeds import Spread
 from expkit.runs.sweep import is_repeat
+from expkit.storage.spreadsheet import as_text, csv_file
 
 
 def text(comparison: Comparison) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from expkit.config.settings import Settings
-from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
+from expkit.storage import atomic
 
 RECORD = "best.json"
 ORIGIN = "origin.json"

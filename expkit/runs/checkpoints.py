@@ -6,9 +6,10 @@ from pathlib import Path
 from expkit.config import reads
 from expkit.config.settings import Settings
 from expkit.errors import RunError, UsageError
-from expkit.runs import atomic, best, origin
+from expkit.runs import best, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Results
+from expkit.storage import atomic
 
 MANIFEST = "manifest.json"
 

@@ -2,8 +2,8 @@
 
 from expkit.config.spec import Spec, has_own_report
 from expkit.config.syntax import CODE_COPY
-from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
+from expkit.storage import atomic
 
 
 def text(spec: Spec, defaults: bool) -> str:

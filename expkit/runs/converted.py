@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from expkit.errors import RunError
-from expkit.runs import atomic
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 

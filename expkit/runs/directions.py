@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Results
+from expkit.storage import atomic
 
 Direction = Literal["max", "min"]
 # By the name of the score, without its set.

@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from expkit.errors import UsageError
-from expkit.runs import atomic, locks
+from expkit.storage import atomic, locks
 
 # Names of evaluations: the run's own, and a placeholder for a watcher that started before the trainer.
 MAIN = "main"

@@ -17,7 +17,7 @@ from tensorboard.plugins.histogram.summary_v2 import histogram_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from expkit.runs import atomic
+from expkit.storage import atomic
 
 _MOST_IMAGES = 8
 

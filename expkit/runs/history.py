@@ -5,9 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from expkit import _moved
-from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
+from expkit.storage import atomic
 
 
 def append(run: RunDirectory, step: int, numbers: dict[str, float]) -> None:
@@ -52,6 +51,3 @@ def keep_only(run: RunDirectory, is_wanted: Callable[[str], bool]) -> None:
     """Removes the other metrics from every line."""
     rows = ({name: value for name, value in row.items() if is_wanted(name)} for row in read(run))
     atomic.write_text(run.metrics, "".join(f"{json.dumps(row)}\n" for row in rows))
-
-
-_moved.keep_old_names(__name__)

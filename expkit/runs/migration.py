@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from expkit._moved import MOVED
 from expkit.config import reads
 from expkit.config.settings import Place, Setting, Settings
 from expkit.parameters import Role
@@ -43,7 +42,7 @@ def manifest(stored: Json) -> Json:
         return stored
     weights = _training(stored["origin"]) if stored.get("origin") else None
     upgraded = {"origin": weights, "memory": stored["memory"], "data": stored["data"]}
-    return stored | {"format_version": 2, "seen": None} | _renamed(upgraded)
+    return stored | {"format_version": 2, "seen": None} | _data_infos(upgraded)
 
 
 def evaluation(stored: Settings) -> Settings:
@@ -169,18 +168,13 @@ def _changes(attempts: Sequence[Mapping[str, Any]]) -> list[Json]:
     return changes
 
 
-def _renamed(value: Any) -> Any:
-    """Gives the `import` lines of every config in a JSON value the present paths of their modules.
-
-    It also upgrades every description of a data set, which had a `division` and the version of its image decoder.
-    """
+def _data_infos(value: Any) -> Any:
+    """Upgrades every description of a data set in a JSON value. It had a `division` and its image decoder's version."""
     if isinstance(value, dict):
         if {"examples", "class_names", "division"} <= value.keys():
             facts = dict(value.get("facts", {}))
             if "decoder" in facts:
                 facts["decoder"] = {key: item for key, item in facts["decoder"].items() if key != "version"}
             return {key: item for key, item in value.items() if key != "division"} | {"facts": facts}
-        return {key: _renamed(item) for key, item in value.items()}
-    if isinstance(value, str):
-        return re.sub(r"(?<=^import )[\w.]+", lambda name: MOVED.get(name[0], name[0]), value, flags=re.MULTILINE)
+        return {key: _data_infos(item) for key, item in value.items()}
     return value

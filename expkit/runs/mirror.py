@@ -9,11 +9,12 @@ from typing import Any, Self
 
 from expkit.config.spec import Spec
 from expkit.errors import ExpkitError, UsageError
-from expkit.runs import atomic, checkpoints, origin, set_aside
+from expkit.runs import checkpoints, origin, set_aside
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirrored_folder import MirroredFolder, stamp, visible_files
 from expkit.runs.record import Record
 from expkit.runs.sweep import SweepRecord
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 

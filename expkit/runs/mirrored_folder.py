@@ -14,9 +14,9 @@ import fsspec
 
 from expkit.config.settings import Settings
 from expkit.errors import ExpkitError, RunError, UsageError
-from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror_places import Index, Places, owner_of
+from expkit.storage import atomic
 
 _RETRIES = 3
 

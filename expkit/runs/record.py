@@ -3,12 +3,14 @@
 import dataclasses
 import datetime
 import uuid
+from collections.abc import Iterable
 from typing import Any, Literal
 
-from expkit.config.settings import Settings
+from expkit.config.settings import Change, Settings
 from expkit.errors import UsageError
-from expkit.runs import atomic, migration
+from expkit.runs import migration
 from expkit.runs.directory import RunDirectory
+from expkit.storage import atomic
 
 FORMAT_VERSION = 2
 
@@ -62,8 +64,8 @@ class Record:
         self.attempts.append({"status": "running", "started": _now(), "first_step": step, **details})
         self.status, self.step, self.message = "running", step, None
 
-    def amend(self, changes: list[dict[str, Any]]) -> None:
-        self.amendments.append({"time": _now(), "step": self.step, "changes": changes})
+    def amend(self, changes: Iterable[Change]) -> None:
+        self.amendments.append({"time": _now(), "step": self.step, "changes": as_json(changes)})
 
     def end_attempt(self, status: Status, message: str | None = None) -> None:
         self.attempts[-1].update(status=status, ended=_now(), last_step=self.step, message=message)
@@ -73,6 +75,10 @@ class Record:
 def check_format(version: int, where: str) -> None:
     if version > FORMAT_VERSION:
         raise UsageError(f"{where} has format {version}, and this expkit reads up to {FORMAT_VERSION}. Upgrade it.")
+
+
+def as_json(changes: Iterable[Change]) -> list[dict[str, str | None]]:
+    return [{"key": c.key, "old": c.old, "new": c.new, "role": c.role.name.lower()} for c in changes]
 
 
 def _now() -> str:

@@ -9,9 +9,10 @@ from typing import Any
 import filelock
 
 from expkit.config.settings import Settings
-from expkit.runs import atomic, migration
+from expkit.runs import migration
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import FORMAT_VERSION
+from expkit.storage import atomic
 
 Result = dict[str, float]
 

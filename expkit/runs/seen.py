@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from expkit.errors import RunError
-from expkit.runs import atomic
+from expkit.storage import atomic
 
 # Of a hash's 8 bytes. A million examples then take at most 14 MB, and scoring a million against them gives a false
 # match once in 18,000 runs.

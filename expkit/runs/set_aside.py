@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from expkit.config.settings import Settings
-from expkit.runs import atomic, best, checkpoints, history, origin
+from expkit.runs import best, checkpoints, history, origin
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 

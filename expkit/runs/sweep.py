@@ -5,9 +5,10 @@ import dataclasses
 from typing import Any
 
 from expkit.errors import ExpkitError
-from expkit.runs import atomic, migration
+from expkit.runs import migration
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import FORMAT_VERSION, DividedBy, check_format
+from expkit.storage import atomic
 
 # Keys among a trial's swept values. An inherited key has its stage before it, as in "pretrain:LEARNING_RATE".
 SEED, FOLD, CASE = "Experiment.seed", "sweep.fold", "sweep.case"

@@ -18,12 +18,13 @@ import tensorflow as tf
 
 from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
-from expkit.runs import atomic, migration, record
+from expkit.runs import migration, record
 from expkit.runs.checkpoints import MANIFEST
 from expkit.runs.directory import RunDirectory
 from expkit.runs.origin import Training, of_data
 from expkit.runtime import startup
 from expkit.session.build_facts import Memory
+from expkit.storage import atomic
 
 Variables = Mapping[str, Sequence[keras.Variable]]
 

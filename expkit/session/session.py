@@ -22,6 +22,7 @@ from expkit.export.saved_model import Exporter, Stamp
 from expkit.optimizers.budget import Budget
 from expkit.runs import configs, origin
 from expkit.runs.directions import Direction
+from expkit.runs.files import Files
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
 from expkit.runtime import batch_norm, internals, machine, patches, precision, startup, strategies
@@ -32,7 +33,6 @@ from expkit.session.build_facts import Memory
 from expkit.session.building import expect
 from expkit.session.checkpoint import Checkpoint, Variables
 from expkit.session.exposure import Exposure
-from expkit.session.files import Files
 from expkit.session.frozen import FrozenFeatures
 from expkit.session.sources import Sources, require_fit
 from expkit.task import Task

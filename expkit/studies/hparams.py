@@ -14,7 +14,7 @@ from expkit.runs.directory import RunDirectory
 from expkit.runs.events import write_alone
 from expkit.runs.results import Result
 from expkit.runs.sweep import SweepRecord
-from expkit.runs.swept import Resolver
+from expkit.runs.swept_values import Resolver
 from expkit.runtime import console
 
 _MOST_SCORES = 5  # The view opens with its first five metrics.

@@ -14,20 +14,20 @@ from expkit.config import settings
 from expkit.config.settings import Settings
 from expkit.errors import RunError, UsageError
 from expkit.launch.job import Job
-from expkit.runs import atomic, choosing, configs, leaks, origin, provenance
+from expkit.runs import choosing, configs, continuing, leaks, origin, out_of_fold, provenance
 from expkit.runs.directory import RunDirectory
+from expkit.runs.files import Files
 from expkit.runs.mirror import SweepMirror
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.runs.sweep import FOLD, Entry, SweepRecord
-from expkit.runs.swept import Resolver
+from expkit.runs.swept_values import Resolver
 from expkit.runtime import console
-from expkit.session.files import Files
-from expkit.studies import data_check, hparams, out_of_fold, pool, scores
+from expkit.storage import atomic
+from expkit.studies import data_check, hparams, pool, scores
 from expkit.studies.plan import Point
 from expkit.studies.trial_job import TrialJob
 from expkit.studies.trials import Lineage, Trial, name_of
-from expkit.training import amending, restarting, resume
 
 if TYPE_CHECKING:
     from expkit.commands.request import Request
@@ -106,7 +106,7 @@ class Ledger:
     def is_finished(self, trial: Trial, data: Settings | None = None) -> bool:
         """Raises if the trial has been trained with other settings, code or `data`, unless that is allowed."""
         run = self.run(trial.name)
-        if not resume.is_finished(run, trial.spec, self.request, data):
+        if not continuing.is_finished(run, trial.spec, self.request, data):
             return False
         files = Files(trial.spec)
         files.recall(origin.Training.of_run(Record.read(run)).inputs)
@@ -122,7 +122,7 @@ class Ledger:
         if self.request.restart:
             if busy := [path for path in self.folder.path.glob("*/") if RunDirectory(path).has_trainer()]:
                 raise UsageError(f"A trainer is running in {busy[0]}. Stop it before you restart the sweep.")
-            restarting.set_run_aside(self.folder, *([*self.mirror.trials(), self.mirror] if self.mirror else ()))
+            continuing.restart(self.folder, *([*self.mirror.trials(), self.mirror] if self.mirror else ()))
         elif self.mirror:
             self.mirror.pull()
 
@@ -153,7 +153,7 @@ class Ledger:
 
     def follow_move(self, trial: Trial) -> None:
         """Gives a finished trial's stored config the paths that its files and data have now."""
-        amending.follow_move(self.run(trial.name), trial.spec)
+        continuing.follow_move(self.run(trial.name), trial.spec)
 
     def has_other_parent(self, trial: Trial) -> bool:
         """True if a finished run started from other weights than its parent has now."""

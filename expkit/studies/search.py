@@ -11,7 +11,7 @@ from expkit.config.settings import Change, Settings
 from expkit.config.statements import render
 from expkit.errors import UsageError, extra
 from expkit.parameters import Role
-from expkit.runs import code_inputs, history, migration, origin
+from expkit.runs import code_inputs, continuing, history, migration, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import FORMAT_VERSION
 from expkit.runtime import process_state
@@ -19,7 +19,6 @@ from expkit.studies import pool, scores
 from expkit.studies.ledger import Ledger
 from expkit.studies.plan import Plan, Point
 from expkit.studies.trials import Expander
-from expkit.training import resume
 
 log = logging.getLogger(__name__)
 
@@ -141,9 +140,9 @@ class Search:
         # What a path leads to is compared for each trial, unless it is data.
         changes = [change for change in changes if not _has_moved(change, now)]
         if ended < self._sweep.trials:
-            resume.require_consent(self._ledger.folder, changes, self._ledger.request.allow_changes)
+            continuing.require_consent(self._ledger.folder, changes, self._ledger.request.allow_changes)
         elif changes := [change for change in changes if not change.key.startswith(code_inputs.EVALUATION)]:
-            raise resume.no_steps_left(self._ledger.folder, changes)
+            raise continuing.no_steps_left(self._ledger.folder, changes)
 
     @property
     def is_open(self) -> bool:

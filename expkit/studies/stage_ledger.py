@@ -12,11 +12,11 @@ from expkit.config.settings import Change, Settings
 from expkit.errors import UsageError
 from expkit.runs import code_inputs, origin
 from expkit.runs.directory import RunDirectory
+from expkit.runs.files import Files
 from expkit.runs.mirror import SweepMirror
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
 from expkit.runs.sweep import SweepRecord
-from expkit.session.files import Files
 from expkit.studies import data_check
 from expkit.studies.ledger import Ledger, Rebuild, listed
 from expkit.studies.trials import Trial

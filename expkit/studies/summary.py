@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from expkit.report import differences, directions
 from expkit.runs.results import Result
 from expkit.runs.sweep import CASE
-from expkit.runs.swept import Resolver
+from expkit.runs.swept_values import Resolver
 from expkit.runtime import console
 from expkit.studies import scores
 from expkit.studies.stage import Stage

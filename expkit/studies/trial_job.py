@@ -33,7 +33,7 @@ class TrialJob(Job):
         if changes := origin.differences(origin.for_training(self.data), used):
             raise RunError(f"The data changed while the study ran ({changes[0]}). Run the same command again.")
         if self.fold:
-            from expkit.studies import held_out  # Late, so that unpickling a job does not load TensorFlow.
+            from expkit.modes import held_out  # Late, so that unpickling a job does not load TensorFlow.
 
             with signals.deferred(), gin_state.suspended(), console.muted():
                 held_out.predict(run, *self.fold)

@@ -14,8 +14,8 @@ from collections.abc import Callable
 
 import filelock
 
-from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
+from expkit.storage import atomic
 from expkit.tracking import snapshot
 from expkit.tracking.to_mlflow import Mlflow
 from expkit.tracking.to_wandb import Wandb

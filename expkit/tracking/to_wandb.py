@@ -8,8 +8,8 @@ from typing import Any
 
 from expkit.errors import RunError
 from expkit.report.paper.keys import plain
-from expkit.runs import atomic
 from expkit.runs.directory import RunDirectory
+from expkit.storage import atomic
 from expkit.tracking.snapshot import Snapshot
 
 # W&B's own step must rise, and a checkpoint may be evaluated after later steps have been logged.

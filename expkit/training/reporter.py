@@ -12,11 +12,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from expkit.runs import atomic, history
+from expkit.runs import history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
 from expkit.runtime import console, handover, internals
 from expkit.session.session import Session
+from expkit.storage import atomic
 from expkit.training.step import LOSS
 from expkit.training.stepper import Stepper
 

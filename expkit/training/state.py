@@ -5,7 +5,7 @@ from pathlib import Path
 from expkit.config.settings import Change, Settings
 from expkit.data import splits
 from expkit.errors import RunError
-from expkit.runs import checkpoints, origin, set_aside, sweep
+from expkit.runs import checkpoints, continuing, origin, set_aside, sweep
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.origin import Training
@@ -84,12 +84,14 @@ class State:
             session.files.recall(Results(self.source).evaluation())
         inputs = self._readable_inputs(record, step)
         if not (changes := origin.differences(weights.inputs, origin.for_training(inputs))):
-            return resume.accepted_changes(self._run, record, weights, inputs, True, self._allow_changes)
+            return continuing.accepted_changes(self._run, record, weights, inputs, True, self._allow_changes)
         has_steps_left = step < session.budget.total_steps
         if saved and has_steps_left:
             self.rate_jump = resume.rate_jump(session, saved, changes)
         advice = f"\n{self.rate_jump}" if self.rate_jump else ""
-        return resume.accepted_changes(self._run, record, weights, inputs, has_steps_left, self._allow_changes, advice)
+        return continuing.accepted_changes(
+            self._run, record, weights, inputs, has_steps_left, self._allow_changes, advice
+        )
 
     def _readable_inputs(self, record: Record, step: int) -> Settings:
         """A finished run still prints its result once its data is gone, and says that it is not verified."""

@@ -10,14 +10,15 @@ import numpy as np
 from expkit.config import settings
 from expkit.config.settings import Change, Settings
 from expkit.errors import ExpkitError, Preempted, UsageError
-from expkit.evaluation import best_again
-from expkit.runs import atomic, configs, directions, history, origin, provenance
+from expkit.evaluation import reselect_best
+from expkit.runs import configs, continuing, directions, history, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
-from expkit.runs.record import Status
+from expkit.runs.record import Status, as_json
 from expkit.runtime import console, device_memory
 from expkit.session.session import Session
-from expkit.training import amending, restarting, resume
+from expkit.storage import atomic
+from expkit.training import resume, update_finished_run
 from expkit.training.loop import Loop
 from expkit.training.reporter import Reporter
 from expkit.training.saver import Saver
@@ -77,7 +78,9 @@ class Trainer:
         """Brings a finished run in line with the settings and evaluation data that it may still change."""
         assert self._checkpoint
         self._state.take_from_mirror()
-        amending.amend(self.run, self.session, self.record, self._checkpoint, self._state.has_evaluation_data)
+        update_finished_run.amend(
+            self.run, self.session, self.record, self._checkpoint, self._state.has_evaluation_data
+        )
 
     def prepare(self, will_evaluate: bool) -> Loop:
         """Builds and checks everything, before anything is written."""
@@ -88,7 +91,7 @@ class Trainer:
             moved = resume.hardware_changes(checkpoint.state["choices"], session.hardware_choices)
             # A setting that has changed is listed already.
             is_explained = any(change.key.startswith(_CHOICES) for change in self._changes)
-            resume.require_consent(self.run, [] if is_explained else moved, self._allow_changes)
+            continuing.require_consent(self.run, [] if is_explained else moved, self._allow_changes)
             self._changes += [] if is_explained else moved
         if self.step > (total := session.budget.total_steps):
             raise UsageError(
@@ -117,7 +120,7 @@ class Trainer:
             action.state.clear()
         logged = next((row for row in history.read(self._state.source) if row["step"] == loop.step), None)
         if logged and loop.would_stop(logged, self.run, skipped=forgetful):
-            raise resume.no_steps_left(self.run, self._changes)
+            raise continuing.no_steps_left(self.run, self._changes)
 
     def train(self, loop: Loop, last_step: int | None = None) -> None:
         """Trains to the end and exports; or, given `last_step`, stops there as if preempted."""
@@ -154,8 +157,10 @@ class Trainer:
         try:
             self.push()  # So that a mirror that cannot be written shows before the first step.
             if self.step:
-                is_new = amending.concerns_best(change["key"] for change in self.record.attempts[-1]["changes"])
-                best_again.choose(self.run, self.session, self.record, is_new)
+                is_new = update_finished_run.concerns_best(
+                    change["key"] for change in self.record.attempts[-1]["changes"]
+                )
+                reselect_best.choose(self.run, self.session, self.record, is_new)
             yield
         except Preempted as stop:
             self._end("preempted", f"Stopped by {stop.signal}")
@@ -174,7 +179,7 @@ class Trainer:
         run, session, record = self.run, self.session, self.record
         assert session.origin
         if self._restart:
-            restarting.set_run_aside(run, self.mirror)
+            continuing.restart(run, self.mirror)
         self._state.take_from_mirror()
         if not self._rehearsal:
             console.log_to_file(run.logs / "train.log")
@@ -187,12 +192,12 @@ class Trainer:
         self._announce(changes, details)
         diverges = self._goes_back or bool(self._changes) or session.origin.changes != list(self._state.weights.changes)
         resume.clear_the_way(run, self.step, self._state.damaged, diverges=diverges)
-        amending.adopt_evaluation(run, session, record)
+        update_finished_run.adopt_evaluation(run, session, record)
         directions.write(run, session.directions)
         session.exposure.seen.write(run.seen)
         record.begin_attempt(
             self.step,
-            {**details, "changes": amending.as_json(changes), "parent": self.loop and self.loop.parent},
+            {**details, "changes": as_json(changes), "parent": self.loop and self.loop.parent},
         )
         record.total_steps = session.budget.total_steps
         record.settings, record.origin = session.spec.settings, session.origin.as_json()
@@ -200,7 +205,9 @@ class Trainer:
         record.write(run)
 
     def _write_configs(self) -> None:
-        amending.write_configs(self.run, self.session.spec, has_changed=bool(self.record.attempts[-1]["changes"]))
+        update_finished_run.write_configs(
+            self.run, self.session.spec, has_changed=bool(self.record.attempts[-1]["changes"])
+        )
 
     def _announce(self, changes: list[Change], details: dict[str, Any]) -> None:
         session = self.session

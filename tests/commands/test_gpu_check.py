@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import expkit
-from expkit.commands.gpu_check import forecast
+from expkit.modes.gpu_check import forecast
 from expkit.runtime import process_state
 from expkit.session.session import Session
 from expkit.training.compiling import Extent

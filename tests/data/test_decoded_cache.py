@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from expkit.data import disk_cache, image_folder
+from expkit.data import image_folder
 from expkit.data.images.decoder import Decoder
+from expkit.storage import disk_cache
 from tests.data.images.layouts import pixels, write
 
 RECORD = 8 * 8 * 3 + 8

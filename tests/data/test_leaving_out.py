@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from expkit import UsageError, data
-from expkit.data import leaving_out, stamps
+from expkit.data import leaving_out
 from expkit.data.parts import Remainder
 from expkit.data.source import examples_of
 from expkit.data.tfds import source as tfds_source
 from expkit.runs.seen import Seen
+from expkit.storage import stamps
 from tests.data import every_format
 from tests.data.every_format import FORMATS, write_table
 from tests.data.tfds_fixture import write_tfds

@@ -9,7 +9,6 @@ import pytest
 
 import expkit
 from benchmarks.histories.project import Project, error, weights_after
-from expkit.runs import migration
 from tests.runs import line
 from tests.runs_on_disk import bits, csv_rows, load, rows, tensors
 
@@ -205,13 +204,6 @@ def test_an_unfinished_run_of_format_1_resumes_and_records_that_its_code_changed
     assert (result["global_step"], result["eval/examples"], result["eval/left_out"]) == (8, 12, 0)
     assert [attempt["first_step"] for attempt in load("runs/unfinished/run.json")["attempts"]] == [0, 4]
     assert "nothing to train" in cli(*command).stderr
-
-
-def test_a_manifest_of_format_1_gets_the_present_paths_of_modules():
-    config = "import expkit.data.corruptions\nimport own  # found in '/p'\nNAME = 'import expkit.cli'\n"
-    upgraded = migration.manifest({"format_version": 1, "data": {}, "memory": {"model.from_run": {"config": config}}})
-    renamed = config.replace("expkit.data.corruptions", "expkit.data.images.corruptions")
-    assert (upgraded["format_version"], upgraded["memory"]) == (2, {"model.from_run": {"config": renamed}})
 
 
 def test_a_run_of_the_first_image_reader_says_that_its_pixels_were_others(format_1, capsys):

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 
 import pytest
-from expkit.request import MODES
 
+from expkit.commands.request import MODES
 from expkit.config.syntax import SHIPPED
 from expkit.runs.record import FORMAT_VERSION
 from tests.release import surface

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from expkit import UsageError, report
-from expkit.runs import atomic
 from expkit.runs.results import Results
+from expkit.storage import atomic
 from tests.report.written import ACCURACY, run, sheet, sweep
 
 

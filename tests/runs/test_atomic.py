@@ -1,6 +1,6 @@
 import pytest
 
-from expkit.runs import atomic
+from expkit.storage import atomic
 
 
 def write(target, text):

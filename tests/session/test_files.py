@@ -14,7 +14,7 @@ from benchmarks.histories.outside import Child
 from expkit import experiment, registry
 from expkit.config import reads, spec, syntax
 from expkit.runs import origin
-from expkit.session.files import Files
+from expkit.runs.files import Files
 from tests.runs.line import edit, expected, files, refusal, run, stopped_at
 from tests.runs_on_disk import csv_rows, load
 from tests.shrunk import BRIEF

@@ -11,7 +11,7 @@ from tests.runs_on_disk import assert_same_run, bits, evaluated, load, rows, ste
 
 KILL_AT = """
     import os, signal
-    from expkit.runs import atomic
+    from expkit.storage import atomic
     original = atomic.{function}
     def hook(*arguments):
         if "{marker}" in str(arguments[0]) and {condition}:

@@ -13,7 +13,7 @@ from expkit.data.scans.prepared import Scan
 from expkit.evaluation.metrics import Metric
 from expkit.evaluation.surfaces import Agreement, compare
 from expkit.experiments.medical.slices import COLOURS
-from expkit.export.spreadsheet import as_text, csv_file
+from expkit.storage.spreadsheet import as_text, csv_file
 
 _SHOWN = 4
 _VIEWS = ("sagittal", "coronal", "axial")

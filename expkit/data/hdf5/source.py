@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from expkit.data import census, checksums, holding_out
+from expkit.data import census, holding_out
 from expkit.data.faults import reading
 from expkit.data.hdf5.files import INPUT, LABEL, opened
 from expkit.data.hdf5.survey import SUFFIXES, Survey, survey
@@ -30,6 +30,7 @@ from expkit.errors import UsageError, suggest
 from expkit.parameters import Operating, PositiveInt
 from expkit.registry import register
 from expkit.runtime import memory_limit
+from expkit.storage import checksums
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from expkit.data import checksums, disk_cache
 from expkit.data.faults import checked, complain
 from expkit.data.identities import Identities
 from expkit.data.images import decoding, overview, survey
@@ -27,6 +26,7 @@ from expkit.data.source import DataInfo, Features, parallel_batches
 from expkit.data.tabular.columns import moments
 from expkit.errors import UsageError
 from expkit.runtime import console, signals
+from expkit.storage import checksums, disk_cache
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import unicodedata
 from pathlib import Path
 
 from expkit.data.images.decoding import SUFFIXES
-from expkit.data.stamps import stamp
 from expkit.errors import UsageError
+from expkit.storage.stamps import stamp
 
 log = logging.getLogger(__name__)
 

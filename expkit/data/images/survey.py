@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from expkit.data import chance, disk_cache, hashing, stamps
+from expkit.data import chance, hashing
 from expkit.data.identities import Identities
 from expkit.data.images import decoding, deep, jpeg
 from expkit.data.images.decoder import Decoder, read_file
 from expkit.runtime import console, machine, signals
+from expkit.storage import disk_cache, stamps
 
 # `file` hashes every byte, and `content` only the picture. `bands` is 0 for an ordinary 8-bit picture, and `detail` is
 # its `chance.bits_of_arrays`. All fields but `stamp` and `file` are 0 for a file that cannot be read.

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from expkit.data import disk_cache, stamps
 from expkit.data.records.files import Survey, survey
 from expkit.errors import UsageError
+from expkit.storage import disk_cache, stamps
 
 _FORMAT = 1
 

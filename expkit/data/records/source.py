@@ -10,13 +10,14 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
-from expkit.data import census, checksums, hashing
+from expkit.data import census, hashing
 from expkit.data.faults import ENDS_EARLY, cause, require
 from expkit.data.order import permutations, shuffle
 from expkit.data.source import Features, Source, glimpse, take_census, untuned
 from expkit.errors import UsageError
 from expkit.randomness import fold
 from expkit.runtime import machine
+from expkit.storage import checksums
 
 # These affect the order of examples, so they must not depend on the machine.
 _BUFFER_BYTES = 512 * 2**20

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from expkit.errors import UsageError
-from expkit.runs import atomic
+from expkit.storage import atomic
 
 SUFFIXES = (".nii.gz", ".nii")
 MOST_VOXELS = 2**31

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import filelock
 import numpy as np
 
-from expkit.data import disk_cache
 from expkit.data.scans import nifti, resampling, survey
 from expkit.data.scans.grid import Grid
 from expkit.errors import RunError, UsageError
-from expkit.runs import atomic
+from expkit.storage import atomic, disk_cache
 
 _VERSION = 2
 _LOCATIONS = 1000

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from expkit.data import checksums, disk_cache
 from expkit.data.scans import nifti
 from expkit.data.scans.cases import Case, words
 from expkit.errors import UsageError
 from expkit.runtime import console, signals
+from expkit.storage import checksums, disk_cache
 
 log = logging.getLogger(__name__)
 

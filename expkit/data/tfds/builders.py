@@ -8,8 +8,8 @@ import tensorflow_datasets as tfds
 
 from expkit.data.tfds import remote
 from expkit.errors import UsageError, suggest
-from expkit.runs import locks
 from expkit.runtime import internals
+from expkit.storage import locks
 
 
 def prepared_builder(name: str, data_dir: Path | str | None, download: bool) -> Any:

@@ -8,10 +8,9 @@ from typing import Any
 import fsspec
 import tensorflow as tf
 
-from expkit.data import disk_cache
 from expkit.errors import Preempted, UsageError
-from expkit.runs import atomic, locks
 from expkit.runtime import console, signals
+from expkit.storage import atomic, disk_cache, locks
 
 _KEY = "The TFDS data_dir"
 _STAMP = ("size", "ETag", "Last-Modified", "LastModified", "mtime", "generation")

@@ -13,8 +13,8 @@ from expkit.errors import RunError, UsageError
 from expkit.export.prediction.inputs import open_inputs
 from expkit.export.prediction.outputs import WRITERS
 from expkit.export.trained import Ensemble, Trained
-from expkit.runs import atomic
 from expkit.runtime import console, signals
+from expkit.storage import atomic
 
 __all__ = ["Prediction", "check_paths", "predict"]
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from expkit.errors import RunError, UsageError
 from expkit.export.prediction.inputs import Arrays
-from expkit.export.spreadsheet import as_text
+from expkit.storage.spreadsheet import as_text
 
 Write = Callable[[range, Arrays], None]
 

@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from expkit import _moved
 from expkit.models.layers import activated, convolve
 from expkit.models.resnet import residual_block
 from expkit.vision.pretrained import scaling
@@ -80,6 +79,3 @@ def _key(path: str) -> str:
         part = {"shortcut_conv": "downsample.0", "shortcut_bn": "downsample.1"}.get(block[3], block[3])
         return f"layer{block[1]}.{int(block[2]) - 1}.{part}.{_VARIABLES[variable]}"
     return f"{layer.removeprefix('stem_')}1.{_VARIABLES[variable]}"
-
-
-_moved.keep_old_names(__name__)

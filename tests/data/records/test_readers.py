@@ -50,7 +50,7 @@ def write_plain(file, records, compression=""):
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("expkit.data.stamps._SETTLED_NS", -(10**9))
+    monkeypatch.setattr("expkit.storage.stamps._SETTLED_NS", -(10**9))
     return tmp_path / "cache"
 
 
@@ -124,7 +124,7 @@ def test_counts_are_remembered_until_a_shard_changes(folder, counted, cache, tmp
 
 
 def test_a_shard_too_new_for_its_times_to_show_a_change_is_not_remembered(folder, cache, monkeypatch):
-    monkeypatch.setattr("expkit.data.stamps._SETTLED_NS", 10**12)
+    monkeypatch.setattr("expkit.storage.stamps._SETTLED_NS", 10**12)
     tensor_records(folder)
     assert not cache.exists()
 

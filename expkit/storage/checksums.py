@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from expkit.data import disk_cache, stamps
 from expkit.errors import UsageError
 from expkit.runtime import console, signals
+from expkit.storage import disk_cache, stamps
 
 # Files are hashed in groups, so that the cache stays small and one new file does not have them all read again.
 _GROUPS = 1024

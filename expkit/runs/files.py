@@ -16,11 +16,11 @@ from expkit.config import reads, settings
 from expkit.config.reads import CONTENT, NAMES, Read, Target
 from expkit.config.settings import Change, Place, Setting, Settings
 from expkit.config.spec import Spec
-from expkit.data import checksums, disk_cache, stamps
 from expkit.errors import ExpkitError
 from expkit.parameters import Role
-from expkit.runs import atomic, checkpoints, code_inputs, origin
+from expkit.runs import checkpoints, code_inputs, origin
 from expkit.runs.directory import RunDirectory
+from expkit.storage import atomic, checksums, disk_cache, stamps
 
 log = logging.getLogger(__name__)
 

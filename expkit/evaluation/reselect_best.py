@@ -11,13 +11,14 @@ from expkit import actions
 from expkit.actions import KeepBest
 from expkit.evaluation.evaluator import Evaluator
 from expkit.experiment import MAIN_SET
-from expkit.runs import atomic, best, checkpoints, directions, history, origin, set_aside
+from expkit.runs import best, checkpoints, directions, history, origin, set_aside
 from expkit.runs.best import Best
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.session.checkpoint import WEIGHTS, Checkpoint, Damaged
 from expkit.session.session import Session
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from expkit.export.spreadsheet import as_text, csv_file
-from expkit.runs import atomic, origin
+from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.sweep import FOLD, SweepRecord
+from expkit.storage import atomic
+from expkit.storage.spreadsheet import as_text, csv_file
 
 NAME = "out_of_fold.csv"
 

@@ -2,26 +2,24 @@
 
 import dataclasses
 import logging
-import re
 from collections.abc import Iterable
 
 from expkit import actions
 from expkit.config import settings, syntax
 from expkit.config.settings import Change
 from expkit.config.spec import Spec
-from expkit.evaluation import best_again
+from expkit.evaluation import reselect_best
 from expkit.parameters import Role
-from expkit.runs import atomic, checkpoints, code_inputs, configs, origin, set_aside
+from expkit.runs import checkpoints, code_inputs, configs, continuing, origin, set_aside
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.session.checkpoint import Checkpoint
 from expkit.session.session import Session
-from expkit.training import resume
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 
-_PATH = re.compile(r"'/[^'\n]*'")
 _RETENTION = ("Experiment.keep_checkpoints", "Experiment.keep_for_watchers")
 
 
@@ -36,7 +34,7 @@ def amend(run: RunDirectory, session: Session, record: Record, last: Checkpoint,
         if concerns_best(change.key for change in changes):
             actions.require_no_test(session, is_new=True)
         adopt_evaluation(run, session, record)
-        best_again.choose(run, session, record, concerns_best(change.key for change in changes))
+        reselect_best.choose(run, session, record, concerns_best(change.key for change in changes))
     if not (changes or is_edited):
         return
     for change in changes:
@@ -47,7 +45,7 @@ def amend(run: RunDirectory, session: Session, record: Record, last: Checkpoint,
             ", ".join(idle),
         )
     if changes:
-        record.amend(as_json(changes))
+        record.amend(changes)
     record.settings = spec.settings
     write_configs(run, spec, has_changed=True, with_code=code_inputs.KNOWN in origin.Training.of_run(record).inputs)
     record.write(run)
@@ -67,30 +65,9 @@ def _adopt_code(run: RunDirectory, record: Record, session: Session) -> bool:
     return bool(session.spec.code.files) and not (copy and copy.folder.name == session.spec.code.name)
 
 
-def follow_move(run: RunDirectory, spec: Spec) -> None:
-    """Writes the new paths into the configs of a run for which `resume.is_finished` holds. It builds nothing."""
-    if not resume.moves(Record.read(run), spec):
-        return
-    with run.training():
-        record = Record.read(run)
-        changes = resume.moves(record, spec)
-        renamed: dict[str, str] = {}
-        for change in changes:
-            renamed.update(zip(_PATH.findall(change.old or ""), _PATH.findall(change.new or ""), strict=False))
-        written = [line for line in spec.text(defaults=False).split("\n") if line.startswith("import ")]
-        imports = {line.partition(f"  {syntax.FOUND_IN}")[0]: line for line in written}
-        for config in (run.config, run.operative_config):
-            text = _PATH.sub(lambda old: renamed.get(old[0], old[0]), config.read_text("utf-8"))
-            lines = [imports.get(line.partition(f"  {syntax.FOUND_IN}")[0], line) for line in text.split("\n")]
-            atomic.write_text(config, "\n".join(lines))
-        record.amend(as_json(changes))
-        record.settings = spec.settings
-        record.write(run)
-
-
 def _still_applies(change: Change) -> bool:
     is_kept = change.key in (*_RETENTION, "Experiment.mirror") or concerns_best([change.key])
-    is_move = origin.is_dataset_setting(change.key) and bool(_PATH.search(change.new or ""))
+    is_move = origin.is_dataset_setting(change.key) and bool(continuing.PATH.search(change.new or ""))
     return change.role is not Role.OPERATING or is_kept or is_move
 
 
@@ -117,7 +94,3 @@ def write_configs(run: RunDirectory, spec: Spec, has_changed: bool, with_code: b
     is_request = spec.origin != run.operative_config.resolve() or has_changed or not run.config.exists()
     for path, defaults in [*([(run.config, False)] if is_request else []), (run.operative_config, True)]:
         atomic.write_text(path, configs.text(spec, defaults) if with_code else spec.text(defaults))
-
-
-def as_json(changes: Iterable[Change]) -> list[dict[str, str | None]]:
-    return [{"key": c.key, "old": c.old, "new": c.new, "role": c.role.name.lower()} for c in changes]

@@ -1,20 +1,20 @@
 """`--mode=eval`: evaluates one checkpoint, or watches the run and evaluates each."""
 
 from expkit.actions import attending
-from expkit.commands.request import Request
 from expkit.config.spec import Spec
 from expkit.evaluation import watcher
 from expkit.evaluation.scorer import Scorer
 from expkit.runs import checkpoints, origin, provenance
 from expkit.runs.directory import RunDirectory
+from expkit.runs.options import Options
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result
 from expkit.runtime import console
 
 
-def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
+def evaluate(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Evaluates the checkpoint that was asked for, or else watches the run."""
-    folder = checkpoints.find(run, request.checkpoint) if request.checkpoint else None
+    folder = checkpoints.find(run, options.checkpoint) if options.checkpoint else None
     with Scorer(spec, run, edits=provenance.edits(run, spec.modules)) as scorer, attending(spec, run):
         console.log_to_file(run.logs / "eval.log")
         if folder:
@@ -22,5 +22,5 @@ def evaluate(request: Request, spec: Spec, run: RunDirectory) -> Result:
             with scorer.results.lock():
                 result = scorer.score(folder)
         else:
-            result = watcher.watch(run, scorer, request.eval_timeout)
+            result = watcher.watch(run, scorer, options.eval_timeout)
     return Outcome(result, scorer.results, origin.doubts(scorer.results, int(result["global_step"]), Record.read(run)))

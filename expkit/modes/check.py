@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from expkit import data
-from expkit.commands import allocation, contact_sheet, gpu_check
 from expkit.config.spec import Spec
 from expkit.errors import RunError
+from expkit.modes import allocation, contact_sheet, gpu_check
 from expkit.runs.directory import RunDirectory
 from expkit.runs.results import Result
 from expkit.runtime import batch_norm, console, replica

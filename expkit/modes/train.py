@@ -1,33 +1,30 @@
-"""`--mode=train` and `--mode=train_then_eval`, in this process or through a launcher."""
+"""`--mode=train` and `--mode=train_then_eval`."""
 
 import logging
 
 from expkit.actions import attending
-from expkit.commands import allocation
-from expkit.commands.request import Request
 from expkit.config import settings
 from expkit.config.spec import Spec
 from expkit.errors import UsageError
 from expkit.evaluation.scorer import NothingToEvaluate, Scorer
-from expkit.launch.job import Job
-from expkit.runs import atomic, checkpoints, origin, provenance
+from expkit.runs import checkpoints, origin, provenance
 from expkit.runs.directory import RunDirectory
-from expkit.runs.mirror import Mirror
+from expkit.runs.options import Options
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result, Results
 from expkit.runtime import console
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
 from expkit.session.session import Session
-from expkit.studies import data_check
-from expkit.training import amending, follower, restarting, resume
+from expkit.storage import atomic
+from expkit.training import follower
 from expkit.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def train(request: Request, spec: Spec, run: RunDirectory) -> Result:
+def train(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Trains to the last step and exports; `train_then_eval` then evaluates that step. Only the chief has a result."""
-    evaluates = request.mode == "train_then_eval"
+    evaluates = options.mode == "train_then_eval"
     session = Session(spec, trains=True)
     with session.workers.together():
         if not session.workers.same(int(settings.digest(spec.settings), 16)):
@@ -37,7 +34,7 @@ def train(request: Request, spec: Spec, run: RunDirectory) -> Result:
                 follower.follow(session, run, evaluates)
             return {}
         with run.training():
-            trainer = Trainer(session, run, request.allow_changes, request.checkpoint, restart=request.restart)
+            trainer = Trainer(session, run, options.allow_changes, options.checkpoint, restart=options.restart)
             with attending(spec, run):
                 return _lead(trainer, evaluates)
 
@@ -68,29 +65,6 @@ def _export_if_needed(run: RunDirectory, spec: Spec, record: Record, is_outdated
         if is_outdated or not (run.saved_model / "saved_model.pb").exists():
             checkpoint = Checkpoint.read(checkpoints.path(run, record.step), WEIGHTS)
             Session.restored(spec, checkpoint, on_cpu=True, record=record).exporter.write(run.saved_model, record.step)
-
-
-def launch(request: Request, spec: Spec, run: RunDirectory) -> Result:
-    """Hands training to the config's launcher, once it is clear that the job will not be refused."""
-    if len(spec.launchers) > 1:
-        raise UsageError(f"Choose one of {' and '.join(factory.name for factory in spec.launchers)}.")
-    launcher = spec.launchers[0]()
-    allocation.check(spec)
-    with run.training():
-        (data,) = data_check.of_finished([(run, spec)], request)
-        is_finished = resume.is_finished(run, spec, request, data.inputs)
-        if request.restart:  # Here, so that a job that is requeued does not start again.
-            restarting.set_run_aside(run, Mirror.of(spec, run))
-        job = None if is_finished else Job.freeze(request, spec, run)
-    if not job:
-        log.info("This run is complete, so there is nothing to launch.")
-        provenance.edits(run, spec.modules)
-        amending.follow_move(run, spec)
-    elif not launcher.launch(job):
-        return {}
-    record, results = Record.read(run), Results(run)
-    doubts = [*origin.doubts(results, record.step, record), *(() if job else data.doubts)]
-    return Outcome(origin.result_of(results, record) or {"global_step": record.step}, doubts=doubts)
 
 
 def _evaluate_last_step(trainer: Trainer) -> Result:

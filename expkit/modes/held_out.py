@@ -15,15 +15,14 @@ from expkit.data.source import untuned
 from expkit.evaluation import whole
 from expkit.export import trained
 from expkit.export.prediction.outputs import as_columns
-from expkit.export.spreadsheet import as_text
-from expkit.runs import checkpoints
+from expkit.runs import checkpoints, out_of_fold
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runtime import signals
 from expkit.session.checkpoint import Checkpoint
 from expkit.session.exposure import Exposure
 from expkit.session.sources import Sources
-from expkit.studies import out_of_fold
+from expkit.storage.spreadsheet import as_text
 from expkit.task import overrides
 
 _WIDEST_TRUTH = 32

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from expkit.runs import atomic
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,12 @@
 
 import shlex
 
-from expkit.runs import atomic, leaks, origin
+from expkit.runs import leaks, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result, Results
 from expkit.runtime import console
+from expkit.storage import atomic
 
 
 def show(result: Result, run: RunDirectory) -> Result:

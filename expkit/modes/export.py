@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from expkit import experiment
-from expkit.commands import converting
-from expkit.commands.request import Request
 from expkit.config import gin_state, syntax
 from expkit.config.settings import Change
 from expkit.config.spec import Spec, load
 from expkit.errors import UsageError
 from expkit.export import trained
 from expkit.export.formats import FORMATS
+from expkit.modes import converting
 from expkit.runs import checkpoints, configs, converted, origin, provenance
 from expkit.runs.directory import RunDirectory
+from expkit.runs.options import Options
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
@@ -27,12 +27,12 @@ from expkit.session.session import Session
 log = logging.getLogger(__name__)
 
 
-def export(request: Request, spec: Spec, run: RunDirectory) -> Result:
+def export(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Exports a checkpoint to export/ in the run, or to --output."""
-    if request.output and request.output.exists() and (request.output.is_file() or any(request.output.iterdir())):
-        raise UsageError(f"--output must be a new or empty folder, and {request.output} is not.")
+    if options.output and options.output.exists() and (options.output.is_file() or any(options.output.iterdir())):
+        raise UsageError(f"--output must be a new or empty folder, and {options.output} is not.")
     checkpoint, record = (
-        Checkpoint.read(checkpoints.find(run, request.checkpoint or "latest"), WEIGHTS),
+        Checkpoint.read(checkpoints.find(run, options.checkpoint or "latest"), WEIGHTS),
         Record.read(run),
     )
     provenance.edits(run, spec.modules)
@@ -51,13 +51,13 @@ def export(request: Request, spec: Spec, run: RunDirectory) -> Result:
         if (chosen := restored(spec)).exporter.digest() == without_overrides:
             raise _only_for_training(overrides)
         log.warning("The model is built with other settings than trained it:%s", "".join(f"\n  {c}" for c in overrides))
-        folder = _write(chosen, checkpoint.step, request, run)
+        folder = _write(chosen, checkpoint.step, options, run)
     elif earlier and needs_own_config(spec, checkpoint, record):
         log.info("The run has changed since step %d, so that step's own config and code are used.", checkpoint.step)
         with _loaded(run, earlier) as own:
-            folder = _write(restored(own), checkpoint.step, request, run)
+            folder = _write(restored(own), checkpoint.step, options, run)
     else:
-        folder = _write(restored(spec), checkpoint.step, request, run)
+        folder = _write(restored(spec), checkpoint.step, options, run)
     return Outcome({"global_step": checkpoint.step}, export=folder)
 
 
@@ -101,17 +101,17 @@ def _loaded(run: RunDirectory, config: str) -> Iterator[Spec]:
         yield checked
 
 
-def _write(session: Session, step: int, request: Request, run: RunDirectory) -> Path:
-    conversion = converting.convert(session, step, FORMATS[request.format]()) if request.format in FORMATS else None
+def _write(session: Session, step: int, options: Options, run: RunDirectory) -> Path:
+    conversion = converting.convert(session, step, FORMATS[options.format]()) if options.format in FORMATS else None
 
     def publish(folder: Path) -> Path:
         session.exporter.write(folder, step)
         if not conversion:
             return folder
-        converted.publish(file := folder.with_name(converted.FILES[request.format]), *conversion)
+        converted.publish(file := folder.with_name(converted.FILES[options.format]), *conversion)
         return file
 
-    elsewhere = request.output
+    elsewhere = options.output
     if not elsewhere:
         try:
             with run.lock("export"):

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from expkit import data
-from expkit.runs import atomic, naming
+from expkit.runs import naming
+from expkit.storage import atomic
 from expkit.training.loop import Loop
 
 log = logging.getLogger(__name__)

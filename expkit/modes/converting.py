@@ -16,9 +16,9 @@ from expkit.evaluation import served
 from expkit.export.formats import isolated
 from expkit.export.formats.format import Format, Unconvertible, differences
 from expkit.export.formats.isolated import Arrays, Runner
-from expkit.runs import atomic
 from expkit.runtime import console, native_log
 from expkit.session.session import Session
+from expkit.storage import atomic
 from expkit.task import Task
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,29 @@
+"""What a command asks to be done with a run."""
+
+import dataclasses
+from pathlib import Path
+
+DEFAULT_EVAL_TIMEOUT = 600.0
+SAVED_MODEL = "saved_model"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The flags of the same names. They apply to each run of a sweep or study as they do to a single one."""
+
+    mode: str = "train_then_eval"
+    checkpoint: str | None = None
+    allow_changes: bool = False
+    restart: bool = False
+    eval_timeout: float = DEFAULT_EVAL_TIMEOUT
+    input: Path | None = None
+    output: Path | None = None
+    format: str = SAVED_MODEL
+
+    @property
+    def trains(self) -> bool:
+        return self.mode in ("train", "train_then_eval")
+
+    @property
+    def watches(self) -> bool:
+        return self.mode in ("eval", "continuous_eval") and self.checkpoint is None
