@@ -90,7 +90,7 @@ def main() -> None:
                 difference = np.abs(features - reference[size]).max()
                 agrees &= difference <= TOLERANCE
                 print(f"{name} at {size}: differs by {difference:.1e}, on features up to {np.abs(features).max():.1f}")
-            with mock.patch("expkit.storage.disk_cache.folder", lambda kind: Path(folder, kind)):
+            with mock.patch("expkit.storage.cache.root", lambda: Path(folder)):
                 speed = images_per_second(name, arguments.images)
         print(f"{name}: {speed:.1f} images/s, and transformers {reference['speed']:.1f}")
     raise SystemExit(0 if agrees else f"The features differ by more than {TOLERANCE}.")

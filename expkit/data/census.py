@@ -10,7 +10,7 @@ import xxhash
 
 from expkit.data import chance, hashing
 from expkit.data.identities import Identities
-from expkit.storage import disk_cache
+from expkit.storage import cache
 
 Batch = Mapping[str, np.ndarray]
 GROUP_NAMES = ("group", "patient", "subject", "group_id", "patient_id", "subject_id", "slide_id")
@@ -66,8 +66,9 @@ def remembered(key: object, compute: Callable[[], Census]) -> Census:
     """Returns `compute()`, or what it gave for the same `key` in any earlier process. None is never remembered."""
     if key is None:
         return compute()
-    entry = disk_cache.Entry("identities", (_VERSION, key))
-    if (stored := entry.read_array()) is not None and stored.dtype == _STORED:
+    key = _VERSION, _STORED, key
+    if content := cache.read("identities", key):
+        stored = np.frombuffer(content, _STORED)
         columns = {name: stored[name][1:].copy() for name in _STORED.names or ()}
         return Census(Identities(**columns), int(stored["contents"][0]))
     census = compute()
@@ -75,7 +76,7 @@ def remembered(key: object, compute: Callable[[], Census]) -> Census:
     stored["contents"][0] = census.digest
     for name in _STORED.names or ():
         stored[name][1:] = getattr(census.identities, name)
-    entry.write(stored)
+    cache.write("identities", key, stored.tobytes())
     return census
 
 

@@ -5,22 +5,15 @@ seeded with the hash of their source file. So a record that is absent, half writ
 writers need no lock: all of them write the same bytes to the same place.
 """
 
-import contextlib
-import fcntl
-import hashlib
 import logging
 import os
-import shutil
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from expkit.errors import UsageError
-from expkit.storage import disk_cache, locks
+from expkit.storage import cache
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +27,12 @@ class DecodedCache:
         key: All that decides the decoded values, except the contents of the files.
         lengths: The decoded bytes of each example.
         versions: A uint64 hash of each example's file.
-        limit: The bytes that all caches together may take.
+        limit: The bytes that all decoded examples in the cache may take.
     """
 
     def __init__(self, key: str, lengths: np.ndarray, versions: np.ndarray, limit: int) -> None:
         self._offsets = np.concatenate([[0], np.cumsum(lengths.astype(np.int64) + _CHECK_BYTES)])
-        self._name = hashlib.sha256(key.encode(errors="surrogateescape") + self._offsets.tobytes()).hexdigest()[:32]
+        self._key = key, xxhash.xxh3_128_hexdigest(self._offsets.tobytes())
         self._versions, self._limit = versions, limit
         self._lock, self._is_open, self._can_write = threading.Lock(), False, True
         self._file = self._count = 0
@@ -75,39 +68,11 @@ class DecodedCache:
 
     def _open(self) -> None:
         with self._lock:
-            if self._limit and not self._is_open:
+            if not self._is_open:
                 try:
-                    self._count = int(np.searchsorted(self._offsets, self._reserve(), side="right")) - 1
-                except (OSError, RuntimeError, UsageError) as error:  # Also no home directory, or no locks.
-                    log.info("Decoded examples are not cached (%s). Set XDG_CACHE_HOME to a writable folder.", error)
+                    self._entry = cache.SparseFile("decoded", self._key, int(self._offsets[-1]), self._limit)
+                    self._file = self._entry.descriptor
+                    self._count = int(np.searchsorted(self._offsets, self._entry.size, side="right")) - 1
+                except OSError as error:
+                    log.info("Decoded examples are not cached (%s). %s", error, cache.ADVICE)
             self._is_open = True
-
-    def _reserve(self) -> int:
-        """Opens the file, deletes the least recently used others to make room, and returns the bytes that it has."""
-        folder = disk_cache.folder("decoded")
-        folder.mkdir(parents=True, exist_ok=True)
-        with locks.lock(folder / "lock"):
-            path = folder / f"{self._name}.bin"
-            self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-            weakref.finalize(self, os.close, self._file)
-            fcntl.flock(self._file, fcntl.LOCK_SH)  # Tells other processes that it is in use.
-            os.utime(self._file)
-            others = sorted(set(folder.glob("*.bin")) - {path}, key=lambda other: other.stat().st_mtime)
-            held = sum(other.stat().st_blocks * 512 for other in (path, *others))
-            # Checkpoints may need the same disk.
-            limit = min(self._limit, (shutil.disk_usage(folder).free + held) // 2)
-            wanted, taken = min(int(self._offsets[-1]), limit), sum(other.stat().st_size for other in others)
-            for other in others:
-                taken -= _delete_if_idle(other) if taken + wanted > limit else 0
-            os.ftruncate(self._file, size := max(0, min(wanted, limit - taken)))
-            return size
-
-
-def _delete_if_idle(path: Path) -> int:
-    """Returns the bytes that it has freed."""
-    with contextlib.suppress(BlockingIOError), path.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        size = path.stat().st_size
-        path.unlink()
-        return size
-    return 0

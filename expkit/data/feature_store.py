@@ -4,14 +4,12 @@ import contextlib
 import logging
 import os
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
-import filelock
 import numpy as np
 import xxhash
 
-from expkit.errors import UsageError
-from expkit.storage import atomic, disk_cache, locks
+from expkit.storage import cache
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +27,8 @@ class FeatureStore:
     """
 
     def __init__(self, function: str) -> None:
-        self.folder = disk_cache.folder("features") / function
+        self._entry = cache.Folder("features", function)
+        self.folder = self._entry.path
         self.values: dict[str, np.ndarray] = {}
         self._listed: set[str] = set()
         self._files: dict[str, str] = {}
@@ -44,28 +43,18 @@ class FeatureStore:
                 self.values.update(zip(block[0].tolist(), block[1], strict=True))
         return [name for name in dict.fromkeys(hashes) if name not in self.values]
 
-    @contextlib.contextmanager
-    def claim(self, hashes: Sequence[str], wait: bool) -> Iterator[bool]:
+    def claim(self, hashes: Sequence[str], wait: bool) -> contextlib.AbstractContextManager[bool]:
         """Yields whether this process may compute the block, which it may not while another one does."""
-        with contextlib.ExitStack() as stack:
-            is_free = True
-            try:
-                lock = locks.lock(self.folder / "locks" / _name(hashes))
-                stack.enter_context(lock.acquire(blocking=wait))
-            except filelock.Timeout:
-                is_free = False
-            except (OSError, UsageError):  # Without a lock, work may be done twice, and no more.
-                pass
-            yield is_free
+        return self._entry.claim(_name(hashes), wait)
 
     def add(self, hashes: Sequence[str], values: np.ndarray) -> None:
         self.values.update(zip(hashes, values, strict=True))
         try:
-            with atomic.staged(self.folder / f"{_name(hashes)}.npz") as draft, draft.open("wb") as file:
+            with self._entry.staged(f"{_name(hashes)}.npz") as draft, draft.open("wb") as file:
                 np.savez(file, hashes=np.array(hashes), values=values)
         except OSError as error:
             if self._can_write:
-                log.warning("The features cannot be kept (%s). Set XDG_CACHE_HOME to a writable folder.", error)
+                log.warning("The features cannot be kept (%s). %s", error, cache.ADVICE)
             self._can_write = False
 
     def _list(self) -> None:

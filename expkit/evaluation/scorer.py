@@ -9,8 +9,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import filelock
-
 from expkit import actions
 from expkit.config import settings
 from expkit.config.spec import Spec
@@ -27,7 +25,7 @@ from expkit.runs.results import Result, Results
 from expkit.runtime import console
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
 from expkit.session.session import Session
-from expkit.storage import atomic
+from expkit.storage import atomic, locks
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +117,7 @@ class Scorer(contextlib.ExitStack):
             if results.name == MAIN and not self._is_on_record(results):
                 try:
                     stack.enter_context(self._run.lock("trainer").acquire(blocking=False))
-                except filelock.Timeout:
+                except locks.Busy:
                     return False
             set_aside.other_evaluations(results, self._evaluation, Record.read(self._run))
         return True

@@ -4,8 +4,6 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-import filelock
-
 from expkit.errors import RunError
 from expkit.evaluation.polling import Poller
 from expkit.evaluation.scorer import Scorer
@@ -15,6 +13,7 @@ from expkit.runs.record import Record
 from expkit.runs.results import Result
 from expkit.runtime import signals
 from expkit.session.checkpoint import Damaged
+from expkit.storage import locks
 
 log = logging.getLogger(__name__)
 
@@ -94,5 +93,5 @@ def _fate(record: Record) -> str:
 def _release_checkpoints(run: RunDirectory, record: Record) -> None:
     """Deletes the checkpoints that were kept for this watcher alone, since no trainer is left to do it."""
     keep, cap = (record.settings[f"Experiment.{key}"]["value"] for key in ("keep_checkpoints", "keep_for_watchers"))
-    with contextlib.suppress(filelock.Timeout), run.lock("trainer").acquire(blocking=False):
+    with contextlib.suppress(locks.Busy), run.lock("trainer").acquire(blocking=False):
         checkpoints.prune(run, None if keep == "None" else int(keep), int(cap))

@@ -1,14 +1,11 @@
 """Where everything in a run directory is, and who may write there."""
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-
-import filelock
 
 from expkit.errors import UsageError
 from expkit.storage import atomic, locks
@@ -89,7 +86,7 @@ class RunDirectory:
                 atomic.remove(self.internal)
                 self.path.rmdir()
 
-    def lock(self, name: str) -> filelock.BaseFileLock:
+    def lock(self, name: str) -> locks.Lock:
         """Returns a lock between processes, which the operating system frees when its holder dies."""
         return locks.lock(self._lock_file(name))
 
@@ -134,7 +131,7 @@ class RunDirectory:
         self.adopt()
         try:
             held = self.lock("trainer").acquire(timeout=_LOCK_PATIENCE_SECONDS)
-        except filelock.Timeout:
+        except locks.Busy:
             raise UsageError(
                 f"Another trainer is running in {self}. Stop it, or choose another --run_dir or Experiment.seed."
             ) from None
@@ -146,15 +143,8 @@ class RunDirectory:
                 self.discard_if_unused()
 
     def has_trainer(self) -> bool:
-        """Needs no write permission. It tries a shared lock, so that two callers do not block each other."""
-        try:
-            with self._lock_file("trainer").open("rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        except OSError:  # The lock is held, or its state cannot be found out.
-            return True
-        return False
+        """Needs no write permission."""
+        return locks.is_held(self._lock_file("trainer"))
 
     def watch(self, name: str) -> None:
         """Asks the trainer to keep checkpoints until the evaluation `name` has scored them, even after a kill."""

@@ -20,7 +20,7 @@ from expkit.errors import ExpkitError
 from expkit.parameters import Role
 from expkit.runs import checkpoints, code_inputs, origin
 from expkit.runs.directory import RunDirectory
-from expkit.storage import atomic, checksums, disk_cache, stamps
+from expkit.storage import atomic, file_index
 
 log = logging.getLogger(__name__)
 
@@ -215,14 +215,7 @@ def _digest(target: Target, checkpoint: Path | None) -> str:
 def _of_file(path: Path) -> str:
     if not path.is_file():  # Reading a pipe would take what it holds.
         raise FileNotFoundError(path)
-    cache, stamp = disk_cache.Entry("files", str(path.resolve())), stamps.stamp(path.stat())
-    if stamp and (known := cache.read()).get("stamp") == stamp:
-        return str(known["digest"])
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    if stamp:
-        cache.write({"stamp": stamp, "digest": digest})
-    return digest
+    return file_index.file_hash(path)
 
 
 def _of_folder(root: Path) -> str:
@@ -233,7 +226,7 @@ def _of_folder(root: Path) -> str:
         paths += [file.relative_to(root).as_posix() for file in files if file.is_file()]
     if not paths:  # It is there to be written to.
         raise FileNotFoundError(root)
-    return _hash([sorted(paths), checksums.of_files(root, sorted(paths))])
+    return _hash([sorted(paths), file_index.checksum(root, sorted(paths))])
 
 
 def _of_weights(folder: Path) -> str:

@@ -6,13 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from expkit.config.settings import Settings
 from expkit.runs import migration
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import FORMAT_VERSION
-from expkit.storage import atomic
+from expkit.storage import atomic, locks
 
 Result = dict[str, float]
 
@@ -48,7 +46,7 @@ class Results:
     def all(cls, run: RunDirectory) -> list["Results"]:
         return [cls(run), *(cls(run, folder.name) for folder in sorted(run.evals.glob("*/")))]
 
-    def lock(self) -> filelock.BaseFileLock:
+    def lock(self) -> locks.Lock:
         """Held from choosing a checkpoint until its result is written, so that no two processes evaluate one."""
         return self.run.lock(f"evaluation-{self.name}")
 

@@ -1,15 +1,12 @@
 """Carries out a plan on this machine."""
 
 import contextlib
-import fcntl
-import itertools
 import logging
-import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from expkit.runs.directory import RunDirectory
-from expkit.runtime import signals
+from expkit.storage import locks
 from expkit.studies import pool
 from expkit.studies.planner import Planner
 from expkit.studies.stage import Node
@@ -83,16 +80,6 @@ def without_orphans(folder: RunDirectory) -> Iterator[None]:
 
     Forked children inherit this lock, so it is free only when the last of them has ended.
     """
-    with (folder.internal / "children.lock").open("w") as lock:
-        for attempt in itertools.count():
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if not attempt:
-                log.info("Waiting for the runs of an earlier command to save and stop.")
-            signals.check()
-            time.sleep(0.1)
-        try:
-            yield
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)
+    message = "Waiting for the runs of an earlier command to save and stop."
+    with locks.inherited(folder.internal / "children.lock", lambda: log.info(message)):
+        yield

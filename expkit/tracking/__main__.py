@@ -12,10 +12,8 @@ import sys
 import traceback
 from collections.abc import Callable
 
-import filelock
-
 from expkit.runs.directory import RunDirectory
-from expkit.storage import atomic
+from expkit.storage import atomic, locks
 from expkit.tracking import snapshot
 from expkit.tracking.to_mlflow import Mlflow
 from expkit.tracking.to_wandb import Wandb
@@ -36,7 +34,7 @@ def main(name: str, destination: str, path: str, options: str) -> int:
             if current := snapshot.take(folder):
                 tracker.send(current)
             folder.tracker_fault(destination).unlink(missing_ok=True)
-        except filelock.Timeout:
+        except locks.Busy:
             pass  # The uploader of a trainer or a watcher is at work, and reads the same directory.
         except Exception as error:
             traceback.print_exception(error, limit=-1, chain=False)

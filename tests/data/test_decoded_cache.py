@@ -9,7 +9,7 @@ from PIL import Image
 
 from expkit.data import image_folder
 from expkit.data.images.decoder import Decoder
-from expkit.storage import disk_cache
+from expkit.storage import cache
 from tests.data.images.layouts import pixels, write
 
 RECORD = 8 * 8 * 3 + 8
@@ -36,7 +36,7 @@ def read(folder, size=8, **options):
 
 
 def packs():
-    return sorted(disk_cache.folder("decoded").glob("*.bin"))
+    return sorted(cache.root().glob("decoded/*"))
 
 
 @pytest.mark.parametrize("size", [8, None])

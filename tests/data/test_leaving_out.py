@@ -17,7 +17,7 @@ from expkit.data.parts import Remainder
 from expkit.data.source import examples_of
 from expkit.data.tfds import source as tfds_source
 from expkit.runs.seen import Seen
-from expkit.storage import stamps
+from expkit.storage import file_index
 from tests.data import every_format
 from tests.data.every_format import FORMATS, write_table
 from tests.data.tfds_fixture import write_tfds
@@ -259,7 +259,7 @@ def test_tfds_slices_overlap_and_a_label_deep_in_a_file_counts(prepared, tmp_pat
 def test_a_stream_is_decoded_once_for_all_starts(prepared, tmp_path, monkeypatch, cache):
     passes, ordered = [], data.RecordSource.ordered
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(stamps, "_SETTLED_NS", 0)
+    monkeypatch.setattr(file_index, "_SETTLED_NS", 0)
     monkeypatch.setattr(data.RecordSource, "ordered", lambda *own: passes.append(own[1]) or ordered(*own))
     for _ in range(2):
         source = data.tfds("own", data_dir=prepared, download=False, cache=cache)

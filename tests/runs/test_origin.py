@@ -162,7 +162,7 @@ def test_data_that_is_gone_leaves_the_result_printed_and_not_verified(finished, 
 @pytest.mark.slow
 def test_an_image_folder_is_compared_byte_by_byte(workdir, monkeypatch):
     monkeypatch.setattr("expkit.data.images.image_files._SAMPLED_FILES", 1)
-    monkeypatch.setattr("expkit.storage.stamps._SETTLED_NS", -(10**9))
+    monkeypatch.setattr("expkit.storage.file_index._SETTLED_NS", -(10**9))
     pictures.classes(workdir / "photos/train", cat=4, dog=4)
     pictures.write(workdir / "photos", *(f"val/{name}/{number}.png" for name in ("cat", "dog") for number in range(2)))
 

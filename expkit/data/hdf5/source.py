@@ -30,7 +30,7 @@ from expkit.errors import UsageError, suggest
 from expkit.parameters import Operating, PositiveInt
 from expkit.registry import register
 from expkit.runtime import memory_limit
-from expkit.storage import checksums
+from expkit.storage import file_index
 
 log = logging.getLogger(__name__)
 
@@ -191,7 +191,7 @@ class Hdf5Source(IndexedSource):
         return found.grouped(self._found.subjects).select(np.arange(self.info.examples) % files)
 
     def checksum(self) -> str:
-        return checksums.of_files(self._found.folder, self._found.names)
+        return file_index.checksum(self._found.folder, self._found.names)
 
     def read(self, index: int) -> dict[str, np.ndarray]:
         index %= len(self._found.names)

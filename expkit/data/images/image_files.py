@@ -1,11 +1,8 @@
 """A source of image files."""
 
-import concurrent.futures
-import contextlib
 import dataclasses
 import functools
 import hashlib
-import logging
 import os
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -25,14 +22,10 @@ from expkit.data.indexed import IndexedSource
 from expkit.data.source import DataInfo, Features, parallel_batches
 from expkit.data.tabular.columns import moments
 from expkit.errors import UsageError
-from expkit.runtime import console, signals
-from expkit.storage import checksums, disk_cache
-
-log = logging.getLogger(__name__)
+from expkit.storage import file_index
 
 _SAMPLED_FILES = 1024
 _SAMPLED_BYTES = 2**16
-_CHECKED_AT_ONCE = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +123,7 @@ class ImageFiles(IndexedSource):
         return self._files.strata() if self._reading.kind == "labels" else super().example_strata()
 
     def checksum(self) -> str:
-        return checksums.of_files(self.root, self.paths)
+        return file_index.checksum(self.root, self.paths)
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
         """Calls Python once per batch, because for small images a call per example would cost more than decoding."""
@@ -160,7 +153,7 @@ class ImageFiles(IndexedSource):
     @functools.cached_property
     def _ranges(self) -> np.ndarray:
         unscaled = dataclasses.replace(self._reading.decoder, size=None)
-        return survey.ranges(self.root, self.paths, self._reading.facts, unscaled)
+        return survey.ranges(self.root, self.paths, unscaled)
 
     def _fingerprint(self, class_names: tuple[str, ...]) -> str:
         """Hashes every file's name, label and size, and the first bytes of a sample of the files.
@@ -195,44 +188,3 @@ def _encoded(labels: Sequence[Label], names: Sequence[str], kind: Kind) -> np.nd
     for row, label in zip(flags, labels, strict=True):
         row[[index[name] for name in label]] = 1
     return flags
-
-
-def readable(
-    root: Path, files: Files, split: str, channels: int, size: decoding.Size | None, decoder: Decoder | None = None
-) -> Files:
-    """Returns the files that can be decoded, and logs a warning that lists the others.
-
-    All files are tried up front, so that the number of examples and their order are known exactly.
-    """
-    decode = decoder or Decoder(channels, size)
-
-    def fault(path: str) -> str | None:
-        try:
-            decode(str(root / path))
-        except decoding.UnreadableImage as error:
-            return str(error)
-        return None
-
-    total = len(files.paths)
-    cache, state = disk_cache.Entry("unreadable-images", (str(root), split, decode.identity)), None
-    with contextlib.suppress(OSError):  # A missing file is among the faults.
-        state = checksums.state([str(root / path) for path in files.paths])
-    faults: list[str | None] = []
-    if state and (known := cache.read()).get("state") == state:
-        faults = [known["faults"].get(path) for path in files.paths]
-    else:
-        with concurrent.futures.ThreadPoolExecutor() as pool, console.progress(f"Checking {split}", 0, total) as update:
-            for start in range(0, total, _CHECKED_AT_ONCE):
-                signals.check()
-                faults += pool.map(fault, files.paths[start : start + _CHECKED_AT_ONCE])
-                update(completed=len(faults))
-        cache.write(
-            {"state": state, "faults": {path: found for path, found in zip(files.paths, faults, strict=True) if found}}
-        )
-    rows = [row for row, found in enumerate(faults) if not found]
-    if not rows:
-        raise UsageError(f"No image of the split {split!r} is readable. {faults[0]}")
-    if len(rows) < total:
-        listed = "\n  ".join(filter(None, faults))
-        log.warning("Skipping %d of the %d images in the split %r:\n  %s", total - len(rows), total, split, listed)
-    return files.select(rows)

@@ -11,7 +11,7 @@ from expkit.data.images import finder, survey
 from expkit.data.images.catalog import Catalog, Files, HeldOut, Kind
 from expkit.data.images.decoder import Decoder
 from expkit.data.images.depth import choose_decoder
-from expkit.data.images.image_files import ImageFiles, Reading, readable
+from expkit.data.images.image_files import ImageFiles, Reading
 from expkit.data.images.layout import TopFolders
 from expkit.data.images.listing import TABLE_SUFFIXES
 from expkit.data.images.tabled import Rules
@@ -129,8 +129,7 @@ def image_folder(
     def source(name: str) -> Source:
         files, kept = splits[name], _without_copies(name, splits, facts, drop_duplicates)
         if skip_unreadable:
-            sound = set(readable(catalog.root, files, name, channels, shape, decoder).paths)
-            kept &= [own in sound for own in files.paths]
+            kept &= _readable(catalog.root, files.paths, name, decoder)
         files = files if kept.all() else files.select(np.flatnonzero(kept).tolist())
         if (
             name == "train"
@@ -169,6 +168,17 @@ def _read(path: Path, rules: Rules, image_root: Path | None) -> Catalog:
     if found[0].suffix.lower() not in TABLE_SUFFIXES:
         raise UsageError(f"{path} is neither a folder nor a CSV or TSV table. Save a spreadsheet as 'CSV UTF-8'.")
     return finder.from_table(found[0], image_root, rules, is_found=path.is_dir())
+
+
+def _readable(root: Path, paths: list[str], split: str, decoder: Decoder) -> np.ndarray:
+    """Returns which files can be decoded. All are tried up front, so that the examples and their order are known."""
+    faults = survey.faults(root, paths, decoder)
+    if len(faults) == len(paths):
+        raise UsageError(f"No image of the split {split!r} is readable. {faults[0]}")
+    if faults:
+        listed = "\n  ".join(faults.values())
+        log.warning("Skipping %d of the %d images in the split %r:\n  %s", len(faults), len(paths), split, listed)
+    return ~np.isin(np.arange(len(paths)), list(faults))
 
 
 def _without_copies(name: str, splits: dict[str, Files], facts: dict[str, np.ndarray], drop: bool) -> np.ndarray:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from expkit.data.images.decoding import SUFFIXES
 from expkit.errors import UsageError
-from expkit.storage.stamps import stamp
+from expkit.storage.file_index import stamp
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Listing:
     root: Path
     images: list[str]
     others: list[str]
-    stamps: dict[str, list[int] | None]
+    stamps: dict[str, tuple[int, ...] | None]
 
     def is_current(self) -> bool:
         try:

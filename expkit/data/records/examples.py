@@ -11,9 +11,8 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from expkit.data.faults import cause
-from expkit.data.records import counts
 from expkit.data.records.fields import Field, decode, parse_field
-from expkit.data.records.files import list_shards
+from expkit.data.records.files import list_shards, surveys
 from expkit.data.records.source import READ_BYTES, RecordSource, Shard
 from expkit.data.source import DataInfo, Features, Source, parallel_batches
 from expkit.data.splits import names_test
@@ -79,15 +78,15 @@ class ExampleSource(RecordSource):
     ) -> None:
         self._fields, self._described_in, self._classes = fields, described_in, len(class_names)
         self._schema = schema = repr((sorted(fields.items()), class_names))
-        surveys = counts.surveys(files, schema, self._check_first)
-        self.shards = [Shard(str(file), survey.records) for file, survey in zip(files, surveys, strict=True)]
-        self._gzipped = [str(file) for file, survey in zip(files, surveys, strict=True) if survey.gzipped]
-        self._record_bytes = sum(survey.length for survey in surveys) / sum(survey.records for survey in surveys)
+        found = surveys(files, schema, self._check_first)
+        self.shards = [Shard(str(file), survey.records) for file, survey in zip(files, found, strict=True)]
+        self._gzipped = [str(file) for file, survey in zip(files, found, strict=True) if survey.gzipped]
+        self._record_bytes = sum(survey.length for survey in found) / sum(survey.records for survey in found)
         self.info = DataInfo(
             sum(shard.records for shard in self.shards),
             {name: tf.TensorSpec(field.shape, field.dtype) for name, field in fields.items()},
             class_names,
-            hashlib.sha256(" ".join(survey.digest for survey in surveys).encode()).hexdigest()[:16],
+            hashlib.sha256(" ".join(survey.digest for survey in found).encode()).hexdigest()[:16],
         )
 
     def records(self, path: tf.Tensor) -> tf.data.Dataset:

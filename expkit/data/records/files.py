@@ -1,6 +1,5 @@
 """Finds TFRecord files, and counts their records without parsing them."""
 
-import dataclasses
 import glob
 import gzip
 import hashlib
@@ -8,12 +7,15 @@ import logging
 import re
 import struct
 import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
+import numpy as np
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from expkit.errors import UsageError, suggest
+from expkit.storage import file_index
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +23,10 @@ _SHARD = re.compile(r"(\.(records?|tfrec(ords?)?)(-\d+)?|-\d+-of-\d+)(\.gz)?$", 
 _SIDE_FILES = (".json", ".geojson")
 _HEADER = struct.Struct("<QI")  # A record's length, and the checksum of that length.
 _LARGEST_RECORD = 2**31  # Protocol buffers allow no more.
+_INDEXED = np.dtype([("records", "i8"), ("length", "i8"), ("gzipped", "?"), ("digest", "U16")])
 
 
-@dataclasses.dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     """The result of scanning one record file.
 
     Attributes:
@@ -58,6 +60,25 @@ def list_shards(path: Path) -> list[Path]:
         raise UsageError(f"{path} holds no record files, such as 0.records, a.tfrecord.gz or train-00000-of-00002.")
     _mention_gaps(path, shards)
     return sorted(shards, key=lambda shard: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), shard.name), shard))
+
+
+def surveys(shards: Sequence[Path], schema: str, check: Callable[[Path, bytes], None]) -> list[Survey]:
+    """Returns a `Survey` of each file, reading only the files that are new or have changed.
+
+    Args:
+        shards: Files that are all in the same folder.
+        schema: A description of everything that `check` tests. Files are read again if it changes.
+        check: Takes a file and its first record, and raises if the record is invalid.
+    """
+
+    def examine(file: str) -> Survey:
+        found, first = survey(Path(file))
+        check(Path(file), first)
+        return found
+
+    names = [shard.name for shard in shards]
+    rows = file_index.facts(shards[0].parent, names, _INDEXED, examine, "Counting records", schema)
+    return list(map(Survey._make, rows.tolist()))
 
 
 def survey(path: Path) -> tuple[Survey, bytes]:

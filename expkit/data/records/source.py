@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +16,7 @@ from expkit.data.source import Features, Source, glimpse, take_census, untuned
 from expkit.errors import UsageError
 from expkit.randomness import fold
 from expkit.runtime import machine
-from expkit.storage import checksums
+from expkit.storage import file_index
 
 # These affect the order of examples, so they must not depend on the machine.
 _BUFFER_BYTES = 512 * 2**20
@@ -154,7 +153,7 @@ class RecordSource(Source):
             if any("://" in path for path in paths):
                 files: object = [(path, (found := tf.io.gfile.stat(path)).length, found.mtime_nsec) for path in paths]
             else:
-                files = checksums.state([str(Path(path).absolute()) for path in paths])
+                files = file_index.joint_stamp(paths)
         except (OSError, tf.errors.OpError):  # Reading will name the fault.
             return None
         return files and (files, [(shard.start, shard.examples) for shard in shards], self._decoding())

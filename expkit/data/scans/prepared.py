@@ -1,20 +1,19 @@
 """Keeps each scan, resampled to a grid, in the disk cache that all runs share."""
 
 import dataclasses
-import hashlib
+import functools
 import json
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
 import numpy as np
 
 from expkit.data.scans import nifti, resampling, survey
 from expkit.data.scans.grid import Grid
 from expkit.errors import RunError, UsageError
-from expkit.storage import atomic, disk_cache
+from expkit.storage import cache
 
 _VERSION = 2
 _LOCATIONS = 1000
@@ -76,33 +75,31 @@ class Prepared(NamedTuple):
 
 def prepared(scan: Scan, grid: Grid, values: Sequence[int] = ()) -> Prepared:
     """Returns a case from the cache, after putting it there if need be. Without label `values`, it has no mask."""
-    key = (
-        _VERSION,
-        scan.digest,
-        list(map(float, grid.spacing)),
-        [k == "mri" for k in grid.normalization],
-        list(values),
-    )
-    folder = disk_cache.folder("scans") / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    key = _VERSION, tuple(map(float, grid.spacing)), tuple(kind == "mri" for kind in grid.normalization), tuple(values)
+    entry = _entry(cache.root(), key)
+    folder = entry.path / scan.digest
     if found := _mapped(folder):
         return found
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with _slots, filelock.FileLock(folder.with_suffix(".lock")):
+        with _slots, entry.claim(scan.digest):
             if found := _mapped(folder):
                 return found
             arrays = _prepare(scan, grid, values)
-            with atomic.staged(folder) as draft:
+            with entry.staged(scan.digest) as draft:
                 draft.mkdir()
                 for name, array in arrays._asdict().items():
                     array.tofile(draft / name)
                 (draft / _LAYOUT).write_text(json.dumps([(array.dtype.str, array.shape) for array in arrays]))
             return arrays
     except OSError as error:
-        raise RunError(
-            f"Prepared scans cannot be written to {folder.parent}: {error.strerror or error}. Set XDG_CACHE_HOME to a "
-            "writable folder with enough space."
-        ) from None
+        reason = error.strerror or error
+        raise RunError(f"Prepared scans cannot be written to {entry.path}: {reason}. {cache.ADVICE}") from None
+
+
+@functools.lru_cache(maxsize=16)
+def _entry(cache_root: Path, key: object) -> cache.Folder:
+    """All scans of one grid are one entry, so that training does not evict the cases that its next epoch needs."""
+    return cache.Folder("scans", key)
 
 
 def _mapped(folder: Path) -> Prepared | None:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from expkit.data.scans import nifti
 from expkit.data.scans.cases import Case, words
 from expkit.errors import UsageError
 from expkit.runtime import console, signals
-from expkit.storage import checksums, disk_cache
+from expkit.storage import cache, file_index
 
 log = logging.getLogger(__name__)
 
@@ -111,15 +112,15 @@ def _remembered(case: Case) -> Measures:
     signals.check()
     files = [*case.images, *([case.mask] if case.mask else [])]
     try:
-        state = checksums.state([str(file.absolute()) for file in files])
-        entry = disk_cache.Entry("scan-surveys", (_VERSION, state, bool(case.mask)))
-        if state and (known := entry.read()):
-            return Measures(**known)
+        stamp = file_index.joint_stamp(files)
+        key = _VERSION, stamp, bool(case.mask)
+        if stamp and (known := cache.read("scan-surveys", key)):
+            return Measures(**json.loads(known))
         measures = _measure(case, digest(files))
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    if state:
-        entry.write(dataclasses.asdict(measures))
+    if stamp:
+        cache.write("scan-surveys", key, json.dumps(dataclasses.asdict(measures)).encode())
     return measures
 
 

@@ -15,8 +15,8 @@ import tensorflow as tf
 from expkit.data import census, hashing
 from expkit.data.faults import cause, reading, require
 from expkit.data.identities import Identities
-from expkit.data.records import counts
 from expkit.data.records.cache import CachedSource
+from expkit.data.records.files import surveys
 from expkit.data.records.source import READ_BYTES, RecordSource, Shard
 from expkit.data.source import GROUP_NAMES, DataInfo, Features, Source
 from expkit.data.splits import names_test
@@ -164,8 +164,8 @@ class _Split(RecordSource):
         if not self._large:
             with reading(self):
                 return f"{self._census().digest:016x}"
-        surveys = counts.surveys([Path(shard.path) for shard in self.shards], "", lambda *_: None)
-        return hashlib.sha256(repr([self.info.fingerprint, *(one.digest for one in surveys)]).encode()).hexdigest()[:16]
+        found = surveys([Path(shard.path) for shard in self.shards], "", lambda *_: None)
+        return hashlib.sha256(repr([self.info.fingerprint, *(one.digest for one in found)]).encode()).hexdigest()[:16]
 
     def _census(self, through: Source | None = None) -> census.Census:
         if not self._large:

@@ -164,9 +164,10 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(tmp_path):
 
 def test_one_listing_serves_all_splits_until_a_folder_changes(tmp_path, monkeypatch):
     root, listed, scandir = classes(tmp_path, a=5, b=5), [], os.scandir
-    monkeypatch.setattr("expkit.storage.stamps._SETTLED_NS", -(10**9))
+    monkeypatch.setattr("expkit.storage.file_index._SETTLED_NS", -(10**9))
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
-    assert image_folder(root).info.examples + len(held_out(root)[""]) == 10 and len(listed) == 3
+    assert image_folder(root).info.examples + len(held_out(root)[""]) == 10
+    assert sum(str(folder).startswith(str(root)) for folder in listed) == 3
     assert image_folder(write(root, "a/new.png"), "all").info.examples == 11
 
 

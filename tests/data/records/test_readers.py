@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from expkit.data import example_records
-from expkit.data.records import counts
+from expkit.data.records import files
 from expkit.data.records.files import survey
 from expkit.errors import UsageError
 from expkit.experiments.restoration.example import write_records
@@ -50,7 +50,7 @@ def write_plain(file, records, compression=""):
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("expkit.storage.stamps._SETTLED_NS", -(10**9))
+    monkeypatch.setattr("expkit.storage.file_index._SETTLED_NS", -(10**9))
     return tmp_path / "cache"
 
 
@@ -63,7 +63,7 @@ def folder(tmp_path):
 @pytest.fixture
 def counted(monkeypatch):
     names = []
-    monkeypatch.setattr(counts, "survey", lambda shard: names.append(shard.name) or survey(shard))
+    monkeypatch.setattr(files, "survey", lambda shard: names.append(shard.name) or survey(shard))
     return names
 
 
@@ -117,14 +117,14 @@ def test_counts_are_remembered_until_a_shard_changes(folder, counted, cache, tmp
     assert tensor_records(folder).info.fingerprint != before.fingerprint
     assert counted[12:] == ["3.records"]
 
-    (file,) = cache.rglob("*.json")
-    for damage in ("{", "[]", '{"0.records": 3}'):
-        file.write_text(damage)
+    (file,) = cache.glob("expkit/index/*")
+    for damage in (b"", file.read_bytes()[:-9], file.read_bytes().replace(b"\2\0\0", b"\3\0\0")):
+        file.write_bytes(damage)
         assert tensor_records(folder).info.examples == 23
 
 
 def test_a_shard_too_new_for_its_times_to_show_a_change_is_not_remembered(folder, cache, monkeypatch):
-    monkeypatch.setattr("expkit.storage.stamps._SETTLED_NS", 10**12)
+    monkeypatch.setattr("expkit.storage.file_index._SETTLED_NS", 10**12)
     tensor_records(folder)
     assert not cache.exists()
 

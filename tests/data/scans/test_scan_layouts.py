@@ -149,7 +149,7 @@ def test_a_scan_is_prepared_once_and_again_if_its_entry_is_damaged(tmp_path, mon
     np.testing.assert_array_equal(first.classes, files.mask().repeat(2, axis=2))
     assert [np.unique(first.classes[tuple(voxels.T)]).tolist() for voxels in first.locations] == [[1], [2]]
 
-    (entry,) = tmp_path.glob("cache/expkit/scans/*/image")
+    (entry,) = tmp_path.glob("cache/expkit/scans/*/*/image")
     entry.write_bytes(entry.read_bytes()[:200])
     np.testing.assert_array_equal(prepared(scan, grid, [0, 1, 4]).image, first.image)
     files.save(scan.images[0], files.image(99))
