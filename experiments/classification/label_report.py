@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from expkit.evaluation.metrics import Metric
+from expkit.evaluation.scores.classes import average_precision, roc_auc
 from expkit.storage.spreadsheet import as_text, csv_file
 
 
@@ -50,21 +51,11 @@ class LabelReport(Metric):
         truth, logits = np.concatenate(self._batches, axis=1)
         truth, predicted = truth > 0, logits > 0
         hits, support = np.sum(truth & predicted, axis=0), truth.sum(axis=0)
-        ranked = np.array([_ranking_scores(*pair) for pair in zip(truth.T, logits.T, strict=True)])
         return {
             "precision": hits / np.maximum(predicted.sum(axis=0), 1),
             "recall": hits / np.maximum(support, 1),
             "f1": 2 * hits / np.maximum(support + predicted.sum(axis=0), 1),
-            "average_precision": ranked[:, 0],
-            "auc": ranked[:, 1],
+            "average_precision": np.array(list(map(average_precision, truth.T, logits.T))),
+            "auc": np.array(list(map(roc_auc, truth.T, logits.T))),
             "support": support,
         }
-
-
-def _ranking_scores(truth: np.ndarray, logits: np.ndarray) -> tuple[float, float]:
-    """Returns the average precision and the AUC. Examples with equal logits pass a threshold together."""
-    _, level = np.unique(-logits, return_inverse=True)
-    positives, negatives = np.bincount(level, truth), np.bincount(level, ~truth)
-    found, pairs = np.cumsum(positives), positives.sum() * negatives.sum()
-    precision = np.sum(positives * found / (found + np.cumsum(negatives))) / found[-1] if found[-1] else math.nan
-    return precision, np.sum(negatives * (found - positives / 2)) / pairs if pairs else math.nan

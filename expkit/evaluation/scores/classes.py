@@ -140,16 +140,22 @@ class Auc(Score):
     def summarize(self, parts: Mapping[str, np.ndarray]) -> dict[str, float]:
         labelled = (parts["target"] > 0).any(axis=1)
         columns = zip(parts["target"][labelled].T > 0, softmax(parts["logits"][labelled]).T, strict=True)
-        return _by_class(self.name, np.array([_area(truth, scores) for truth, scores in columns]))
+        return _by_class(self.name, np.array([roc_auc(truth, scores) for truth, scores in columns]))
 
 
-def _area(truth: np.ndarray, scores: np.ndarray) -> float:
-    """Returns the probability that a positive scores higher than a negative, with ties counting as 0.5."""
-    if not np.isfinite(scores).all():
-        return math.nan
-    positives, negatives = scores[truth], np.sort(scores[~truth])
-    halves = (negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")).sum()
-    return float(ratio(halves, 2.0 * len(positives) * len(negatives)))
+def roc_auc(truth: np.ndarray, scores: np.ndarray) -> float:
+    """Returns scikit-learn's AUC for boolean `truth`, or NaN if a class is absent or a score is not finite."""
+    from sklearn.metrics import roc_auc_score  # Late, since it takes a second.
+
+    is_defined = truth.any() and not truth.all() and np.isfinite(scores).all()
+    return float(roc_auc_score(truth, scores)) if is_defined else math.nan
+
+
+def average_precision(truth: np.ndarray, scores: np.ndarray) -> float:
+    """Returns scikit-learn's average precision, or NaN if there is no positive or a score is not finite."""
+    from sklearn.metrics import average_precision_score
+
+    return float(average_precision_score(truth, scores)) if truth.any() and np.isfinite(scores).all() else math.nan
 
 
 def _by_class(name: str, values: np.ndarray) -> dict[str, float]:

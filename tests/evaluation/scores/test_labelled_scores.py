@@ -7,6 +7,8 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from expkit.evaluation.scores import Accuracy, Auc, Concordance, Dice, Scored, Sensitivity, Specificity
+from expkit.evaluation.scores.classes import average_precision, roc_auc
+from tests.evaluation.scores import ranking
 
 
 def figures(score, target, prediction, batch):
@@ -28,14 +30,14 @@ def labelled(classes, *shape):
 
 @pytest.mark.parametrize("batch", [7, 60])
 @pytest.mark.parametrize("classes", [2, 3])
-def test_class_scores_are_scikit_learns(classes, batch):
+def test_class_scores_match_their_references(classes, batch):
     labels, target, logits = labelled(classes, 60)
     known = target.max(axis=1) > 0
     true, chosen, probabilities = labels[known], logits[known].argmax(axis=1), softmax(logits[known], axis=1)
     positives = [1] if classes == 2 else range(classes)
     expected = {
         Accuracy: metrics.accuracy_score(true, chosen),
-        Auc: np.mean([metrics.roc_auc_score(true == c, probabilities[:, c]) for c in positives]),
+        Auc: np.mean([ranking.auc(true == c, probabilities[:, c]) for c in positives]),
         Sensitivity: np.mean([metrics.recall_score(true == c, chosen == c) for c in positives]),
         Specificity: np.mean([metrics.recall_score(true != c, chosen != c) for c in positives]),
     }
@@ -77,3 +79,21 @@ def test_what_is_undefined_is_nan():
     assert np.isnan(figures(Auc(), target, logits, 3)["auc"])
     assert np.isnan(figures(Sensitivity(), target, logits, 3)["sensitivity"])
     assert np.isnan(figures(Accuracy(), target, logits * np.nan, 3)["accuracy"])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("truth", "scores", "expected"),
+    [
+        ([1, 0, 1, 0], [3, 2, 2, 1], (7 / 8, 5 / 6)),
+        ([1, 0, 0, 0], [5, 5, 5, 5], (1 / 2, 1 / 4)),
+        ([1, 1], [1, 2], (np.nan, 1)),
+        ([0, 0], [1, 2], (np.nan, np.nan)),
+        ([], [], (np.nan, np.nan)),
+        ([0, 1], [1, np.nan], (np.nan, np.nan)),
+        ([0, 1], [1, np.inf], (np.nan, np.nan)),
+    ],
+)
+def test_ranking_scores_with_ties_absent_classes_and_broken_outputs(truth, scores, expected):
+    found = [score(np.array(truth, bool), np.array(scores, float)) for score in (roc_auc, average_precision)]
+    np.testing.assert_allclose(found, expected)

@@ -15,6 +15,7 @@ from expkit.data import image_folder
 from expkit.experiments.classification import Classification
 from expkit.experiments.classification.label_report import LabelReport
 from tests.data.images.layouts import pixels, write
+from tests.evaluation.scores import ranking
 from tests.runs_on_disk import assert_resumes_exactly, csv_rows
 from tests.shrunk import BRIEF, CONVNET
 from tests.vision import timm_reference
@@ -52,7 +53,7 @@ TEST_IMAGES = np.stack([pixels(number) for number in TEST])[..., None].repeat(3,
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_scores_of_several_labels_agree_with_scikit_learn(seed):
+def test_the_scores_of_several_labels_agree_with_their_references(seed):
     rng = np.random.default_rng(seed)
     truth = (rng.random((50, 4)) < [0.5, 0.2, 0.1, 0.8]).astype(np.float32)
     logits = np.round(truth + rng.normal(-0.5, 1, truth.shape)).astype(np.float32)  # With ties.
@@ -65,9 +66,9 @@ def test_the_scores_of_several_labels_agree_with_scikit_learn(seed):
         "macro_f1": metrics.f1_score(truth, logits > 0, average="macro"),
         "micro_f1": metrics.f1_score(truth, logits > 0, average="micro"),
         "exact_match": metrics.accuracy_score(truth, logits > 0),
-        "mean_average_precision": metrics.average_precision_score(truth, logits),
-        "macro_auc": metrics.roc_auc_score(truth, logits),
-        "auc/b": metrics.roc_auc_score(truth[:, 1], logits[:, 1]),
+        "mean_average_precision": np.mean(list(map(ranking.average_precision, truth.T, logits.T))),
+        "macro_auc": np.mean(list(map(ranking.auc, truth.T, logits.T))),
+        "auc/b": ranking.auc(truth[:, 1], logits[:, 1]),
     }
     assert {name: report.result()[name] for name in expected} == pytest.approx(expected)
 
