@@ -177,6 +177,15 @@ def test_what_cannot_work_is_refused(function, options, message):
         from_tf_data(function, **options)
 
 
+def test_a_pipeline_that_ends_before_its_epoch_is_repeated_in_training_but_never_scored_twice(caplog):
+    source = from_tf_data(lambda: plain().filter(lambda x, y: True), examples=45)
+    contents = source.identities().contents.tolist()
+    assert contents[30:] == contents[:15] and len(set(contents)) == 30 and "repeats some examples" in caplog.text
+    np.testing.assert_array_equal(drawn(source, 45), POINTS[np.arange(45) % 30])
+    with pytest.raises(expkit.UsageError, match=r"is 45, but .* has 30"):
+        source.ordered(45, 5)
+
+
 def test_a_pipeline_that_is_bound_directly_gets_a_hint(workdir):
     with pytest.raises(expkit.UsageError, match=r"Bind it to dataset\.from_tf_data\.function"):
         expkit.run(TOY, ["Experiment.train_data = @dataset.own_pipeline", "own_pipeline.name = 'plain'"], "check")

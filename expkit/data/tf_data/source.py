@@ -124,6 +124,8 @@ class _Pipeline(Source):
         return self._packed(self._build(self._seed).repeat().skip(start)).batch(batch_size, drop_remainder=True)
 
     def ordered(self, examples: int, batch_size: int) -> tf.data.Dataset:
+        if self._pass and len(self._pass.hashes) < examples:
+            raise UsageError(self._shortfall(self._pass))
         first = self._build(self._seed).take(examples).apply(tf.data.experimental.assert_cardinality(examples))
         batches = self._packed(first).batch(batch_size)
         # Every evaluation must see the same examples, also after a resume.
@@ -160,13 +162,16 @@ class _Pipeline(Source):
         """Returns those of the pass that counted the examples. If there was none, it reads one epoch."""
         if self._pass is None:
             self._pass = self._read(self._build(self._seed), self.info.examples, 1)
+            if len(self._pass.hashes) < self.info.examples:
+                log.warning("%s An epoch therefore repeats some examples.", self._shortfall(self._pass))
         first, second = self._pass.identities, self._second.identities
         assert first is not None and second is not None
-        if len(first) < self.info.examples:
-            raise UsageError(
-                f"dataset.from_tf_data.examples is {self.info.examples}, but {self._title} has {len(first)}."
-            )
+        if len(first) < self.info.examples:  # Training repeats the pipeline to fill an epoch.
+            first = first.select(np.arange(self.info.examples) % len(first))
         return dataclasses.replace(first, later=np.setdiff1d(second.contents, first.contents))
+
+    def _shortfall(self, found: survey.Pass) -> str:
+        return f"dataset.from_tf_data.examples is {self.info.examples}, but {self._title} has {len(found.hashes)}."
 
     def _require_one_order(self) -> None:
         if not self._is_deterministic:
