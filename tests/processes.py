@@ -1,16 +1,20 @@
 """Runs expkit's command line in real processes, forked from one that has imported TensorFlow."""
 
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import tempfile
 import textwrap
 import time
 from pathlib import Path
 
-from tests import warm
+from tests import shortcuts, warm
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.warm"])
+# A process has one fork server, and a sweep that a test runs in this process may be the first to need it.
+_set_preload = multiprocessing.forkserver.set_forkserver_preload
+multiprocessing.forkserver.set_forkserver_preload = lambda names: _set_preload([*names, "tests.warm"])
 
 
 class Process:
@@ -25,6 +29,7 @@ class Process:
         self._process = _context.Process(
             target=warm.main,
             args=(list(map(str, arguments)), cwd, self._out, self._err, environment or {}, setup and str(script)),
+            kwargs={"takes_shortcuts": shortcuts.are_taken},
         )
         self._process.start()
         self.pid = self._process.pid

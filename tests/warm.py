@@ -16,10 +16,15 @@ for name in ("commands.modes", "commands.sweep", "report", "export.prediction", 
     importlib.import_module(f"expkit.{name}")
 for name in ("figure", "style", "backends.backend_agg"):
     importlib.import_module(f"matplotlib.{name}")
+
+from tests import shortcuts  # noqa: E402
+
+shortcuts.switch(on=True)
 gc.freeze()
 
 
-def main(arguments, cwd, stdout, stderr, environment, setup):
+def main(arguments, cwd, stdout, stderr, environment, setup, takes_shortcuts):
+    shortcuts.switch(takes_shortcuts)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may have been started under nohup.
     os.chdir(cwd)
     os.environ.update(environment)

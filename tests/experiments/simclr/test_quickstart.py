@@ -5,7 +5,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.runs_on_disk import load
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.real_defaults]
 
 
 def test_simclr_learns_the_digits_and_says_where_everything_is(cli, workdir):
