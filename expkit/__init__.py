@@ -4,6 +4,7 @@ import importlib
 import random
 from typing import TYPE_CHECKING, Any
 
+from expkit.build_facts import remembered
 from expkit.errors import ExpkitError, Preempted, RunError, UsageError
 from expkit.registry import register
 
@@ -11,15 +12,14 @@ if TYPE_CHECKING:
     from expkit.actions import Action
     from expkit.commands.runner import run
     from expkit.data.source import DataInfo, Source
-    from expkit.evaluation.metrics import Mean, Metric
+    from expkit.evaluation.metrics import Mean
     from expkit.experiment import Experiment
-    from expkit.export.prediction import Prediction
     from expkit.export.trained import Trained, load, rebuild
     from expkit.optimizers.budget import Budget
+    from expkit.prediction import Prediction
     from expkit.randomness import Random
     from expkit.report.frames import results
-    from expkit.session.build_facts import remembered
-    from expkit.task import Step, Task, Update
+    from expkit.task import Metric, Step, Task, Update
 
 __version__ = "0.2.0"
 
@@ -55,8 +55,8 @@ _HOMES = {
     "DataInfo": "data.source",
     "Experiment": "experiment",
     "Mean": "evaluation.metrics",
-    "Metric": "evaluation.metrics",
-    "Prediction": "export.prediction",
+    "Metric": "task",
+    "Prediction": "prediction",
     "Random": "randomness",
     "Source": "data.source",
     "Step": "task",
@@ -65,7 +65,6 @@ _HOMES = {
     "Update": "task",
     "load": "export.trained",
     "rebuild": "export.trained",
-    "remembered": "session.build_facts",
     "results": "report.frames",
     "run": "commands.runner",
 }

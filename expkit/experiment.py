@@ -1,11 +1,14 @@
 """The root of every config."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, cast
+
+import tensorflow as tf
 
 from expkit import registry
+from expkit.errors import UsageError
 from expkit.optimizers.schedules import constant
 from expkit.optimizers.standard import adam
 from expkit.parameters import (
@@ -27,6 +30,8 @@ from expkit.parameters import (
 )
 from expkit.runtime import strategies
 from expkit.runtime.patches import ALL_PATCHES, Patch
+
+T = TypeVar("T")
 
 MAIN_SET = "eval"
 TRAINING_SET = "train"
@@ -87,3 +92,12 @@ class Experiment:
 
 COMPONENT = registry.Component("Experiment", Experiment)
 registry.add(COMPONENT)
+
+
+def instantiate(factory: Any, kind: Callable[..., T], *arguments: Any) -> T:
+    """Calls a factory from the config, and checks that it returns an instance of the class `kind`."""
+    made = factory(*arguments)
+    if not isinstance(made, cast(type, kind)):
+        hint = " Bind it to dataset.from_tf_data.function." if isinstance(made, tf.data.Dataset) else ""
+        raise UsageError(f"{factory!r} must return a {kind.__name__}, but it returned a {type(made).__name__}.{hint}")
+    return cast(T, made)

@@ -1,27 +1,20 @@
-"""The interface of a method: what one replica computes. The loop does the rest."""
+"""The interfaces of a method: what one replica computes, and how its results are scored. The loop does the rest."""
 
 from __future__ import annotations
 
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.source import DataInfo, Features, Source
+from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
+from expkit.prediction import Prediction
 from expkit.randomness import Random
-
-if TYPE_CHECKING:
-    from expkit.evaluation.metrics import Metric
-    from expkit.export.prediction import Prediction
-
-Serve = Callable[..., dict[str, np.ndarray]]
-
-FROZEN_FEATURES = "frozen_features"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +55,49 @@ class Update:
     every: int = 1
 
 
-class Task(abc.ABC):
+class ServingDefaults(abc.ABC):
+    """What every `Task` can do with its `serve`. Override a method if its default does not suit the outputs."""
+
+    serve: Callable[..., Features]
+    serving_inputs: Callable[..., dict[str, tf.TensorSpec]]
+
+    def embed(self, model: keras.Model, batch: Features) -> tf.Tensor:
+        """Returns the representation [batch, ...] of an evaluation batch, for metrics such as `metric.knn`.
+
+        The default is the output of `serve` that is named `features`, or else its only output.
+        """
+        outputs = self.serve(model, {name: values for name, values in batch.items() if name != "label"})
+        if "features" not in outputs and len(outputs) > 1:
+            raise UsageError(
+                f"{type(self).__name__} has the outputs {', '.join(outputs)}, so it is unclear which represents an "
+                "example. Name one 'features', or write the method `embed(model, batch)`."
+            )
+        return outputs.get("features", next(iter(outputs.values())))
+
+    def raw_inputs(self, batch: Features, data: DataInfo) -> Features:
+        """Returns the export's inputs from a batch of the data set, for out-of-fold predictions and conversions."""
+        return {name: batch[name] for name in self.serving_inputs(data)}
+
+    def predict_files(self, prediction: Prediction) -> int:
+        """Carries out `--mode=predict`, and returns the number of examples.
+
+        The default writes a row for each image, table row or array. Override it to read other files, with
+        `prediction.write_rows`, or to write other ones.
+        """
+        return prediction.write_rows()
+
+    def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Combines what `serve` returned for one batch with each model of a cross-validation.
+
+        The default is the mean of floats, and the most common value of anything else.
+        """
+        return {name: _consensus(np.stack([own[name] for own in outputs])) for name in outputs[0]}
+
+
+class Task(ServingDefaults):
     """A training method. Write `build`, and `loss` or `declare_updates`; the other hooks are optional.
+
+    For more, such as previews, define the method of a protocol in `expkit.protocols`.
 
     Gradients, replicas, loss scaling, the update, checkpoints and summaries belong to the loop. Hooks that take
     tensors are traced into graphs, and draw random numbers only from the `Random` that they are given or from Keras
@@ -72,8 +106,6 @@ class Task(abc.ABC):
     Attributes:
         loss_spans_batch: Set it if an example's loss depends on the others, as a contrastive loss does. Gradient
             accumulation is then refused.
-        always_prepare: Whether `prepare` also runs on data whose examples all have one shape. A class that overrides
-            `prepare` and leaves this unset gets a warning when the hook is skipped.
         reads_labels: Whether training uses the data's labels, if it has any. A task that ignores them may say so by
             the end of `build`. Its examples then count as unlabelled for `Experiment.score_seen`.
         experiment_seed: `Experiment.seed`, which is set before `build`. A `serve` that needs random numbers makes its
@@ -81,7 +113,6 @@ class Task(abc.ABC):
     """
 
     loss_spans_batch = False
-    always_prepare = False
     reads_labels = True
     experiment_seed = 0
 
@@ -109,27 +140,6 @@ class Task(abc.ABC):
         """Sets a new run's initial weights, and returns a JSON description of their source. A resume skips it."""
         return None
 
-    def take_statistics(self, training: Source) -> None:
-        """Computes what only the loss needs to know of the data, such as class weights. Runs before a step is traced.
-
-        `training` has exactly the examples that the run trains on: no held-out fold, and only those of a subset. It
-        runs again after a resume, and never for evaluation or export, which need no training data.
-        """
-        return
-
-    def rate_multipliers(self, model: keras.Model) -> Sequence[tuple[keras.Layer, float]]:
-        """Returns layers or submodels with the `rate_multiplier` that they have unless a variable group gives one."""
-        return ()
-
-    def frozen_part(self, model: keras.Model) -> Callable[[Features, bool], tf.Tensor] | None:
-        """Returns a function of a batch and `training` that no update changes, such as a frozen encoder, or None.
-
-        Its result [batch, ...] is then computed once for each example, and kept in the disk cache. `loss`, `evaluate`
-        and `embed` must accept batches that hold only `label` and, as `frozen_features`, that result. They still get
-        whole batches if the function draws random numbers or depends on `training`.
-        """
-        return None
-
     def after_update(self, model: keras.Model, step: Step) -> None:
         """Updates variables that gradients do not, such as a momentum encoder, at the end of each step.
 
@@ -145,51 +155,17 @@ class Task(abc.ABC):
         """
         raise NotImplementedError
 
-    def evaluate_whole(self, example: Mapping[str, Any], serve: Serve, batch_size: int) -> Mapping[str, Any]:
-        """Takes the place of `evaluate` for examples that fit no batch, such as scans that are predicted in windows.
-
-        Runs in Python, on one example as NumPy values that `prepare` has not seen, and returns its results without a
-        batch axis. `serve(**inputs)` computes `Task.serve` for arrays, spread over the replicas; give it at most
-        `batch_size` rows. Every worker runs this hook, and must make the same calls.
-        """
-        raise NotImplementedError
-
-    def evaluate_served(self, outputs: Features, batch: Features) -> Features:
-        """Returns what `evaluate` does, from the `outputs` of `serve` for the batch. It scores a converted export."""
-        raise NotImplementedError
-
     def metrics(self) -> Sequence[Metric]:
         """Returns fresh metrics for one pass over one evaluation set."""
         return ()
 
-    def embed(self, model: keras.Model, batch: Features) -> tf.Tensor:
-        """Returns the representation [batch, ...] of an evaluation batch, for metrics such as `metric.knn`.
-
-        The default is the output of `serve` that is named `features`, or else its only output.
-        """
-        outputs = self.serve(model, {name: values for name, values in batch.items() if name != "label"})
-        if "features" not in outputs and len(outputs) > 1:
-            raise UsageError(
-                f"{type(self).__name__} has the outputs {', '.join(outputs)}, so it is unclear which represents an "
-                "example. Name one 'features', or write the method `embed(model, batch)`."
-            )
-        return outputs.get("features", next(iter(outputs.values())))
-
-    def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
-        """Returns more scores, and files by name, computed from the scores of all sets, such as their mean."""
-        return {}, {}
-
     def prepare(self, example: Features, rng: Random, training: bool) -> Features:
         """Brings one example to a fixed shape, in the input pipeline; `rng` has one row.
 
-        It is called for data whose examples differ in size, and with `always_prepare` for all data. Augmentation is
-        faster in `loss`, on whole batches.
+        Examples are loaded a batch at a time, which is faster, if it returns them unchanged. Augmentation is faster in
+        `loss`, on whole batches.
         """
         return example
-
-    def preview(self, batch: Features, step: Step) -> Features:
-        """Returns images for TensorBoard by name, each [batch, height, width, 1 or 3] in [0, 1]."""
-        return {}
 
     def serving_inputs(self, data: DataInfo) -> dict[str, tf.TensorSpec]:
         """Returns the export's inputs by name, batch axis included. The default is every feature but `label`."""
@@ -207,40 +183,49 @@ class Task(abc.ABC):
         outputs = model(next(iter(inputs.values())) if len(inputs) == 1 else inputs, training=False)
         return dict(outputs) if isinstance(outputs, dict) else {"output": outputs}
 
-    def without_adaptation(self) -> Task:
-        """Returns a task for the same model whose `serve` takes no gradient step. The default is this task itself.
 
-        Override it if `serve` adapts the weights to each input. ONNX, LiteRT and a frozen teacher cannot hold that
-        step, so they use the result and say so. A converted export also reports its own `evaluate_served`.
+class Metric(abc.ABC):
+    """Scores over a whole evaluation set, such as F1 or AUC. A task returns them from `metrics`.
+
+    It runs on the host and sees each example once, in order, with padding removed and all replicas gathered. Register
+    a subclass as `metric.<name>` to add it to any task with `Experiment.metrics`.
+
+    Attributes:
+        inputs: The names, among the results of `Task.evaluate` and `compute_inputs`, that it reads. These are not
+            averaged.
+        higher_is_better: For all of its scores, or as a dict by the score's name. `keep_best`, early stopping, sweeps
+            and the report then need no direction.
+        reference_set: A set that `update_reference` receives first: 'train', or a name in `Experiment.reference_data`.
+        evaluation_set: The evaluation set that it scores, which is assigned before it receives anything.
+    """
+
+    inputs: tuple[str, ...]
+    higher_is_better: bool | Mapping[str, bool] | None = None
+    reference_set: str | None = None
+    evaluation_set: str = ""
+
+    def compute_inputs(self, task: Task, model: keras.Model, batch: Features) -> Features:
+        """Returns more results for each example, [batch, ...], beside those of `Task.evaluate`.
+
+        Runs in replica context.
         """
-        return self
+        return {}
 
-    def raw_inputs(self, batch: Features, data: DataInfo) -> Features:
-        """Returns the export's inputs from a batch of the data set, for out-of-fold predictions."""
-        return {name: batch[name] for name in self.serving_inputs(data)}
+    def update_reference(self, results: Mapping[str, np.ndarray]) -> None:
+        """Takes the `inputs` of one batch of the reference set, which is prepared and scored as in evaluation."""
+        raise NotImplementedError(f"{type(self).__name__} has a reference_set, so it needs update_reference")
 
-    def predict_files(self, prediction: Prediction) -> int:
-        """Carries out `--mode=predict`, and returns the number of examples.
+    @abc.abstractmethod
+    def update(self, results: Mapping[str, np.ndarray]) -> None:
+        """Takes the results of one batch, each [examples, ...]."""
 
-        The default writes a row for each image, table row or array. Override it to read other files, with
-        `prediction.write_rows`, or to write other ones.
-        """
-        return prediction.write_rows()
+    @abc.abstractmethod
+    def result(self) -> dict[str, float]:
+        """Returns scores by name, without the name of the set. Name a per-class score like `recall/<class>`."""
 
-    def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-        """Combines what `serve` returned for one batch with each model of a cross-validation.
-
-        The default is the mean of floats, and the most common value of anything else.
-        """
-        return {name: _consensus(np.stack([own[name] for own in outputs])) for name in outputs[0]}
-
-    def extend_export(self, module: tf.Module, model: keras.Model) -> None:
-        """Adds attributes to the object that `tf.saved_model.load` returns, such as a `__call__`."""
-        return
-
-
-def overrides(task: Task, hook: str) -> bool:
-    return getattr(type(task), hook) is not getattr(Task, hook)
+    def files(self) -> dict[str, bytes]:
+        """Returns pictures and tables by file name. They are stored with the result, and PNGs go to TensorBoard."""
+        return {}
 
 
 def _consensus(values: np.ndarray) -> np.ndarray:

@@ -16,11 +16,14 @@ These are the names that your own code can rely on. [Your own task](own-task.md)
 SECTIONS = {
     "Running": "run results load Trained rebuild ExpkitError UsageError RunError Preempted",
     "Tasks": "register Task Step Update Prediction remembered Budget",
+    "Optional hooks": """task.ServingDefaults protocols.TakesStatistics protocols.HasRateMultipliers
+        protocols.HasFrozenPart protocols.EvaluatesWhole protocols.EvaluatesServed protocols.Summarizes
+        protocols.Previews protocols.Adapts protocols.ExtendsExport""",
     "Random numbers": "Random",
     "Metrics": "Metric Mean evaluation.scores.Score evaluation.scores.Scored losses.Loss losses.Terms "
     "losses.batch_mean losses.sparse_cross_entropy",
     "Data": """DataInfo Source data.ArraySource data.IndexedSource data.RecordSource data.Shard data.CachedSource
-        data.require data.images.decode data.from_tf_data data.table models.table_inputs""",
+        data.require data.has_one_shape data.images.decode data.from_tf_data data.table models.table_inputs""",
     "Images": """vision.ImageTask augment.views.Views augment.views.SimclrViews augment.supervised.CropAndFlip
         vision.classifier.cross_entropy vision.classifier.accuracies vision.classifier.predictions
         vision.pretrained.Pretrained vision.pretrained.Weights experiments.simclr.nt_xent""",

@@ -26,7 +26,7 @@ from expkit import experiment  # noqa: E402
 from expkit.config import spec, syntax  # noqa: E402
 from expkit.session.session import Session  # noqa: E402
 from expkit.training.step import TrainStep  # noqa: E402
-from expkit.training.update import Update  # noqa: E402
+from expkit.training.updater import Updater  # noqa: E402
 
 _CHECKED_BATCH, _CHECKED_STEPS, _CHECKED_RATE = 8, 2, 0.01
 _EVALUATED_BATCH = 100
@@ -36,7 +36,7 @@ class Lowering:
     """One build of an experiment. Its *state* is the variables of the model and then those of the optimizer."""
 
     def __init__(self, session: Session, workload: Workload) -> None:
-        self.session, self.workload, self.update = session, workload, Update(session)
+        self.session, self.workload, self.update = session, workload, Updater(session.built, session.datasets.training)
         self.state = [*session.model.variables, *self.update.variables["optimizer"]]
 
     def describe_state(self) -> list[dict[str, Any]]:
@@ -53,8 +53,8 @@ class Lowering:
 
     def step(self, path: Path) -> dict[str, list[int]]:
         """Writes the step, from images, labels, the step's number, the rate and state to logs and state."""
-        step = TrainStep(self.session, self.update, xla=True)
-        return self._write(path, step.whole, self._batch(0), tf.constant(0, tf.int64), tf.zeros([]))
+        step = TrainStep(self.session.built, self.update, xla=True)
+        return self._write(path, step.parts[0].on_replica, self._batch(0), tf.constant(0, tf.int64), tf.zeros([]))
 
     def logits(self, path: Path) -> dict[str, list[int]]:
         """Writes the evaluation. It takes images and state, and returns the probe's logits."""
@@ -66,12 +66,12 @@ class Lowering:
         """They are computed without XLA, and so independently of the lowered program."""
         for index, (variable, entry) in enumerate(zip(self.state, described, strict=True)):
             variable.assign(initial_value(index, entry))
-        step = tf.function(TrainStep(self.session, self.update, xla=False), autograph=False)
+        step = tf.function(TrainStep(self.session.built, self.update, xla=False), autograph=False)
         rate = tf.constant(_CHECKED_RATE)
         return [float(step(self._batch(n), tf.constant(n, tf.int64), rate)[0][0]) for n in range(_CHECKED_STEPS)]
 
     def _batch(self, seed: int) -> dict[str, tf.Tensor]:
-        images, labels = self.workload.images(self.session.budget.batch_size, seed)
+        images, labels = self.workload.images(self.session.built.budget.batch_size, seed)
         return {"image": tf.constant(images), "label": tf.constant(labels)}
 
     def _write(self, path: Path, function: Any, *arguments: Any) -> dict[str, list[int]]:
@@ -83,7 +83,7 @@ class Lowering:
 
         places = {id(variable.value.handle): index for index, variable in enumerate(self.state)}
         reads: list[int] = []
-        self.session.strategy.run(lower)
+        self.session.built.devices.strategy.run(lower)
         aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", path.read_text())
         first = len(tf.nest.flatten(arguments))
         updates = [reads[int(parameter) - first] for parameter, _ in sorted(aliases, key=lambda alias: int(alias[1]))]
@@ -102,7 +102,7 @@ def _built(name: str, bindings: list[str]) -> Iterator[Lowering]:
     ]
     source = syntax.read([WORKLOADS[name].config], [*data, *bindings])
     with process_state.restored(), spec.load(source, experiment.COMPONENT) as checked:
-        yield Lowering(Session(checked), WORKLOADS[name])
+        yield Lowering(Session.of(checked), WORKLOADS[name])
 
 
 def lower(name: str, folder: Path, batch_size: int, bindings: list[str]) -> None:
@@ -111,12 +111,12 @@ def lower(name: str, folder: Path, batch_size: int, bindings: list[str]) -> None
     programs = {}
     timed = [*bindings, f"Experiment.batch_size = {batch_size}"]
     with _built(name, timed) as built:
-        state, precision = built.describe_state(), built.session.precision
+        state, precision = built.describe_state(), built.session.built.devices.precision
         programs["step"] = built.step(folder / "step.mlir")
         rates = []
         if name == "cifar10":
             programs["logits"] = built.logits(folder / "logits.mlir")
-            steps = tf.range(built.session.budget.total_steps, dtype=tf.int64)
+            steps = tf.range(built.session.built.budget.total_steps, dtype=tf.int64)
             rates = tf.map_fn(built.update.rate, steps, fn_output_signature=tf.float32).numpy().tolist()
     with _built(name, [*timed, "Experiment.deterministic_ops = False"]) as built:
         programs["nondeterministic"] = built.step(folder / "nondeterministic.mlir")

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from expkit.evaluation.metrics import Metric
 from expkit.experiments.classification import confusion
 from expkit.storage.spreadsheet import as_text, csv_file
+from expkit.task import Metric
 
 
 class ClassReport(Metric):

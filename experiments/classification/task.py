@@ -11,7 +11,6 @@ from expkit.augment import mixing
 from expkit.data.source import DataInfo, Features, Source
 from expkit.data.subset import Selection
 from expkit.errors import UsageError
-from expkit.evaluation.metrics import Metric
 from expkit.experiments.classification import freezing, objectives, weighting
 from expkit.models.small import convnet
 from expkit.parameters import (
@@ -23,9 +22,10 @@ from expkit.parameters import (
     OverriddenBy,
     Range,
 )
+from expkit.protocols import FROZEN_FEATURES
 from expkit.randomness import Random
 from expkit.registry import register
-from expkit.task import FROZEN_FEATURES, Step
+from expkit.task import Metric, Step
 from expkit.vision.classifier import CLASSIFIER, evaluation_labels
 from expkit.vision.pretrained.source import chosen
 from expkit.vision.task import ImageSize, ImageTask

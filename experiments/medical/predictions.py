@@ -11,10 +11,10 @@ import tensorflow as tf
 from expkit.data.hdf5.files import MISSING
 from expkit.data.hdf5.source import text_of
 from expkit.errors import UsageError
-from expkit.evaluation.metrics import Metric
 from expkit.evaluation.scores.classes import class_counts, dice_of, softmax
 from expkit.experiments.medical.outputs import Output
 from expkit.storage.spreadsheet import as_text, csv_file
+from expkit.task import Metric
 
 _Row = dict[str, object]
 _DIFFERING = "differs"

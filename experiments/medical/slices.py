@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit.data.images.decoding import encode_png
-from expkit.evaluation.metrics import Metric
+from expkit.task import Metric
 
 # For classes 1, 2 and so on, repeating. The palette of Okabe and Ito, which colour-blind readers can tell apart.
 COLOURS = np.array([(230, 159, 0), (86, 180, 233), (0, 158, 115), (240, 228, 66), (0, 114, 178), (213, 94, 0)]) / 255

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import keras
 import numpy as np
@@ -17,7 +17,6 @@ from expkit.data.scans.grid import Normalization
 from expkit.data.scans.source import FACTS, FEATURE
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
-from expkit.evaluation.metrics import Metric
 from expkit.evaluation.scores import MSE, Accuracy, Auc, Concordance, Dice, Score, Sensitivity, Specificity
 from expkit.experiments.medical import new_samples, slices
 from expkit.experiments.medical.class_weights import ClassWeights, weigh
@@ -39,12 +38,10 @@ from expkit.parameters import (
     PositiveFloat,
     PositiveInt,
 )
+from expkit.prediction import Prediction
 from expkit.randomness import Random
 from expkit.registry import register
-from expkit.task import Step, Task
-
-if TYPE_CHECKING:
-    from expkit.export.prediction import Prediction
+from expkit.task import Metric, Step, Task
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +82,6 @@ class Medical(Task):
         normalization: For NIfTI scans, 'ct', 'mri' or 'none', for all channels or as a list with one for each.
     """
 
-    always_prepare = False
-
     def __init__(
         self,
         network: Annotated[ModelFactory | None, OverriddenBy("model")] = None,
@@ -114,7 +109,7 @@ class Medical(Task):
     def build(self, data: DataInfo) -> keras.Model:
         self.whole_scans = WholeScans(data, *self._scan_settings) if FACTS in data.facts else None
         if self.whole_scans:
-            data, self.always_prepare = self.whole_scans.info(), True
+            data = self.whole_scans.info()
         elif any(self._scan_settings):
             raise UsageError("task.medical.spacing, .shape and .normalization have an effect only on @dataset.nifti.")
         self._data, self._shapes, self._outputs = data, input_shapes(data), outputs_of(data, self._kinds)
@@ -240,7 +235,7 @@ class Medical(Task):
             }
         return {identifier(name): batch[INPUT + name] for name in self._shapes}
 
-    def predict_files(self, prediction: "Prediction") -> int:
+    def predict_files(self, prediction: Prediction) -> int:
         """Also reads NIfTI scans or HDF5 samples, whichever the model was trained on."""
         if self.whole_scans and prediction.input.suffix.lower() not in (".npz", ".npy"):
             cases = finder.to_predict(prediction.input, self.whole_scans.scans)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from expkit import remembered
+from expkit.build_facts import remembered
 from expkit.data.faults import read_in_python
 from expkit.data.hdf5.files import INPUT
 from expkit.data.scans.grid import Grid, Normalization, require_three

@@ -11,6 +11,7 @@ from expkit.augment.geometry import evaluation_crop
 from expkit.augment.planes import to_pixels, to_unit
 from expkit.augment.views import Views
 from expkit.data.images import suites
+from expkit.data.pipeline import has_one_shape
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.experiments.mt3 import adaptation, network, table
@@ -29,7 +30,6 @@ class AdaptingTask(ImageTask):
     """
 
     view_names = ("view_a", "view_b", "supervised")
-    always_prepare = False
 
     def __init__(
         self,
@@ -84,6 +84,8 @@ class AdaptingTask(ImageTask):
         return self.training_inputs(batch, rng)[0]
 
     def prepare(self, example: Features, rng: Random, training: bool) -> Features:
+        if has_one_shape(example):
+            return example
         # Views are drawn from the resized image, in training as in adaptation.
         label = {"label": example["label"]} if "label" in example else {}
         return {"image": self._resized(example["image"][None])[0], **label}

@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-import expkit
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.experiments.mt3 import adaptation
 from expkit.experiments.mt3.adapting import AdaptingTask
 from expkit.experiments.mt3.augment import BatchAugment, Mt3Views
 from expkit.experiments.mt3.objective import byol_loss
+from expkit.export.trained import load
 from expkit.models.class_order import class_order
 from expkit.models.preactivation import preact_resnet
 from expkit.parameters import (
@@ -111,7 +111,7 @@ class Meta(AdaptingTask):
     def initialize(self, model: keras.Model) -> dict[str, Any] | None:
         if not self._start_from:
             return None
-        parent = expkit.load(self._start_from)
+        parent = load(self._start_from)
         own, theirs = ([(weight.path, weight.shape) for weight in one.weights] for one in (model, parent.model))
         if own != theirs or model.input.shape != parent.model.input.shape:
             raise UsageError(f"task.mt3.start_from: {self._start_from} has another network, image size or classes.")

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit.data.images.decoding import encode_png
-from expkit.evaluation.metrics import Metric
+from expkit.task import Metric
 
 _DEVIATIONS = 2
 

@@ -14,8 +14,8 @@ import tensorflow as tf
 from expkit.data.images.listing import entries
 from expkit.errors import RunError, UsageError, extra, suggest
 from expkit.evaluation import windows
-from expkit.export.prediction import Prediction
-from expkit.export.prediction.outputs import WRITERS
+from expkit.prediction import Prediction
+from expkit.prediction.outputs import WRITERS
 
 SUFFIXES = (".tif", ".tiff")
 

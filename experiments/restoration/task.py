@@ -1,21 +1,19 @@
 """Predicts clean tiles from degraded ones."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from expkit.data.faults import cause
+from expkit.data.pipeline import has_one_shape
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError, suggest
-from expkit.evaluation.metrics import Metric
 from expkit.evaluation.scores import Score, Scored
 from expkit.evaluation.scores.fidelity import MSE, PSNR
 from expkit.experiments.restoration import records, scaling, scenes
 from expkit.experiments.restoration.previews import Previews
-from expkit.export.prediction.outputs import WRITERS
 from expkit.losses import Loss, batch_mean
 from expkit.losses.absolute import L1
 from expkit.models.multi_date import multi_date_unet
@@ -29,12 +27,11 @@ from expkit.parameters import (
     PositiveFloat,
     PositiveInt,
 )
+from expkit.prediction import Prediction
+from expkit.prediction.outputs import WRITERS
 from expkit.randomness import Random
 from expkit.registry import register
-from expkit.task import Step, Task
-
-if TYPE_CHECKING:
-    from expkit.export.prediction import Prediction
+from expkit.task import Metric, Step, Task
 
 _CLOUDY = {"s2_target": "s2_t", "s2_20m_target": "s2_20m_t"}
 
@@ -64,8 +61,6 @@ class Restoration(Task):
         scene_tile: The side in pixels of the tiles in which a GeoTIFF scene is predicted. The default is the size of
             the training tiles. Larger ones give the network more context, and need more memory.
     """
-
-    always_prepare = False
 
     def __init__(
         self,
@@ -123,6 +118,8 @@ class Restoration(Task):
 
     def prepare(self, example: Features, rng: Random, training: bool) -> Features:
         """Leaves out the keys that are not in use, whose sizes may vary."""
+        if has_one_shape(example):
+            return example
         return {key: value for key, value in example.items() if key in self._specs}
 
     def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
@@ -169,7 +166,7 @@ class Restoration(Task):
         }
         return {**predictions, **cropped}
 
-    def predict_files(self, prediction: "Prediction") -> int:
+    def predict_files(self, prediction: Prediction) -> int:
         """Also reads a GeoTIFF scene, or a folder of records."""
         specs = {key: self._specs[key] for key in self._inputs}
         if scenes.is_scene(prediction.input) and prediction.output.suffix.lower() not in WRITERS:

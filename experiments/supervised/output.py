@@ -11,12 +11,12 @@ import tensorflow as tf
 from expkit.data.source import Features
 from expkit.errors import UsageError
 from expkit.evaluation import keras_metrics
-from expkit.evaluation.metrics import Metric
 from expkit.evaluation.scores import Score, Scored
 from expkit.experiments.supervised.wiring import required_parameters
 from expkit.losses import Loss
 from expkit.losses.keras_losses import OutputLoss, as_expkit_target, output_mask
 from expkit.losses.probabilities import Link, final_activation, find_link
+from expkit.task import Metric
 
 
 class Output:

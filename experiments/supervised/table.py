@@ -6,16 +6,18 @@ from typing import Annotated, Any
 import keras
 import tensorflow as tf
 
-import expkit
-from expkit.data.source import Features
-from expkit.evaluation.regression import Errors
+from expkit.data.source import DataInfo, Features
+from expkit.evaluation.metrics import Errors
 from expkit.experiments.supervised.task import Supervised
 from expkit.models.small import mlp
 from expkit.models.tables import table_inputs
 from expkit.parameters import Evaluation, ModelFactory, Range
+from expkit.randomness import Random
+from expkit.registry import register
+from expkit.task import Metric
 
 
-@expkit.register("task", "table")
+@register("task", "table")
 class Table(Supervised):
     """Predicts the target of dataset.table from its raw columns.
 
@@ -36,7 +38,7 @@ class Table(Supervised):
     ) -> None:
         self._make_encoder, self._dropout, self._more_metrics = encoder, dropout, metrics
 
-    def build(self, data: expkit.DataInfo) -> keras.Model:
+    def build(self, data: DataInfo) -> keras.Model:
         inputs, x = table_inputs(data)
         x = keras.layers.Dropout(self._dropout, name="encoded.dropout")(x)
         x = keras.layers.Dropout(self._dropout, name="features.dropout")(self._make_encoder(x.shape[1:])(x))
@@ -53,11 +55,11 @@ class Table(Supervised):
             super().__init__(lambda: model, loss, ["accuracy", *self._more_metrics])
         return super().build(data)
 
-    def evaluate(self, model: keras.Model, batch: Features, rng: expkit.Random) -> Features:
+    def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
         results = super().evaluate(model, batch, rng)
         return results | {"target": batch["label"], **self.serve(model, batch)} if self._is_regression else results
 
-    def metrics(self) -> Sequence[expkit.Metric]:
+    def metrics(self) -> Sequence[Metric]:
         return [*super().metrics(), Errors()] if self._is_regression else super().metrics()
 
 

@@ -7,17 +7,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import expkit
-from expkit.data.source import Features
+from expkit.data.source import DataInfo, Features
+from expkit.errors import UsageError
 from expkit.experiments.supervised import wiring
 from expkit.experiments.supervised.output import MeanLoss, Output
 from expkit.parameters import Evaluation, ModelFactory
+from expkit.randomness import Random
+from expkit.registry import register
+from expkit.task import Metric, Step, Task
 
 _Choice = str | Callable[..., Any]
 
 
-@expkit.register("task", "supervised")
-class Supervised(expkit.Task):
+@register("task", "supervised")
+class Supervised(Task):
     """Trains any Keras model with Keras losses and metrics.
 
     A setting for several outputs is a dict by the output's name, a list in their order, or one value for all.
@@ -48,7 +51,7 @@ class Supervised(expkit.Task):
         self._make_model, self._losses, self._metrics, self._loss_weights = model, loss, metrics, loss_weights
         self._chosen_inputs, self._targets = inputs, targets
 
-    def build(self, data: expkit.DataInfo) -> keras.Model:
+    def build(self, data: DataInfo) -> keras.Model:
         model, self._inputs = wiring.make_model(self._make_model, data, self._chosen_inputs)
         batch = {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in data.features.items()}
 
@@ -76,13 +79,13 @@ class Supervised(expkit.Task):
         )
         return model
 
-    def loss(self, model: keras.Model, batch: Features, step: expkit.Step) -> tuple[tf.Tensor, Features]:
+    def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
         values = self._call(model, batch, training=True)
         losses = {output: output.mean_loss(batch, values[output.name]) for output in self._outputs}
         logs = {f"{output.name}_loss": loss for output, loss in losses.items() if output.prefix}
         return tf.add_n([output.weight * loss for output, loss in losses.items()]), logs
 
-    def evaluate(self, model: keras.Model, batch: Features, rng: expkit.Random) -> Features:
+    def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
         return self.evaluate_served(self._call(model, batch, training=False), batch)
 
     def evaluate_served(self, outputs: Features, batch: Features) -> Features:
@@ -90,17 +93,17 @@ class Supervised(expkit.Task):
             key: own for output in self._outputs for key, own in output.evaluate(batch, outputs[output.name]).items()
         }
 
-    def metrics(self) -> Sequence[expkit.Metric]:
+    def metrics(self) -> Sequence[Metric]:
         return [MeanLoss(self._outputs), *(metric for output in self._outputs for metric in output.metrics())]
 
     def embed(self, model: keras.Model, batch: Features) -> tf.Tensor:
         """Returns the output of the layer `features`, or else the model's output of that name or its only one."""
         values = self._call(self._encoder or model, batch, training=False)
         if len(values) > 1 and "features" not in values:
-            raise expkit.UsageError("It is unclear which output represents an example. Name a layer 'features'.")
+            raise UsageError("It is unclear which output represents an example. Name a layer 'features'.")
         return values.get("features", next(iter(values.values())))
 
-    def serving_inputs(self, data: expkit.DataInfo) -> dict[str, tf.TensorSpec]:
+    def serving_inputs(self, data: DataInfo) -> dict[str, tf.TensorSpec]:
         specs = {name: data.features[name] for name in tf.nest.flatten(self._inputs)}
         return {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in specs.items()}
 
@@ -122,10 +125,10 @@ class Supervised(expkit.Task):
         inputs = tf.nest.map_structure(lambda name: batch[name], self._inputs)
         return wiring.named_outputs(model, model(inputs, training=training))
 
-    def _make_outputs(self, names: list[str], data: expkit.DataInfo) -> list[Output]:
+    def _make_outputs(self, names: list[str], data: DataInfo) -> list[Output]:
         losses = {name: loss for name, loss in wiring.by_output(self._losses, names, "loss").items() if loss}
         if not losses:
-            raise expkit.UsageError("task.supervised.loss must give at least one output a loss.")
+            raise UsageError("task.supervised.loss must give at least one output a loss.")
         weights = wiring.by_output(self._loss_weights, names, "loss_weights")
         targets = wiring.by_output(self._targets, names, "targets")
         wanted = self._metrics if isinstance(self._metrics, Mapping) else dict.fromkeys(losses, self._metrics)
@@ -135,7 +138,7 @@ class Supervised(expkit.Task):
             suffixes = [f"_{name}", f"_{names.index(name)}", ""]
             target = targets.get(name) or _feature(data, "label", suffixes if len(losses) == 1 else suffixes[:2])
             if not target:
-                raise expkit.UsageError(
+                raise UsageError(
                     f"The output {name!r} has no target among the features {', '.join(data.features)}. Set "
                     "task.supervised.targets."
                 )
@@ -147,5 +150,5 @@ class Supervised(expkit.Task):
         return outputs
 
 
-def _feature(data: expkit.DataInfo, stem: str, suffixes: Sequence[str]) -> str | None:
+def _feature(data: DataInfo, stem: str, suffixes: Sequence[str]) -> str | None:
     return next((stem + suffix for suffix in suffixes if stem + suffix in data.features), None)

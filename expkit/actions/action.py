@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from expkit.export.writer import ModelWriter
 from expkit.runs import choosing
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
@@ -26,6 +27,7 @@ class Control:
         events: Writes scalars, images and text for TensorBoard.
         rate_scale: Multiplies the schedule's learning rate from the next step on. It is part of the checkpoint.
         saved_step: The step of the trainer's latest checkpoint, which may still be being written.
+        writer: Writes the present weights, as in `control.writer.exporter.write(folder, control.step)`.
     """
 
     run: RunDirectory
@@ -35,6 +37,7 @@ class Control:
     rate_scale: float = 1.0
     stop_reason: str | None = None
     saved_step: int = 0
+    writer: ModelWriter = dataclasses.field(kw_only=True)
 
     @property
     def model(self) -> keras.Model:
@@ -83,7 +86,9 @@ class Action(abc.ABC):
 def call(actions: Mapping[str, Action], results: Mapping[str, float], control: Control) -> None:
     for action in actions.values():
         if action.metric is None or action.metric in results:
-            action(_WithoutTests(results, control.session.test_splits) if action.can_steer else results, control)
+            action(
+                _WithoutTests(results, control.session.provenance.test_splits) if action.can_steer else results, control
+            )
 
 
 class _WithoutTests(dict[str, float]):

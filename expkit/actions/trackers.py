@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
-import expkit
 from expkit.actions.action import Action, Control
 from expkit.errors import Preempted, UsageError, needs_extra
 from expkit.parameters import NonNegativeFloat
@@ -43,7 +42,7 @@ class _Tracker(Action):
         # Without the working directory on its path, where a folder `wandb` would hide the library.
         arguments = [self._name, self._destination, str(run), json.dumps(self._options)]
         command = [sys.executable, "-P", "-m", "expkit.tracking", *arguments]
-        paths = [os.getenv("PYTHONPATH"), str(Path(expkit.__file__).parent.parent)]
+        paths = [os.getenv("PYTHONPATH"), str(Path(__file__).parents[2])]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         with self._log(run).open("ab") as output:
             # In a session of its own, so that it outlives a Ctrl-C and sends what is left.

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def predict(request: Request, ledger: Ledger, trials: dict[str, Trial]) -> Result:
     """Averages the models of all folds and seeds of the best setting, among `trials` or else among those on record."""
-    from expkit.export import prediction
+    from expkit import prediction
 
     swept = {name: trial.settings for name, trial in trials.items()}
     swept = swept or {

@@ -28,7 +28,7 @@ _SHIPPED_READERS = "expkit.vision.pretrained"
 _PIPELINE = "expkit.data.pipeline"
 # The innermost of these callers, as "module:function", gives a read its role. Data has its own fingerprint.
 _CALLERS = {
-    "expkit.session.building:build": Role.TRAINING,
+    "expkit.session.builder:build": Role.TRAINING,
     "expkit.session.sources": Role.OPERATING,
     _PIPELINE: Role.TRAINING,
     "expkit.data": Role.OPERATING,

@@ -10,7 +10,7 @@ from expkit.data.images.image_folder import image_folder
 from expkit.data.images.suites import cifar10_c, corruption_suite
 from expkit.data.indexed import IndexedSource
 from expkit.data.npz.source import npz
-from expkit.data.pipeline import evaluation_batches, training_batches
+from expkit.data.pipeline import evaluation_batches, has_one_shape, training_batches
 from expkit.data.records.cache import CachedSource
 from expkit.data.records.examples import example_records
 from expkit.data.records.source import RecordSource, Shard
@@ -39,6 +39,7 @@ __all__ = [
     "evaluation_batches",
     "example_records",
     "from_tf_data",
+    "has_one_shape",
     "hdf5",
     "image_folder",
     "nifti",

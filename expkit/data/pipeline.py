@@ -28,7 +28,6 @@ def training_batches(
     first_step: int,
     context: tf.distribute.InputContext,
     prepare: Prepare,
-    always_prepare: bool = False,
 ) -> tf.data.Dataset:
     """Returns endless batches from `first_step` on. The global batch at a step depends only on the seed and the step.
 
@@ -44,7 +43,7 @@ def training_batches(
     references = source.shuffled(fold(seed, Purpose.ORDER), start, batch_size)
     # With a known infinite cardinality, workers skip the check at every step of whether all of them still have data.
     references = references.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
-    return _load(source, references, batch_size, context, prepare_at, always_prepare)
+    return _load(source, references, batch_size, context, prepare_at)
 
 
 def evaluation_batches(
@@ -55,7 +54,6 @@ def evaluation_batches(
     context: tf.distribute.InputContext,
     prepare: Prepare,
     examples: int,
-    always_prepare: bool = False,
 ) -> tf.data.Dataset:
     """Returns the first `examples` examples in a fixed order, padded to full global batches with copies of the last."""
     _require_examples(source)
@@ -71,12 +69,30 @@ def evaluation_batches(
             lambda part: tf.gather(part, tf.minimum(tf.range(batch_size), tf.shape(part)[0] - 1)), references
         )
 
-    return _load(source, source.ordered(examples, batch_size).map(pad), batch_size, context, prepare_at, always_prepare)
+    return _load(source, source.ordered(examples, batch_size).map(pad), batch_size, context, prepare_at)
 
 
-def has_one_shape(source: Source) -> bool:
-    """Whether its examples can be batched without being prepared."""
-    return all(spec.shape.is_fully_defined() for spec in source.info.features.values())
+def has_one_shape(example: Features) -> bool:
+    """Whether the example that `Task.prepare` is traced with stands for examples that can be batched as they are.
+
+    It is False for concrete values, whose shapes say nothing about the other examples.
+    """
+    return all(tf.is_symbolic_tensor(value) and value.shape.is_fully_defined() for value in example.values())
+
+
+def _needs_no_preparation(source: Source, prepare_at: Callable[[Features, tf.Tensor], Features]) -> bool:
+    """Whether the examples have one shape, and `prepare_at` returns them unchanged and has no side effect."""
+    is_unchanged, specs = False, source.info.features
+
+    def compare(example: Features, row: tf.Tensor) -> None:
+        nonlocal is_unchanged
+        prepared = prepare_at(dict(example), row)
+        is_unchanged = prepared.keys() == example.keys() and all(prepared[name] is example[name] for name in example)
+
+    if not all(spec.shape.is_fully_defined() for spec in specs.values()):
+        return False
+    traced = tf.function(compare, autograph=False).get_concrete_function(specs, tf.TensorSpec([], tf.int64))
+    return is_unchanged and not traced.graph.control_outputs
 
 
 def _require_examples(source: Source) -> None:
@@ -90,7 +106,6 @@ def _load(
     batch_size: int,
     context: tf.distribute.InputContext,
     prepare_at: Callable[[Features, tf.Tensor], Features],
-    always_prepare: bool,
 ) -> tf.data.Dataset:
     """Loads this pipeline's rows of each global batch.
 
@@ -113,7 +128,7 @@ def _load(
     def load_and_prepare(count: tf.Tensor, reference: tf.Tensor) -> Features:
         return prepare_at(source.load(reference), count // own_rows * batch_size + first_row + count % own_rows)
 
-    if has_one_shape(source) and not always_prepare:
+    if loads_batches := _needs_no_preparation(source, prepare_at):
         batches = source.load_batches(references, per_replica)
     else:
         numbered = references.unbatch().enumerate()
@@ -121,9 +136,7 @@ def _load(
         batches = examples.batch(per_replica, drop_remainder=True)
     _require_fixed_shapes(batches.element_spec)
     return untuned(
-        batches
-        if source.only_copies and not always_prepare
-        else _ahead(batches, _STEPS_AHEAD * own_rows // per_replica)
+        batches if source.only_copies and loads_batches else _ahead(batches, _STEPS_AHEAD * own_rows // per_replica)
     )
 
 

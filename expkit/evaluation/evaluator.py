@@ -13,18 +13,20 @@ import tensorflow as tf
 from expkit import data
 from expkit.data.leaving_out import Scored
 from expkit.errors import UsageError
-from expkit.evaluation import whole
+from expkit.evaluation import unbatched
 from expkit.evaluation.knn import Knn
-from expkit.evaluation.metrics import Mean, Metric
+from expkit.evaluation.metrics import Mean
+from expkit.experiment import instantiate
+from expkit.protocols import EvaluatesWhole, Summarizes
 from expkit.randomness import Purpose, Random, fold
 from expkit.runs import leaks
 from expkit.runs.directions import Direction
 from expkit.runtime import console, device_memory, replica
-from expkit.runtime.tracing import graph, hook, user_code
-from expkit.session.building import expect
-from expkit.session.session import Session
+from expkit.runtime.tracing import graph, hook
+from expkit.session.builder import BuiltModel
+from expkit.session.datasets import DataSets
 from expkit.storage.spreadsheet import as_text, csv_file
-from expkit.task import overrides
+from expkit.task import Metric, Task
 
 Results = dict[str, np.ndarray]
 
@@ -32,41 +34,48 @@ _MOST_LISTED = 10_000
 
 
 class Evaluation(NamedTuple):
-    """`<set>/<metric>` and the `leaks.COUNTS` of every set, and the metrics' files as `<set>/<file name>`."""
+    """The result of one pass over every set.
+
+    Attributes:
+        scores: `<set>/<metric>`, and the `leaks.COUNTS` of every set.
+        files: The metrics' files, as `<set>/<file name>`.
+        directions: What the metrics have declared, by the name of the score without its set.
+    """
 
     scores: dict[str, float]
     files: dict[str, bytes]
+    directions: dict[str, Direction]
 
 
 class Evaluator:
-    """Evaluates the session's model with the weights that it has at the time, on its sets in their listed order."""
+    """Evaluates the model with the weights that it has at the time, on its sets in their listed order."""
 
-    def __init__(self, session: Session) -> None:
-        experiment, is_whole = session.experiment, overrides(session.task, "evaluate_whole")
-        self._has_results = is_whole or overrides(session.task, "evaluate")
-        self._server = whole.Server(session) if is_whole else None
-        if session.eval_sources and not (self._has_results or experiment.metrics or session.task.metrics()):
-            raise UsageError(f"Experiment.eval_data is set, but {type(session.task).__name__} has no `evaluate`.")
-        if not session.eval_sources and (experiment.metrics or experiment.reference_data):
+    def __init__(self, built: BuiltModel, datasets: DataSets) -> None:
+        self._built, self._datasets, experiment = built, datasets, built.experiment
+        self._serve = unbatched.DistributedServe(built) if isinstance(built.task, EvaluatesWhole) else None
+        self._has_results = bool(self._serve) or type(built.task).evaluate is not Task.evaluate
+        if self._datasets.evaluation and not (self._has_results or experiment.metrics or built.task.metrics()):
+            raise UsageError(f"Experiment.eval_data is set, but {type(built.task).__name__} has no `evaluate`.")
+        if not self._datasets.evaluation and (experiment.metrics or experiment.reference_data):
             setting = "metrics" if experiment.metrics else "reference_data"
             raise UsageError(f"Experiment.{setting} has no effect without Experiment.eval_data.")
-        self._session = session
         # Rounded up, since padding never changes a result.
-        self._share = math.ceil(experiment.eval_batch_size / session.replicas)
-        self._batch_size = self._share * session.replicas
+        self._share = math.ceil(experiment.eval_batch_size / built.devices.replicas)
+        self._batch_size = self._share * built.devices.replicas
         # TensorFlow counts the traces of a method over all instances, and would warn after a few runs in one process.
         step = functools.partial(Evaluator._global_step, self)
         self._step: Any = step if experiment.eager else graph(step)
-        self._datasets: dict[tuple[int, int], Iterable[data.Features]] = {}
+        self._directions: dict[str, Direction] = {}
+        self._batches: dict[tuple[int, int], Iterable[data.Features]] = {}
 
     def run(self, most_examples: int | None = None) -> Evaluation:
-        session, experiment = self._session, self._session.experiment
+        built, experiment = self._built, self._built.experiment
         limits = [most_examples, experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size]
         references = functools.cache(functools.partial(self._reference_results, most_examples))
         scores: dict[str, float] = {}
         files: dict[str, bytes] = {}
-        for name in session.eval_sources:
-            scored = session.scored(name)
+        for name in self._datasets.evaluation:
+            scored = self._datasets.scored(name)
             source = scored.source
             examples = min(limit for limit in (source.info.examples, *limits) if limit)
             metrics = self._metrics(name)
@@ -78,34 +87,34 @@ class Evaluator:
             values |= {leaks.EXAMPLES: examples, leaks.LEFT_OUT: len(scored.left_out)}
             if experiment.score_seen != "nothing":
                 values[leaks.SEEN] = int(scored.was_seen[:examples].sum())
-            if session.exposure.seen.unknown:
+            if self._datasets.exposure.seen.unknown:
                 values[leaks.SEEN] = math.nan
             scores |= {f"{name}/{metric}": value for metric, value in values.items()}
             if most_examples is None:  # Drawing plots takes time, and a sample's files would be discarded.
                 files |= {f"{name}/{file}": content for metric in metrics for file, content in metric.files().items()}
                 if scored.left_out.size:
-                    files[f"{name}/{leaks.FILE}"] = _list_of_left_out(session.eval_sources[name], scored)
-        summary, more_files = session.task.summarize(scores)
-        return Evaluation(scores | summary, files | more_files)
+                    files[f"{name}/{leaks.FILE}"] = _list_of_left_out(self._datasets.evaluation[name], scored)
+        summary, more_files = built.task.summarize(scores) if isinstance(built.task, Summarizes) else ({}, {})
+        return Evaluation(scores | summary, files | more_files, dict(self._directions))
 
-    def sample(self) -> dict[str, float]:
+    def sample(self) -> Evaluation:
         """Evaluates one batch of each set, which shows the names of the scores and any error."""
         with console.muted():
-            return self.run(1 if self._server else self._batch_size).scores
+            return self.run(1 if self._serve else self._batch_size)
 
     def traced(self, name: str) -> Any:
         """Returns the concrete function of one step on the set `name`, without running it."""
-        if self._server:
-            return self._server.step.get_concrete_function()
-        source = self._session.scored(name).source
-        context = tf.distribute.InputContext(num_replicas_in_sync=self._session.replicas)
-        specs = self._batches(source, source.info.examples, context).element_spec
+        if self._serve:
+            return self._serve.step.get_concrete_function()
+        source = self._datasets.scored(name).source
+        context = tf.distribute.InputContext(num_replicas_in_sync=self._built.devices.replicas)
+        specs = self._datasets.evaluation_batches(source, source.info.examples, self._batch_size, context).element_spec
         return self._step.get_concrete_function(specs, tf.constant(0, tf.int64), None)
 
     def _metrics(self, set_name: str = "") -> list[Metric]:
         """Returns fresh metrics: the task's, and then those that the config adds."""
-        experiment = self._session.experiment
-        metrics = [*self._session.task.metrics(), *(expect(factory, Metric) for factory in experiment.metrics)]
+        experiment = self._built.experiment
+        metrics = [*self._built.task.metrics(), *(instantiate(factory, Metric) for factory in experiment.metrics)]
         if strangers := [metric for metric in metrics if not hasattr(metric, "inputs")]:
             raise UsageError(f"The metric {type(strangers[0]).__name__} must be an expkit.Metric that has `inputs`.")
         for metric in metrics:
@@ -134,11 +143,11 @@ class Evaluator:
             if place >= added and (taken := own.keys() & scores.keys()):
                 raise UsageError(f"Experiment.metrics: two scores are named '{min(taken)}'. Give one another name.")
             scores |= own
-            self._session.directions |= _directions(metric, own)
+            self._directions |= _directions(metric, own)
         return scores
 
     def _reference_results(self, most_examples: int | None, name: str) -> list[Results]:
-        source = self._session.reference_source(name)
+        source = self._datasets.reference(name)
         examples = min(source.info.examples, most_examples or source.info.examples)
         with self._reading(source):
             return list(self._results(name, source, examples, reference=name))
@@ -152,15 +161,15 @@ class Evaluator:
     def _results(
         self, name: str, source: data.Source, examples: int, reference: str | None = None
     ) -> Iterator[Results]:
-        session, done = self._session, 0
-        if self._server:
-            batches = whole.results_of(session.task, source, examples, self._server, self._batch_size)
+        built, done = self._built, 0
+        if self._serve and isinstance(built.task, EvaluatesWhole):
+            batches = unbatched.results_of(built.task, source, examples, self._serve, self._batch_size)
         else:
             batches = self._batch_results(self._fastest(name, source, examples), examples, reference)
-        with console.progress(f"Evaluating {name}", 0, examples, shown=not session.experiment.eager) as show:
+        with console.progress(f"Evaluating {name}", 0, examples, shown=not built.experiment.eager) as show:
             for results in batches:
                 yield results
-                done += 1 if self._server else self._batch_size
+                done += 1 if self._serve else self._batch_size
                 show(completed=min(examples, done))
 
     def _fastest(self, name: str, source: data.Source, examples: int) -> data.Source:
@@ -169,43 +178,31 @@ class Evaluator:
         return (
             source
             if readers - {Metric.compute_inputs, Knn.compute_inputs}
-            else self._session.cached(source, examples, name)
+            else self._datasets.cached(source, examples, name)
         )
 
     def _batch_results(self, source: data.Source, examples: int, reference: str | None) -> Iterator[Results]:
-        session = self._session
-        if (id(source), examples) not in self._datasets:
-            self._datasets[id(source), examples] = session.distribute(
-                functools.partial(self._batches, source, examples)
+        built = self._built
+        if (id(source), examples) not in self._batches:
+            self._batches[id(source), examples] = built.devices.distribute(
+                functools.partial(self._datasets.evaluation_batches, source, examples, self._batch_size)
             )
-        for index, batch in enumerate(self._datasets[id(source), examples]):
-            session.workers.check_signals()
+        for index, batch in enumerate(self._batches[id(source), examples]):
+            built.devices.workers.check_signals()
             first = index * self._batch_size
-            with session.workers.timed():
+            with built.devices.workers.timed():
                 results = self._step(batch, tf.constant(first, tf.int64), reference)
                 arrays = {key: values.numpy()[: examples - first] for key, values in results.items()}
             yield arrays
 
-    def _batches(self, source: data.Source, examples: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
-        session = self._session
-        return data.evaluation_batches(
-            source,
-            seed=session.experiment.seed,
-            batch_size=self._batch_size,
-            context=context,
-            prepare=user_code(session.task.prepare),
-            examples=examples,
-            always_prepare=session.task.always_prepare,
-        )
-
     def _global_step(self, batch: data.Features, first: tf.Tensor, reference: str | None) -> data.Features:
-        strategy = self._session.strategy
+        strategy = self._built.devices.strategy
         results = strategy.run(functools.partial(self._replica_step, reference), (batch, first))
         return {name: replica.gather(strategy, values) for name, values in results.items()}
 
     def _replica_step(self, reference: str | None, batch: data.Features, first: tf.Tensor) -> data.Features:
         """For a `reference` set, it computes only what that set's metrics read."""
-        task, model, seed = self._session.task, self._session.model, self._session.experiment.seed
+        task, model, seed = self._built.task, self._built.model, self._built.experiment.seed
         batch = {name: tf.ensure_shape(values, [self._share, *values.shape[1:]]) for name, values in batch.items()}
         replica.reseed_layers(model, seed, Purpose.EVALUATION, first)
         random = Random(fold(seed, Purpose.EVALUATION), replica.positions(first, self._share))
@@ -232,8 +229,8 @@ class Evaluator:
         return results
 
 
-def _list_of_left_out(whole: data.Source, scored: Scored) -> bytes:
-    names = whole.example_names() or range(whole.info.examples)
+def _list_of_left_out(source: data.Source, scored: Scored) -> bytes:
+    names = source.example_names() or range(source.info.examples)
     pairs = zip(scored.left_out[:_MOST_LISTED].tolist(), scored.is_copy.tolist(), strict=False)
     rows = [[as_text(str(names[row])), "itself or a copy" if is_copy else "its group"] for row, is_copy in pairs]
     return csv_file([["example", "seen"], *rows])

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from expkit.config.factory import Factory
 from expkit.errors import UsageError, suggest
-from expkit.evaluation.metrics import Metric
 from expkit.runtime import internals
+from expkit.task import Metric
 
 # What a metric is given of a classifier: the output as the model returns it, or that converted.
 Form = Literal["output", "probabilities", "logits"]

@@ -11,10 +11,9 @@ import tensorflow as tf
 
 from expkit.data.source import Features
 from expkit.errors import UsageError
-from expkit.evaluation.metrics import Metric
 from expkit.parameters import PositiveFloat, PositiveInt
 from expkit.registry import register
-from expkit.task import Task
+from expkit.task import Metric, Task
 
 _FEATURES, _LABEL = "knn:features", "knn:label"
 _MOST_DISTANCES = 2**24

@@ -1,57 +1,11 @@
-"""Turns per-example results into the scores of an evaluation set."""
+"""General metrics: the mean of a result, and the errors of a regression."""
 
-import abc
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
-import keras
 import numpy as np
 
-from expkit.data.source import Features
-from expkit.task import Task
-
-
-class Metric(abc.ABC):
-    """Scores over a whole evaluation set, such as F1 or AUC. A task returns them from `metrics`.
-
-    It runs on the host and sees each example once, in order, with padding removed and all replicas gathered. Register
-    a subclass as `metric.<name>` to add it to any task with `Experiment.metrics`.
-
-    Attributes:
-        inputs: The names, among the results of `Task.evaluate` and `compute_inputs`, that it reads. These are not
-            averaged.
-        higher_is_better: For all of its scores, or as a dict by the score's name. `keep_best`, early stopping, sweeps
-            and the report then need no direction.
-        reference_set: A set that `update_reference` receives first: 'train', or a name in `Experiment.reference_data`.
-        evaluation_set: The evaluation set that it scores, which is assigned before it receives anything.
-    """
-
-    inputs: tuple[str, ...]
-    higher_is_better: bool | Mapping[str, bool] | None = None
-    reference_set: str | None = None
-    evaluation_set: str = ""
-
-    def compute_inputs(self, task: Task, model: keras.Model, batch: Features) -> Features:
-        """Returns more results for each example, [batch, ...], beside those of `Task.evaluate`.
-
-        Runs in replica context.
-        """
-        return {}
-
-    def update_reference(self, results: Mapping[str, np.ndarray]) -> None:
-        """Takes the `inputs` of one batch of the reference set, which is prepared and scored as in evaluation."""
-        raise NotImplementedError(f"{type(self).__name__} has a reference_set, so it needs update_reference")
-
-    @abc.abstractmethod
-    def update(self, results: Mapping[str, np.ndarray]) -> None:
-        """Takes the results of one batch, each [examples, ...]."""
-
-    @abc.abstractmethod
-    def result(self) -> dict[str, float]:
-        """Returns scores by name, without the name of the set. Name a per-class score like `recall/<class>`."""
-
-    def files(self) -> dict[str, bytes]:
-        """Returns pictures and tables by file name. They are stored with the result, and PNGs go to TensorBoard."""
-        return {}
+from expkit.task import Metric
 
 
 class Mean(Metric):
@@ -71,3 +25,34 @@ class Mean(Metric):
 
     def result(self) -> dict[str, float]:
         return {self.inputs[0]: self._total / self._count}
+
+
+class Errors(Metric):
+    """`mae`, `rmse` and `r2`, as means over the values, and for several values also of each, as in `mae/<name>`.
+
+    It reads `target` and `prediction`, [examples] or [examples, values]. It works in float64, since Keras's R² loses
+    all digits when a target's mean is large beside its spread. R² is NaN for a constant target.
+    """
+
+    inputs = ("target", "prediction")
+
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        self._names = names if len(names) > 1 else ()
+        parts = ["", *(f"/{name}" for name in self._names)]
+        self.higher_is_better = {figure + part: figure == "r2" for figure in ("mae", "rmse", "r2") for part in parts}
+        self._batches: list[np.ndarray] = []
+
+    def update(self, results: Mapping[str, np.ndarray]) -> None:
+        self._batches.append(np.stack([results[key].reshape(len(results[key]), -1) for key in self.inputs]))
+
+    def result(self) -> dict[str, float]:
+        target, prediction = np.concatenate(self._batches, axis=1).astype(np.float64)
+        squares = np.square(prediction - target).mean(axis=0)
+        spread = np.where(np.ptp(target, axis=0) > 0, target.var(axis=0), math.nan)
+        figures = {
+            "mae": np.abs(prediction - target).mean(axis=0),
+            "rmse": np.sqrt(squares),
+            "r2": 1 - squares / spread,
+        }
+        each = {f"{figure}/{name}": figures[figure][at] for figure in figures for at, name in enumerate(self._names)}
+        return {figure: values.mean() for figure, values in figures.items()} | each

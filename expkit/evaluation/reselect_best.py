@@ -5,38 +5,52 @@ import functools
 import itertools
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 from expkit import actions
 from expkit.actions import KeepBest
+from expkit.build_facts import Memory
 from expkit.evaluation.evaluator import Evaluator
 from expkit.experiment import MAIN_SET
+from expkit.export.writer import ModelWriter
 from expkit.runs import best, checkpoints, directions, history, origin, set_aside
 from expkit.runs.best import Best
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.session.checkpoint import WEIGHTS, Checkpoint, Damaged
+from expkit.session.devices import Devices
+from expkit.session.provenance import Provenance
 from expkit.session.session import Session
 from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 
 
-def choose(run: RunDirectory, session: Session, record: Record, is_new: bool = False) -> None:
-    """Makes best/ agree with the session's `keep_best` and evaluation. The session's own model is not touched.
+def choose(
+    run: RunDirectory,
+    provenance: Provenance,
+    record: Record,
+    configured: Mapping[str, actions.Action],
+    is_new: bool = False,
+    memory: Memory | None = None,
+) -> None:
+    """Makes best/ agree with the command's evaluation, and with the `keep_best` among its `configured` actions.
 
     If the metric or what it measures has changed, or `keep_best` `is_new`, every checkpoint that is left takes part and
     is evaluated if need be. If best/ is only missing, as after going back, the scores on record decide.
+    It builds a model of its own, with the run's `memory` if that is known.
     """
-    keeper = next((action for action in actions.build(session).values() if isinstance(action, KeepBest)), None)
+    usable = actions.without_tests(configured, provenance.test_splits).values()
+    keeper = next((action for action in usable if isinstance(action, KeepBest)), None)
     if not (keeper or run.best.exists()):
         return
     if keeper and not keeper.direction:
-        declared = directions.read(run) | session.directions
+        declared = directions.read(run)
         if not directions.of(keeper.metric, declared):
-            Evaluator(own := Session(session.spec, session.memory)).sample()
-            declared = own.directions
+            session = Session.for_training(provenance, Devices.configure(provenance.experiment), memory or {})
+            declared = Evaluator(session.built, session.datasets).sample().directions
         keeper.learn_direction("action.keep_best", declared)
     with run.lock("best"):
         atomic.recover(run.path, run.best.name)
@@ -45,11 +59,13 @@ def choose(run: RunDirectory, session: Session, record: Record, is_new: bool = F
         if (
             incumbent
             and not lacks_export
-            and (keeper or KeepBest(incumbent.metric, incumbent.direction)).can_compare(incumbent, session)
+            and (keeper or KeepBest(incumbent.metric, incumbent.direction)).can_compare(
+                incumbent, provenance.score_inputs
+            )
         ):
             return
         if keeper:
-            _Choice(run, session, record, keeper).make(incumbent, evaluates=is_new or bool(incumbent))
+            _Choice(run, provenance, record, keeper).make(incumbent, evaluates=is_new or bool(incumbent))
         elif incumbent:
             _move_out(run, incumbent)
 
@@ -61,8 +77,9 @@ def _move_out(run: RunDirectory, incumbent: Best) -> None:
 
 
 class _Choice:
-    def __init__(self, run: RunDirectory, session: Session, record: Record, keeper: KeepBest) -> None:
-        self._run, self._asking, self._record, self._keeper = run, session, record, keeper
+    def __init__(self, run: RunDirectory, provenance: Provenance, record: Record, keeper: KeepBest) -> None:
+        self._run, self._provenance, self._record, self._keeper = run, provenance, record, keeper
+        self._session: Session | None = None
 
     def make(self, incumbent: Best | None, evaluates: bool) -> None:
         run, keeper = self._run, self._keeper
@@ -79,7 +96,14 @@ class _Choice:
         for step in sorted(scores.keys() & weights.keys()):
             if keeper.improves(scores[step], records[-1].value if records else None):
                 records.append(
-                    Best(weights[step], step, keeper.metric, keeper.direction, scores[step], self._asking.score_inputs)
+                    Best(
+                        weights[step],
+                        step,
+                        keeper.metric,
+                        keeper.direction,
+                        scores[step],
+                        self._provenance.score_inputs,
+                    )
                 )
         if not records:
             return _move_out(run, incumbent) if incumbent else None
@@ -89,10 +113,10 @@ class _Choice:
         if incumbent and (incumbent.step, incumbent.value) != (winner.step, winner.value):
             set_aside.copy(run, [run.best], folder := set_aside.new_folder(run, "best-by-another-metric"))
             log.warning("The best checkpoint was chosen by an earlier %s. It is now in %s.", incumbent.metric, folder)
-        self._restore(winner.folder)
+        writer = self._restore(winner.folder)
         for entry, following in itertools.pairwise(records):
             best.keep_as_former(run, entry, entry.folder, following.step, checkpoints.steps(run))
-        keeper.keep(run, self._session, winner.step, winner.value)
+        keeper.keep(run, writer, winner.step, winner.value)
         for entry in best.former(run):
             if entry.step not in [former.step for former in records[:-1]]:
                 atomic.remove(entry.folder)
@@ -100,7 +124,7 @@ class _Choice:
 
     def _on_record(self, earlier: list[Best]) -> dict[int, float]:
         """Returns the values of the metric, by step, that were measured as it would be measured now."""
-        run, keeper, now, results = self._run, self._keeper, self._asking.score_inputs, Results(self._run)
+        run, keeper, now, results = self._run, self._keeper, self._provenance.score_inputs, Results(self._run)
         changes = origin.Training.of_run(self._record).changes
         model_changed = max(
             (c["step"] for c in changes if c["key"] in now and not origin.is_data(c["key"])), default=-1
@@ -111,14 +135,12 @@ class _Choice:
             stored = results.origin(step)
             if not stored or origin.are_comparable(stored["evaluation"], now, self._metric(results.read(step))):
                 rows[step] = rows.get(step, {}) | results.read(step)
-        scores = {entry.step: entry.value for entry in earlier if keeper.can_compare(entry, self._asking)}
+        scores = {entry.step: entry.value for entry in earlier if keeper.can_compare(entry, now)}
         for step, row in rows.items():
             if (metric := self._metric(row)) in row:
                 keeper.metric = metric
                 scores[step] = math.nan if row[metric] is None else row[metric]
-        keeper.metric = next(
-            (entry.metric for entry in earlier if keeper.can_compare(entry, self._asking)), keeper.metric
-        )
+        keeper.metric = next((entry.metric for entry in earlier if keeper.can_compare(entry, now)), keeper.metric)
         return scores
 
     def _metric(self, scores: dict[str, float]) -> str:
@@ -131,21 +153,22 @@ class _Choice:
             with contextlib.suppress(Damaged):
                 self._restore(folder)
                 log.info("Evaluating step %d, to choose the best checkpoint again.", step)
-                scores = self._evaluator.run().scores
-                actions.check_metrics({"@action.keep_best": self._keeper}, scores, self._session.directions)
+                scores, _, declared = self._evaluator.run()
+                actions.check_metrics({"@action.keep_best": self._keeper}, scores, declared)
                 return {step: scores[self._keeper.metric]}
         return {}
 
-    def _restore(self, folder: Path) -> None:
-        self._session.restore(Checkpoint.read(folder, WEIGHTS), self._record)
-
-    @functools.cached_property
-    def _session(self) -> Session:
-        """A session of its own, since the trainer's holds the weights that are being trained, and may have peers."""
-        session = Session(self._asking.spec)
-        session.files = self._asking.files
-        return session
+    def _restore(self, folder: Path) -> ModelWriter:
+        """Has its own session, since the trainer's holds the weights in training and may span several workers."""
+        checkpoint = Checkpoint.read(folder, WEIGHTS)
+        if self._session:
+            self._session.restore(checkpoint)
+        else:
+            devices = Devices.configure(self._provenance.experiment)
+            self._session = Session.restored(self._provenance, devices, checkpoint)
+        return ModelWriter(self._session, lambda _: checkpoint.training(self._record))
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self._session)
+        assert self._session
+        return Evaluator(self._session.built, self._session.datasets)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from expkit import actions
 from expkit.config import settings
-from expkit.config.spec import Spec
 from expkit.data import splits
 from expkit.errors import UsageError
 from expkit.evaluation import reselect_best
 from expkit.evaluation.evaluator import Evaluation, Evaluator
+from expkit.export.writer import ModelWriter
 from expkit.parameters import Role
 from expkit.runs import configs, directions, origin, set_aside
 from expkit.runs.directory import MAIN, RunDirectory
@@ -24,6 +24,8 @@ from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.runtime import console
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
+from expkit.session.devices import Devices
+from expkit.session.provenance import Provenance
 from expkit.session.session import Session
 from expkit.storage import atomic, locks
 
@@ -36,13 +38,14 @@ class NothingToEvaluate(UsageError):
 
 
 class Scorer(contextlib.ExitStack):
-    """Scores a run's checkpoints under `spec`. Use it as a context manager.
+    """Scores a run's checkpoints under a config. Use it as a context manager.
 
-    Where `spec` differs from the run's own config or code in anything that could change a score, the results go to a
+    Where that differs from the run's own config or code in anything that could change a score, the results go to a
     folder of their own under evals/, with that config. If only the evaluation data has changed, the run's earlier
     results are set aside, unless a trainer is still evaluating on the earlier data.
 
     Args:
+        devices: Those that the process has configured already.
         edits: Changes to the code that the run's origin does not show.
 
     Attributes:
@@ -50,18 +53,23 @@ class Scorer(contextlib.ExitStack):
     """
 
     def __init__(
-        self, spec: Spec, run: RunDirectory, session: Session | None = None, edits: Sequence[settings.Change] = ()
+        self,
+        provenance: Provenance,
+        run: RunDirectory,
+        devices: Devices | None = None,
+        edits: Sequence[settings.Change] = (),
     ) -> None:
         super().__init__()
-        if not spec.root.arguments["eval_data"].value:
+        if not provenance.experiment.eval_data:
             raise NothingToEvaluate
-        # The session comes before any checkpoint is read, since devices can be configured only until the first op.
-        self._spec, self._run, self._session = spec, run, session or Session(spec)
+        self._provenance, self._spec, self._run = provenance, provenance.spec, run
+        self._devices = devices or Devices.configure(provenance.experiment)
+        self._restored: tuple[ModelWriter, Evaluator] | None = None
         self._record = Record.read(run)
         splits.follow(self._record.divided_by)
-        self._session.files.recall(origin.Training.of_run(self._record).inputs)
-        self._session.files.recall(Results(run).evaluation())
-        self._evaluation = origin.for_evaluation(self._session.evaluation_inputs)
+        provenance.files.recall(origin.Training.of_run(self._record).inputs)
+        provenance.files.recall(Results(run).evaluation())
+        self._evaluation = origin.for_evaluation(provenance.evaluation_inputs)
         if not any(map(origin.is_data, self._evaluation)):
             raise NothingToEvaluate
         self.printed_step: int | None = None
@@ -72,11 +80,11 @@ class Scorer(contextlib.ExitStack):
         self.results = Results(run, _name(self._overrides))
         if self._overrides:
             log.info("Evaluating with overrides, into %s:\n  %s", self.results.folder, self._listed("\n  "))
-            self._session.files.recall(self.results.evaluation())
-            self._evaluation = origin.for_evaluation(self._session.evaluation_inputs)
+            provenance.files.recall(self.results.evaluation())
+            self._evaluation = origin.for_evaluation(provenance.evaluation_inputs)
             self._take_over(self.results)
         elif changes:
-            reselect_best.choose(run, self._session, self._record)
+            reselect_best.choose(run, provenance, self._record, self._configured)
 
     def _is_evaluated_on(self, key: str) -> bool:
         """True for data, and for files that only evaluation reads. A change to those is no override."""
@@ -84,7 +92,7 @@ class Scorer(contextlib.ExitStack):
 
     def _changes(self, edits: Sequence[settings.Change]) -> list[settings.Change]:
         """Returns how this evaluation differs from the run's own, and warns of differences that cannot affect it."""
-        inputs, trained = self._session.evaluation_inputs, origin.Training.of_run(self._record).inputs
+        inputs, trained = self._provenance.evaluation_inputs, origin.Training.of_run(self._record).inputs
         stored = {
             key: setting
             for key, setting in (trained | (Results(self._run).evaluation() or {})).items()
@@ -138,12 +146,18 @@ class Scorer(contextlib.ExitStack):
     def score(self, folder: Path) -> Result:
         """Evaluates the checkpoint in `folder`. The caller holds the lock of `results`."""
         checkpoint = Checkpoint.read(folder, WEIGHTS)
-        self._session.restore(checkpoint, self._record)
-        return self.record(checkpoint.step, self._evaluator.run())
+        self._weights = checkpoint.training(self._record)
+        if self._restored:
+            self._restored[0].session.restore(checkpoint)
+        else:
+            session = Session.restored(self._provenance, self._devices, checkpoint)
+            self._restored = ModelWriter(session, lambda _: self._weights), Evaluator(session.built, session.datasets)
+        writer, evaluator = self._restored
+        return self.record(writer, checkpoint.step, evaluator.run())
 
-    def record(self, step: int, evaluation: Evaluation) -> Result:
-        """Records the scores of the weights that the model has now."""
-        scores, files = evaluation
+    def record(self, writer: ModelWriter, step: int, evaluation: Evaluation) -> Result:
+        """Records the scores of the weights that the writer's model has now."""
+        scores, files, declared = evaluation
         if self._overrides:
             heading = f"# Differs from the training config in:\n#   {self._listed(chr(10) + '#   ')}\n\n"
             configs.keep_code(self._spec, self._run)
@@ -151,16 +165,17 @@ class Scorer(contextlib.ExitStack):
                 atomic.write_text(self.results.folder / name, heading + configs.text(self._spec, defaults))
         else:
             watching = {name: a for name, a in self._actions.items() if not origin.is_training_log(a.metric or "")}
-            directions.write(self._run, self._session.directions)
-            actions.check_metrics(watching, scores, self._session.directions)
-            actions.call(watching, scores, actions.Control(self._run, self._session, self._events, step))
+            directions.write(self._run, declared)
+            actions.check_metrics(watching, scores, declared)
+            actions.call(
+                watching, scores, actions.Control(self._run, writer.session, self._events, step, writer=writer)
+            )
         self._keep_if_different(step, scores)
         self._events.scalars(step, scores)
         self._events.pictures(step, files)
-        weights = self._session.origin_of(step)
-        made_by = {"weights": weights.as_json(), "evaluation": self._session.score_inputs} if weights else None
+        made_by = {"weights": writer.origin_of(step).as_json(), "evaluation": self._provenance.score_inputs}
         # Files become known as they are read, so the folder's evaluation may lack some.
-        read = origin.for_evaluation(self._session.files.inputs())
+        read = origin.for_evaluation(self._provenance.files.inputs())
         self.results.set_evaluation((self.results.evaluation() or self._evaluation) | read)
         result = self.results.write(step, scores, files, made_by)
         shown = console.inline(console.headline(scores))
@@ -177,21 +192,19 @@ class Scorer(contextlib.ExitStack):
                 log.warning("Step %d had another result, which is now in %s.", step, folder)
 
     @functools.cached_property
-    def _evaluator(self) -> Evaluator:
-        return Evaluator(self._session)
+    def _configured(self) -> dict[str, actions.Action]:
+        return actions.without_tests(actions.build(self._provenance.experiment), self._provenance.test_splits)
 
     @functools.cached_property
     def _actions(self) -> dict[str, actions.Action]:
-        own = {name: action for name, action in actions.build(self._session).items() if action.follows_watcher}
+        own = {name: action for name, action in self._configured.items() if action.follows_watcher}
         if any(isinstance(action, actions.KeepBest) for action in own.values()):
             return own
         # The scores are the run's own, so its best checkpoint must follow them even if this command has no keep_best.
         named = ((key.rpartition("action.keep_best."), setting) for key, setting in self._record.settings.items())
         stored = {name: ast.literal_eval(setting["value"]) for (_, prefix, name), setting in named if prefix}
-        keeper = actions.KeepBest(**stored) if stored else None
-        return own | (
-            {"@action.keep_best": keeper} if keeper and not actions.watches_test(keeper, self._session) else {}
-        )
+        keeper = {"@action.keep_best": actions.KeepBest(**stored)} if stored else {}
+        return own | actions.without_tests(keeper, self._provenance.test_splits)
 
     @functools.cached_property
     def _events(self) -> Events:

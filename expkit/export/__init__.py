@@ -1,1 +1,1 @@
-"""What leaves a run: the SavedModel, the model in Python, predictions and CSV files."""
+"""What leaves a run: the SavedModel, its other formats, and the model in Python."""

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from expkit.data import DataInfo
 from expkit.errors import RunError
+from expkit.protocols import ExtendsExport, unadapted
 from expkit.runs import converted
 from expkit.runtime import internals
 from expkit.runtime.tracing import graph, user_code
@@ -39,20 +40,14 @@ class Exporter:
     export is the same file however it was trained.
 
     Args:
-        stamp: Describes the weights of a step. Without it, the export has `config`.
+        stamp: Describes the weights of a step.
     """
 
     def __init__(
-        self,
-        task: Task,
-        model: keras.Model,
-        trained: keras.Model,
-        data: DataInfo,
-        config: str,
-        stamp: Callable[[int], Stamp | None] = lambda step: None,
+        self, task: Task, model: keras.Model, trained: keras.Model, data: DataInfo, stamp: Callable[[int], Stamp]
     ) -> None:
         self.task, self._stamp = task, stamp
-        self._model, self._trained, self._data, self._config = model, trained, data, config
+        self._model, self._trained, self._data = model, trained, data
         inputs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in task.serving_inputs(data).items()}
 
         def serve(**tensors: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -63,7 +58,8 @@ class Exporter:
         if tables := [layer.lookup_table for layer in internals.all_layers(model) if hasattr(layer, "lookup_table")]:
             self._module.lookup_tables = tables
         self._module.class_names = tf.Variable(list(data.class_names), dtype=tf.string, trainable=False)
-        task.extend_export(self._module, model)
+        if isinstance(task, ExtendsExport):
+            task.extend_export(self._module, model)
         self._signature = signature = graph(serve).get_concrete_function(**inputs)
         # Saving traces a module's functions again, so this one only calls what has been traced.
         self._module.serve = graph(lambda **tensors: signature(**tensors))
@@ -71,10 +67,10 @@ class Exporter:
 
     def without_adaptation(self) -> "Exporter":
         """Returns the exporter for formats that cannot hold a gradient step. For most tasks that is this one."""
-        task = self.task.without_adaptation()
+        task = unadapted(self.task)
         if task is self.task:
             return self
-        return Exporter(task, self._model, self._trained, self._data, self._config, self._stamp)
+        return Exporter(task, self._model, self._trained, self._data, self._stamp)
 
     def write(self, folder: Path, step: int) -> None:
         """Atomically replaces `folder`, and model.keras beside it. The caller must be their only writer."""
@@ -88,9 +84,8 @@ class Exporter:
             except tf.errors.OpError as error:
                 raise RunError(f"{folder} could not be written: {error.message}") from None
             stamp = self._stamp(step)
-            (draft / "operative_config.gin").write_text(stamp.config if stamp else self._config, "utf-8")
-            if stamp:
-                atomic.write_json(draft / "origin.json", stamp.origin)
+            (draft / "operative_config.gin").write_text(stamp.config, "utf-8")
+            atomic.write_json(draft / "origin.json", stamp.origin)
             atomic.write_json(draft / "export.json", {"step": step, "class_names": self._data.class_names})
         self._write_keras(folder.with_name("model.keras"))
 
@@ -118,5 +113,5 @@ class Exporter:
                 return
             with atomic.staged(path) as draft:
                 shutil.copyfile(saved, draft)
-        if self.task.without_adaptation() is not self.task:
+        if unadapted(self.task) is not self.task:
             log.info("The SavedModel adapts to each input. %s cannot, and has the unadapted scores.", path.name)

@@ -24,8 +24,8 @@ from expkit.runs.files import Files
 from expkit.runs.record import Record
 from expkit.runtime import internals, onednn, patches, process_state, startup
 from expkit.runtime.tracing import graph, user_code
-from expkit.session import building, parents
-from expkit.session.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json
+from expkit.session import builder
+from expkit.session.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json, note_parent
 from expkit.task import Task
 
 
@@ -61,6 +61,16 @@ class Trained:
         """What `predict` takes, batch axis included."""
         return self.task.serving_inputs(self.data)
 
+    @property
+    def members(self) -> Sequence["Trained"]:
+        """The models whose predictions it combines: those of all folds, or only itself."""
+        return [self]
+
+    def describe(self) -> str:
+        """Names the model in a few words."""
+        more = f" and {len(self.members) - 1} more" if len(self.members) > 1 else ""
+        return f"run {self.run_id} step {self.step}{more}"
+
     def predict(self, **inputs: npt.ArrayLike) -> dict[str, np.ndarray]:
         """Returns the export's outputs for one batch of raw inputs, as in `predict(image=pixels)`."""
         if inputs.keys() != self.inputs.keys():
@@ -93,7 +103,7 @@ def restore(run: RunDirectory, checkpoint: str, config: str | None) -> Trained:
     with process_state.restored():
         process_state.preserve_generators()
         stored = Checkpoint.read(checkpoints.find(run, checkpoint), WEIGHTS)
-    parents.note(stored)
+    note_parent(stored)
     record = Record.read(run)
     if config is None:
         config = earlier_config(stored, record) or run.operative_config.read_text("utf-8")
@@ -137,7 +147,7 @@ def _build(
                 Files(checked).warn_of_changes(trained)
             root = checked.root()
             patches.apply_to_tensorflow(root.patches)
-            task, model = building.build(root, data_from_json(blueprint["data"]), dict(blueprint["memory"]))
+            task, model = builder.build(root, data_from_json(blueprint["data"]), dict(blueprint["memory"]))
     if "onednn_convolutions" in root.patches:  # This one stays, since the caller may go on to train the model.
         for layer in internals.all_layers(model):
             onednn.mend(layer)
@@ -161,7 +171,11 @@ def _conform(name: str, values: np.ndarray, wanted: tf.TensorSpec) -> tf.Tensor:
 class Ensemble(Trained):
     """Predicts with several models of one task, and has the attributes of the first."""
 
-    members: tuple[Trained, ...] = ()
+    _members: tuple[Trained, ...] = ()
+
+    @property
+    def members(self) -> Sequence[Trained]:
+        return self._members
 
     @classmethod
     def of(cls, members: Sequence[Trained]) -> "Ensemble":
@@ -171,7 +185,8 @@ class Ensemble(Trained):
                 f"{unlike[0].run_dir} has other classes than {members[0].run_dir}, or has them in another order, so "
                 "their predictions have no mean. Train both on the same data."
             )
-        return cls(**{f.name: getattr(members[0], f.name) for f in dataclasses.fields(Trained)}, members=tuple(members))
+        first = {field.name: getattr(members[0], field.name) for field in dataclasses.fields(Trained)}
+        return cls(**first, _members=tuple(members))
 
     def predict(self, **inputs: npt.ArrayLike) -> dict[str, np.ndarray]:
         return self.task.ensemble([member.predict(**inputs) for member in self.members])

@@ -14,7 +14,6 @@ from expkit.models import (
     resnet,
     single_date,
     small,
-    teacher,
     unet,
     vit,
 )
@@ -31,7 +30,6 @@ __all__ = [
     "single_date",
     "small",
     "table_inputs",
-    "teacher",
     "unet",
     "vit",
 ]

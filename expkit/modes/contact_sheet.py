@@ -23,15 +23,15 @@ _LONGEST_CAPTION = 28
 
 def write(loop: Loop) -> None:
     """Writes the task's previews of the first batch to runs/checks/, if it has any."""
-    session = loop.session
+    datasets, info = loop.session.datasets, loop.session.built.data
     if not (previews := loop.stepper.preview()):
         return
-    with data.reading(session.train_source):
-        labels = next(iter(loop.stepper.batches(0, tf.distribute.InputContext()))).get("label")
+    with data.reading(datasets.training):
+        labels = next(iter(datasets.training_batches(0, tf.distribute.InputContext()))).get("label")
     count = len(next(iter(previews.values())))
-    has_labels = labels is not None and session.data.class_names and len(labels) == count
-    captions = [_caption(label, session.data) for label in labels.numpy()] if has_labels else [""] * count
-    path = naming.ROOT / "checks" / f"{naming.default_directory(session.spec).path.name}.png"
+    has_labels = labels is not None and info.class_names and len(labels) == count
+    captions = [_caption(label, info) for label in labels.numpy()] if has_labels else [""] * count
+    path = naming.ROOT / "checks" / f"{naming.default_directory(loop.session.provenance.spec).path.name}.png"
     try:
         with atomic.staged(path) as draft:
             draft.write_bytes(_drawn(previews, captions))

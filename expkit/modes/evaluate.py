@@ -1,6 +1,6 @@
 """`--mode=eval`: evaluates one checkpoint, or watches the run and evaluates each."""
 
-from expkit.actions import attending
+from expkit.actions import during_command
 from expkit.config.spec import Spec
 from expkit.evaluation import watcher
 from expkit.evaluation.scorer import Scorer
@@ -10,12 +10,14 @@ from expkit.runs.options import Options
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result
 from expkit.runtime import console
+from expkit.session.provenance import Provenance
 
 
 def evaluate(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Evaluates the checkpoint that was asked for, or else watches the run."""
     folder = checkpoints.find(run, options.checkpoint) if options.checkpoint else None
-    with Scorer(spec, run, edits=provenance.edits(run, spec.modules)) as scorer, attending(spec, run):
+    edits = provenance.edits(run, spec.modules)
+    with Scorer(Provenance.of(spec), run, edits=edits) as scorer, during_command(spec, run):
         console.log_to_file(run.logs / "eval.log")
         if folder:
             scorer.printed_step = checkpoints.step_of(folder)

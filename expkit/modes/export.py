@@ -15,14 +15,14 @@ from expkit.config.spec import Spec, load
 from expkit.errors import UsageError
 from expkit.export import trained
 from expkit.export.formats import FORMATS
-from expkit.modes import converting
+from expkit.export.writer import ModelWriter
+from expkit.modes.conversion import convert
 from expkit.runs import checkpoints, configs, converted, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
-from expkit.session.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,8 @@ def export(options: Options, spec: Spec, run: RunDirectory) -> Result:
     )
     provenance.edits(run, spec.modules)
 
-    def restored(checked: Spec) -> Session:
-        return Session.restored(checked, checkpoint, on_cpu=True, record=record)
+    def restored(checked: Spec) -> ModelWriter:
+        return ModelWriter.of_checkpoint(checked, checkpoint, record)
 
     overrides = training_overrides(spec, checkpoint, record)
     for_training = spec.settings.keys() - spec.keys_behind(*origin.MODEL_PARAMETERS)
@@ -101,11 +101,11 @@ def _loaded(run: RunDirectory, config: str) -> Iterator[Spec]:
         yield checked
 
 
-def _write(session: Session, step: int, options: Options, run: RunDirectory) -> Path:
-    conversion = converting.convert(session, step, FORMATS[options.format]()) if options.format in FORMATS else None
+def _write(writer: ModelWriter, step: int, options: Options, run: RunDirectory) -> Path:
+    conversion = convert(writer, step, FORMATS[options.format]()) if options.format in FORMATS else None
 
     def publish(folder: Path) -> Path:
-        session.exporter.write(folder, step)
+        writer.exporter.write(folder, step)
         if not conversion:
             return folder
         converted.publish(file := folder.with_name(converted.FILES[options.format]), *conversion)
@@ -115,7 +115,7 @@ def _write(session: Session, step: int, options: Options, run: RunDirectory) -> 
     if not elsewhere:
         try:
             with run.lock("export"):
-                configs.keep_code(session.spec, run)
+                configs.keep_code(writer.session.provenance.spec, run)
                 return publish(run.saved_model)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):

@@ -6,15 +6,20 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
+from expkit.build_facts import Memory
 from expkit.errors import UsageError
 from expkit.evaluation.evaluator import Evaluator
+from expkit.experiment import Experiment
 from expkit.runtime import console, gpu_ops, process_state, strategies
 from expkit.runtime.tracing import graph
+from expkit.session.builder import BuiltModel
+from expkit.session.devices import Devices
+from expkit.session.provenance import Provenance
 from expkit.session.session import Session
 from expkit.training import compiling
 from expkit.training.compiling import Extent, Verdict
 from expkit.training.step import TrainStep
-from expkit.training.update import Update
+from expkit.training.updater import Updater
 
 log = logging.getLogger(__name__)
 
@@ -41,60 +46,61 @@ class Forecast:
     collectives: int
 
 
-def forecast(built: Session, gpus: int) -> Forecast:
-    """Builds the experiment of `built` again for `gpus` GPUs, and traces a step of training and of evaluation."""
+def forecast(provenance: Provenance, gpus: int, memory: Memory) -> Forecast:
+    """Builds the experiment for `gpus` GPUs, and traces a step of training and of evaluation."""
     with process_state.restored(), console.muted():
-        session = Session(built.spec, built.memory, strategy=strategies.imagined(gpus))
-        session.sources = built.sources
-        update, specs = Update(session), compiling.batch_specs(session)
-        step = TrainStep(session, update, xla=True)
-        verdict = compiling.judge(session, step, specs)
-        is_compiled = session.prefers_xla and verdict.extent is not Extent.NOTHING
+        devices = Devices.configure(provenance.experiment, strategy=lambda: strategies.imagined(gpus))
+        session = Session.for_training(provenance, devices, memory, caches_features=False)
+        built, datasets = session.built, session.datasets
+        updater, specs = Updater(built, datasets.training), datasets.batch_specs()
+        step = TrainStep(built, updater, xla=True)
+        verdict = compiling.judge(built, step, specs)
+        is_compiled = devices.prefers_xla and verdict.extent is not Extent.NOTHING
         if not is_compiled or verdict.extent is Extent.MODEL:
-            step = TrainStep(session, update, is_compiled, model_only=True)
+            step = TrainStep(built, updater, is_compiled, model_only=True)
         arguments = compiling.numeric(specs) if is_compiled else specs, tf.TensorSpec([], tf.int64), tf.TensorSpec([])
         training = gpu_ops.of_function(graph(step).get_concrete_function(*arguments))
         # Evaluation is never compiled, and has the same ops on any number of GPUs.
-        sets = list(session.eval_sources)[:1] if gpus == 1 else []
-        evaluation = [op for name in sets for op in gpu_ops.of_function(Evaluator(session).traced(name))]
-    layers = compiling.layer_names(session)
+        sets = list(datasets.evaluation)[:1] if gpus == 1 else []
+        evaluation = [op for name in sets for op in gpu_ops.of_function(Evaluator(built, datasets).traced(name))]
+    layers = compiling.layer_names(built)
     described = [(op, "") for op in training if not op.is_compiled] + [(op, ", in evaluation") for op in evaluation]
     return Forecast(
         verdict,
         is_compiled,
-        session.precision,
+        devices.precision,
         on_cpu=list(dict.fromkeys(op.describe(layers) + when for op, when in described if not op.has_kernel())),
         refusing=list(dict.fromkeys(op.describe(layers) + when for op, when in described if op.refuses_determinism())),
         collectives=sum(op.node.op.startswith("Collective") and op.node.device.endswith(":0") for op in training),
     )
 
 
-def report(session: Session) -> None:
+def report(provenance: Provenance, built: BuiltModel) -> None:
     """Logs the forecasts for one GPU and for the fewest that can share the batch, and warns of what would fail."""
-    experiment, size = session.experiment, session.budget.batch_size
+    experiment, size = built.experiment, built.budget.batch_size
     counts = [n for n in _COUNTS if experiment.batch_size_per_replica or not size % (n * experiment.accumulation_steps)]
     for gpus in [1, *counts[:1]]:
         where = "one GPU" if gpus == 1 else f"{gpus} GPUs"
         try:
-            found = forecast(session, gpus)
+            found = forecast(provenance, gpus, built.memory)
         except (UsageError, RuntimeError, TypeError, ValueError) as error:
             log.warning("On %s, this experiment would fail before its first step: %s", where, error)
             continue
-        rows = _rows(found, session)
+        rows = _rows(found, experiment)
         if gpus > 1:
             rows["collectives"] = (
                 f"{found.collectives} in {'each part of ' if experiment.accumulation_steps > 1 else ''}a step"
             )
             rows["batch size"] = f"can be shared by {_series(counts)} of up to {_COUNTS[-1]} GPUs"
         log.info("On %s (traced, not run):\n%s", where, console.columns(rows))
-        for failure in _failures(found, session):
+        for failure in _failures(found, experiment):
             log.warning("On %s, this experiment would fail: %s", where, failure)
     if not counts:
         log.info("A batch of %d cannot be shared by %d to %d GPUs.", size, _COUNTS[0], _COUNTS[-1])
 
 
-def _rows(found: Forecast, session: Session) -> dict[str, str]:
-    verdict, experiment = found.verdict, session.experiment
+def _rows(found: Forecast, experiment: Experiment) -> dict[str, str]:
+    verdict = found.verdict
     if verdict.extent is Extent.NOTHING:
         xla = f"off: {verdict.obstacle}"
     else:
@@ -113,8 +119,8 @@ def _rows(found: Forecast, session: Session) -> dict[str, str]:
     return rows
 
 
-def _failures(found: Forecast, session: Session) -> Iterable[str]:
-    experiment, verdict = session.experiment, found.verdict
+def _failures(found: Forecast, experiment: Experiment) -> Iterable[str]:
+    verdict = found.verdict
     if experiment.xla is True and verdict.extent is Extent.NOTHING and not verdict.needs_all_reduce:
         yield f"Experiment.xla is True, but {verdict.obstacle}."
     if experiment.deterministic_ops and found.refusing:

@@ -12,9 +12,10 @@ from expkit.config import spec, syntax
 from expkit.data import splits
 from expkit.data.parts import Selection
 from expkit.data.source import untuned
-from expkit.evaluation import whole
+from expkit.evaluation import unbatched
 from expkit.export import trained
-from expkit.export.prediction.outputs import as_columns
+from expkit.prediction.outputs import as_columns
+from expkit.protocols import EvaluatesWhole
 from expkit.runs import checkpoints, out_of_fold
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
@@ -23,7 +24,6 @@ from expkit.session.checkpoint import Checkpoint
 from expkit.session.exposure import Exposure
 from expkit.session.sources import Sources
 from expkit.storage.spreadsheet import as_text
-from expkit.task import overrides
 
 _WIDEST_TRUTH = 32
 
@@ -53,8 +53,8 @@ def predict(run: RunDirectory, fold: int, folds: int) -> None:
 
 def _parts(model: trained.Trained, source: data.Source, batch_size: int) -> Iterator[dict[str, Sequence[object]]]:
     """Yields columns for a few examples at a time. Examples that are evaluated whole give their own scores."""
-    if overrides(model.task, "evaluate_whole"):
-        for results in whole.results_of(model.task, source, source.info.examples, model.predict, batch_size):
+    if isinstance(model.task, EvaluatesWhole):
+        for results in unbatched.results_of(model.task, source, source.info.examples, model.predict, batch_size):
             yield as_columns({name: values for name, values in results.items() if _fits(values)}, ())
     else:
         yield from (_columns(model, batch) for batch in _batches(source, batch_size))

@@ -2,6 +2,7 @@
 
 import logging
 
+from expkit import prediction
 from expkit.config.spec import Spec
 from expkit.export import trained
 from expkit.modes.export import needs_own_config
@@ -17,8 +18,6 @@ log = logging.getLogger(__name__)
 
 def predict(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Writes a checkpoint's predictions for --input to --output."""
-    from expkit.export import prediction
-
     assert options.input and options.output
     prediction.check_paths(options.input, options.output)
     choice = options.checkpoint or "latest"

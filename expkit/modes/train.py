@@ -1,56 +1,69 @@
 """`--mode=train` and `--mode=train_then_eval`."""
 
 import logging
+from typing import Any
 
-from expkit.actions import attending
+from expkit.actions import during_command
 from expkit.config import settings
 from expkit.config.spec import Spec
+from expkit.data import splits
 from expkit.errors import UsageError
 from expkit.evaluation.scorer import NothingToEvaluate, Scorer
-from expkit.runs import checkpoints, origin, provenance
+from expkit.export.writer import ModelWriter
+from expkit.runs import checkpoints, origin, sweep
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
+from expkit.runs.provenance import edits
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result, Results
 from expkit.runtime import console
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
+from expkit.session.devices import Devices
+from expkit.session.provenance import Provenance
 from expkit.session.session import Session
 from expkit.storage import atomic
-from expkit.training import follower
+from expkit.training.loop import Loop
+from expkit.training.reporter import Silent
 from expkit.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+# What the chief tells the other workers in place of the step to resume from.
+_FRESH, _FINISHED = -1, -2
 
 
 def train(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Trains to the last step and exports; `train_then_eval` then evaluates that step. Only the chief has a result."""
     evaluates = options.mode == "train_then_eval"
-    session = Session(spec, trains=True)
-    with session.workers.together():
-        if not session.workers.same(int(settings.digest(spec.settings), 16)):
+    provenance = Provenance.of(spec)
+    devices = Devices.configure(provenance.experiment, trains=True)
+    with devices.workers.together():
+        if not devices.workers.same(int(settings.digest(spec.settings), 16)):
             raise UsageError("The workers were started with different training settings.")
-        if not session.workers.is_chief:
+        if not devices.workers.is_chief:
             with console.muted():
-                follower.follow(session, run, evaluates)
+                _follow(provenance, devices, run, evaluates)
             return {}
         with run.training():
-            trainer = Trainer(session, run, options.allow_changes, options.checkpoint, restart=options.restart)
-            with attending(spec, run):
+            trainer = Trainer(
+                provenance, devices, run, options.allow_changes, options.checkpoint, restart=options.restart
+            )
+            with during_command(spec, run):
                 return _lead(trainer, evaluates)
 
 
 def _lead(trainer: Trainer, evaluates: bool) -> Result:
-    run, session = trainer.run, trainer.session
-    session.workers.from_chief(follower.FINISHED if trainer.is_finished() else trainer.step or follower.FRESH)
+    run, spec, devices = trainer.run, trainer.provenance.spec, trainer.devices
+    devices.workers.from_chief(_FINISHED if trainer.is_finished() else trainer.step or _FRESH)
     if trainer.is_finished():
         log.info("This run is complete at step %d, so there is nothing to train.", trainer.step)
-        changed = {change.key for change in settings.changes(trainer.record.settings, session.spec.settings)}
-        trainer.amend()
-        provenance.edits(run, session.spec.modules)
+        changed = {change.key for change in settings.changes(trainer.record.settings, spec.settings)}
+        trainer.update_finished_run()
+        edits(run, spec.modules)
         if not run.is_in_study():
             # A task's evaluation settings, such as MT3's adapt_rate, can change what its export computes.
-            is_outdated = bool(changed & session.spec.keys_behind(*origin.MODEL_PARAMETERS))
-            _export_if_needed(run, session.spec, trainer.record, is_outdated)
+            is_outdated = bool(changed & spec.keys_behind(*origin.MODEL_PARAMETERS))
+            _export_if_needed(run, spec, trainer.record, is_outdated)
     else:
         trainer.train(trainer.prepare(evaluates))
     result: Result = _evaluate_last_step(trainer) if evaluates else {"global_step": trainer.step}
@@ -59,30 +72,48 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
     return Outcome(result, doubts=doubts if trainer.loop else [*doubts, *trainer.doubts])
 
 
+def _follow(provenance: Provenance, devices: Devices, run: RunDirectory, evaluates: bool) -> None:
+    """Makes the same collective calls as `_lead`, in the same order, and writes nothing."""
+    start = int(devices.workers.from_chief(0)[0])
+    if start == _FINISHED:
+        return
+    if start != _FRESH and not checkpoints.path(run, start).exists():
+        raise UsageError(f"This worker cannot see {checkpoints.path(run, start)}. All must share the run directory.")
+    checkpoint = None if start == _FRESH else Checkpoint.read(checkpoints.path(run, start))
+    splits.follow(Record.read(run).divided_by if checkpoint else sweep.division_for(run))
+    session = Session.for_training(provenance, devices, checkpoint.memory if checkpoint else {})
+    loop = Loop(session, checkpoint)
+    loop.rehearse(evaluates)
+    silent: Any = Silent()
+    loop.train(silent, silent, loop.control(run, silent), session.built.budget.total_steps)
+    if evaluates and session.datasets.evaluation and devices.workers.from_chief(False)[0]:
+        loop.evaluator.run()
+
+
 def _export_if_needed(run: RunDirectory, spec: Spec, record: Record, is_outdated: bool) -> None:
     with run.lock("export"):
         atomic.recover(run.export)
         if is_outdated or not (run.saved_model / "saved_model.pb").exists():
             checkpoint = Checkpoint.read(checkpoints.path(run, record.step), WEIGHTS)
-            Session.restored(spec, checkpoint, on_cpu=True, record=record).exporter.write(run.saved_model, record.step)
+            ModelWriter.of_checkpoint(spec, checkpoint, record).exporter.write(run.saved_model, record.step)
 
 
 def _evaluate_last_step(trainer: Trainer) -> Result:
-    run, session, loop = trainer.run, trainer.session, trainer.loop
+    run, devices, loop = trainer.run, trainer.devices, trainer.loop
     if not loop and (stored := origin.result_of(Results(run), trainer.record)):
         return stored
     try:
         # The other workers take no part in a finished run.
-        own = session if loop or session.workers.count == 1 else None
-        with Scorer(session.spec, run, own) as scorer, scorer.results.lock():
+        own = devices if loop or devices.workers.count == 1 else None
+        with Scorer(trainer.provenance, run, own) as scorer, scorer.results.lock():
             scorer.printed_step = trainer.step
             stored = origin.result_of(scorer.results, trainer.record)
             if loop:
-                session.workers.from_chief(not stored and not loop.evaluation)
+                devices.workers.from_chief(not stored and not loop.evaluation)
             if stored:
                 return stored
             if loop:
-                return scorer.record(trainer.step, loop.evaluation or loop.evaluator.run())
+                return scorer.record(loop.writer, trainer.step, loop.evaluation or loop.evaluator.run())
             return scorer.score(checkpoints.path(run, trainer.step))
     except NothingToEvaluate:
         log.info("Evaluation is skipped: this experiment has no data to evaluate on.")

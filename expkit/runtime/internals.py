@@ -139,14 +139,14 @@ def registered_kernels(op_type: str) -> list[Any]:
     return list(kernels.get_registered_kernels_for_op(op_type).kernel)
 
 
-def mirrored_strategy(devices: Sequence[str], cross_device_ops: Any) -> tf.distribute.MirroredStrategy:
+def mirrored_strategy(devices: Sequence[str]) -> tf.distribute.MirroredStrategy:
     """Returns a `MirroredStrategy` whose collectives have keys of their own.
 
     Every strategy numbers them from the same start, and the runtime refuses a key that once had another shape or group.
     """
     strategy = tf.distribute.MirroredStrategy.__new__(tf.distribute.MirroredStrategy)
     strategy._collective_key_base = next(_group_keys)
-    tf.distribute.MirroredStrategy.__init__(strategy, devices, cross_device_ops)
+    tf.distribute.MirroredStrategy.__init__(strategy, devices)
     return strategy
 
 

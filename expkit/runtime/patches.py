@@ -12,8 +12,6 @@ Each lasts until the run ends. `Experiment.patches` names those that are applied
 - 'max_pool_gradient': see `max_pool`.
 - 'kernel_gradient': see `kernel_gradient`.
 - 'fused_bfloat16_norm': extends 'fused_batch_norm' to mixed bfloat16.
-
-The last two change the rounding, so a run that was begun without them goes on without them.
 """
 
 from collections.abc import Collection
@@ -35,7 +33,6 @@ Patch = Literal[
     "fused_bfloat16_norm",
 ]
 ALL_PATCHES: tuple[Patch, ...] = get_args(Patch)
-FOR_NEW_RUNS: tuple[Patch, ...] = ("kernel_gradient", "fused_bfloat16_norm")
 
 
 def apply_to_tensorflow(chosen: Collection[Patch]) -> None:
@@ -47,9 +44,6 @@ def apply_to_tensorflow(chosen: Collection[Patch]) -> None:
         internals.set_cpu_replica_options(options)
     if "max_pool_gradient" in chosen:
         max_pool.use_compilable_gradient()
-
-
-def apply_to_gradients(chosen: Collection[Patch]) -> None:
     if "kernel_gradient" in chosen:
         kernel_gradient.use_matrix_products()
 

@@ -12,12 +12,8 @@ log = logging.getLogger(__name__)
 _AMPERE = (8, 0)
 
 
-def resolve(precision: str, devices: Sequence[str], cpu_bfloat16: bool = False) -> str:
-    """Returns the name of a Keras dtype policy. 'auto' takes the fastest that all of `devices` have hardware for.
-
-    Args:
-        cpu_bfloat16: Whether that applies to CPUs too.
-    """
+def resolve(precision: str, devices: Sequence[str]) -> str:
+    """Returns the name of a Keras dtype policy. 'auto' takes the fastest that all of `devices` have hardware for."""
     if precision == "mixed_bfloat16" and "CPU" in devices[0] and not internals.onednn_takes_bfloat16():
         log.warning("On this CPU, convolutions in bfloat16 are many times slower. Set Experiment.precision = 'auto'.")
     if precision != "auto":
@@ -29,7 +25,7 @@ def resolve(precision: str, devices: Sequence[str], cpu_bfloat16: bool = False) 
         capability = min(_capabilities(devices))
         chosen = "mixed_bfloat16" if capability >= _AMPERE else "mixed_float16" if capability >= (7, 0) else "float32"
         reason = "compute capability {}.{}".format(*capability)
-    elif cpu_bfloat16 and machine.multiplies_bfloat16() and internals.onednn_takes_bfloat16():
+    elif machine.multiplies_bfloat16() and internals.onednn_takes_bfloat16():
         chosen, reason = "mixed_bfloat16", "a CPU with bfloat16 instructions"
     else:
         chosen, reason = "float32", "a CPU"

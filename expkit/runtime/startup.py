@@ -16,7 +16,6 @@ from typing import Any
 
 from expkit.errors import UsageError
 from expkit.runtime import gpus, native_log, process_state
-from expkit.runtime.machine import cores as cores
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +29,7 @@ _COMPONENTS = (
     "models",
     "evaluation.knn",
     "evaluation.scores",
+    "export.teacher",
     "optimizers",
     "experiment",
     "actions",

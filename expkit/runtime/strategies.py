@@ -73,9 +73,7 @@ def mirrored(devices: tuple[str, ...] = (), cpu_replicas: PositiveInt | None = N
 @functools.cache
 def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     """One for each set of devices, since TensorFlow never frees a strategy's communicators."""
-    # Two CPU replicas use the collectives that GPUs do. More keep the order of addition that stored runs have.
-    uses_collectives = len(devices) <= 2 or all("GPU" in name for name in devices)
-    return internals.mirrored_strategy(devices, None if uses_collectives else tf.distribute.ReductionToOneDevice())
+    return internals.mirrored_strategy(devices)
 
 
 def imagined(count: int) -> tf.distribute.Strategy:

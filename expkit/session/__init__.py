@@ -1,1 +1,1 @@
-"""Builds the parts that a checked config names, and checks them before the first step."""
+"""Builds the parts that a checked config names: devices, data sets, the model, and their provenance."""

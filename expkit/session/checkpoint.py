@@ -4,11 +4,13 @@ Keras's own tracking is not used: it misses layers held in lists and dicts, and 
 """
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import hashlib
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from expkit.build_facts import Memory
 from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
 from expkit.runs import migration, record
@@ -23,7 +26,6 @@ from expkit.runs.checkpoints import MANIFEST
 from expkit.runs.directory import RunDirectory
 from expkit.runs.origin import Training, of_data
 from expkit.runtime import startup
-from expkit.session.build_facts import Memory
 from expkit.storage import atomic
 
 Variables = Mapping[str, Sequence[keras.Variable]]
@@ -31,6 +33,7 @@ Variables = Mapping[str, Sequence[keras.Variable]]
 AVERAGE = "average"
 WEIGHTS = ("model", AVERAGE)
 _PREFIX = "variables"
+_parents: contextvars.ContextVar[list["Checkpoint"]] = contextvars.ContextVar("parents")
 
 
 class Damaged(RunError):
@@ -172,6 +175,21 @@ class Checkpoint:
                 raise UsageError("\n  ".join([heading, *problems[:20], *more]))
         for variable, value in pairs:
             variable.assign(value)
+
+
+@contextlib.contextmanager
+def collecting_parents() -> Iterator[list[Checkpoint]]:
+    """Yields a list of the other runs that the block loads. It spans code whose results go into the weights."""
+    token = _parents.set([])
+    try:
+        yield _parents.get()
+    finally:
+        _parents.reset(token)
+
+
+def note_parent(checkpoint: Checkpoint) -> None:
+    """Records that another run's weights were loaded. Outside `collecting_parents`, as in a metric, it does nothing."""
+    _parents.get([]).append(checkpoint.without_tensors())
 
 
 def _read_group(folder: Path, group: str, entries: list[dict[str, Any]]) -> list[tuple[str, tf.Tensor]]:

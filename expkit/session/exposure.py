@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from expkit import experiment
 from expkit.config import gin_state, settings, spec, syntax
@@ -27,7 +27,8 @@ class Exposure:
     """Knows what the weights have seen once `restore` or `train` has been called.
 
     Attributes:
-        name: That of the file which lists it, for checkpoints to store. None if the weights came without one.
+        name: The name of the file that lists the seen examples, for checkpoints to store.
+            None if the weights came without one.
     """
 
     def __init__(self, checked: Spec, sources: Sources, allowed: leaving_out.ScoreSeen) -> None:
@@ -48,7 +49,9 @@ class Exposure:
             self._find = functools.cache(lambda: _seen_by(brief, (self._spec, self._sources)))
             self.name, self._scored = checkpoint.seen, {}
 
-    def train(self, checkpoint: Checkpoint | None, reads_labels: bool, sets: dict[str, Source]) -> None:
+    def train(
+        self, checkpoint: Checkpoint | None, parents: Iterable[Checkpoint], reads_labels: bool, sets: dict[str, Source]
+    ) -> None:
         """Adds the training data and the parents, and refuses evaluation `sets` of which nothing would be left."""
         seen = _seen_by(checkpoint, (self._spec, self._sources)) if checkpoint else Seen()
         if not (checkpoint and checkpoint.seen and self._has_the_data_of(checkpoint)):
@@ -56,7 +59,7 @@ class Exposure:
             seen |= Seen.of(training.marks(), reads_labels and _has_targets(self._sources.training))
             for name, source in sets.items():
                 leaving_out.require_one_epoch(name, self._identities_of(source), training)
-        for parent in self._sources.parents:
+        for parent in (*self._sources.parents, *parents):
             seen |= _seen_by(parent, None)
         self._find, self.name, self._scored = lambda: seen, seen.name, {}
         for name, source in sets.items():
@@ -102,11 +105,11 @@ def _has_targets(source: Source) -> bool:
     return len(census.substance(source.info.features)) > 1
 
 
-def _seen_by(checkpoint: Checkpoint, at_hand: tuple[Spec, Sources] | None) -> Seen:
+def _seen_by(checkpoint: Checkpoint, own_command: tuple[Spec, Sources] | None) -> Seen:
     """Reads the checkpoint's list. Without one, it opens the run's training data, if that is still the same.
 
     Args:
-        at_hand: The command's own config and data, if it is a command on that run. Their paths are the present ones.
+        own_command: The config and data of a command on that same run, whose paths are the present ones.
     """
     if file := checkpoint.seen_file():
         return Seen.read(file)
@@ -114,18 +117,18 @@ def _seen_by(checkpoint: Checkpoint, at_hand: tuple[Spec, Sources] | None) -> Se
     run = next(run for run in map(RunDirectory, checkpoint.folder.parents) if run.exists())
     try:
         with process_state.restored(), gin_state.suspended(), console.muted():
-            if at_hand:
-                return _worked_out(checkpoint, run, *at_hand)
+            if own_command:
+                return _recomputed(checkpoint, run, *own_command)
             process_state.preserve_generators()
             splits.follow(Record.read(run).divided_by)
             with spec.load(syntax.read([run.operative_config]), experiment.COMPONENT) as checked:
-                return _worked_out(checkpoint, run, checked, Sources(checked.root()))
+                return _recomputed(checkpoint, run, checked, Sources(checked.root()))
     except (ExpkitError, OSError) as error:
         log.warning("What %s has seen is not on record, and its data cannot be read: %s", run, error)
         return Seen(unknown=(run.path.name,))
 
 
-def _worked_out(checkpoint: Checkpoint, run: RunDirectory, checked: Spec, sources: Sources) -> Seen:
+def _recomputed(checkpoint: Checkpoint, run: RunDirectory, checked: Spec, sources: Sources) -> Seen:
     source, trained = sources.training, checkpoint.data
     with reading(source):
         seen = Seen.of(source.identities().marks(), _has_targets(source))

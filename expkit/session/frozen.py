@@ -15,10 +15,11 @@ import xxhash
 from expkit import data
 from expkit.data import Features, Source
 from expkit.data.feature_store import FeatureStore
+from expkit.protocols import FROZEN_FEATURES
 from expkit.runtime import console, device_memory, signals
 from expkit.runtime.tracing import user_code
 from expkit.session.frozen_function import FrozenFunction
-from expkit.task import FROZEN_FEATURES, Task
+from expkit.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class FrozenFeatures:
     So no setting has to be known to matter, and runs share features whatever their split, seed or subset.
 
     Args:
-        function: What `Task.frozen_part` returned.
+        function: What the task's `frozen_part` returned.
     """
 
     def __init__(
@@ -52,7 +53,6 @@ class FrozenFeatures:
             context=tf.distribute.InputContext(),
             prepare=user_code(self._task.prepare),
             examples=examples,
-            always_prepare=self._task.always_prepare,
         )
         specs = {
             key: spec for key, spec in sorted(blocks.element_spec.items()) if key != "label" and spec.dtype != tf.string

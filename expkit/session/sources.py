@@ -9,22 +9,19 @@ import keras
 from expkit.config import settings
 from expkit.config.factory import Factory
 from expkit.config.settings import Settings
-from expkit.data import DataInfo, Source
-from expkit.data.scans import source as scans
+from expkit.data import Source
 from expkit.data.splits import names_test
 from expkit.errors import UsageError
-from expkit.experiment import Experiment
+from expkit.experiment import Experiment, instantiate
 from expkit.runs import origin
-from expkit.session import parents
-from expkit.session.building import expect
-from expkit.session.checkpoint import Checkpoint
+from expkit.session.checkpoint import Checkpoint, collecting_parents
 
 
 class Sources:
     """Opens each data set when it is first needed. It needs no strategy and no model.
 
     Attributes:
-        parents: The other runs that have been loaded to make the training data or the model.
+        parents: The other runs that have been loaded to make the training data.
     """
 
     def __init__(self, experiment: Experiment) -> None:
@@ -34,8 +31,9 @@ class Sources:
     @functools.cached_property
     def training(self) -> Source:
         keras.utils.set_random_seed(self._experiment.seed)
-        with parents.collecting(self.parents):
-            source = expect(self._experiment.train_data, Source)
+        with collecting_parents() as parents:
+            source = instantiate(self._experiment.train_data, Source)
+        self.parents += parents
         if not source.info.examples:
             raise UsageError(f"{self._experiment.train_data!r} has no examples.")
         return source
@@ -59,7 +57,7 @@ class Sources:
         found = {}
         for name, factory in (self._experiment.reference_data or {}).items():
             keras.utils.set_random_seed(self._experiment.seed)
-            found[name] = expect(factory, Source), factory
+            found[name] = instantiate(factory, Source), factory
         return found
 
     @functools.cached_property
@@ -108,33 +106,3 @@ class Sources:
         if unknown := origin.without_checksum(inputs):
             doubts.append(f"The {unknown[0]} has no fingerprint, so a change to its examples would go unnoticed.")
         return inputs, doubts
-
-
-def require_fit(name: str, data: DataInfo, other_title: str, other: DataInfo) -> None:
-    """Refuses an evaluation set that means something else than the `other` data."""
-    if data.class_names and other.class_names not in ((), data.class_names):
-        raise UsageError(
-            f"Experiment.eval_data: the classes of '{name}' ({_abridge(data.class_names)}) are not those of "
-            f"{other_title} ({_abridge(other.class_names)})."
-        )
-    if "decoder" in data.facts.keys() & other.facts.keys():
-        own, theirs = (one.facts["decoder"] for one in (data, other))
-        if any(own[key] != theirs[key] for key in ("stored_bands", "bands", "is_eight_bit")):
-            raise UsageError(
-                f"Experiment.eval_data: the images of '{name}' have another depth or other bands than {other_title}."
-            )
-    if (
-        data.class_names
-        and other.class_names
-        and data.facts.get("target", {}).get("kind") != other.facts.get("target", {}).get("kind")
-    ):
-        raise UsageError(
-            f"Experiment.eval_data: '{name}' has another kind of label than {other_title}. "
-            "Set dataset.image_folder.kind."
-        )
-    if scans.FACTS in data.facts.keys() & other.facts.keys() and (unlike := scans.mismatch(data.facts, other.facts)):
-        raise UsageError(f"Experiment.eval_data: '{name}' and {other_title} have {unlike}.")
-
-
-def _abridge(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:12]) + (f", and {len(names) - 12} more" if len(names) > 12 else "")

@@ -12,7 +12,7 @@ import tensorflow as tf
 from expkit.data import Features
 from expkit.errors import ExpkitError
 from expkit.runtime import gpu_ops, internals, native_log, process_state
-from expkit.session.session import Session
+from expkit.session.builder import BuiltModel
 from expkit.training.step import TrainStep
 from expkit.training.update_step import UpdateStep
 
@@ -47,19 +47,19 @@ class Verdict:
     scatters: tuple[str, ...] = ()
 
 
-def judge(session: Session, step: TrainStep, specs: dict[str, tf.TensorSpec]) -> Verdict:
+def judge(built: BuiltModel, step: TrainStep, specs: dict[str, tf.TensorSpec]) -> Verdict:
     """Lowers `step`, which must have been made with `xla`, for one replica's batch of `specs`. It runs nothing."""
-    verdicts = [_judge_update(session, part, specs) for part in step.parts]
+    verdicts = [_judge_update(built, part, specs) for part in step.parts]
     least = max(verdicts, key=lambda verdict: (list(Extent).index(verdict.extent), not verdict.needs_all_reduce))
     return dataclasses.replace(least, scatters=tuple(dict.fromkeys(name for one in verdicts for name in one.scatters)))
 
 
-def _judge_update(session: Session, step: UpdateStep, specs: dict[str, tf.TensorSpec]) -> Verdict:
-    layers = layer_names(session)
-    context = _Uncoupled(session.strategy)
+def _judge_update(built: BuiltModel, step: UpdateStep, specs: dict[str, tf.TensorSpec]) -> Verdict:
+    layers = layer_names(built)
+    context = _Uncoupled(built.devices.strategy)
     try:
-        with context.watching(session.model), native_log.held(lambda text: None):
-            function, arguments = _compiled_part(session, step, specs)
+        with context.watching(built.model), native_log.held(lambda text: None):
+            function, arguments = _compiled_part(built, step, specs)
             program = function.experimental_get_compiler_ir(*arguments)("hlo")
             ops = gpu_ops.of_function(function.get_concrete_function(*arguments))
     except _Crossing:
@@ -69,11 +69,11 @@ def _judge_update(session: Session, step: UpdateStep, specs: dict[str, tf.Tensor
     except Exception as error:  # An error in the task's own code comes again when the step is traced without XLA.
         return Verdict(Extent.NOTHING, _obstacle(error, specs, layers))
     # Without a GPU, the program is lowered for the CPU.
-    if lacking := next((op for op in ops if "GPU" in session.devices[0] and not op.has_kernel()), None):
+    if lacking := next((op for op in ops if built.devices.kind == "GPU" and not op.has_kernel()), None):
         return Verdict(Extent.NOTHING, f"XLA has no GPU kernel for {lacking.describe(layers)}")
     # A loss that calls only submodels leaves nothing to compile on its own.
     if context.model_crosses or (context.loss_crosses and not context.calls_model):
-        is_batch_norm = any(getattr(layer, "synchronized", False) for layer in internals.all_layers(session.model))
+        is_batch_norm = any(getattr(layer, "synchronized", False) for layer in internals.all_layers(built.model))
         reason = (
             _SYNCHRONIZED
             if is_batch_norm
@@ -85,20 +85,15 @@ def _judge_update(session: Session, step: UpdateStep, specs: dict[str, tf.Tensor
     return Verdict(extent, scatters=tuple(dict.fromkeys(gpu_ops.place(name, layers) for name in names)))
 
 
-def lowered(session: Session, step: TrainStep, specs: dict[str, tf.TensorSpec], stage: str) -> str:
+def lowered(built: BuiltModel, step: TrainStep, specs: dict[str, tf.TensorSpec], stage: str) -> str:
     """Returns the compiled part of one replica's first update as an XLA program, at a stage such as 'stablehlo'."""
-    with _Uncoupled(session.strategy).watching(session.model):
-        function, arguments = _compiled_part(session, step.parts[0], specs)
+    with _Uncoupled(built.devices.strategy).watching(built.model):
+        function, arguments = _compiled_part(built, step.parts[0], specs)
         return function.experimental_get_compiler_ir(*arguments)(stage)
 
 
-def batch_specs(session: Session) -> dict[str, tf.TensorSpec]:
-    """Describes one replica's share of a training batch."""
-    return session.training_batches(0, tf.distribute.InputContext(num_replicas_in_sync=session.replicas)).element_spec
-
-
-def layer_names(session: Session) -> set[str]:
-    return {layer.name for layer in internals.all_layers(session.model)}
+def layer_names(built: BuiltModel) -> set[str]:
+    return {layer.name for layer in internals.all_layers(built.model)}
 
 
 def numeric(batch: Features) -> Features:
@@ -106,11 +101,11 @@ def numeric(batch: Features) -> Features:
     return {name: values for name, values in batch.items() if values.dtype != tf.string}
 
 
-def _compiled_part(session: Session, step: UpdateStep, specs: dict[str, tf.TensorSpec]) -> tuple[Any, tuple[Any, ...]]:
-    rows = session.budget.batch_size // session.replicas // session.experiment.accumulation_steps
+def _compiled_part(built: BuiltModel, step: UpdateStep, specs: dict[str, tf.TensorSpec]) -> tuple[Any, tuple[Any, ...]]:
+    rows = built.budget.batch_size // built.devices.replicas // built.experiment.accumulation_steps
     batch = {name: tf.zeros([rows, *spec.shape[1:]], spec.dtype) for name, spec in numeric(specs).items()}
     if step.is_alone:
-        return step.whole, (batch, tf.constant(0, tf.int64), tf.zeros([]))
+        return step.on_replica, (batch, tf.constant(0, tf.int64), tf.zeros([]))
     return step.differentiate, (batch, tf.constant(0, tf.int64), tf.range(rows, dtype=tf.int64))
 
 

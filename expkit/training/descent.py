@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from expkit import task
 from expkit.errors import UsageError
+from expkit.experiment import instantiate
 from expkit.optimizers.groups import Groups
-from expkit.session.building import expect
-from expkit.session.session import Session
+from expkit.session.builder import BuiltModel
 
 Gradients = Sequence[tf.Tensor | None]
 
@@ -26,15 +26,15 @@ class Descent:
         weights: The variables that it trains.
     """
 
-    def __init__(self, session: Session, declared: task.Update, groups: Groups) -> None:
+    def __init__(self, built: BuiltModel, declared: task.Update, groups: Groups) -> None:
         self.declared = declared
-        self.title = f"{type(session.task).__name__}.{getattr(declared.loss, '__name__', declared.name)}"
-        self._experiment, self._replicas = session.experiment, session.replicas
-        self.is_scaled = session.precision == "mixed_float16"
+        self.title = f"{type(built.task).__name__}.{getattr(declared.loss, '__name__', declared.name)}"
+        self._experiment, self._replicas = built.experiment, built.devices.replicas
+        self.is_scaled = built.devices.precision == "mixed_float16"
         self._parts = list(declared.trains) if isinstance(declared.trains, list | tuple) else [declared.trains]
-        self.weights = self._trainable(session.model)
-        factory = declared.optimizer or session.experiment.optimizer
-        optimizer = expect(factory, keras.optimizers.Optimizer, session.learning_rate)
+        self.weights = self._trainable(built.model)
+        factory = declared.optimizer or built.experiment.optimizer
+        optimizer = instantiate(factory, keras.optimizers.Optimizer, built.devices.learning_rate)
         for theirs, ours in (_OURS_INSTEAD | (_OURS_ON_REPLICAS if self._replicas > 1 else {})).items():
             if getattr(optimizer, theirs):
                 raise UsageError(f"{factory!r}: Keras's '{theirs}' would give wrong results. Use Experiment.{ours}.")
@@ -78,8 +78,8 @@ class Descent:
         if clips or (self.is_scaled and self._replicas > 1):
             # Clipping and the overflow check need the summed gradient: Keras looks for an overflow on the first replica
             # alone. The optimizer then sums over the replicas once more.
-            whole = tf.distribute.get_replica_context().all_reduce("SUM", list(map(tf.convert_to_tensor, present)))
-            present = [gradient / self._replicas for gradient in self._clipped(whole)]
+            summed = tf.distribute.get_replica_context().all_reduce("SUM", list(map(tf.convert_to_tensor, present)))
+            present = [gradient / self._replicas for gradient in self._clipped(summed)]
         multiplier = self.declared.rate_multiplier
         self.optimizer.learning_rate = rate if multiplier == 1 else rate * multiplier
         self.optimizer.apply(present, [weight for gradient, weight in pairs if gradient is not None])

@@ -16,10 +16,10 @@ from expkit.runs import history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
 from expkit.runtime import console, handover, internals
-from expkit.session.session import Session
+from expkit.session.builder import BuiltModel
 from expkit.storage import atomic
-from expkit.training.step import LOSS
 from expkit.training.stepper import Stepper
+from expkit.training.update_step import LOSS
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +36,11 @@ class Reporter(contextlib.ExitStack):
     """
 
     def __init__(
-        self, run: RunDirectory, session: Session, stepper: Stepper, step: int, prints_result: bool = False
+        self, run: RunDirectory, built: BuiltModel, stepper: Stepper, step: int, prints_result: bool = False
     ) -> None:
         super().__init__()
         self._prints_result = prints_result
-        self._run, self._session, self._stepper = run, session, stepper
+        self._run, self._built, self._stepper = run, built, stepper
         self._steps, self._seconds = 0, 0.0
         self._profiler: contextlib.ExitStack | None = None
         history.drop_from(run, step)
@@ -51,11 +51,11 @@ class Reporter(contextlib.ExitStack):
         if step == 0:
             self._describe_model()
         # A bar would hide a debugger's prompt.
-        self._has_bar = console.errors.is_terminal and not session.experiment.eager
-        self._show = self.enter_context(console.progress("Training", step, session.budget.total_steps, self._has_bar))
+        self._has_bar = console.errors.is_terminal and not built.experiment.eager
+        self._show = self.enter_context(console.progress("Training", step, built.budget.total_steps, self._has_bar))
 
     def _describe_model(self) -> None:
-        model = self._session.model
+        model = self._built.model
         if self._stepper.graph:
             self.events.graph(self._stepper.graph)
         for name, images in self._stepper.preview().items():
@@ -74,18 +74,18 @@ class Reporter(contextlib.ExitStack):
     @contextlib.contextmanager
     def block(self, step: int, count: int) -> Iterator[None]:
         """Wraps the `count` steps after `step`, to time and perhaps profile them."""
-        first, last = self._session.experiment.profile_steps or (0, 0)
+        first, last = self._built.experiment.profile_steps or (0, 0)
         if first <= step + 1 <= last and not self._profiler:
             self._profiler = self.enter_context(contextlib.ExitStack())
             self._profiler.enter_context(tf.profiler.experimental.Profile(str(self._run.tensorboard / "train")))
         started = time.perf_counter()
         with tf.profiler.experimental.Trace("train", step_num=step + 1, _r=1):
             yield
-        seconds, session = time.perf_counter() - started, self._session
+        seconds, built = time.perf_counter() - started, self._built
         self._steps += count
         self._seconds += seconds
-        is_ending = (session.budget.total_steps - step - count) * seconds / count < _SECONDS_TO_START
-        if is_ending and "CPU" in session.devices[0]:  # A process holds an accelerator's memory until it exits.
+        is_ending = (built.budget.total_steps - step - count) * seconds / count < _SECONDS_TO_START
+        if is_ending and built.devices.kind == "CPU":  # A process holds an accelerator's memory until it exits.
             handover.announce()
         self._show(completed=step + count)
         if self._profiler and step + count >= last:
@@ -93,7 +93,7 @@ class Reporter(contextlib.ExitStack):
 
     def step(self, step: int, logs: dict[str, float], scores: dict[str, float], files: dict[str, bytes]) -> None:
         """Records a step's logs, and the scores and pictures of its evaluation if it had one."""
-        budget = self._session.budget
+        budget = self._built.budget
         history.append(self._run, step, logs | scores)
         self.events.pictures(step, files)
         line, numbers = f"step {step}/{budget.total_steps}  {console.inline(logs)}", logs | scores

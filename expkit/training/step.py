@@ -11,11 +11,10 @@ import tensorflow as tf
 from expkit.errors import UsageError
 from expkit.runtime import process_state, replica
 from expkit.runtime.tracing import graph, hook, in_pieces, user_code
-from expkit.session.session import Session
+from expkit.session.builder import BuiltModel
 from expkit.task import Step
-from expkit.training.update import Update
-from expkit.training.update_step import LOSS as LOSS
 from expkit.training.update_step import Outcome, UpdateStep
+from expkit.training.updater import Updater
 
 
 class TrainStep:
@@ -27,28 +26,26 @@ class TrainStep:
 
     Attributes:
         parts: One for each update.
-        whole: One replica's work for the first update, which for most tasks is the whole step.
     """
 
-    def __init__(self, session: Session, update: Update, xla: bool, model_only: bool = False) -> None:
-        self._session, self._update = session, update
+    def __init__(self, built: BuiltModel, updater: Updater, xla: bool, model_only: bool = False) -> None:
+        self._built, self._updater = built, updater
         self._model_only = xla and model_only
-        require_even_shares(session.budget.batch_size, session.replicas, session.experiment.accumulation_steps)
+        require_even_shares(built.budget.batch_size, built.devices.replicas, built.experiment.accumulation_steps)
         self._require_separable_loss()
-        finish = self._finish if len(update.descents) == 1 else None
+        finish = self._finish if len(updater.descents) == 1 else None
         self.parts = [
-            UpdateStep(session, descent, place, xla and not model_only, finish)
-            for place, descent in enumerate(update.descents)
+            UpdateStep(built, descent, place, xla and not model_only, finish)
+            for place, descent in enumerate(updater.descents)
         ]
-        self.whole = self.parts[0].whole
         self.watched = [variable for part in self.parts for variable in part.watched]
         self.buffers = [buffer for part in self.parts for buffer in part.buffers]
 
     def _require_separable_loss(self) -> None:
-        session = self._session
-        if session.experiment.accumulation_steps > 1 and session.task.loss_spans_batch:
+        built = self._built
+        if built.experiment.accumulation_steps > 1 and built.task.loss_spans_batch:
             raise UsageError(
-                f"Experiment.accumulation_steps would change the loss of {type(session.task).__name__}, in which the "
+                f"Experiment.accumulation_steps would change the loss of {type(built.task).__name__}, in which the "
                 "examples of a batch depend on each other. Use more replicas or mixed precision to fit the batch."
             )
 
@@ -65,16 +62,16 @@ class TrainStep:
     def advance(self, batch: Any, number: tf.Tensor, rate: tf.Tensor, earlier: Sequence[Outcome]) -> list[Outcome]:
         """Returns each update's outcome, or its `earlier` one if it is not due. Runs in cross-replica context."""
         outcomes = []
-        with _model_compiled(self._session.model) if self._model_only else contextlib.nullcontext():
+        with _model_compiled(self._built.model) if self._model_only else contextlib.nullcontext():
             for part, before in zip(self.parts, earlier, strict=True):
                 run = functools.partial(part, batch, number, rate)
                 outcomes.append(_if_due(number, part.descent.declared.every, run, before))
             if len(self.parts) > 1:
-                self._session.strategy.run(self._finish, (number,))
+                self._built.devices.strategy.run(self._finish, (number,))
         self._require_separable_loss()  # A task may find it out only while its loss is traced.
         if len(set(self.names)) < len(self.names):
             twice = max(self.names, key=self.names.count).removeprefix("train/")
-            raise UsageError(f"{type(self._session.task).__name__} logs '{twice}' twice. Give each log its own name.")
+            raise UsageError(f"{type(self._built.task).__name__} logs '{twice}' twice. Give each log its own name.")
         return outcomes
 
     def context(self, number: tf.Tensor, positions: tf.Tensor) -> Step:
@@ -84,13 +81,13 @@ class TrainStep:
         """Names the trainable variables that no update has a gradient for."""
         pairs = (pair for part in self.parts for pair in zip(part.descent.weights, part.reached, strict=True))
         reached = {id(weight) for weight, is_reached in pairs if is_reached}
-        return [weight.path for weight in self._session.model.trainable_variables if id(weight) not in reached]
+        return [weight.path for weight in self._built.model.trainable_variables if id(weight) not in reached]
 
     def _finish(self, number: tf.Tensor) -> None:
-        session = self._session
-        context = self.context(number, replica.positions(0, session.budget.batch_size // session.replicas))
-        hook(session.task.after_update)(session.model, context)
-        self._update.average(number)
+        built = self._built
+        context = self.context(number, replica.positions(0, built.budget.batch_size // built.devices.replicas))
+        hook(built.task.after_update)(built.model, context)
+        self._updater.average(number)
 
 
 def _if_due(number: tf.Tensor, every: int, run: Callable[[], Outcome], before: Outcome) -> Outcome:

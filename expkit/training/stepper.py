@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,19 @@ import tensorflow as tf
 
 from expkit import data
 from expkit.errors import RunError, UsageError
+from expkit.protocols import Previews
 from expkit.runtime import device_memory, heap
 from expkit.runtime.tracing import graph
-from expkit.session import graph_checks
-from expkit.session.session import Session
-from expkit.task import Task
-from expkit.training import compiling, divergence
-from expkit.training.step import LOSS, TrainStep
-from expkit.training.update import Update
-from expkit.training.update_step import Outcome
+from expkit.session.builder import BuiltModel
+from expkit.session.datasets import DataSets
+from expkit.training import compiling
+from expkit.training.step import TrainStep
+from expkit.training.update_step import LOSS, Outcome, UpdateStep
+from expkit.training.updater import Updater
 
 log = logging.getLogger(__name__)
+
+USE_RANDOM = "Draw from the `Random` that the task is given, or from a Keras layer in the model."
 
 
 class Stepper:
@@ -38,9 +40,9 @@ class Stepper:
     """
 
     def __init__(
-        self, session: Session, update: Update, first_step: int, logs: Mapping[str, float] | None = None
+        self, built: BuiltModel, datasets: DataSets, updater: Updater, first_step: int, logs: Mapping[str, float]
     ) -> None:
-        self._session, self._update, self._logs = session, update, dict(logs or {})
+        self._built, self._datasets, self._updater, self._logs = built, datasets, updater, dict(logs)
         self.graph: Any = None
         self.traced: Any = None
         self.gradients: list[tf.Tensor] = []
@@ -57,57 +59,54 @@ class Stepper:
             self._trace(first_step)
         self.names = list(dict.fromkeys([LOSS, *self.step.names, "learning_rate"]))
         if self.traced:
-            saved = [variable.value for group in update.variables.values() for variable in group]
-            graph_checks.require_known_variables(self.traced, session, [*saved, *self.step.buffers])
+            saved = [variable.value for group in updater.variables.values() for variable in group]
+            _require_known_variables(self.traced, built, [*saved, *self.step.buffers])
 
     def _compiled_step(self) -> tuple[TrainStep, bool]:
         """Returns the step with as much of XLA as the config wants and the step allows, and whether that is any."""
-        session, step = self._session, TrainStep(self._session, self._update, xla=self._session.prefers_xla)
-        if not session.prefers_xla or "TPU" in session.devices[0]:
-            return step, session.prefers_xla
-        verdict = compiling.judge(session, step, compiling.batch_specs(session))
+        built, step = self._built, TrainStep(self._built, self._updater, xla=self._built.devices.prefers_xla)
+        if not built.devices.prefers_xla or built.devices.kind == "TPU":
+            return step, built.devices.prefers_xla
+        verdict = compiling.judge(built, step, self._datasets.batch_specs())
         # On GPUs alone, TensorFlow can compile an all-reduce. That has not been tested, so 'auto' does not try it.
-        if verdict.needs_all_reduce and session.experiment.xla is True and "CPU" not in session.devices[0]:
+        if verdict.needs_all_reduce and built.experiment.xla is True and built.devices.kind != "CPU":
             return step, True
         if verdict.extent is compiling.Extent.NOTHING:
             return self._uncompiled_step(verdict.obstacle)
         log.info("XLA compiles %s.", verdict.extent.value)
         if verdict.extent is compiling.Extent.MODEL:
-            return TrainStep(session, self._update, xla=True, model_only=True), True
+            return TrainStep(built, self._updater, xla=True, model_only=True), True
         return step, True
 
     def _uncompiled_step(self, obstacle: str) -> tuple[TrainStep, bool]:
-        if self._session.experiment.xla is True:
+        if self._built.experiment.xla is True:
             raise UsageError(f"Experiment.xla is True, but XLA cannot compile the step: {obstacle}.")
         log.info("XLA is off: %s.", obstacle)
-        return TrainStep(self._session, self._update, xla=False), False
+        return TrainStep(self._built, self._updater, xla=False), False
 
     def _trace(self, first_step: int) -> None:
         def batches(context: tf.distribute.InputContext) -> tf.data.Dataset:
-            dataset = self.batches(first_step, context)
+            dataset = self._datasets.training_batches(first_step, context)
             has_strings = len(compiling.numeric(dataset.element_spec)) < len(dataset.element_spec)
             return dataset.map(compiling.numeric) if self._is_compiled and has_strings else dataset
 
-        self._iterator = iter(self._session.distribute(batches))
+        self._iterator = iter(self._built.devices.distribute(batches))
         self._block = functools.partial(self._steps, self._iterator)
-        if not self._session.experiment.eager:
+        if not self._built.experiment.eager:
             self._block = self.traced = graph(self._block).get_concrete_function(*_arguments(first_step, 1, 1.0))
-
-    def batches(self, first_step: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
-        return self._session.training_batches(first_step, context)
 
     def run(self, step: int, count: int, rate_scale: float) -> dict[str, float]:
         """Takes the `count` steps after `step`, and returns the latest logs of each update, averaged over replicas."""
-        with data.reading(self._session.train_source), device_memory.explained(*_memory_advice(self._session)):
+        with data.reading(self._datasets.training), device_memory.explained(*_memory_advice(self._built)):
             reached, rate, before, last = self._block(*_arguments(step, count, rate_scale))
             logs = self._latest_logs(last) | {"learning_rate": float(rate)}
-        if not self._session.train_source.only_copies:
+        if not self._datasets.training.only_copies:
             heap.trim()
         if not math.isfinite(logs[LOSS]):
             before = self._last if self._last and int(reached) == step + 1 else before
             raise RunError(
                 f"The loss is {logs[LOSS]} at step {int(reached)}, so training has stopped; earlier checkpoints are "
-                f"untouched. {divergence.explain(self.step.parts, before, last, int(reached))} Look for a learning "
+                f"untouched. {_explain_divergence(self.step.parts, before, last, int(reached))} Look for a learning "
                 "rate that is too high, or NaN in the data. With Experiment.eager = True, you can step through it."
             )
         ran = [(part, outcome) for part, outcome in zip(self.step.parts, last, strict=True) if len(outcome.logs)]
@@ -129,18 +128,18 @@ class Stepper:
 
     def preview(self) -> dict[str, np.ndarray]:
         """Returns the task's pictures of the first batch."""
-        session = self._session
-        if type(session.task).preview is Task.preview:
+        built = self._built
+        if not isinstance(built.task, Previews):
             return {}
         # Eagerly: it runs once, and tracing it would take longer.
-        context = self.step.context(tf.constant(0, tf.int64), tf.range(session.budget.batch_size, dtype=tf.int64))
-        with data.reading(session.train_source):
-            batch = next(iter(session.training_batches(0, tf.distribute.InputContext(), raw=True)))
-        return {name: np.asarray(images) for name, images in session.task.preview(batch, context).items()}
+        context = self.step.context(tf.constant(0, tf.int64), tf.range(built.budget.batch_size, dtype=tf.int64))
+        with data.reading(self._datasets.training):
+            batch = next(iter(self._datasets.training_batches(0, tf.distribute.InputContext(), raw=True)))
+        return {name: np.asarray(images) for name, images in built.task.preview(batch, context).items()}
 
     def lowered(self, stage: str) -> str:
         """Returns the whole step of one replica as a single XLA program, at a stage such as 'stablehlo'."""
-        return compiling.lowered(self._session, self.step, compiling.batch_specs(self._session), stage)
+        return compiling.lowered(self._built, self.step, self._datasets.batch_specs(), stage)
 
     def _steps(self, iterator: Any, first: tf.Tensor, end: tf.Tensor, rate_scale: tf.Tensor) -> Any:
         """Returns the step that it reached, the last rate, and the outcomes of the last two steps."""
@@ -151,7 +150,7 @@ class Stepper:
 
         def take_step(number: tf.Tensor, _rate: tf.Tensor, _before: Any, last: list[Outcome]) -> Any:
             self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-            rate = self._update.rate(number) * rate_scale
+            rate = self._updater.rate(number) * rate_scale
             before = [outcome._replace(gradients=[]) for outcome in last]
             return number + 1, rate, before, self.step.advance(next(iterator), number, rate, last)
 
@@ -162,17 +161,60 @@ class Stepper:
         return tf.while_loop(unfinished, take_step, start, shapes, parallel_iterations=1)
 
 
-def _memory_advice(session: Session) -> tuple[str, str]:
-    size, passes = session.budget.batch_size, session.experiment.accumulation_steps
-    work = f"training on a batch of {size}, of which a device holds {size // session.replicas // passes} at a time"
+def _memory_advice(built: BuiltModel) -> tuple[str, str]:
+    size, passes = built.budget.batch_size, built.experiment.accumulation_steps
+    work = (
+        f"training on a batch of {size}, of which a device holds {size // built.devices.replicas // passes} at a time"
+    )
     accumulate = "Raise Experiment.accumulation_steps, which splits the batch into parts."
-    if session.task.loss_spans_batch:
+    if built.task.loss_spans_batch:
         accumulate = "Experiment.accumulation_steps cannot help, since this loss needs the whole batch. More GPUs can."
     halve = "Mixed precision (Experiment.precision = 'auto') about halves the activations."
-    if session.precision != "float32":
+    if built.devices.precision != "float32":
         halve = "Mixed precision is on already."
     return work, f"{accumulate} {halve} Otherwise lower Experiment.batch_size."
 
 
 def _arguments(step: int, count: int, rate_scale: float) -> tuple[tf.Tensor, ...]:
     return tf.constant(step, tf.int64), tf.constant(step + count, tf.int64), tf.constant(rate_scale, tf.float32)
+
+
+def _require_known_variables(function: Any, built: BuiltModel, others: Sequence[tf.Variable]) -> None:
+    """Refuses a step that uses variables which would be neither trained nor saved."""
+    container = built.devices.strategy.extended.value_container
+    known = {id(variable.value) for variable in built.model.variables} | set(map(id, others))
+    strangers = sorted({v.name.removesuffix(":0") for v in function.variables if id(container(v)) not in known})
+    task = type(built.task).__name__
+    if any("seed_generator" in name for name in strangers):
+        raise UsageError(f"{task}.loss draws from a Keras seed generator that is not part of its model. {USE_RANDOM}")
+    if strangers:
+        raise UsageError(
+            f"{task}.loss uses variables that are not in the model which `build` returns, so they would be neither "
+            f"trained nor saved: {', '.join(strangers[:10])}."
+        )
+
+
+def _explain_divergence(
+    parts: Sequence[UpdateStep], before: Sequence[Outcome], last: Sequence[Outcome], step: int
+) -> str:
+    """Names the first value that was not finite, in `step` (counted from 1) or in the step `before` it.
+
+    Within an update the logs come before the gradients. A log that was already not finite beside a finite loss and
+    finite gradients is no cause.
+    """
+    idle: set[str] = set()
+    for outcomes, when in ((before, f"at step {step - 1}"), (last, "at that step")):
+        for part, outcome in zip(parts, outcomes, strict=True):
+            values = dict(zip(part.names, np.asarray(outcome.logs).tolist(), strict=False))
+            wrong = [name for name, value in values.items() if not np.isfinite(value) and name not in idle]
+            if wrong and wrong[0] == part.names[0]:
+                first = (wrong[1:] or wrong)[0]
+                return f"The first value to go wrong was the log {first}, which is {values[first]} {when}."
+            sizes = zip(part.descent.weights, np.asarray(outcome.sizes), strict=False)
+            if paths := [weight.path for weight, size in sizes if not np.isfinite(size)]:
+                # Gradients flow backwards, so the fault lies between the last of these variables and the loss.
+                more = f" and of {len(paths) - 1} earlier variable(s)" if paths[1:] else ""
+                cause = f"the gradient or update of {paths[-1]}{more}"
+                return f"The first value to go wrong was {cause}, {when}, with a finite loss."
+            idle.update(wrong)
+    return "The losses of the updates are finite, and their sum is not."

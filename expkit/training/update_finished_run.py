@@ -15,6 +15,8 @@ from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.session.checkpoint import Checkpoint
+from expkit.session.devices import Devices
+from expkit.session.provenance import Provenance
 from expkit.session.session import Session
 from expkit.storage import atomic
 
@@ -23,18 +25,26 @@ log = logging.getLogger(__name__)
 _RETENTION = ("Experiment.keep_checkpoints", "Experiment.keep_for_watchers")
 
 
-def amend(run: RunDirectory, session: Session, record: Record, last: Checkpoint, has_evaluation_data: bool) -> None:
-    """Applies and records the session's settings in a finished run, whose weights they do not affect."""
-    spec, experiment = session.spec, session.experiment
+def apply(
+    run: RunDirectory,
+    provenance: Provenance,
+    devices: Devices,
+    record: Record,
+    last: Checkpoint,
+    has_evaluation_data: bool,
+) -> None:
+    """Applies and records the command's settings in a finished run, whose weights they do not affect."""
+    spec, experiment = provenance.spec, provenance.experiment
     changes = settings.changes(record.settings, spec.settings)
-    is_edited = _adopt_code(run, record, session)
+    is_edited = _adopt_code(run, record, provenance)
     if changes or is_edited:  # The stored config needs to know which arguments the components pass to each other.
-        session.restore(last, record)
+        Session.restored(provenance, devices, last)
     if has_evaluation_data:
-        if concerns_best(change.key for change in changes):
-            actions.require_no_test(session, is_new=True)
-        adopt_evaluation(run, session, record)
-        reselect_best.choose(run, session, record, concerns_best(change.key for change in changes))
+        configured, is_new = actions.build(experiment), concerns_best(change.key for change in changes)
+        if is_new:
+            actions.require_no_test(configured, provenance.test_splits, is_new=True)
+        adopt_evaluation(run, provenance, record)
+        reselect_best.choose(run, provenance, record, configured, is_new, last.memory)
     if not (changes or is_edited):
         return
     for change in changes:
@@ -53,16 +63,16 @@ def amend(run: RunDirectory, session: Session, record: Record, last: Checkpoint,
         checkpoints.prune(run, experiment.keep_checkpoints, experiment.keep_for_watchers)
 
 
-def _adopt_code(run: RunDirectory, record: Record, session: Session) -> bool:
+def _adopt_code(run: RunDirectory, record: Record, provenance: Provenance) -> bool:
     """Notes in `record` the edits to code that training does not reach, and returns whether there were any."""
-    trained, now = origin.Training.of_run(record), session.config_inputs
+    trained, now = origin.Training.of_run(record), provenance.config_inputs
     if code_inputs.KNOWN not in trained.inputs:
         return False
     record.origin = dataclasses.replace(
         trained, inputs={key: now[key] if "whole" in now.get(key, {}) else own for key, own in trained.inputs.items()}
     ).as_json()
     copy = syntax.stored_code(run.operative_config.read_text("utf-8"), run.operative_config)
-    return bool(session.spec.code.files) and not (copy and copy.folder.name == session.spec.code.name)
+    return bool(provenance.spec.code.files) and not (copy and copy.folder.name == provenance.spec.code.name)
 
 
 def _still_applies(change: Change) -> bool:
@@ -75,10 +85,10 @@ def concerns_best(keys: Iterable[str]) -> bool:
     return any("action.keep_best" in key for key in keys)
 
 
-def adopt_evaluation(run: RunDirectory, session: Session, record: Record) -> None:
-    """Makes the session's evaluation the run's own. `record` still has the earlier settings."""
+def adopt_evaluation(run: RunDirectory, provenance: Provenance, record: Record) -> None:
+    """Makes the command's evaluation the run's own. `record` still has the earlier settings."""
     results = Results(run)
-    evaluation = origin.for_evaluation(session.evaluation_inputs)
+    evaluation = origin.for_evaluation(provenance.evaluation_inputs)
     # A watcher holds the lock for a whole evaluation, so the usual case does without it.
     is_stale = any(origin.standing(results, step, record) is origin.Standing.STALE for step in results.steps()[-1:])
     if is_stale or evaluation != results.evaluation():

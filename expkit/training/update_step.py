@@ -10,7 +10,7 @@ from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
 from expkit.runtime import batch_norm, internals, replica
 from expkit.runtime.tracing import graph, hook
-from expkit.session.session import Session
+from expkit.session.builder import BuiltModel
 from expkit.task import Step
 from expkit.training.descent import Descent, Gradients
 
@@ -45,32 +45,32 @@ class UpdateStep:
     """
 
     def __init__(
-        self, session: Session, descent: Descent, place: int, xla: bool, finish: Callable[[tf.Tensor], None] | None
+        self, built: BuiltModel, descent: Descent, place: int, xla: bool, finish: Callable[[tf.Tensor], None] | None
     ) -> None:
-        self._session, self.descent, self._place, self._finish = session, descent, place, finish
-        self._passes = session.experiment.accumulation_steps
-        self._share = session.budget.batch_size // session.replicas
-        self._statistics = batch_norm.local_statistics(session.model) if session.replicas > 1 else []
+        self._built, self.descent, self._place, self._finish = built, descent, place, finish
+        self._passes = built.experiment.accumulation_steps
+        self._share = built.budget.batch_size // built.devices.replicas
+        self._statistics = batch_norm.local_statistics(built.model) if built.devices.replicas > 1 else []
         self.loss_name = f"train/{descent.declared.name}_loss" if descent.declared.name else LOSS
         self.names: list[str] = []
-        self.watched = descent.weights if session.experiment.histograms else []
+        self.watched = descent.weights if built.experiment.histograms else []
         self.reached: list[bool] = []
-        with session.strategy.scope():
+        with built.devices.strategy.scope():
             self.buffers = [_buffer(weight) for weight in descent.weights if self._passes > 1]
 
         def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
             return graph(function, jit_compile=True) if wanted else function
 
         # XLA cannot compile communication between replicas, which the optimizer needs.
-        self.is_alone = session.replicas == 1 and self._passes == 1
-        self.whole = compiled(self._whole, xla and self.is_alone)
+        self.is_alone = built.devices.replicas == 1 and self._passes == 1
+        self.on_replica = compiled(self._on_replica, xla and self.is_alone)
         self.differentiate = compiled(self._gradients, xla and not self.is_alone)
 
     def __call__(self, batch: Any, number: tf.Tensor, rate: tf.Tensor) -> Outcome:
         """Runs in cross-replica context."""
-        strategy = self._session.strategy
+        strategy = self._built.devices.strategy
         if self._passes == 1:
-            logs, (sizes, gradients) = strategy.run(self.whole, (batch, number, rate))
+            logs, (sizes, gradients) = strategy.run(self.on_replica, (batch, number, rate))
             logs = strategy.experimental_local_results(logs)[0]
         else:
             logs = self._accumulate(batch, number)
@@ -83,16 +83,16 @@ class UpdateStep:
 
     def context(self, number: tf.Tensor, positions: tf.Tensor) -> Step:
         stream = (Purpose.LATER_UPDATES, self._place) if self._place else (Purpose.TRAINING,)
-        random = Random(fold(self._session.experiment.seed, *stream, number), positions)
-        return Step(number, self._session.budget.total_steps, random)
+        random = Random(fold(self._built.experiment.seed, *stream, number), positions)
+        return Step(number, self._built.budget.total_steps, random)
 
-    def _whole(self, batch: Features, number: tf.Tensor, rate: tf.Tensor) -> Any:
+    def _on_replica(self, batch: Features, number: tf.Tensor, rate: tf.Tensor) -> Any:
         logs, gradients = self._pass(batch, number, 0)
         return logs, self._apply(gradients, number, rate)
 
     def _pass(self, batch: Features, number: tf.Tensor, index: tf.Tensor | int) -> tuple[tf.Tensor, Gradients]:
         """Returns the mean logs of all replicas, and this one's gradients, for one part of each replica's share."""
-        session, rows = self._session, self._share // self._passes
+        built, rows = self._built, self._share // self._passes
         positions = replica.positions(0, self._share)
 
         def part(values: tf.Tensor) -> tf.Tensor:
@@ -102,9 +102,9 @@ class UpdateStep:
         if self._passes > 1:
             batch, positions = tf.nest.map_structure(part, (batch, positions))
         moment = fold(number, index, self._place) if self._place else fold(number, index)
-        replica.reseed_layers(session.model, session.experiment.seed, Purpose.TRAINING, moment)
+        replica.reseed_layers(built.model, built.experiment.seed, Purpose.TRAINING, moment)
         logs, gradients = self.differentiate(batch, number, positions)
-        return self._averaged(logs) if session.replicas > 1 else logs, gradients
+        return self._averaged(logs) if built.devices.replicas > 1 else logs, gradients
 
     def _averaged(self, logs: tf.Tensor) -> tf.Tensor:
         """Averages the logs over replicas and, in the same all-reduce, the statistics of per-replica batch norm."""
@@ -116,7 +116,7 @@ class UpdateStep:
         return logs
 
     def _gradients(self, batch: Features, number: tf.Tensor, positions: tf.Tensor) -> tuple[tf.Tensor, Gradients]:
-        model, descent, name = self._session.model, self.descent, self.descent.declared.name
+        model, descent, name = self._built.model, self.descent, self.descent.declared.name
         if name:  # It may call only some submodels, and what the others hold is left from another update.
             internals.clear_added_losses(model)
         with tf.GradientTape() as tape:
@@ -127,7 +127,7 @@ class UpdateStep:
         gradients = tape.gradient(objective, descent.weights)
         self.reached = [gradient is not None for gradient in gradients]
         if not any(self.reached):
-            task = type(self._session.task).__name__
+            task = type(self._built.task).__name__
             raise UsageError(
                 f"The loss of {task} depends on no trainable variable of its {f'update {name!r}' if name else 'model'}."
             )
@@ -160,11 +160,11 @@ class UpdateStep:
         if isinstance(gradient, tf.IndexedSlices):
             values = gradient.values
         else:  # Clipping by the global norm spreads one NaN to all variables.
-            values = gradient if self._session.experiment.global_clip_norm else updated.value
+            values = gradient if self._built.experiment.global_clip_norm else updated.value
         return tf.cast(tf.nn.l2_loss(values), tf.float32)
 
     def _accumulate(self, batch: Any, number: tf.Tensor) -> tf.Tensor:
-        strategy = self._session.strategy
+        strategy = self._built.devices.strategy
 
         def add(batch: Features, index: tf.Tensor) -> tf.Tensor:
             logs, gradients = self._pass(batch, number, index)

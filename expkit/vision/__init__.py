@@ -1,6 +1,7 @@
 """Building blocks for image tasks. Importing this package registers the pretrained encoders."""
 
 from expkit.vision import pretrained
+from expkit.vision.parent_run import FromRun
 from expkit.vision.task import ImageTask
 
-__all__ = ["ImageTask", "pretrained"]
+__all__ = ["FromRun", "ImageTask", "pretrained"]

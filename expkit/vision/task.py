@@ -1,7 +1,7 @@
 """The base class for tasks whose model turns one image into features."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -11,15 +11,14 @@ from expkit.augment.geometry import Size, evaluation_crop
 from expkit.augment.planes import to_unit
 from expkit.augment.views import Views
 from expkit.data.images import suites
+from expkit.data.pipeline import has_one_shape
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.parameters import PositiveInt
 from expkit.randomness import Random
 from expkit.task import Step, Task
 from expkit.vision.classifier import accuracies, evaluation_labels, predictions
-
-if TYPE_CHECKING:
-    from expkit.vision.pretrained import Pretrained
+from expkit.vision.pretrained import Pretrained
 
 ImageSize = PositiveInt | tuple[PositiveInt, PositiveInt] | None
 
@@ -57,7 +56,6 @@ class ImageTask(Task):
     view_names: ClassVar[tuple[str, ...]] = ("view",)
     stages: list[keras.KerasTensor]
     feature_layer = 0
-    always_prepare = False
     window: Mapping[str, Any] | None = None
 
     def __init__(
@@ -94,7 +92,7 @@ class ImageTask(Task):
         self._size = (height, width)
         return keras.Input((height, width, spec.shape[2]), name="image")
 
-    def pretrained_input(self, data: DataInfo, pretrained: "Pretrained | None") -> keras.KerasTensor:
+    def pretrained_input(self, data: DataInfo, pretrained: Pretrained | None) -> keras.KerasTensor:
         """Is `image_input` for an encoder that may be pretrained, whose size and window are then the defaults."""
         image = self.image_input(data, pretrained.size if pretrained else None)
         if pretrained and self.window and not self.window["is_given"]:
@@ -141,7 +139,10 @@ class ImageTask(Task):
         """Crops an image of varying size in the input pipeline, so that it can be batched.
 
         Only the crops and `label` are kept. `training_views` and `evaluation_view` accept the resulting batches.
+        Examples of one shape are returned unchanged, since cropping whole batches in the step is faster.
         """
+        if has_one_shape(example):
+            return example
         image = example["image"]
         if training and self._views:
             views = [self._views.crop_example(self._levels(image), self._size, rng) for _ in self.view_names]

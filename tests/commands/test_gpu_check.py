@@ -10,7 +10,7 @@ import tensorflow as tf
 import expkit
 from expkit.modes.gpu_check import forecast
 from expkit.runtime import process_state
-from expkit.session.session import Session
+from expkit.session.provenance import Provenance
 from expkit.training.compiling import Extent
 from tests.config.configs import SHIPPED_EXPERIMENTS, loading
 from tests.runs_on_disk import TOY
@@ -41,7 +41,7 @@ class Awkward(Toy):
 
 def foreseen(*bindings, gpus=1, files=(TOY,)):
     with process_state.restored(), loading(*bindings, files=files) as spec:
-        return forecast(Session(spec), gpus)
+        return forecast(Provenance.of(spec), gpus, {})
 
 
 def awkward(op):

@@ -14,7 +14,9 @@ from expkit.data import (
     RecordSource,
     Shard,
     digits,
+    has_one_shape,
     reading,
+    require,
     training_batches,
 )
 from expkit.data.records.cache import CachedSource
@@ -156,7 +158,22 @@ def test_mirrored_replicas_get_consecutive_rows():
     assert (np.concatenate(parts) == train(source, 1)["id"]).all()
 
 
-def test_prepare_draws_by_position_and_only_for_varying_sizes():
+def test_a_prepare_that_only_checks_its_example_runs_too():
+    def prepare(example, random, training):
+        require(example["id"] < 0, "It was checked.")
+        return example
+
+    with pytest.raises(UsageError, match="It was checked"):
+        train(Reader(), 1, prepare=prepare)
+
+
+def test_examples_that_prepare_leaves_alone_are_loaded_in_batches(monkeypatch):
+    source = ArraySource({"id": np.arange(8)})
+    monkeypatch.setattr(source, "load_batches", lambda references, size: references.map(lambda rows: {"batch": rows}))
+    assert set(train(source, 1, prepare=lambda example, *_: example if has_one_shape(example) else {})) == {"batch"}
+
+
+def test_prepare_draws_by_position():
     def prepare(example, random, training):
         return {"draw": random.uniform()[0], "training": tf.constant(training)}
 
@@ -167,7 +184,7 @@ def test_prepare_draws_by_position_and_only_for_varying_sizes():
     rows = evaluate(varying, examples=20, workers=2, replicas=2, prepare=prepare)
     assert not rows["training"].any()
     assert (rows["draw"][:20] == Random(fold(0, Purpose.EVALUATION_INPUT), tf.range(20)).uniform().numpy()).all()
-    assert set(train(Reader(), 1, prepare=prepare)) == {"id"}
+    assert set(train(Reader(), 1, prepare=prepare)) == {"draw", "training"}
     with pytest.raises(UsageError, match=r"'x'.*differ in size.*prepare"):
         train(varying, 1)
 

@@ -10,9 +10,9 @@ from expkit.data import image_folder
 from expkit.data.images.decoder import Decoder
 from expkit.errors import Preempted, UsageError
 from expkit.experiments.simclr.task import SimCLR
-from expkit.export.prediction import predict
 from expkit.export.trained import Trained
 from expkit.models.small import convnet
+from expkit.prediction import predict
 from expkit.runtime import signals
 from tests.data.batches import evaluate
 from tests.data.pictures import classes, write

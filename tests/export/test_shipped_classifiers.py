@@ -20,8 +20,8 @@ from tests.shrunk import BRIEF, SHRUNK
 @pytest.mark.parametrize("name", ["table.gin", "classify.gin", "simclr.gin", "mt3.gin", "medical.gin"])
 def test_an_untrained_classifier_serves_a_softmax(workdir, name):
     with loading(*SHRUNK[name].bindings(workdir), files=[name]) as spec:
-        session = Session(spec)
-        task, model, source = session.task, session.model, session.train_source
+        session = Session.of(spec)
+        task, model, source = session.task, session.model, session.datasets.training
         batch = next(iter(source.load_batches(source.ordered(4, 4), 4)))
     rng = np.random.default_rng(0)
     for variable in model.trainable_variables:  # A classifier that starts at zero would give equal logits.

@@ -9,9 +9,9 @@ import tensorflow as tf
 import expkit
 from expkit.data import ArraySource
 from expkit.experiments.mt3 import Meta
+from expkit.export.teacher import Teacher
 from expkit.export.trained import Ensemble
 from expkit.models.class_order import class_order
-from expkit.models.teacher import Teacher
 from tests.experiments.mt3 import tiny
 from tests.runs_on_disk import BLANK
 

@@ -7,7 +7,7 @@ import pytest
 from expkit.errors import UsageError
 from expkit.models.resnet import resnet
 from expkit.models.small import convnet, mlp
-from expkit.session import building
+from expkit.session import builder
 
 ENDPOINTS = ["initial_conv", "initial_max_pool", *(f"block_group{group}" for group in range(1, 5)), "final_avg_pool"]
 IMAGES = np.random.default_rng(0).random((2, 9, 12, 3), "float32")
@@ -45,7 +45,7 @@ def test_paths_are_stable_and_models_round_trip(factory, tmp_path):
 
 @pytest.mark.parametrize("factory", [narrow_resnet, convnet, functools.partial(convnet, pooling="flatten"), mlp])
 def test_features_are_float32_under_mixed_precision(factory):
-    with building.policy("mixed_bfloat16"):
+    with builder.policy("mixed_bfloat16"):
         features = factory(IMAGES.shape[1:])(IMAGES, training=True)
     assert features.dtype == "float32" and features.shape.rank == 2
 

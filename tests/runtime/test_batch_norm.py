@@ -50,10 +50,11 @@ def test_one_all_reduce_each_way_gives_the_whole_batchs_outputs_and_gradients(is
 def test_per_replica_statistics_are_averaged_with_the_chosen_momentum():
     bindings = [*TWO_REPLICAS, OWN, "Experiment.batch_norm_momentum = 0.25", "task.toy.noise = 0"]
     with loading(*bindings, files=[TOY]) as spec:
-        loop = Loop(Session(spec), None)
+        loop = Loop(Session.of(spec), None)
         dense, norm, _ = loop.session.model.stages
         hidden = (
-            next(iter(loop.stepper.batches(0, tf.distribute.InputContext())))["point"].numpy() @ dense.kernel.numpy()
+            next(iter(loop.session.datasets.training_batches(0, tf.distribute.InputContext())))["point"].numpy()
+            @ dense.kernel.numpy()
         )
         loop.stepper.run(0, 1, 1.0)
     variance = 0.25 + 0.75 * hidden.reshape(2, 8, -1).var(axis=1).mean(axis=0)

@@ -1,6 +1,6 @@
 """What expkit relies on in the private parts of TensorFlow and Keras. A failure here means that upstream has changed.
 
-The global state is covered by test_process_state.py, and the iterators by tests/session/test_distribution.py.
+The global state is covered by test_process_state.py, and the iterators by tests/session/test_devices.py.
 """
 
 import ast
@@ -21,7 +21,7 @@ from expkit.runtime import internals, process_state
 ROOT = Path(__file__).parents[2]
 # The private names of other libraries, and of expkit's own classes.
 NOT_TENSORFLOWS = re.compile(
-    r"(self|cls|super\(\)|gin\.config|atexit|sys|os|child|alone|plan|t|trial|Evaluator|Server)\._\w+|.*\._(replace|asdict|fields)"
+    r"(self|cls|super\(\)|gin\.config|atexit|sys|os|child|alone|plan|t|trial|Evaluator|DistributedServe)\._\w+|.*\._(replace|asdict|fields)"
 )
 
 

@@ -1,17 +1,13 @@
-import json
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
-import expkit
-from expkit.runtime import internals, kernel_gradient, machine, process_state, winograd
-from tests.shrunk import BRIEF
+from expkit.runtime import internals, machine, patches, process_state
 
 RNG = np.random.default_rng(0)
 
 
-def gradients(shape, outputs, size=3, dtype=tf.float32, **options):
+def gradients(shape, outputs, size=3, dtype=tf.float32, chosen=("kernel_gradient",), **options):
     x, kernel = (RNG.normal(size=own).astype(dtype.as_numpy_dtype) for own in (shape, (size, size, shape[-1], outputs)))
 
     @tf.function(autograph=False)
@@ -24,7 +20,7 @@ def gradients(shape, outputs, size=3, dtype=tf.float32, **options):
 
     arguments = [tf.constant(values) for values in (x, kernel)]
     with process_state.restored():
-        kernel_gradient.use_matrix_products()
+        patches.apply_to_tensorflow(chosen)
         function = traced.get_concrete_function(*arguments)
     is_used = "Conv2DBackpropFilter" not in str(function.graph.as_graph_def())
     return is_used, *(values.numpy().astype("float64") for values in (*arguments, *function(*arguments)))
@@ -61,19 +57,6 @@ def test_other_convolutions_are_left_to_tensorflow(options):
     assert not gradients((8, 8, 8, 128), **{"outputs": 128} | options)[0]
 
 
-@pytest.mark.slow
-def test_a_run_keeps_the_arithmetic_that_it_began_with(workdir, monkeypatch):
-    calls, original = [], winograd.kernel_gradient
-    monkeypatch.setattr(winograd, "kernel_gradient", lambda *both: calls.append(1) or original(*both))
-    wide = [*BRIEF, "model.convnet.widths=[128, 128]", "model.convnet.strides=[1, 1]", "Experiment.batch_size=8"]
-
-    def uses_it(folder, steps):
-        calls.clear()
-        expkit.run("classify.gin", [*wide, f"Experiment.train_steps={steps}"], "train", folder, allow_changes=True)
-        return bool(calls)
-
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("expkit.session.build_facts.of_new_run", dict)
-        assert not uses_it("old", 1)
-    assert json.loads((workdir / "old/checkpoints/ckpt-1/manifest.json").read_text()).get("memory", {}) == {}
-    assert [uses_it("old", 2), uses_it("new", 1), uses_it("new", 2)] == [False, True, True]
+@pytest.mark.parametrize("chosen", [(), patches.ALL_PATCHES])
+def test_it_is_one_of_the_patches(chosen):
+    assert gradients((32, 4, 4, 128), 128, chosen=chosen)[0] == bool(chosen)

@@ -29,7 +29,7 @@ def machine(monkeypatch):
             monkeypatch.setattr(tf.config, function, lambda kind=None: present if kind else everything)
         details = lambda gpu: {"compute_capability": gpu.capability}  # noqa: E731
         monkeypatch.setattr(tf.config.experimental, "get_device_details", details)
-        monkeypatch.setattr(internals, "mirrored_strategy", lambda names, ops: ("Mirrored", list(names), ops))
+        monkeypatch.setattr(internals, "mirrored_strategy", lambda names: ("Mirrored", list(names)))
         for name in ("OneDevice", "MultiWorkerMirrored", "TPU"):
             monkeypatch.setattr(tf.distribute, f"{name}Strategy", lambda *given, name=name: Described((name, *given)))
         return [gpu.name for gpu in present]
@@ -43,7 +43,7 @@ def test_auto_takes_workers_then_gpus_then_the_cpu(machine, monkeypatch):
     machine((8, 0))
     assert strategies.auto() == ("OneDevice", "/device:GPU:0")
     both = machine((8, 0), (8, 0))
-    assert strategies.auto() == ("Mirrored", both, None)
+    assert strategies.auto() == ("Mirrored", both)
 
     cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}}))
@@ -132,25 +132,23 @@ def test_auto_precision_follows_the_weakest_gpu(machine, capabilities, expected)
     assert precision.resolve("auto", machine(*capabilities)) == expected
 
 
-def test_auto_precision_elsewhere():
+def test_auto_precision_on_a_tpu():
     assert precision.resolve("auto", ["/job:worker/device:TPU:0"]) == "mixed_bfloat16"
-    assert precision.resolve("auto", ["/device:CPU:0"]) == "float32"
 
 
 @pytest.mark.parametrize(
-    ("flags", "has_kernels", "is_new", "expected"),
+    ("flags", "has_kernels", "expected"),
     [
-        ("avx512f avx512_bf16 fsrm", True, True, "mixed_bfloat16"),
-        ("avx512f avx512_bf16 fsrm", True, False, "float32"),
-        ("avx512f avx512_bf16 fsrm", False, True, "float32"),
-        ("avx2 avx512f", True, True, "float32"),
+        ("avx512f avx512_bf16 fsrm", True, "mixed_bfloat16"),
+        ("avx512f avx512_bf16 fsrm", False, "float32"),
+        ("avx2 avx512f", True, "float32"),
     ],
 )
-def test_auto_precision_on_a_cpu(monkeypatch, tmp_path, flags, has_kernels, is_new, expected):
+def test_auto_precision_on_a_cpu(monkeypatch, tmp_path, flags, has_kernels, expected):
     (tmp_path / "cpuinfo").write_text(f"flags\t\t: {flags}\n")
     monkeypatch.setattr("expkit.runtime.machine._CPU_INFO", tmp_path / "cpuinfo")
     monkeypatch.setattr("expkit.runtime.internals.onednn_takes_bfloat16", lambda: has_kernels)
-    assert precision.resolve("auto", ["/device:CPU:0"], cpu_bfloat16=is_new) == expected
+    assert precision.resolve("auto", ["/device:CPU:0"]) == expected
 
 
 def test_a_slurm_step_becomes_a_list_of_workers(monkeypatch):

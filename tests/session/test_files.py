@@ -236,7 +236,7 @@ def test_a_run_inside_its_parents_directory_still_follows_the_parent(child):
 
 @pytest.mark.slow
 def test_a_file_that_prepare_reads_counts(child):
-    prepare = "\n    always_prepare = True\n\n    def prepare(self, example, *others):\n"
+    prepare = "\n    def prepare(self, example, *others):\n"
     prepare += "        Path('crop.txt').read_text()\n        return example\n"
     Path("line_child.py").write_text(outside.OWN + prepare)
     Path("crop.txt").write_text("1")

@@ -11,9 +11,9 @@ from expkit.data.feature_store import FeatureStore
 from expkit.experiments.classification import Classification
 from expkit.models.small import mlp
 from expkit.models.vit import vit
+from expkit.protocols import FROZEN_FEATURES
 from expkit.session.frozen import FrozenFeatures
 from expkit.session.frozen_function import FrozenFunction
-from expkit.task import FROZEN_FEATURES
 from tests.runs_on_disk import assert_resumes_exactly, weights
 
 IMAGES = np.random.default_rng(0).integers(256, size=(150, 6, 6, 1), dtype="uint8")

@@ -2,8 +2,6 @@
 
 import pytest
 
-from tests.runs_on_disk import rows
-
 TASK = """
 import keras
 import tensorflow as tf
@@ -60,18 +58,3 @@ def test_an_exception_shows_the_users_line_first(mine, eager):
 )
 def test_a_non_finite_loss_names_what_went_wrong_first(mine, line, cause):
     assert cause in mine(line, code=1).stderr
-
-
-PREPARE = """
-    def prepare(self, example, rng, training):
-        return {"point": example["point"] + 100}
-"""
-
-
-def test_a_prepare_that_is_skipped_is_reported(mine):
-    assert "Mine.prepare is not called for 'train'" in mine(more=PREPARE).stderr
-
-
-def test_always_prepare_runs_the_hook_on_examples_of_one_shape(mine, workdir):
-    assert "prepare is not called" not in mine(more=PREPARE + "    always_prepare = True").stderr
-    assert rows(workdir / "run")[-1]["train/mean"] == pytest.approx(100.25, abs=0.2)

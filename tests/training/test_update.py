@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import expkit
-from expkit.session.session import Session
+from expkit.session.devices import Devices
 from tests.runs_on_disk import TOY, TWO_REPLICAS, assert_same_run, load, rows, tensors
 from tests.training.linear import POINTS
 
@@ -128,7 +128,7 @@ def test_xla_takes_the_same_steps(workdir, replicas):
 
 @pytest.mark.slow
 def test_xla_by_default_gives_way_to_what_it_cannot_compile(workdir, monkeypatch, capsys):
-    monkeypatch.setattr(Session, "prefers_xla", True)  # As on one GPU.
+    monkeypatch.setattr(Devices, "prefers_xla", True)  # As on one GPU.
     np.testing.assert_allclose(train(*SGD), descend(4)[-1], atol=1e-6)
     assert "XLA compiles the whole step" in capsys.readouterr().err  # The data has a string, which the loss ignores.
     train(*SGD, "Experiment.task=@task.reads_names", run="other")

@@ -46,7 +46,7 @@ def test_the_whole_step_is_one_program(workdir, config, bindings, compute_type, 
     losses = {}
     for xla in (False, True):
         with loading(*COMMON, *bindings, f"Experiment.xla = {xla}", files=[config]) as spec:
-            loop = Loop(Session(spec), None)
+            loop = Loop(Session.of(spec), None)
             losses[xla] = [loop.stepper.run(step, 1, 1.0)["train/total_loss"] for step in range(3)]
     assert losses[True] == pytest.approx(losses[False], rel=tolerance)
 

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 import expkit
 from expkit import DataInfo, UsageError
+from expkit.build_facts import recalling
 from expkit.experiments.classification import Classification
 from expkit.models.small import convnet
-from expkit.session.build_facts import recalling
-from expkit.vision.pretrained import FromFile, FromRun, KerasApplication, TimmResnet, scaling
+from expkit.vision import FromRun
+from expkit.vision.pretrained import FromFile, KerasApplication, TimmResnet, scaling
 from tests.runs_on_disk import bits, load, tensors
 from tests.vision import timm_reference
 

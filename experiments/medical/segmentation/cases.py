@@ -10,10 +10,10 @@ import numpy as np
 
 from expkit.data.scans import nifti
 from expkit.data.scans.prepared import Scan
-from expkit.evaluation.metrics import Metric
 from expkit.evaluation.surfaces import Agreement, compare
 from expkit.experiments.medical.slices import COLOURS
 from expkit.storage.spreadsheet import as_text, csv_file
+from expkit.task import Metric
 
 _SHOWN = 4
 _VIEWS = ("sagittal", "coronal", "axial")

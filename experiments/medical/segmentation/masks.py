@@ -12,8 +12,8 @@ from expkit.data.scans import nifti
 from expkit.data.scans.cases import Case, scans_in
 from expkit.errors import UsageError
 from expkit.experiments.medical.segmentation import inference
-from expkit.export.prediction import Prediction
-from expkit.export.prediction.outputs import WRITERS
+from expkit.prediction import Prediction
+from expkit.prediction.outputs import WRITERS
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ import json
 import logging
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from expkit import remembered
 from expkit.augment.scan_patches import ScanPatches
+from expkit.build_facts import remembered
 from expkit.data.faults import read_in_python
 from expkit.data.scans import finder, nifti
 from expkit.data.scans.cases import words
@@ -23,7 +23,6 @@ from expkit.data.scans.prepared import Scan, prepared
 from expkit.data.scans.source import FACTS, FEATURE
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
-from expkit.evaluation.metrics import Metric
 from expkit.experiments.medical import slices
 from expkit.experiments.medical.segmentation import inference, masks, patches
 from expkit.experiments.medical.segmentation.cases import Cases
@@ -42,12 +41,11 @@ from expkit.parameters import (
     PositiveInt,
     Range,
 )
+from expkit.prediction import Prediction
+from expkit.protocols import Serve
 from expkit.randomness import Random
 from expkit.registry import register
-from expkit.task import Serve, Step, Task
-
-if TYPE_CHECKING:
-    from expkit.export.prediction import Prediction
+from expkit.task import Metric, Step, Task
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +71,6 @@ class Segment(Task):
         mirror_windows: Whether to average each window with its mirror images, along the axes mirrored in training.
         surface_tolerance: The distance in millimetres within which the surface Dice counts a border as right.
     """
-
-    always_prepare = True
 
     def __init__(
         self,

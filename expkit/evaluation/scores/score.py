@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from expkit.evaluation.metrics import Metric
+from expkit.task import Metric
 
 
 class Score(abc.ABC):

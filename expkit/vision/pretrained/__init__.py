@@ -2,7 +2,6 @@
 
 from expkit.vision.pretrained.hugging_face import HuggingFace, TimmResnet
 from expkit.vision.pretrained.keras_models import FromFile, KerasApplication
-from expkit.vision.pretrained.parent_run import FromRun
 from expkit.vision.pretrained.source import Pretrained, Weights
 
-__all__ = ["FromFile", "FromRun", "HuggingFace", "KerasApplication", "Pretrained", "TimmResnet", "Weights"]
+__all__ = ["FromFile", "HuggingFace", "KerasApplication", "Pretrained", "TimmResnet", "Weights"]

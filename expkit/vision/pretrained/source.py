@@ -132,7 +132,7 @@ class Pretrained(abc.ABC):
         return keras.Model(image, wiring.pooled(self._network(x)), name="pretrained")
 
     def rates(self) -> list[tuple[keras.Layer, float]]:
-        """Returns what `Task.rate_multipliers` should, after `build`."""
+        """Returns what a task's `rate_multipliers` should, after `build`."""
         return [] if self.rate_multiplier == 1 else [(self._network, self.rate_multiplier)]
 
     def initialize(self, classifier: keras.Layer | None, data: DataInfo, start: str) -> dict[str, Any]:

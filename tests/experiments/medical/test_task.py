@@ -17,7 +17,7 @@ from expkit.experiments.medical.example import write_file
 from expkit.experiments.medical.outputs import outputs_of
 from expkit.losses import CrossEntropy, SoftDice
 from expkit.models.unet import unet
-from expkit.session.building import policy
+from expkit.session.builder import policy
 from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, csv_rows, load, tensors
 
 SPACE = (5, 5, 5)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import expkit
 from expkit.data import ArraySource
-from expkit.session import building
+from expkit.session import builder
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (8, 6, 6, 3), np.uint8)
 LABELS = np.arange(8, dtype=np.int32) % 3
@@ -31,7 +31,7 @@ def build(kind, policy="float32", **settings):
     """Returns a task and its model, whose first weights do not depend on the settings."""
     task = kind(**{"encoder": mt3_tiny, "hidden_width": 16, "projection_width": 4, **settings})
     keras.utils.set_random_seed(0)
-    with building.policy(policy):
+    with builder.policy(policy):
         return task, task.build(mt3_noise().info)
 
 

@@ -21,7 +21,7 @@ from expkit.experiments.restoration.task import _flip
 from expkit.models.multi_date import multi_date_unet
 from expkit.models.single_date import single_date_resnet
 from expkit.randomness import Random
-from expkit.session import building
+from expkit.session import builder
 from tests.data import batches
 from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, tensors
 
@@ -137,7 +137,7 @@ def test_mixed_precision_gives_the_float32_loss_and_gradients(data, network, pol
     found = []
     for name in ("float32", policy):
         keras.utils.set_random_seed(0)
-        with building.policy(name):
+        with builder.policy(name):
             model = (task := Restoration(network)).build(info(batch))
         with tf.GradientTape() as tape:
             loss, _ = task.loss(model, tf.nest.map_structure(tf.constant, batch), None)

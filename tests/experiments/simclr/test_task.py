@@ -12,7 +12,7 @@ from expkit.experiments.simclr import SimCLR, nt_xent
 from expkit.models.resnet import resnet
 from expkit.models.small import convnet
 from expkit.randomness import Random
-from expkit.session import building
+from expkit.session import builder
 from expkit.task import Step
 
 ENCODER = functools.partial(convnet, widths=[6], strides=[2])
@@ -125,7 +125,7 @@ def test_xla_equals_eager():
 def test_mixed_precision_keeps_losses_and_outputs_in_float32(policy):
     task, model = build(feature_layer=1, temperature=1.0)
     expected, _ = task.loss(model, BATCH, step())
-    with building.policy(policy):
+    with builder.policy(policy):
         task, mixed = build(feature_layer=1, temperature=1.0)
     loss, logs, gradients = loss_and_gradients(task, mixed, BATCH, range(8))
     served = task.serve(mixed, BATCH)

@@ -14,7 +14,7 @@ import expkit
 from expkit.evaluation.scores import Auc
 from expkit.experiments.supervised import Supervised
 from expkit.losses import CrossEntropy
-from expkit.session.building import policy
+from expkit.session.builder import policy
 from tests.config.configs import loading
 
 rng = np.random.default_rng(0)

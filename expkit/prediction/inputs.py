@@ -5,19 +5,22 @@ import concurrent.futures
 import logging
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from expkit.data.images import tables
 from expkit.data.images.decoder import Decoder
 from expkit.data.images.listing import list_images
+from expkit.data.source import DataInfo
 from expkit.data.tabular import sheet, text
 from expkit.data.tabular.columns import Column, read_values
 from expkit.data.tabular.numbers import Numbers
 from expkit.errors import UsageError
-from expkit.export.trained import Trained
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +31,25 @@ _PENDING_BYTES = 2**26
 _DECODED_AT_ONCE = 16
 
 
+class Predictor(Protocol):
+    """What prediction needs of an `expkit.Trained`. Tasks refer to prediction, so it cannot name that class."""
+
+    @property
+    def task(self) -> Any: ...
+    @property
+    def data(self) -> DataInfo: ...
+    @property
+    def inputs(self) -> dict[str, tf.TensorSpec]: ...
+    @property
+    def members(self) -> Sequence["Predictor"]: ...
+    def describe(self) -> str: ...
+    def predict(self, **inputs: npt.ArrayLike) -> Arrays: ...
+
+
 class ImageInputs:
     """Decodes files as `dataset.image_folder` did for the run: to its channels, and to its size if it had one."""
 
-    def __init__(self, trained: Trained, root: Path, files: list[str], paths: list[str]) -> None:
+    def __init__(self, trained: Predictor, root: Path, files: list[str], paths: list[str]) -> None:
         self._trained, self._root, self._files = trained, root, files
         self.paths, self.count = paths, len(paths)
         self._name, spec = _image_input(trained)
@@ -77,7 +95,7 @@ class ArrayInputs:
 
     paths = None
 
-    def __init__(self, trained: Trained, file: Path) -> None:
+    def __init__(self, trained: Predictor, file: Path) -> None:
         self._trained, self._file = trained, file
         self._arrays = {}
         for name, array in self._load(list(trained.inputs)).items():
@@ -114,7 +132,7 @@ class TableInputs:
 
     paths = None
 
-    def __init__(self, trained: Trained, file: Path) -> None:
+    def __init__(self, trained: Predictor, file: Path) -> None:
         self._trained, facts = trained, trained.data.facts["table"]
         described = [column for column in facts["columns"] if column["name"] in trained.inputs]
         wanted = [Column(column["heading"], column["name"], column["kind"]) for column in described]
@@ -134,7 +152,7 @@ class TableInputs:
         return _predict(self._trained, {name: array[rows.start : rows.stop] for name, array in self._arrays.items()})
 
 
-def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs | TableInputs:
+def open_inputs(trained: Predictor, path: Path) -> ImageInputs | ArrayInputs | TableInputs:
     """Returns the examples at `path`. Their `paths` are relative to a folder, or as a table spells them."""
     if path.is_dir():
         _image_input(trained)  # First, so that a model that takes no images says so.
@@ -151,7 +169,7 @@ def open_inputs(trained: Trained, path: Path) -> ImageInputs | ArrayInputs | Tab
     return ImageInputs(trained, path.parent, [path.name], [path.name])
 
 
-def _image_input(trained: Trained) -> tuple[str, tf.TensorSpec]:
+def _image_input(trained: Predictor) -> tuple[str, tf.TensorSpec]:
     name, *more = trained.inputs
     spec = trained.data.features.get(name)
     takes_pixels = spec is not None and spec.dtype == tf.uint8 and spec.shape.rank == 3 and spec.shape[2] in (1, 3)
@@ -160,7 +178,7 @@ def _image_input(trained: Trained) -> tuple[str, tf.TensorSpec]:
     return name, spec
 
 
-def _predict(trained: Trained, batch: Arrays) -> Arrays:
+def _predict(trained: Predictor, batch: Arrays) -> Arrays:
     outputs = trained.predict(**batch)
     count = len(next(iter(batch.values())))
     for name, values in outputs.items():
@@ -169,5 +187,5 @@ def _predict(trained: Trained, batch: Arrays) -> Arrays:
     return outputs
 
 
-def _describe(trained: Trained) -> str:
+def _describe(trained: Predictor) -> str:
     return ", ".join(f"{name!r} as {spec.dtype.name} {spec.shape}" for name, spec in trained.inputs.items())

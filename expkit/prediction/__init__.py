@@ -10,9 +10,8 @@ import numpy as np
 
 from expkit.data.images.image_folder import LABEL_TABLES
 from expkit.errors import RunError, UsageError
-from expkit.export.prediction.inputs import open_inputs
-from expkit.export.prediction.outputs import WRITERS
-from expkit.export.trained import Ensemble, Trained
+from expkit.prediction.inputs import Predictor, open_inputs
+from expkit.prediction.outputs import WRITERS
 from expkit.runtime import console, signals
 from expkit.storage import atomic
 
@@ -24,26 +23,25 @@ class Prediction:
     """What `--mode=predict` asks of `Task.predict_files`.
 
     Attributes:
-        trained: The model. For a cross-validation, its `predict` combines those of all folds.
+        trained: The model, an `expkit.Trained`. For a cross-validation, its `predict` combines those of all folds.
         input: The existing file or folder to read.
         output: The file or folder to write.
         batch_size: How many examples to give the model at once.
     """
 
-    trained: Trained
+    trained: Predictor
     input: Path
     output: Path
     batch_size: int
 
     @property
-    def members(self) -> Sequence[Trained]:
+    def members(self) -> Sequence[Predictor]:
         """The models of all folds, or the one model."""
-        return self.trained.members if isinstance(self.trained, Ensemble) else [self.trained]
+        return self.trained.members
 
     def describe(self) -> str:
         """Names the model in a few words, for the header of a file."""
-        more = f" and {len(self.members) - 1} more" if len(self.members) > 1 else ""
-        return f"run {self.trained.run_id} step {self.trained.step}{more}"
+        return self.trained.describe()
 
     def write_rows(
         self, outputs: Iterable[Mapping[str, np.ndarray]] | None = None, names: Sequence[str] | None = None
@@ -64,7 +62,7 @@ class Prediction:
         rows = range(0)
         with (
             self.staged(self.output) as draft,
-            WRITERS[self.output.suffix.lower()](draft, names, self.trained.class_names) as write,
+            WRITERS[self.output.suffix.lower()](draft, names, self.trained.data.class_names) as write,
             self.progress("Predicting", total) as update,
         ):
             signals.check()
@@ -101,7 +99,7 @@ class Prediction:
             raise UsageError(f"--output: {output} would be read as the true labels of its folder. Choose another name.")
 
 
-def predict(trained: Trained, input: Path, output: Path, batch_size: int) -> int:
+def predict(trained: Predictor, input: Path, output: Path, batch_size: int) -> int:
     """Has the task write its predictions for `input` to `output`, and returns the number of examples."""
     check_paths(input, output)
     try:

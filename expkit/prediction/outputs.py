@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from expkit.errors import RunError, UsageError
-from expkit.export.prediction.inputs import Arrays
+from expkit.prediction.inputs import Arrays
 from expkit.storage.spreadsheet import as_text
 
 Write = Callable[[range, Arrays], None]

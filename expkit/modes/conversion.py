@@ -12,11 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from expkit.errors import ExpkitError, RunError, UsageError
-from expkit.evaluation import served
+from expkit.evaluation import export_evaluator
 from expkit.export.formats import isolated
 from expkit.export.formats.format import Format, Unconvertible, differences
 from expkit.export.formats.isolated import Arrays, Runner
+from expkit.export.writer import ModelWriter
 from expkit.runtime import console, native_log
+from expkit.session.builder import BuiltModel
 from expkit.session.session import Session
 from expkit.storage import atomic
 from expkit.task import Task
@@ -34,13 +36,13 @@ class Conversion(NamedTuple):
     description: dict[str, Any]
 
 
-def convert(session: Session, step: int, target: Format) -> Conversion:
+def convert(writer: ModelWriter, step: int, target: Format) -> Conversion:
     """Raises `RunError` if the model cannot be converted, or if an unquantised result computes something else.
 
     No format can hold a gradient step, so a model that adapts to its inputs is converted without that, and scored.
     """
-    exporter = session.exporter.without_adaptation()
-    loses_adaptation = exporter is not session.exporter
+    session, exporter = writer.session, writer.exporter.without_adaptation()
+    loses_adaptation = exporter is not writer.exporter
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         exporter.write(folder := Path(scratch, "saved_model"), step)
         original, file = exporter.serve, Path(scratch, "model").with_suffix(target.suffix)
@@ -63,7 +65,7 @@ def convert(session: Session, step: int, target: Format) -> Conversion:
             notes["scores"] = _scores(session, exporter.task, {"float32": original, "int8": converted})
         elif loses_adaptation:
             notes["scores"] = _scores(session, exporter.task, {"float32": converted})
-    description = {"step": step, "class_names": session.data.class_names, "digest": session.exporter.digest()}
+    description = {"step": step, "class_names": session.built.data.class_names, "digest": writer.exporter.digest()}
     return Conversion(content, description | {"differences": found} | notes)
 
 
@@ -95,18 +97,19 @@ def _explained(target: Format) -> Iterator[None]:
 def _inputs(session: Session, original: Runner, calibrates: bool) -> tuple[list[Arrays], str]:
     """Returns inputs, each a batch of one, and where they are from."""
     try:
-        source = session.train_source
+        source = session.datasets.training
     except UsageError as error:
         if calibrates:
             raise UsageError(f"int8 is calibrated on the training data, which cannot be read: {error}") from None
-        return [_noise(session, np.random.default_rng(seed)) for seed in range(_COMPARED)], "random inputs"
-    return served.inputs(session, source, _CALIBRATED if calibrates else _COMPARED, original), "training examples"
+        return [_noise(session.built, np.random.default_rng(seed)) for seed in range(_COMPARED)], "random inputs"
+    count = _CALIBRATED if calibrates else _COMPARED
+    return export_evaluator.inputs(session.built, source, count, original), "training examples"
 
 
-def _noise(session: Session, rng: np.random.Generator) -> Arrays:
+def _noise(built: BuiltModel, rng: np.random.Generator) -> Arrays:
     arrays = {}
-    for name, spec in session.task.serving_inputs(session.data).items():
-        known = session.data.features[name].shape if name in session.data.features else None
+    for name, spec in built.task.serving_inputs(built.data).items():
+        known = built.data.features[name].shape if name in built.data.features else None
         shape = spec.shape.merge_with([1, *known]) if known and spec.shape[1:].is_compatible_with(known) else spec.shape
         sides = [shape[0] or 1, *(side or 64 for side in shape[1:])]
         values = rng.random(sides) * (256 if spec.dtype == tf.uint8 else 1)
@@ -119,13 +122,18 @@ def _noise(session: Session, rng: np.random.Generator) -> Arrays:
 def _scores(session: Session, task: Task, runners: dict[str, Runner]) -> dict[str, dict[str, float | None]]:
     """Prints and returns the scores of each runner, by its title."""
     try:
-        _ = session.eval_sources
+        _ = session.datasets.evaluation
     except UsageError as error:  # An export needs no data.
         log.warning("The converted model has no score, since the evaluation data cannot be read: %s", error)
         return {}
-    sides = {title: served.scores(session, task, runner, title) for title, runner in runners.items()}
+    sides = {
+        title: export_evaluator.scores(session.built, session.datasets, task, runner, title)
+        for title, runner in runners.items()
+    }
     if not sides["float32"]:
-        log.warning("The converted model has no score: that needs Experiment.eval_data and `Task.evaluate_served`.")
+        log.warning(
+            "The converted model has no score: that needs Experiment.eval_data and the task's `evaluate_served`."
+        )
         return {}
     rows = {
         name: "".join(f"{console.number(side[name]):>10}" for side in sides.values())

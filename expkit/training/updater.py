@@ -8,27 +8,30 @@ import keras
 import tensorflow as tf
 
 from expkit import task
+from expkit.data import Source
 from expkit.errors import UsageError
 from expkit.optimizers.groups import Groups
+from expkit.protocols import HasRateMultipliers, TakesStatistics
 from expkit.runtime import internals
 from expkit.runtime.tracing import hook
+from expkit.session.builder import BuiltModel
 from expkit.session.checkpoint import AVERAGE, Variables
-from expkit.session.session import Session
 from expkit.training.descent import Descent
-from expkit.training.descent import Gradients as Gradients
 
 
-class Update:
+class Updater:
     """Owns a `Descent` for each update that the task declares, the schedule, and the moving average of the weights."""
 
-    def __init__(self, session: Session) -> None:
-        self._experiment = experiment = session.experiment
-        self._model = session.model
-        session.task.take_statistics(session.train_source)
-        self._schedule = experiment.schedule(session.learning_rate, session.budget)
-        groups = Groups(experiment.variable_groups, self._model, session.task.rate_multipliers(self._model))
-        with session.strategy.scope(), internals.fresh_names():
-            self.descents = [Descent(session, declared, groups) for declared in _declared(session)]
+    def __init__(self, built: BuiltModel, training: Source) -> None:
+        self._experiment = experiment = built.experiment
+        self._model = built.model
+        if isinstance(built.task, TakesStatistics):
+            built.task.take_statistics(training)
+        self._schedule = experiment.schedule(built.devices.learning_rate, built.budget)
+        multipliers = built.task.rate_multipliers(self._model) if isinstance(built.task, HasRateMultipliers) else ()
+        groups = Groups(experiment.variable_groups, self._model, multipliers)
+        with built.devices.strategy.scope(), internals.fresh_names():
+            self.descents = [Descent(built, declared, groups) for declared in _declared(built)]
             self._averages = [_shadow(variable) for variable in self._model.variables if experiment.ema_decay]
         groups.require_effect()
 
@@ -40,16 +43,6 @@ class Update:
 
     def rate(self, step: tf.Tensor) -> tf.Tensor:
         return tf.cast(hook(self._schedule)(step), tf.float32)
-
-    # Version 0.1.2 had these three, for the only update that a task could have.
-    def objective(self, loss: tf.Tensor) -> tf.Tensor:
-        return self.descents[0].objective(loss)
-
-    def apply(self, gradients: Gradients, rate: tf.Tensor) -> None:
-        self.descents[0].apply(gradients, rate)
-
-    def unscaled(self, value: tf.Tensor) -> tf.Tensor:
-        return self.descents[0].unscaled(value)
 
     def average(self, step: tf.Tensor) -> None:
         """Moves the average towards the weights after the step with this number. Runs in replica context."""
@@ -79,8 +72,8 @@ class Update:
                 variable.assign(value)
 
 
-def _declared(session: Session) -> Sequence[task.Update]:
-    updates, where = session.task.declare_updates(session.model), f"{type(session.task).__name__}.declare_updates"
+def _declared(built: BuiltModel) -> Sequence[task.Update]:
+    updates, where = built.task.declare_updates(built.model), f"{type(built.task).__name__}.declare_updates"
     if not (isinstance(updates, list | tuple) and updates and all(isinstance(one, task.Update) for one in updates)):
         raise UsageError(f"{where} must return a list of expkit.Update.")
     names = [update.name for update in updates]

@@ -8,7 +8,6 @@ from typing import Any
 
 Memory = dict[str, Any]
 
-_ARITHMETIC = "expkit.arithmetic"
 _current: contextvars.ContextVar[Memory] = contextvars.ContextVar("memory")
 
 
@@ -31,12 +30,3 @@ def recalling(memory: Memory) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
-
-
-def of_new_run() -> Memory:
-    return {_ARITHMETIC: 2}
-
-
-def has_new_arithmetic(memory: Memory) -> bool:
-    """Whether a run may use the speed-ups that round differently. One that began without them goes on so."""
-    return _ARITHMETIC in memory

@@ -1,12 +1,12 @@
 import tensorflow as tf
 
 from expkit.runtime import patches, process_state
-from expkit.session.distribution import distribute
+from expkit.session.devices import Devices
 
 
 def test_no_replica_has_an_autotuner_to_wait_for(monkeypatch):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    batches, tuned = distribute(strategy, lambda context: tf.data.Dataset.range(4).batch(2)), []
+    batches, tuned = Devices(None, strategy, None).distribute(lambda context: tf.data.Dataset.range(4).batch(2)), []
     iterate = tf.data.Dataset.__iter__
     monkeypatch.setattr(tf.data.Dataset, "__iter__", lambda d: tuned.append(d.options().autotune.enabled) or iterate(d))
     with process_state.restored():

@@ -9,10 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import expkit
+from expkit.build_facts import remembered
 from expkit.errors import UsageError
+from expkit.export.trained import Trained, load, rebuild
 from expkit.models.class_order import class_order
 from expkit.parameters import NonNegativeInt
+from expkit.protocols import unadapted
 from expkit.registry import register
 from expkit.runtime.tracing import graph, user_code
 
@@ -52,9 +54,9 @@ class Teacher(keras.Layer):
             }
 
         # The name tells several teachers apart, and is the same in every build.
-        facts = expkit.remembered(f"model.teacher/{self.name}", read)
-        task, self.model = expkit.rebuild(facts["blueprint"])
-        self._serve, self._input_names = user_code(task.without_adaptation().serve), facts["inputs"]
+        facts = remembered(f"model.teacher/{self.name}", read)
+        task, self.model = rebuild(facts["blueprint"])
+        self._serve, self._input_names = user_code(unadapted(task).serve), facts["inputs"]
         theirs, own = facts["blueprint"]["data"]["class_names"], list(data.class_names)
         is_reordered = theirs != own and sorted(theirs) == sorted(own)
         self._order = tuple(class_order(theirs, own, f"model.teacher: {run_dir}")) if is_reordered else None
@@ -88,7 +90,7 @@ def _reordered(name: str, values: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
     return tf.gather(values, list(order), axis=-1) if _is_by_class(name, values, len(order)) else values
 
 
-def _predicts_classes(parent: Any) -> bool:
+def _predicts_classes(parent: Trained) -> bool:
     """An encoder that was trained without labels still knows its data's classes, and can teach on any others."""
     serve = graph(lambda inputs: user_code(parent.task.serve)(parent.model, inputs))
     outputs = serve.get_concrete_function(parent.inputs).structured_outputs
@@ -96,15 +98,15 @@ def _predicts_classes(parent: Any) -> bool:
     return "class_id" in outputs or any(_is_by_class(name, values, classes) for name, values in outputs.items())
 
 
-def _load(data: Any, run_dir: Path, checkpoint: int | str) -> Any:
+def _load(data: Any, run_dir: Path, checkpoint: int | str) -> Trained:
     try:
-        parent = expkit.load(run_dir, checkpoint)
+        parent = load(run_dir, checkpoint)
     except UsageError as error:
         raise UsageError(f"model.teacher.run_dir: {error}") from None
     log.info("The teacher is step %d of %s.", parent.step, parent.run_dir)
     if checkpoint == "latest" and not parent.run_is_complete:
         log.warning("%s is unfinished, so this run is outdated once the teacher has trained on.", run_dir)
-    if parent.task.without_adaptation() is not parent.task:
+    if unadapted(parent.task) is not parent.task:
         log.warning("%s adapts to each input, which a frozen teacher cannot. It teaches unadapted.", run_dir)
     if data.class_names and parent.class_names not in ((), data.class_names) and _predicts_classes(parent):
         class_order(parent.class_names, data.class_names, f"model.teacher: {run_dir}")

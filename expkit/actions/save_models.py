@@ -4,20 +4,22 @@ import logging
 from collections.abc import Mapping
 
 from expkit.actions.action import Action, Control
-from expkit.actions.watching import Direction, Watching
+from expkit.actions.monitors import Monitor
+from expkit.config.settings import Settings
 from expkit.experiment import MAIN_SET
+from expkit.export.writer import ModelWriter
 from expkit.registry import register
 from expkit.runs import best, checkpoints, origin, set_aside
 from expkit.runs.best import Best
+from expkit.runs.directions import Direction
 from expkit.runs.directory import RunDirectory
-from expkit.session.session import Session
 from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 
 
 @register("action", "keep_best", operating=True)
-class KeepBest(Watching):
+class KeepBest(Monitor):
     """Keeps the checkpoint with the best `metric`, and its export, in best/. Of equal scores the earliest wins.
 
     Args:
@@ -33,12 +35,12 @@ class KeepBest(Watching):
         self.export = export
 
     def __call__(self, results: Mapping[str, float], control: Control) -> None:
-        run, session, step, score = control.run, control.session, control.step, results[self.metric]
+        run, step, score = control.run, control.step, results[self.metric]
         # The score to beat lives beside the weights that earned it, so the two cannot part, whoever writes them.
         with run.lock("best"):
             atomic.recover(run.path, run.best.name)
             incumbent = Best.read(run.best)
-            if incumbent and not self.can_compare(incumbent, session):
+            if incumbent and not self.can_compare(incumbent, control.session.provenance.score_inputs):
                 folder = set_aside.new_folder(run, "best-by-another-metric")
                 log.warning("The best checkpoint so far was chosen by another score. It is now in %s.", folder)
                 set_aside.move(run, run.best, folder)
@@ -48,22 +50,23 @@ class KeepBest(Watching):
             if incumbent:
                 saved = [*checkpoints.steps(run), control.saved_step]
                 best.keep_as_former(run, incumbent, run.best / "checkpoint", step, saved)
-            self.keep(run, session, step, score)
+            self.keep(run, control.writer, step, score)
 
-    def can_compare(self, earlier: Best, session: Session) -> bool:
+    def can_compare(self, earlier: Best, score_inputs: Settings) -> bool:
         """Whether `earlier` was chosen by this metric, and that still measures the same thing."""
         if earlier.metric not in (self.metric, f"{MAIN_SET}/{self.metric}") or earlier.direction != self.direction:
             return False
-        return earlier.origin is None or origin.are_comparable(earlier.origin, session.score_inputs, earlier.metric)
+        return earlier.origin is None or origin.are_comparable(earlier.origin, score_inputs, earlier.metric)
 
-    def keep(self, run: RunDirectory, session: Session, step: int, score: float) -> None:
+    def keep(self, run: RunDirectory, writer: ModelWriter, step: int, score: float) -> None:
         """Makes the model's present weights the best. The caller holds the lock of best/."""
         assert self.direction
         with atomic.staged(run.best) as draft:
-            session.capture(step, {}, {"model": session.model.variables}).write(draft / "checkpoint")
+            writer.checkpoint(step, {}, {"model": writer.session.model.variables}).write(draft / "checkpoint")
             if self.export:
-                session.exporter.write(draft / "saved_model", step)
-            Best(run.best, step, self.metric, self.direction, score, session.score_inputs).write(draft)
+                writer.exporter.write(draft / "saved_model", step)
+            score_inputs = writer.session.provenance.score_inputs
+            Best(run.best, step, self.metric, self.direction, score, score_inputs).write(draft)
         log.info("Step %d is the best so far: %s %.6g.", step, self.metric, score)
 
 
@@ -77,4 +80,4 @@ class ExportEach(Action):
         folder = control.run.export / f"step-{control.step}"
         if any(name.endswith("/examples") and not name.startswith("train/") for name in results):
             with control.run.lock("export"):
-                control.session.exporter.write(folder / "saved_model", control.step)
+                control.writer.exporter.write(folder / "saved_model", control.step)

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal
 import keras
 import numpy as np
 
-import expkit
 from expkit.augment.geometry import Size
+from expkit.build_facts import remembered
 from expkit.data.source import DataInfo
 from expkit.errors import UsageError
+from expkit.export.trained import Trained, load, rebuild
 from expkit.models import wiring
 from expkit.models.class_order import class_order
 from expkit.parameters import NonNegativeInt, Range
@@ -98,15 +99,15 @@ class FromRun(Pretrained):
         raise UsageError(f"task.classification.classifier is 'parent', but {self._run_dir} {problem}. Use 'zeros'.")
 
     @functools.cached_property
-    def _parent(self) -> Any:
+    def _parent(self) -> Trained:
         try:
-            return expkit.load(self._run_dir, self._checkpoint)
+            return load(self._run_dir, self._checkpoint)
         except UsageError as error:
             raise UsageError(f"model.from_run.run_dir: {error}") from None
 
     @functools.cached_property
     def _rebuilt(self) -> tuple[Any, keras.Model]:
-        return expkit.rebuild(expkit.remembered(self.selector, lambda: self._parent.blueprint))
+        return rebuild(remembered(self.selector, lambda: self._parent.blueprint))
 
     @functools.cached_property
     def _untrained(self) -> keras.Model:
