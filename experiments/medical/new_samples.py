@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from expkit.data.file_names import entries
 from expkit.data.hdf5.files import INPUT, opened
 from expkit.data.hdf5.survey import SUFFIXES
-from expkit.data.images.listing import entries
 from expkit.errors import UsageError
 
 

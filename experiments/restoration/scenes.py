@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from expkit.data.images.listing import entries
+from expkit.data.file_names import entries
 from expkit.errors import RunError, UsageError, extra, suggest
 from expkit.evaluation import windows
 from expkit.prediction import Prediction

@@ -11,8 +11,8 @@ from expkit.data.images.suites import cifar10_c, corruption_suite
 from expkit.data.indexed import IndexedSource
 from expkit.data.npz.source import npz
 from expkit.data.pipeline import evaluation_batches, has_one_shape, training_batches
-from expkit.data.records.cache import CachedSource
 from expkit.data.records.examples import example_records
+from expkit.data.records.in_memory import CachedSource
 from expkit.data.records.source import RecordSource, Shard
 from expkit.data.scans.source import nifti
 from expkit.data.source import DataInfo, Features, Source

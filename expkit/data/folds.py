@@ -38,16 +38,16 @@ def cross_validation(
     if fold >= folds:
         raise UsageError(f"dataset.cross_validation.fold is {fold}, but the {folds} folds count from 0.")
     with splits.cross_validation():
-        whole = source()
-    if not isinstance(whole, Source):
+        full = source()
+    if not isinstance(full, Source):
         raise UsageError(f"dataset.cross_validation.source must give one split, and {source!r} does not.")
-    with reading(whole):
-        names = whole.example_names() or range(whole.info.examples)
-        groups, strata = whole.example_groups(), whole.example_strata()
+    with reading(full):
+        names = full.example_names() or range(full.info.examples)
+        groups, strata = full.example_groups(), full.example_strata()
         if splits.is_by_name():
             units = [name if group == "" else group for group, name in zip(groups or names, names, strict=True)]
         else:
-            units = whole.identities().units().tolist()
+            units = full.identities().units().tolist()
         if (count := len(set(units))) < folds:
             kind = "different examples" if groups is None else "groups"
             raise UsageError(f"{source!r} has only {count} {kind}, which cannot fill {folds} folds.")
@@ -56,7 +56,7 @@ def cross_validation(
             is_first = np.zeros(len(names), bool)
             is_first[list({name: row for row, name in reversed(list(enumerate(names)))}.values())] = True
             mask &= is_first
-        return Selection(whole, mask)
+        return Selection(full, mask)
 
 
 def assign(units: Sequence[Hashable], strata: Sequence[Hashable], folds: int, seed: int) -> np.ndarray:

@@ -49,17 +49,14 @@ def of_rows(values: np.ndarray) -> np.ndarray:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64)
 
 
-def occurrences(hashes: np.ndarray, ties: np.ndarray | None = None) -> np.ndarray:
-    """Numbers equal hashes from 0, in the order of `ties` and then in their own."""
+def numbered(hashes: np.ndarray, ties: np.ndarray | None = None) -> np.ndarray:
+    """Makes equal hashes differ, by numbering them in the order of `ties` and then in their own.
+
+    The first of each keeps its value, so new examples change no earlier one's.
+    """
     order = np.argsort(hashes, kind="stable") if ties is None else np.lexsort((ties, hashes))
     ranked, places = hashes[order], np.arange(len(hashes))
     starts = np.maximum.accumulate(np.where(np.r_[True, ranked[1:] != ranked[:-1]], places, 0))
     numbers = np.empty(len(hashes), np.uint64)
     numbers[order] = places - starts
-    return numbers
-
-
-def numbered(hashes: np.ndarray, ties: np.ndarray | None = None) -> np.ndarray:
-    """Makes equal hashes differ. The first of each keeps its value, so new examples change no earlier one's."""
-    numbers = occurrences(hashes, ties)
     return np.where(numbers == 0, hashes, mix(hashes, numbers))

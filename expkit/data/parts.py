@@ -16,94 +16,94 @@ _SCANNED_AT_ONCE = 256
 
 
 class Part(Source):
-    """Describes the examples of `whole` that `mask` selects.
+    """Describes the examples of the source `full` that `mask` selects.
 
     Attributes:
-        rows: Their places in `whole`.
+        rows: Their places in `full`.
     """
 
-    def __init__(self, whole: Source, mask: np.ndarray) -> None:
-        self._whole, self.rows = whole, np.flatnonzero(mask)
-        fingerprint = hashlib.sha256(whole.info.fingerprint.encode() + mask.tobytes()).hexdigest()[:16]
+    def __init__(self, full: Source, mask: np.ndarray) -> None:
+        self._full, self.rows = full, np.flatnonzero(mask)
+        fingerprint = hashlib.sha256(full.info.fingerprint.encode() + mask.tobytes()).hexdigest()[:16]
         self.info = dataclasses.replace(
-            whole.info, examples=len(self.rows), fingerprint=fingerprint, facts=whole.facts_for(self.rows)
+            full.info, examples=len(self.rows), fingerprint=fingerprint, facts=full.facts_for(self.rows)
         )
 
     @property
     def only_copies(self) -> bool:
-        return self._whole.only_copies
+        return self._full.only_copies
 
     def labels(self) -> np.ndarray:
-        return self._whole.labels()[self.rows]
+        return self._full.labels()[self.rows]
 
     def example_names(self) -> Sequence[str] | None:
-        return self._selected(self._whole.example_names())
+        return self._selected(self._full.example_names())
 
     def example_groups(self) -> Sequence[Hashable] | None:
-        return self._selected(self._whole.example_groups())
+        return self._selected(self._full.example_groups())
 
     def example_strata(self) -> Sequence[Hashable] | None:
-        return self._selected(self._whole.example_strata())
+        return self._selected(self._full.example_strata())
 
     def _selected(self, column: Sequence[Any] | None) -> list[Any] | None:
         return None if column is None else [column[row] for row in self.rows.tolist()]
 
     def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
-        return self._whole.facts_for(self.rows[rows])
+        return self._full.facts_for(self.rows[rows])
 
     def overview(self, rows: np.ndarray | None) -> str:
-        return self._whole.overview(self.rows if rows is None else self.rows[rows])
+        return self._full.overview(self.rows if rows is None else self.rows[rows])
 
     def identities(self) -> Identities:
-        return self._whole.identities().select(self.rows)
+        return self._full.identities().select(self.rows)
 
     def checksum(self) -> str:
-        return self._whole.checksum()
+        return self._full.checksum()
 
     def find_damage(self) -> str | None:
-        return self._whole.find_damage()
+        return self._full.find_damage()
 
 
 class Selection(Part, IndexedSource):
     """Keeps the references of the selected examples in memory: indices, or undecoded records for a streamed source."""
 
-    def __init__(self, whole: Source, mask: np.ndarray) -> None:
-        super().__init__(whole, mask)
+    def __init__(self, full: Source, mask: np.ndarray) -> None:
+        super().__init__(full, mask)
         kept, start = [], 0
         with tf.device("CPU:0"):
-            for references in untuned(whole.ordered(len(mask), _SCANNED_AT_ONCE)):
+            for references in untuned(full.ordered(len(mask), _SCANNED_AT_ONCE)):
                 stop = start + len(tf.nest.flatten(references)[0])
                 kept.append(_gather(references, np.flatnonzero(mask[start:stop])))
                 start = stop
             self._references = tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *kept)
 
     def load(self, reference: tf.Tensor) -> Features:
-        return self._whole.load(_gather(self._references, reference))
+        return self._full.load(_gather(self._references, reference))
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        return self._whole.load_batches(references.map(lambda rows: _gather(self._references, rows)), batch_size)
+        return self._full.load_batches(references.map(lambda rows: _gather(self._references, rows)), batch_size)
 
 
 class Remainder(Part):
     """Skips the other examples as it reads, so it holds nothing in memory. It serves evaluation alone."""
 
-    def __init__(self, whole: Source, mask: np.ndarray) -> None:
-        super().__init__(whole, mask)
+    def __init__(self, full: Source, mask: np.ndarray) -> None:
+        super().__init__(full, mask)
         self._mask = mask
 
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
         raise NotImplementedError("What is left of an evaluation set is read in order.")
 
     def ordered(self, examples: int, batch_size: int) -> tf.data.Dataset:
-        references = self._whole.ordered(int(self.rows[examples - 1]) + 1, _SCANNED_AT_ONCE).unbatch()
+        references = self._full.ordered(int(self.rows[examples - 1]) + 1, _SCANNED_AT_ONCE).unbatch()
         flagged = tf.data.Dataset.zip(references, tf.data.Dataset.from_tensor_slices(self._mask))
         return flagged.filter(lambda _, is_kept: is_kept).map(lambda reference, _: reference).batch(batch_size)
 
     def load(self, reference: tf.Tensor) -> Features:
-        return self._whole.load(reference)
+        return self._full.load(reference)
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        return self._whole.load_batches(references, batch_size)
+        return self._full.load_batches(references, batch_size)
 
 
 def _gather(references: Any, rows: Any) -> Any:

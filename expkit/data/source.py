@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit.data import census
-from expkit.data.census import GROUP_NAMES as GROUP_NAMES
+from expkit.data.census import GROUP_NAMES
 from expkit.data.identities import Identities
 from expkit.runtime import console, machine, signals
 

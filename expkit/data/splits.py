@@ -14,11 +14,15 @@ from expkit.runtime import process_state
 
 _BOUND = r"\s*(-?\d+|-?\d+(?:\.\d+)?%)?\s*"
 _SPLIT = re.compile(rf"\s*([\w.-]+)\s*(?:\[{_BOUND}:{_BOUND}\])?\s*")
-
-
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 # The words of a name such as 'seg_train', 'TestSet' or 'val2017'.
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _TEST = re.compile(r"test(ing|sets?|data(set)?|images?|imgs?)?", re.IGNORECASE)
+_JOINED = re.compile(r"(\w+?)(sets?|data(set)?|images?|imgs?|labels?|list|files|split)?")
 
 T = TypeVar("T")
 
@@ -60,6 +64,33 @@ def held_out(splits: Mapping[str, T]) -> dict[str, T]:
 def names_test(text: str) -> bool:
     """Whether a split's or a file's name has the word 'test', as 'test[:10%]', 'train+test' and 'x_test' have."""
     return any(_TEST.fullmatch(word) for word in WORD.findall(text))
+
+
+def split_in_cell(cell: str, where: str, advice: str = "") -> str:
+    """Returns the split that a table's cell names. `where` and `advice` complete the error if it names none."""
+    if cell.lower() not in SPLIT_NAMES:
+        raise UsageError(f"{where} has the split {cell!r}. Write train, validation or test{advice}.")
+    return SPLIT_NAMES[cell.lower()]
+
+
+def split_of(name: str) -> str | None:
+    """Returns the split if exactly one is among the words of `name`, as in 'seg_train', 'TestSet' or 'val2017'."""
+    found = {split for word in WORD.findall(name) if (split := _split_of_word(word))}
+    return found.pop() if len(found) == 1 else None
+
+
+def without_split(name: str) -> str:
+    """Returns the rest of the name, which the splits of one data set usually share."""
+    return WORD.sub(lambda word: _ending(word[0]) if _split_of_word(word[0]) else word[0], name).lower()
+
+
+def _split_of_word(word: str) -> str | None:
+    return SPLIT_NAMES.get(word.lower().removesuffix(_ending(word)))
+
+
+def _ending(word: str) -> str:
+    match = _JOINED.fullmatch(word.lower())
+    return (match and match[2]) or ""
 
 
 @dataclasses.dataclass(frozen=True)

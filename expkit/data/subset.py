@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 
 from expkit.data.faults import reading
-from expkit.data.holding_out import share
+from expkit.data.holdout import share
 from expkit.data.order import permutations
 from expkit.data.parts import Selection
 from expkit.data.source import Source
@@ -39,17 +39,17 @@ def subset(
         equal_classes: Whether to take the same number from each class instead of keeping the class proportions. A class
             with too few examples contributes all of them.
     """
-    whole = source()
-    if not isinstance(whole, Source):
+    full = source()
+    if not isinstance(full, Source):
         raise UsageError(f"dataset.subset.source must give one split, and {source!r} does not.")
     if fraction == 1 and not equal_classes:
-        return whole
-    label = whole.info.features.get("label")
-    if label is None or not whole.info.class_names or label.shape.rank != 0:
+        return full
+    label = full.info.features.get("label")
+    if label is None or not full.info.class_names or label.shape.rank != 0:
         raise UsageError(f"dataset.subset takes a fraction of each class, but {source!r} has no class labels.")
-    with reading(whole):
-        labels = whole.labels()
-        chosen = Selection(whole, _choose(labels, fraction, seed, equal_classes))
+    with reading(full):
+        labels = full.labels()
+        chosen = Selection(full, _choose(labels, fraction, seed, equal_classes))
     log.info("Using %s of the %s labelled examples.", f"{chosen.info.examples:,}", f"{len(labels):,}")
     return chosen
 

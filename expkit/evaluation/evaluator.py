@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit import data
-from expkit.data.leaving_out import Scored
+from expkit.data.leakage import ScoredSet
 from expkit.errors import UsageError
 from expkit.evaluation import unbatched
 from expkit.evaluation.knn import Knn
@@ -229,7 +229,7 @@ class Evaluator:
         return results
 
 
-def _list_of_left_out(source: data.Source, scored: Scored) -> bytes:
+def _list_of_left_out(source: data.Source, scored: ScoredSet) -> bytes:
     names = source.example_names() or range(source.info.examples)
     pairs = zip(scored.left_out[:_MOST_LISTED].tolist(), scored.is_copy.tolist(), strict=False)
     rows = [[as_text(str(names[row])), "itself or a copy" if is_copy else "its group"] for row, is_copy in pairs]

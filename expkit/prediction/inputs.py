@@ -163,8 +163,7 @@ def open_inputs(trained: Predictor, path: Path) -> ImageInputs | ArrayInputs | T
     if "table" in trained.data.facts:
         return TableInputs(trained, path)
     if path.suffix.lower() in text.SUFFIXES:
-        table = tables.Table(path)
-        table.require_files()
+        table = tables.read_paths(path)
         return ImageInputs(trained, table.root, table.paths, table.written)
     return ImageInputs(trained, path.parent, [path.name], [path.name])
 

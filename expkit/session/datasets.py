@@ -6,7 +6,7 @@ import re
 import tensorflow as tf
 
 from expkit.data import DataInfo, Source, evaluation_batches, training_batches
-from expkit.data.leaving_out import Scored
+from expkit.data.leakage import ScoredSet
 from expkit.data.pipeline import Prepare
 from expkit.data.scans import source as scans
 from expkit.errors import UsageError, suggest
@@ -54,7 +54,7 @@ class DataSets:
                 _require_fit(name, source.info, f"the reference set '{other}'", reference[0].info)
         return sources
 
-    def scored(self, name: str) -> Scored:
+    def scored(self, name: str) -> ScoredSet:
         """Returns what a score of the present weights may count of the evaluation set `name`."""
         return self.exposure.scored(name, self.evaluation[name])
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from expkit import experiment
 from expkit.config import gin_state, settings, spec, syntax
 from expkit.config.spec import Spec
-from expkit.data import Source, census, leaving_out, reading, splits
+from expkit.data import Source, census, leakage, reading, splits
 from expkit.data.identities import Identities
-from expkit.data.leaving_out import Scored
+from expkit.data.leakage import ScoredSet
 from expkit.errors import ExpkitError
 from expkit.parameters import Role
 from expkit.runs import checkpoints, origin
@@ -31,11 +31,11 @@ class Exposure:
             None if the weights came without one.
     """
 
-    def __init__(self, checked: Spec, sources: Sources, allowed: leaving_out.ScoreSeen) -> None:
+    def __init__(self, checked: Spec, sources: Sources, allowed: leakage.ScoreSeen) -> None:
         self._spec, self._sources, self._allowed = checked, sources, allowed
         self._find: Callable[[], Seen] = Seen
         self._identities: dict[int, Identities] = {}
-        self._scored: dict[str, Scored] = {}
+        self._scored: dict[str, ScoredSet] = {}
         self.name: str | None = None
 
     @property
@@ -58,18 +58,18 @@ class Exposure:
             training = self._identities_of(self._sources.training)
             seen |= Seen.of(training.marks(), reads_labels and _has_targets(self._sources.training))
             for name, source in sets.items():
-                leaving_out.require_one_epoch(name, self._identities_of(source), training)
+                leakage.require_one_epoch(name, self._identities_of(source), training)
         for parent in (*self._sources.parents, *parents):
             seen |= _seen_by(parent, None)
         self._find, self.name, self._scored = lambda: seen, seen.name, {}
         for name, source in sets.items():
             self.scored(name, source)
 
-    def scored(self, name: str, source: Source) -> Scored:
+    def scored(self, name: str, source: Source) -> ScoredSet:
         """Returns the evaluation set `name` for the present weights. Raises `UsageError` if nothing is left of it."""
         if name not in self._scored:
             seen = self.seen | self._references if self._sources.reference else self.seen
-            found = leaving_out.leave_out(name, source, self._identities_of(source), seen, self._allowed)
+            found = leakage.leave_out(name, source, self._identities_of(source), seen, self._allowed)
             if found.left_out.size and "." not in name:  # A suite would say the same for each of its sets.
                 groups = int((~found.is_copy).sum())
                 log.warning(

@@ -19,7 +19,7 @@ from expkit.data import (
     require,
     training_batches,
 )
-from expkit.data.records.cache import CachedSource
+from expkit.data.records.in_memory import CachedSource
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
 from tests.data.batches import evaluate, train, unchanged

@@ -15,17 +15,17 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from expkit.data import census, holding_out
+from expkit.data import census, holdout
+from expkit.data.catalog import HeldOut
 from expkit.data.faults import reading
 from expkit.data.hdf5.files import INPUT, LABEL, opened
+from expkit.data.hdf5.staging import stage
 from expkit.data.hdf5.survey import SUFFIXES, Survey, survey
 from expkit.data.identities import Identities
-from expkit.data.images.catalog import HeldOut
 from expkit.data.indexed import IndexedSource
 from expkit.data.parts import Selection
 from expkit.data.source import DataInfo, Source, take_census
 from expkit.data.splits import held_out, is_by_name, is_cross_validated, names_test
-from expkit.data.staging import stage
 from expkit.errors import UsageError, suggest
 from expkit.parameters import Operating, PositiveInt
 from expkit.registry import register
@@ -107,14 +107,14 @@ def hdf5(
     return held_out({name: source(name) for name in names})
 
 
-def _hold_out(whole: "Hdf5Source", fraction: float, is_required: bool) -> np.ndarray | None:
+def _hold_out(full: "Hdf5Source", fraction: float, is_required: bool) -> np.ndarray | None:
     """Returns which training examples are for validation, or None if there are too few."""
-    with reading(whole):
-        homes = holding_out.by_content(
-            whole.identities().units(), whole.example_strata(), fraction, test=0, seed=0, every_stratum=True
+    with reading(full):
+        homes = holdout.by_content(
+            full.identities().units(), full.example_strata(), fraction, test=0, seed=0, every_stratum=True
         )
     if is_required and "validation" not in homes:
-        raise UsageError(f"{Path(whole.describe(0)).parent} has too few subjects in each class to hold any out.")
+        raise UsageError(f"{Path(full.describe(0)).parent} has too few subjects in each class to hold any out.")
     return np.array(homes) == "validation" if "validation" in homes else None
 
 
@@ -123,7 +123,7 @@ def _validation_fraction(path: Path, chosen: float | None) -> float:
     if chosen and (validation or not train):
         raise UsageError(f"dataset.hdf5.validation_fraction needs a folder with train and without validation: {path}.")
     needs_one = train and test and not (validation or is_cross_validated() or is_by_name())
-    return holding_out.DEFAULT_VALIDATION * needs_one if chosen is None else chosen
+    return holdout.DEFAULT_VALIDATION * needs_one if chosen is None else chosen
 
 
 class Hdf5Source(IndexedSource):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from expkit.data.hdf5.files import MISSING, Entry, Layout, opened
-from expkit.data.staging import state_of
+from expkit.data.hdf5.staging import state_of
 from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,5 @@
 """Image data: decoding files, reading folders and tables of them, and corrupted evaluation sets."""
 
-from expkit.data.images.decoding import SUFFIXES, Size, UnreadableImage, decode, encode_png
+from expkit.data.images.decoding import decode
 
-__all__ = ["SUFFIXES", "Size", "UnreadableImage", "decode", "encode_png"]
+__all__ = ["decode"]

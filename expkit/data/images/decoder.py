@@ -3,13 +3,22 @@
 import dataclasses
 import functools
 import importlib.metadata
-from collections.abc import Mapping
+import logging
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 
-from expkit.data.images import decoding, deep, jpeg, resizing
+from expkit.data.images import decoding, deep, jpeg
 from expkit.data.images.decoding import Size
+from expkit.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+# Images are decoded in parallel already, and a pool of threads would not survive a fork.
+cv2.setNumThreads(0)
 
 _LIBRARIES = ("pillow", "simplejpeg", "opencv-python-headless", "tifffile", "imagecodecs")
 
@@ -55,7 +64,7 @@ class Decoder:
             values = self._values(data) if self.stored_bands else self._pixels(data)
         except Exception as error:
             raise decoding.explained(path, error) from None
-        values = resizing.fitted(values, self.size) if self.size else values
+        values = _fitted(values, self.size) if self.size else values
         return values.repeat(self.channels, 2) if values.shape[2] < self.channels else values
 
     def _pixels(self, data: bytes) -> np.ndarray:
@@ -76,6 +85,36 @@ class Decoder:
         return values.mean(axis=2, keepdims=True) if values.shape[2] > self.channels else values
 
 
+def choose_decoder(
+    paths: Sequence[str],
+    facts: np.ndarray,
+    channels: int,
+    size: Size | None,
+    bands: Sequence[int] | None,
+    has_window: bool,
+) -> Decoder:
+    """Keeps the values if the files are deep, or if bands or a window are set. `facts` covers all splits."""
+    rows = np.flatnonzero(facts["height"] > 0)
+    is_deep = facts["bands"][rows] > 0
+    if not (is_deep.any() or bands or has_window) or not rows.size:
+        return Decoder(channels, size)
+    formats = np.column_stack([np.where(is_deep, facts["bands"][rows], channels), facts["bits"][rows] > 8])
+    if (unlike := (formats != formats[0]).any(axis=1)).any():
+        pair = f"{paths[rows[0]]} and {paths[rows[unlike.argmax()]]} differ in their depth or their number of bands"
+        if bands or has_window or formats[:, 0].max() > 3:
+            raise UsageError(f"{pair}, so their values cannot be compared. Convert the images to one format.")
+        log.warning("%s, so all images are read with 8 bits. For full precision, convert them to one format.", pair)
+        return Decoder(channels, size)
+    stored, is_wide = formats[0].tolist()
+    if bands and max(bands) >= stored:
+        raise UsageError(f"dataset.image_folder.bands has {max(bands)}, but the {stored} band(s) count from 0.")
+    kept = len(bands) if bands else stored
+    if channels == 1 and kept not in (1, 3):
+        raise UsageError(f"dataset.image_folder.channels is 1, and the images have {kept} bands. Choose with `bands`.")
+    own = channels if kept in (1, 3) else kept
+    return Decoder(own, size, stored, tuple(bands) if bands else None, not is_wide)
+
+
 def read_file(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - For a small image, a Path costs as much as the read.
         return file.readall()
@@ -84,3 +123,27 @@ def read_file(path: str) -> bytes:
 @functools.cache
 def _versions() -> list[str]:
     return list(map(importlib.metadata.version, _LIBRARIES))
+
+
+def _fitted(image: np.ndarray, size: Size) -> np.ndarray:
+    """Crops the centre of [height, width, channels] to the aspect ratio of `size`, and resizes it to that.
+
+    To shrink it by half or more, each pixel is the mean over its area. For less, the image is blurred in proportion
+    and then interpolated.
+    """
+    height, width, channels = image.shape
+    if (height, width) == size:
+        return image
+    scale = min(height / size[0], width / size[1])
+    rows, columns = (max(1, round(side * scale)) for side in size)
+    top, left = (height - rows) // 2, (width - columns) // 2
+    centre = image[top : top + rows, left : left + columns]
+    if channels <= 4:
+        return _resized(centre, size, scale).reshape(*size, channels)
+    return np.stack([_resized(centre[..., band], size, scale) for band in range(channels)], 2)
+
+
+def _resized(image: np.ndarray, size: Size, scale: float) -> np.ndarray:
+    if 1 < scale < 2:  # Here the mean over areas would take longer than decoding the image.
+        image = cv2.GaussianBlur(image, (3, 3), math.sqrt(scale**2 - 1) / 2)
+    return cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA if scale >= 2 else cv2.INTER_LINEAR)

@@ -7,7 +7,7 @@ from PIL import Image
 
 _PNG, _TIFF = b"\x89PNG", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH = 24  # The place of that byte in the header.
-_ORIENTATION, _NO_DATA = 274, 42113  # TIFF tags. The second is GDAL's.
+ORIENTATION, _NO_DATA = 274, 42113  # TIFF tags. The second is GDAL's.
 _COLOURS = {1: 1, 2: 3}  # The samples of a grey and of an RGB picture, by their photometric code.
 _ALPHA = {1, 2}  # Kinds of extra sample.
 
@@ -56,7 +56,7 @@ def _tiff(data: bytes) -> np.ndarray | None:
             raise ValueError(f"it holds {values.dtype} values of the shape {list(values.shape)}")
         if (blank := page.tags.valueof(_NO_DATA)) is not None:
             values = np.where(values.astype(np.float32) == np.float32(blank), np.float32("nan"), values)
-        return upright(values, page.tags.valueof(_ORIENTATION, 1))
+        return upright(values, page.tags.valueof(ORIENTATION, 1))
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:

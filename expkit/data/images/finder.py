@@ -4,15 +4,14 @@ import collections
 import logging
 from pathlib import Path
 
+from expkit.data.catalog import Catalog, Files, Kind, Label
+from expkit.data.file_names import composed
 from expkit.data.images import layout
-from expkit.data.images.catalog import Catalog, Files, Kind, Label
-from expkit.data.images.label_tables import LabelTable, open_table
 from expkit.data.images.layout import Layout
-from expkit.data.images.listing import TABLE_SUFFIXES, Listing, composed, list_images
-from expkit.data.images.lookup import Lookup
-from expkit.data.images.split_names import split_of
-from expkit.data.images.tabled import Row, Rules, merged_rows
-from expkit.data.images.tables import Columns
+from expkit.data.images.listing import TABLE_SUFFIXES, Listing, Lookup, list_images
+from expkit.data.images.merge_labels import Row, Rules, merged_rows
+from expkit.data.images.tables import ImageTable, open_table
+from expkit.data.splits import split_of
 from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ _NOT_LABELS = ("submission", "readme", "license", "licence")
 def from_table(file: Path, image_root: Path | None, rules: Rules, is_found: bool) -> Catalog:
     """Reads one table, which alone says which images there are. If it `is_found` in a folder, split folders count."""
     root = (image_root or file.parent).absolute()
-    table = open_table(file, Lookup(root, lambda: _images_if_any(root)), rules.columns.path, is_named=True)
+    table = open_table(file, Lookup(root, lambda: _images_if_any(root)), rules.path_column, is_named=True)
     assert table
     table.named_split = None
     (rows, kind, names) = merged_rows([table], rules, has_class_folders=False)
@@ -49,7 +48,8 @@ def from_folder(root: Path, rules: Rules) -> Catalog:
     with_classes = {split for split, (_, names) in found.splits.items() if len(set(names)) > 1 and "" not in names}
     rows, kind, names = merged_rows(tables, rules, bool(with_classes)) if tables else ({}, "classes", ())
     if not any(row.label is not None or row.split or row.group for row in rows.values()):
-        if rules.columns != Columns() or rules.label_column or rules.kind not in (None, "classes"):
+        columns = {rules.path_column, rules.group_column, rules.split_column}
+        if columns != {None} or rules.label_column or rules.kind not in (None, "classes"):
             raise UsageError(f"Columns and kind apply to a table, but {root} is a folder without such a table.")
         for table in tables if rules.labels else ():
             log.info("%s gives no labels or splits. If it should, set dataset.image_folder.label_column.", table.file)
@@ -111,13 +111,13 @@ def _joined(
     }
 
 
-def _tables(listing: Listing, rules: Rules) -> list[LabelTable]:
+def _tables(listing: Listing, rules: Rules) -> list[ImageTable]:
     lookup = Lookup(listing.root, lambda: listing.images)
     for name in rules.tables or ():
         if not (listing.root / name).is_file():
             raise UsageError(f"dataset.image_folder.tables: {listing.root / name} does not exist.")
     names = _candidates(listing) if rules.tables is None else rules.tables
-    tables = (open_table(listing.root / name, lookup, rules.columns.path, bool(rules.tables)) for name in names)
+    tables = (open_table(listing.root / name, lookup, rules.path_column, bool(rules.tables)) for name in names)
     return list(filter(None, tables))
 
 

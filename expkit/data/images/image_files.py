@@ -5,18 +5,17 @@ import functools
 import hashlib
 import os
 from collections.abc import Hashable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from expkit.data.catalog import Files, Kind, Label
 from expkit.data.faults import checked, complain
+from expkit.data.file_names import composed
 from expkit.data.identities import Identities
-from expkit.data.images import decoding, overview, survey
-from expkit.data.images.catalog import Files, Kind, Label
+from expkit.data.images import survey
 from expkit.data.images.decoder import Decoder
-from expkit.data.images.listing import composed
 from expkit.data.images.store import ADVICE, Store
 from expkit.data.indexed import IndexedSource
 from expkit.data.source import DataInfo, Features, parallel_batches
@@ -26,83 +25,66 @@ from expkit.storage import file_index
 
 _SAMPLED_FILES = 1024
 _SAMPLED_BYTES = 2**16
-
-
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """How `ImageFiles` reads, beyond 8-bit pictures with one class.
-
-    Attributes:
-        facts: The `survey.FACTS` of each file.
-        window: The values that become 0 and 1, for a deep image. None takes each channel's range.
-        disk_bytes: The limit of the disk cache.
-    """
-
-    decoder: Decoder
-    facts: np.ndarray
-    kind: Kind = "classes"
-    window: tuple[float, float] | None = None
-    disk_bytes: int = 0
+_DESCRIBED_IMAGES = 16
+_MOST_NAMED = 10
 
 
 class ImageFiles(IndexedSource):
-    """Decodes image files on demand, and caches up to `cache_bytes` of decoded pixels for later epochs.
+    """The images of one split, whose pixels come from `store`.
 
     With several labels or with values, `label` is float32 [names], `info.class_names` names its entries, and
     `info.facts['target']` has its `kind`. With deep images, `image` is float32 and `info.facts` has a `window`.
+
+    Args:
+        window: The values that become 0 and 1, for a deep image. None takes each channel's range.
     """
 
     def __init__(
         self,
-        root: Path,
+        store: Store,
         files: Files,
         class_names: Sequence[str],
-        channels: int,
-        size: decoding.Size | None,
-        cache_bytes: int,
-        is_test: bool = False,
-        reading: Reading | None = None,
+        kind: Kind,
+        window: tuple[float, float] | None,
+        is_test: bool,
     ) -> None:
-        self.root, self.paths, self._files = root, files.paths, files
-        self._reading = reading = reading or Reading(Decoder(channels, size), survey.of_files(root, files.paths))
+        self.root, self.paths, self._files = store.root, files.paths, files
+        self._store, self._decoder, self._kind, self._window = store, store.decoder, kind, window
         names = tuple(class_names) if files.labels else ()
-        self._labels = _encoded(files.labels or [], names, reading.kind)
-        features = {"image": tf.TensorSpec([*(size or (None, None)), channels], reading.decoder.dtype)}
+        self._labels = _encoded(files.labels or [], names, kind)
+        shape = [*(self._decoder.size or (None, None)), self._decoder.channels]
+        features = {"image": tf.TensorSpec(shape, self._decoder.dtype)}
         if names:
             features["label"] = tf.TensorSpec(self._labels.shape[1:], self._labels.dtype)
         fingerprint = self._fingerprint(names)
-        self._store = Store(root, files.paths, reading.facts, reading.decoder, cache_bytes, reading.disk_bytes)
         facts = self.facts_for(np.arange(len(self.paths)))
         self.info = DataInfo(len(self.paths), features, names, fingerprint, is_test, facts)
 
     def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
-        reading = self._reading
-        facts: dict[str, Any] = {"decoder": reading.decoder.as_json()}
-        if self._labels.size and reading.kind != "classes":
-            columns = [moments(column) for column in self._labels[rows].T] if reading.kind == "values" else []
-            facts["target"] = {"kind": reading.kind, "columns": columns}
-        if reading.decoder.stored_bands:
-            low, high = (
-                np.repeat([reading.window], reading.decoder.channels, 0).T if reading.window else self._range(rows)
-            )
-            facts["window"] = {"low": low.tolist(), "high": high.tolist(), "is_given": bool(reading.window)}
+        facts: dict[str, Any] = {"decoder": self._decoder.as_json()}
+        if self._labels.size and self._kind != "classes":
+            columns = [moments(column) for column in self._labels[rows].T] if self._kind == "values" else []
+            facts["target"] = {"kind": self._kind, "columns": columns}
+        if self._decoder.stored_bands:
+            low, high = np.repeat([self._window], self._decoder.channels, 0).T if self._window else self._range(rows)
+            facts["window"] = {"low": low.tolist(), "high": high.tolist(), "is_given": bool(self._window)}
         return facts
 
     def overview(self, rows: np.ndarray | None) -> str:
         rows = np.arange(len(self.paths)) if rows is None else rows
-        facts, decoder, kind = self._reading.facts[rows], self._reading.decoder, self._reading.kind
-        parts = [overview.sizes(facts, decoder)]
+        facts, decoder, kind = self._store.facts[rows], self._decoder, self._kind
+        parts = [_describe_sizes(facts, decoder)]
         if decoder.stored_bands:
             low, high = self._range(rows)
             parts.append(f"values from {low.min():g} to {high.max():g}")
         else:
-            parts.append(overview.sampled_values(self._store, rows[facts["height"] > 0]))
+            parts.append(_describe_values(self._store, rows[facts["height"] > 0]))
         if self._labels.size:
-            parts.append(overview.labels(self._labels[rows], self.info.class_names, kind))
+            parts.append(_describe_labels(self._labels[rows], self.info.class_names, kind))
         return "; ".join(filter(None, parts))
 
     def identities(self) -> Identities:
-        return survey.identities(self._reading.facts).grouped(self._files.groups)
+        return survey.identities(self._store.facts).grouped(self._files.groups)
 
     def read(self, index: int) -> dict[str, np.ndarray]:
         return {"image": self._store.one(index)} | ({"label": self._labels[index]} if self._labels.size else {})
@@ -120,7 +102,7 @@ class ImageFiles(IndexedSource):
         return self._files.groups
 
     def example_strata(self) -> Sequence[Hashable] | None:
-        return self._files.strata() if self._reading.kind == "labels" else super().example_strata()
+        return self._files.strata() if self._kind == "labels" else super().example_strata()
 
     def checksum(self) -> str:
         return file_index.checksum(self.root, self.paths)
@@ -143,7 +125,7 @@ class ImageFiles(IndexedSource):
         try:
             return b"", self._store.batch(indices.tolist()), labels
         except UsageError as error:
-            return complain(str(error)), np.zeros([0], self._reading.decoder.dtype), labels
+            return complain(str(error)), np.zeros([0], self._decoder.dtype), labels
 
     def _range(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the least and the greatest value of each channel."""
@@ -152,7 +134,7 @@ class ImageFiles(IndexedSource):
 
     @functools.cached_property
     def _ranges(self) -> np.ndarray:
-        unscaled = dataclasses.replace(self._reading.decoder, size=None)
+        unscaled = dataclasses.replace(self._decoder, size=None)
         return survey.ranges(self.root, self.paths, unscaled)
 
     def _fingerprint(self, class_names: tuple[str, ...]) -> str:
@@ -188,3 +170,39 @@ def _encoded(labels: Sequence[Label], names: Sequence[str], kind: Kind) -> np.nd
     for row, label in zip(flags, labels, strict=True):
         row[[index[name] for name in label]] = 1
     return flags
+
+
+def _describe_sizes(facts: np.ndarray, decoder: Decoder) -> str:
+    """Takes the `survey.FACTS` of the files."""
+    known = facts[facts["height"] > 0]
+    if not known.size:
+        return ""
+    areas = known["height"].astype(int) * known["width"]
+    ends = dict.fromkeys(f"{one['height']}×{one['width']}" for one in known[[areas.argmin(), areas.argmax()]])
+    read = " read as {}×{}".format(*decoder.size) if decoder.size else ""
+    bits = f"{known['bits'].max()} bits" if decoder.stored_bands else "8 bits"
+    return f"{' to '.join(ends)} pixels{read}, {decoder.channels} channel(s) of {bits}"
+
+
+def _describe_values(store: Store, rows: np.ndarray) -> str:
+    try:
+        images = (store.one(row) for row in rows[:: -(-len(rows) // _DESCRIBED_IMAGES) or 1].tolist())
+        ends = [end for image in images for end in (image.min(), image.max())]
+    except UsageError:  # It is reported if the run needs that image.
+        return ""
+    sample = " in a sample" if len(rows) > _DESCRIBED_IMAGES else ""
+    return f"values from {min(ends)} to {max(ends)}{sample}" if ends else ""
+
+
+def _describe_labels(values: np.ndarray, names: Sequence[str], kind: Kind) -> str:
+    if kind == "values":
+        items = [f"{name} from {own.min():g} to {own.max():g}" for name, own in zip(names, values.T, strict=True)]
+        return f"regression on {_abridged(items)}"
+    counts = np.bincount(values, minlength=len(names)) if kind == "classes" else values.sum(axis=0).astype(int)
+    title = f"{len(names):,} classes" if kind == "classes" else f"any of {len(names):,} labels"
+    spread = f", of {counts.min():,} to {counts.max():,} images each" if len(names) > _MOST_NAMED else ""
+    return f"{title}{spread}: {_abridged([f'{name} ({count:,})' for name, count in zip(names, counts, strict=True)])}"
+
+
+def _abridged(items: list[str]) -> str:
+    return ", ".join(items[:_MOST_NAMED]) + (", ..." if len(items) > _MOST_NAMED else "")

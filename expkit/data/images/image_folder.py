@@ -7,15 +7,14 @@ from typing import Literal
 
 import numpy as np
 
+from expkit.data.catalog import Catalog, Files, HeldOut, Kind
 from expkit.data.images import finder, survey
-from expkit.data.images.catalog import Catalog, Files, HeldOut, Kind
-from expkit.data.images.decoder import Decoder
-from expkit.data.images.depth import choose_decoder
-from expkit.data.images.image_files import ImageFiles, Reading
+from expkit.data.images.decoder import Decoder, choose_decoder
+from expkit.data.images.image_files import ImageFiles
 from expkit.data.images.layout import TopFolders
 from expkit.data.images.listing import TABLE_SUFFIXES
-from expkit.data.images.tabled import Rules
-from expkit.data.images.tables import Columns
+from expkit.data.images.merge_labels import Rules
+from expkit.data.images.store import Store
 from expkit.data.source import Source
 from expkit.data.splits import held_out, is_cross_validated
 from expkit.errors import UsageError
@@ -93,14 +92,15 @@ def image_folder(
         drop_duplicates: Whether also to leave out test images that are copies of validation images, and to keep one of
             each image in cross-validation. Evaluation always leaves out copies of training images.
     """
-    columns = Columns(path_column, None, group_column, split_column)
     if not labels and (class_names or label_column or kind):
         raise UsageError(
             "dataset.image_folder: class_names, label_column and kind have no effect while labels is False."
         )
     if (window and window[0] >= window[1]) or (not full_precision and (window or bands)):
         raise UsageError("dataset.image_folder.window must be (low, high). It and bands need full_precision.")
-    rules = Rules(labels, columns, label_column, kind, tables, top_folders, skip_unreadable)
+    rules = Rules(
+        labels, path_column, label_column, group_column, split_column, kind, tables, top_folders, skip_unreadable
+    )
     catalog = _read(Path(path).expanduser(), rules, image_root and Path(image_root))
     names = catalog.class_names(class_names, "dataset.image_folder")
     shape = (size, size) if isinstance(size, int) else size and (size[0], size[1])
@@ -138,9 +138,10 @@ def image_folder(
             and (absent := sorted(set(names) - set(files.labels)))
         ):
             log.warning("%s has no training images of the class(es) %s.", path, ", ".join(absent))
-        reading = Reading(decoder, facts[name][kept], catalog.kind, window, int(disk_cache_gib * 2**30))
+        room = int(cache_gib * 2**30), int(disk_cache_gib * 2**30)
+        store = Store(catalog.root, files.paths, facts[name][kept], decoder, *room)
         is_test = name == "test" or (name == "all" and "test" in catalog.splits)
-        return ImageFiles(catalog.root, files, names, decoder.channels, shape, int(cache_gib * 2**30), is_test, reading)
+        return ImageFiles(store, files, names, catalog.kind, window, is_test)
 
     if split == "held_out":
         return held_out({name: source(name) for name in _scorable(path, splits)})

@@ -6,10 +6,9 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from expkit.data.images.deep import upright
+from expkit.data.images.deep import ORIENTATION, upright
 
 _START, _END, _SCAN = b"\xff\xd8\xff", b"\xff\xd9", 0xDA
-_ORIENTATION = 274
 
 
 def is_jpeg(data: bytes) -> bool:
@@ -76,5 +75,5 @@ def _orientation(data: bytes) -> int:
     if b"Exif\0" not in head and b"tiff:Orientation" not in head:
         return 1
     with Image.open(io.BytesIO(data)) as image:
-        found = image.getexif().get(_ORIENTATION, 1)
+        found = image.getexif().get(ORIENTATION, 1)
     return found if found in range(1, 9) else 1

@@ -5,9 +5,8 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
-from expkit.data.images.catalog import SPLIT_NAMES
-from expkit.data.images.listing import composed
-from expkit.data.images.split_names import split_of, without_split
+from expkit.data.file_names import composed
+from expkit.data.splits import SPLIT_NAMES, split_of, without_split
 from expkit.errors import UsageError
 
 TopFolders = Literal["splits", "classes"] | None

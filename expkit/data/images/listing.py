@@ -1,19 +1,23 @@
-"""Lists the image files under a folder, skipping hidden files and operating-system files such as Thumbs.db."""
+"""Lists the image files under a folder, and finds the one that a table's cell names."""
 
+import collections
 import dataclasses
+import functools
 import logging
 import os
-import unicodedata
+import posixpath
+from collections.abc import Callable
 from pathlib import Path
 
+from expkit.data.file_names import composed, is_clutter
 from expkit.data.images.decoding import SUFFIXES
+from expkit.data.splits import split_of
 from expkit.errors import UsageError
 from expkit.storage.file_index import stamp
 
 log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
-_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,24 +37,6 @@ class Listing:
 
 
 _latest: list[Listing] = []
-
-
-def composed(name: str) -> str:
-    """Returns the NFC form of `name`, for comparisons: macOS stores 'é' as two code points, other systems as one."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _is_clutter(name: str) -> bool:
-    return name[0] == "." or name.lower() in _CLUTTER
-
-
-def entries(folder: Path) -> list[Path]:
-    """Returns what `folder` holds in a fixed order, without hidden files such as macOS's `._` ones."""
-    try:
-        found = [entry for entry in folder.iterdir() if not _is_clutter(entry.name)]
-    except OSError as error:
-        raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
-    return sorted(found, key=lambda entry: composed(entry.name))
 
 
 def list_images(root: Path) -> Listing:
@@ -84,7 +70,7 @@ def _add_folder(listing: Listing, prefix: str, ancestors: frozenset[tuple[int, i
     with os.scandir(folder) as scanned:
         for entry in scanned:
             name = entry.name.lower()
-            if _is_clutter(name):
+            if is_clutter(name):
                 continue
             if entry.is_dir():
                 folders.append(entry.name)
@@ -96,3 +82,49 @@ def _add_folder(listing: Listing, prefix: str, ancestors: frozenset[tuple[int, i
                 listing.others.append(prefix + entry.name)
     for name in folders:
         _add_folder(listing, f"{prefix}{name}/", ancestors | {identity})
+
+
+class Lookup:
+    """Finds an image by its path, the end of its path, or its name without a suffix.
+
+    Args:
+        images: Returns the paths to search, relative to `root`. It is called only when needed.
+    """
+
+    def __init__(self, root: Path, images: Callable[[], list[str]]) -> None:
+        self.root, self._images = root, images
+
+    def find(self, cell: str, folder: str, split: str | None) -> list[str]:
+        """Returns the images that fit best, for a table in `folder` ('' or ending in '/') and a row of `split`."""
+        written = posixpath.normpath(composed(cell).replace("\\", "/"))
+        if exact := self._by_path.get(posixpath.normpath(folder + written)) or self._by_path.get(written):
+            return [exact]
+        *parents, name = written.lower().split("/")
+        found = self._by_name.get(name) or self._by_name.get(_number(name), [])
+        # One may have more folders in front than the other, but those that both have must agree.
+        found = [path for path in found if _agree(parents, composed(path).lower().split("/")[:-1])]
+        found = [path for path in found if path.startswith(folder)] or found
+        return [path for path in found if split and split in map(split_of, path.split("/")[:-1])] or found
+
+    @functools.cached_property
+    def _by_path(self) -> dict[str, str]:
+        return {composed(path): path for path in self._images()}
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        index = collections.defaultdict(list)
+        for spelt, path in self._by_path.items():
+            name = spelt.rpartition("/")[2].lower()
+            stem = name.rpartition(".")[0]
+            for key in {name, stem, _number(stem)}:
+                index[key].append(path)
+        return dict(index)
+
+
+def _number(name: str) -> str:
+    """A spreadsheet drops the leading zeros of 0042. The slash keeps this key apart from a file's real name."""
+    return f"/{name.lstrip('0')}" if name.isdecimal() else name
+
+
+def _agree(written: list[str], actual: list[str]) -> bool:
+    return all(one == other for one, other in zip(reversed(written), reversed(actual), strict=False))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from expkit.data.decoded_cache import DecodedCache
 from expkit.data.images import decoding
+from expkit.data.images.decoded_cache import DecodedCache
 from expkit.data.images.decoder import Decoder, read_file
 from expkit.errors import UsageError
 
@@ -16,7 +16,7 @@ ADVICE = "Mend or remove it, or set dataset.image_folder.skip_unreadable = True.
 
 
 class Store:
-    """It is thread-safe, and gives the same values wherever they come from.
+    """The pixels of one split. It is thread-safe, and gives the same values wherever they come from.
 
     Args:
         facts: The `survey.FACTS` of each file.
@@ -25,7 +25,8 @@ class Store:
     def __init__(
         self, root: Path, paths: Sequence[str], facts: np.ndarray, decoder: Decoder, memory_bytes: int, disk_bytes: int
     ) -> None:
-        self._folder, self._paths, self._facts, self._decoder = f"{root}/", paths, facts, decoder
+        self.root, self.facts, self.decoder = root, facts, decoder
+        self._folder, self._paths = f"{root}/", paths
         self._memory: dict[int, np.ndarray] = {}
         self._room, self._lock = memory_bytes, threading.Lock()
         areas = (
@@ -40,16 +41,16 @@ class Store:
     def one(self, index: int) -> np.ndarray:
         """Returns an image, which the caller must not change."""
         if (image := self._memory.get(index)) is None:
-            size = self._decoder.size or (self._facts["height"][index], self._facts["width"][index])
-            place = np.empty((1, *size, self._decoder.channels), self._decoder.dtype)
+            size = self.decoder.size or (self.facts["height"][index], self.facts["width"][index])
+            place = np.empty((1, *size, self.decoder.channels), self.decoder.dtype)
             is_cached = self._disk and place.size and not self._disk.read([index], place, [0])
             self._remember(index, image := place[0] if is_cached else self._decode(index, place.shape[1:]))
         return image
 
     def batch(self, indices: list[int]) -> np.ndarray:
         """Returns images of the decoder's size as one array."""
-        assert self._decoder.size
-        batch = np.empty((len(indices), *self._decoder.size, self._decoder.channels), self._decoder.dtype)
+        assert self.decoder.size
+        batch = np.empty((len(indices), *self.decoder.size, self.decoder.channels), self.decoder.dtype)
         absent = []
         for row, index in enumerate(indices):
             if index in self._memory:
@@ -66,7 +67,7 @@ class Store:
         path = self._paths[index]
         path = path if path.startswith("/") else self._folder + path
         try:
-            image = self._decoder(path, data := read_file(path))
+            image = self.decoder(path, data := read_file(path))
         except decoding.UnreadableImage as error:
             raise UsageError(f"{error} {ADVICE}") from None
         except OSError as error:

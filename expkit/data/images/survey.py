@@ -78,14 +78,8 @@ def _examine(file: str) -> tuple[int, ...] | None:
         file_hash = xxhash.xxh3_64_intdigest(data := read_file(file))
         if jpeg.is_jpeg(data):
             with contextlib.suppress(ValueError):
-                return (
-                    file_hash,
-                    xxhash.xxh3_64_intdigest(jpeg.pixel_data(data)),
-                    *jpeg.size(data),
-                    0,
-                    8,
-                    int(chance.CERTAIN),
-                )
+                content = xxhash.xxh3_64_intdigest(jpeg.pixel_data(data))
+                return file_hash, content, *jpeg.size(data), 0, 8, int(chance.CERTAIN)
         stored = deep.read(data)
         values = np.ascontiguousarray(decoding.picture(data, 3, None) if stored is None else stored)
         values, bands = np.atleast_3d(values), 0 if stored is None else values.shape[2]

@@ -7,9 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from expkit.data.images.catalog import Kind, Label
-from expkit.data.images.label_tables import LabelTable
-from expkit.data.images.tables import HEADINGS
+from expkit.data.catalog import Kind, Label
+from expkit.data.images.tables import HEADINGS, ImageTable
 from expkit.data.tabular.columns import are_amounts
 from expkit.data.tabular.numbers import Numbers, is_missing, is_number
 from expkit.data.tabular.sheet import Sheet
@@ -33,7 +32,7 @@ class Targets(NamedTuple):
     names: tuple[str, ...] = ()
 
 
-def label_headings(table: LabelTable, chosen: str | Sequence[str] | None, has_class_folders: bool) -> list[str]:
+def label_headings(table: ImageTable, chosen: str | Sequence[str] | None, has_class_folders: bool) -> list[str]:
     """Returns the headings of a table's label columns, of which it may have none."""
     if chosen:
         wanted, present = [chosen] if isinstance(chosen, str) else list(chosen), set(map(plain, table.other_headings()))
@@ -56,7 +55,7 @@ def label_headings(table: LabelTable, chosen: str | Sequence[str] | None, has_cl
     return others[:1]
 
 
-def read_targets(tables: Sequence[LabelTable], headings: Sequence[list[str]], kind: Kind | None) -> Targets:
+def read_targets(tables: Sequence[ImageTable], headings: Sequence[list[str]], kind: Kind | None) -> Targets:
     """Reads all tables alike, so that the kind cannot differ between splits."""
     table, own = next((table, own) for table, own in zip(tables, headings, strict=True) if own)
     for other, theirs in zip(tables, headings, strict=True):
@@ -83,7 +82,7 @@ def read_targets(tables: Sequence[LabelTable], headings: Sequence[list[str]], ki
     return Targets(kind, labels, tuple(own) if kind == "values" else ())
 
 
-def _cells(table: LabelTable, heading: str) -> list[str]:
+def _cells(table: ImageTable, heading: str) -> list[str]:
     return table.column("label", heading, blanks=True) or []
 
 
@@ -101,7 +100,7 @@ def _kind_of_flags(columns: list[list[list[str]]]) -> Kind:
     return "classes" if all(sum(_FLAGS.get(cell.lower(), False) for cell in row) == 1 for row in rows) else "labels"
 
 
-def _kind_of_column(table: LabelTable, heading: str, counts: collections.Counter[str]) -> Kind:
+def _kind_of_column(table: ImageTable, heading: str, counts: collections.Counter[str]) -> Kind:
     where, is_plural = f"The column {heading!r} of {table.file}", plain(heading) in _PLURAL
     names_classes = not table.has_header or plain(heading) in {*HEADINGS["label"], *_OTHER_HEADINGS} - {"target"}
     present = [cell for cell in counts if not is_missing(cell)]
@@ -150,7 +149,7 @@ def _parts(cell: str, separator: str) -> tuple[str, ...]:
     return tuple(sorted({part.strip() for part in parts} - {""}))
 
 
-def _flagged(table: LabelTable, names: list[str], columns: list[list[str]], kind: Kind) -> list[Label]:
+def _flagged(table: ImageTable, names: list[str], columns: list[list[str]], kind: Kind) -> list[Label]:
     labels: list[Label] = []
     for row, cells in enumerate(zip(*columns, strict=True)):
         for name, cell in zip(names, cells, strict=True):
@@ -163,7 +162,7 @@ def _flagged(table: LabelTable, names: list[str], columns: list[list[str]], kind
     return labels
 
 
-def _numbers(table: LabelTable, names: list[str], columns: list[list[str]]) -> list[Label]:
+def _numbers(table: ImageTable, names: list[str], columns: list[list[str]]) -> list[Label]:
     sheet = Sheet(table.file, dict(zip(names, columns, strict=True)), table.lines, ",")
     for name, column in sheet.columns.items():
         for row, cell in enumerate(column):

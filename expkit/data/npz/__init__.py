@@ -1,5 +1,1 @@
 """Arrays saved with `numpy.savez`."""
-
-from expkit.data.npz.source import npz
-
-__all__ = ["npz"]

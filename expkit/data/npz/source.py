@@ -13,7 +13,7 @@ from expkit.data import census
 from expkit.data.arrays import ArraySource
 from expkit.data.identities import Identities
 from expkit.data.npz import conversions
-from expkit.data.source import GROUP_NAMES, Source
+from expkit.data.source import Source
 from expkit.data.splits import Split, names_test
 from expkit.errors import UsageError, suggest
 from expkit.registry import register
@@ -60,12 +60,12 @@ def npz(
         # The pixel range and the classes are inferred before slicing, so that all slices agree on them.
         converted = conversions.inputs(array, archive.where(key), layout, pixel_range)
         features = {name: values[rows] for name, values in converted.items()}
-        whole = _Whole(archive.checksum(key), np.arange(len(array))[rows], names_test(key))
+        origin = _Origin(archive.checksum(key), np.arange(len(array))[rows], names_test(key))
         groups = archive.groups(group_key, chosen.name, len(array), rows)
         if label_key is None or not (labels := archive.label_key(label_key, image_key, chosen.name, len(array))):
             if class_names:
                 raise UsageError(f"class_names is set, but no labels are read from {path} for {chosen.name!r}.")
-            return _Slice(features, (), groups, whole)
+            return _Slice(features, (), groups, origin)
         values, _ = conversions.label_values(archive.read(labels), archive.where(labels))
         if len(values) != len(array):
             raise UsageError(f"{archive.where(key)} has {len(array):,} examples, but {labels!r} has {len(values):,}.")
@@ -74,10 +74,10 @@ def npz(
         siblings = sorted({labels, *archive.splits(label_key).values()})
         names = class_names or conversions.class_names({archive.where(key): archive.read(key) for key in siblings})
     indices = conversions.class_indices(values[rows], archive.where(labels), names)
-    return _Slice({**features, "label": indices}, names, groups, whole)
+    return _Slice({**features, "label": indices}, names, groups, origin)
 
 
-class _Whole(NamedTuple):
+class _Origin(NamedTuple):
     """A hash of the array that a slice is taken from, the slice's indices in it, and whether it is a test split."""
 
     checksum: int
@@ -87,16 +87,16 @@ class _Whole(NamedTuple):
 
 class _Slice(ArraySource):
     def __init__(
-        self, features: dict[str, np.ndarray], class_names: Sequence[str], groups: list[str] | None, whole: _Whole
+        self, features: dict[str, np.ndarray], class_names: Sequence[str], groups: list[str] | None, origin: _Origin
     ) -> None:
-        super().__init__(features, class_names, whole.is_test)
-        self._groups, self._whole = groups, whole
+        super().__init__(features, class_names, origin.is_test)
+        self._groups, self._origin = groups, origin
 
     def example_groups(self) -> list[str] | None:
         return self._groups
 
     def identities(self) -> Identities:
-        return census.placed(super().identities(), self._whole.checksum, self._whole.indices)
+        return census.placed(super().identities(), self._origin.checksum, self._origin.indices)
 
 
 def _open(path: Path) -> zipfile.ZipFile:
@@ -177,7 +177,7 @@ class _Archive:
 
     def groups(self, template: str | None, split: str, examples: int, rows: slice) -> list[str] | None:
         """Returns the group of each of `rows` as text."""
-        usual = [f"{name}{plural}_{{split}}" for name in GROUP_NAMES for plural in ("", "s")]
+        usual = [f"{name}{plural}_{{split}}" for name in census.GROUP_NAMES for plural in ("", "s")]
         keys = [own.replace("{split}", split) for own in (usual if template is None else filter(None, [template]))]
         if template and keys[0] not in self._keys:
             raise self._missing(keys[0], "group_key")

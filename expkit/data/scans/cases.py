@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from expkit.data.images.listing import entries
+from expkit.data.file_names import entries
 from expkit.data.scans.nifti import is_nifti
 from expkit.errors import UsageError
 

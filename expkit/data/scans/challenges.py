@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from expkit.data.images.listing import composed
+from expkit.data.file_names import composed
 from expkit.data.scans.cases import Case, Collection, scans_in
 from expkit.data.scans.nifti import stem
 from expkit.errors import UsageError

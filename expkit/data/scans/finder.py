@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from expkit.data.images.listing import entries
+from expkit.data.file_names import entries
 from expkit.data.scans import challenges, subjects, tables
 from expkit.data.scans.cases import Case, Collection, scans_in
 from expkit.data.scans.nifti import is_nifti, stem

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from expkit.data.catalog import Catalog, Files, HeldOut
 from expkit.data.hdf5.files import LABEL, MISSING
 from expkit.data.hdf5.source import padded
 from expkit.data.identities import Identities
-from expkit.data.images.catalog import Catalog, Files, HeldOut
 from expkit.data.indexed import IndexedSource
 from expkit.data.scans import finder, survey, tables
 from expkit.data.scans import labels as table_labels

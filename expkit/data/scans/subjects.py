@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from expkit.data.images.catalog import SPLIT_NAMES
-from expkit.data.images.listing import composed, entries
+from expkit.data.file_names import composed, entries
 from expkit.data.scans.cases import Case, Collection, choose_mask, scans_in
 from expkit.data.scans.nifti import stem
+from expkit.data.splits import SPLIT_NAMES
 from expkit.errors import UsageError, suggest
 
 

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from expkit.data.images.catalog import SPLIT_NAMES
 from expkit.data.scans.cases import Case, Collection
 from expkit.data.scans.nifti import is_nifti, stem
 from expkit.data.scans.subjects import Roles
+from expkit.data.splits import split_in_cell
 from expkit.data.tabular.sheet import Sheet, read_sheet
 from expkit.errors import UsageError, suggest
 
@@ -99,9 +99,7 @@ def _name_column(sheet: Sheet, required: bool) -> str:
 def _placed(case: Case, sheet: Sheet, row: int) -> Case:
     split, group = case.split, ""
     if heading := sheet.find(_SPLIT):
-        if (cell := sheet.columns[heading][row]).casefold() not in SPLIT_NAMES:
-            raise UsageError(f"{sheet.where(row)} has the split {cell!r}. Write train, validation or test.")
-        split = SPLIT_NAMES[cell.casefold()]
+        split = split_in_cell(cell := sheet.columns[heading][row], sheet.where(row))
         if case.split not in ("train", split):
             raise UsageError(f"{sheet.where(row)} has the split {cell!r}, and {case.images[0]} lies in another.")
     heading = next(filter(None, map(sheet.find, _GROUPS)), None)

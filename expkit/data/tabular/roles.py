@@ -5,7 +5,8 @@ import logging
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-from expkit.data.images.catalog import SPLIT_NAMES, Files
+from expkit.data.catalog import Files
+from expkit.data.splits import split_in_cell
 from expkit.data.tabular.columns import are_amounts, require_one_spelling
 from expkit.data.tabular.numbers import is_missing, is_number
 from expkit.data.tabular.sheet import Sheet
@@ -87,13 +88,9 @@ def by_split(sheet: Sheet, files: Files, heading: str | None) -> dict[str, Files
     if not heading:
         return {"train": files}
     rows = collections.defaultdict(list)
+    advice = ", or set dataset.table.split_column = '' if the column means something else"
     for row, cell in enumerate(sheet.cells(heading)):
-        if cell.lower() not in SPLIT_NAMES:
-            raise UsageError(
-                f"{sheet.where(row)} has the split {cell!r}. Write train, validation or test, or set "
-                "dataset.table.split_column = '' if the column means something else."
-            )
-        rows[SPLIT_NAMES[cell.lower()]].append(row)
+        rows[split_in_cell(cell, sheet.where(row), advice)].append(row)
     return {split: files.select(chosen) for split, chosen in rows.items()}
 
 

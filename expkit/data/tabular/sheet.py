@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from expkit.data.images.listing import composed
+from expkit.data.file_names import composed
 from expkit.data.tabular import text
 from expkit.errors import UsageError, suggest
 

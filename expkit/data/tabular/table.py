@@ -9,15 +9,15 @@ from typing import Literal
 
 import numpy as np
 
+from expkit.data.catalog import Catalog, Files, HeldOut
 from expkit.data.identities import Identities
-from expkit.data.images.catalog import Catalog, Files, HeldOut
 from expkit.data.source import Source
 from expkit.data.splits import held_out, is_by_name
-from expkit.data.tabular import columns, identifying, roles
+from expkit.data.tabular import columns, roles
 from expkit.data.tabular.columns import Column, Kind
 from expkit.data.tabular.numbers import Numbers
 from expkit.data.tabular.sheet import Sheet, read_sheet
-from expkit.data.tabular.source import TableRows
+from expkit.data.tabular.source import TableRows, identify_rows, read_ignored
 from expkit.errors import UsageError
 from expkit.parameters import NonNegativeInt, PositiveInt
 from expkit.registry import register
@@ -122,8 +122,8 @@ def table(
         arrays = columns.read_values(sheet, inputs, numbers)
         arrays["label"] = _class_indices(sheet, target, names) if has_classes else _amounts(numbers, target)
         arrays = {key: values[chosen] for key, values in arrays.items()}
-        unused = {key: values[chosen] for key, values in identifying.read_ignored(numbers, ignored, missing).items()}
-        found = identifying.of_rows({c.heading: arrays[c.name] for c in inputs}, unused, arrays["label"])
+        unused = {key: values[chosen] for key, values in read_ignored(numbers, ignored, missing).items()}
+        found = identify_rows({c.heading: arrays[c.name] for c in inputs}, unused, arrays["label"])
         return arrays, found.grouped(stored[name].groups or _undeclared_groups(sheet, chosen, group_column, target))
 
     def units() -> np.ndarray:
@@ -139,10 +139,8 @@ def table(
     def source(name: str) -> Source:
         home = name if name in stored else "train"
         (arrays, identities), chosen = read(home), np.searchsorted(rows(stored[home]), rows(splits[name]))
-        own, reading = (
-            {key: values[chosen] for key, values in arrays.items()},
-            {"missing": list(missing), "decimal": decimal},
-        )
+        own = {key: values[chosen] for key, values in arrays.items()}
+        reading = {"missing": list(missing), "decimal": decimal}
         found = identities.select(chosen)
         return TableRows(own, inputs, splits[name], names, found, name == "test", vocabulary_size, reading)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import chardet
 import clevercsv
 
-from expkit.data.images.listing import composed
+from expkit.data.file_names import composed
 from expkit.errors import UsageError
 
 SUFFIXES = (".csv", ".tsv", ".txt")

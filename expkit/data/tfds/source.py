@@ -15,10 +15,10 @@ import tensorflow as tf
 from expkit.data import census, hashing
 from expkit.data.faults import cause, reading, require
 from expkit.data.identities import Identities
-from expkit.data.records.cache import CachedSource
 from expkit.data.records.files import surveys
+from expkit.data.records.in_memory import CachedSource
 from expkit.data.records.source import READ_BYTES, RecordSource, Shard
-from expkit.data.source import GROUP_NAMES, DataInfo, Features, Source
+from expkit.data.source import DataInfo, Features, Source
 from expkit.data.splits import names_test
 from expkit.errors import UsageError, suggest
 from expkit.parameters import Operating
@@ -88,7 +88,7 @@ def tfds(
     specs = {names[key]: builders.tensor_spec(wanted[key], f"{key!r} of {title}") for key in names}
     is_large = info.dataset_size > _MOST_DECODED_BYTES or "://" in shards[0].path
     source = _Split(title, shards, wanted, builders.decoder(wanted), names, specs, label_key, info.full_name * is_large)
-    group = next((key for key in GROUP_NAMES if key in known and known[key].shape == ()), None)
+    group = next((key for key in census.GROUP_NAMES if key in known and known[key].shape == ()), None)
     if group and group not in wanted and not is_large:  # It is no input, but it identifies an example.
         wanted, names = wanted | {group: known[group]}, names | {group: group}
         specs = specs | {group: builders.tensor_spec(known[group], f"{group!r} of {title}")}

@@ -4,11 +4,11 @@ import hashlib
 import logging
 import os
 import shutil
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from expkit.errors import UsageError
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 
@@ -37,19 +37,15 @@ def stage(folder: Path, names: Sequence[str], scratch: str) -> Path:
     copy = Path(expanded).expanduser().absolute() / f"expkit-{folder.name}-{state_of(folder, names)}"
     try:
         copy.mkdir(mode=0o700, parents=True, exist_ok=True)  # Scratch storage is shared, and scans are confidential.
-        if wanted := [name for name in names if not _is_whole(copy / name, folder / name)]:
+        if wanted := [name for name in names if not _is_complete(copy / name, folder / name)]:
             log.info("Copying %d file(s) from %s to %s.", len(wanted), folder, copy)
         for name in wanted:
-            draft = copy / f".{uuid.uuid4().hex}"
-            try:
+            with atomic.staged(copy / name) as draft:
                 shutil.copyfile(folder / name, draft)
-                draft.replace(copy / name)
-            finally:
-                draft.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"{folder} could not be copied to {copy}: {error.strerror or error}.") from None
     return copy
 
 
-def _is_whole(copy: Path, original: Path) -> bool:
+def _is_complete(copy: Path, original: Path) -> bool:
     return copy.exists() and copy.stat().st_size == original.stat().st_size

@@ -16,7 +16,7 @@ ScoreSeen = Literal["nothing", "unlabelled", "all"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Scored:
+class ScoredSet:
     """An evaluation set, for given weights.
 
     Attributes:
@@ -38,7 +38,7 @@ def matches(identities: Identities, seen: Seen, only_labelled: bool = False) -> 
     return is_copy | seen.has(identities.places, only_labelled), seen.has(identities.groups, only_labelled)
 
 
-def leave_out(name: str, source: Source, identities: Identities, seen: Seen, allowed: ScoreSeen) -> Scored:
+def leave_out(name: str, source: Source, identities: Identities, seen: Seen, allowed: ScoreSeen) -> ScoredSet:
     """Returns the set `name` without what was `seen`. Raises `UsageError` if nothing is left."""
     was_seen = np.logical_or(*matches(identities, seen))
     is_copy, shares_group = matches(identities, seen, only_labelled=allowed == "unlabelled")
@@ -53,7 +53,7 @@ def leave_out(name: str, source: Source, identities: Identities, seen: Seen, all
             + ("'all'." if had_labels else "'unlabelled', which allows those that were seen without their labels.")
         )
     kept = Remainder(source, ~is_out) if is_out.any() else source
-    return Scored(kept, np.flatnonzero(is_out), is_copy[is_out], was_seen[~is_out])
+    return ScoredSet(kept, np.flatnonzero(is_out), is_copy[is_out], was_seen[~is_out])
 
 
 def require_one_epoch(name: str, identities: Identities, training: Identities) -> None:

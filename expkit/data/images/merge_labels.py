@@ -6,11 +6,10 @@ import posixpath
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from expkit.data.catalog import Kind, Label
 from expkit.data.images import targets
-from expkit.data.images.catalog import Kind, Label
-from expkit.data.images.label_tables import LabelTable
 from expkit.data.images.layout import TopFolders
-from expkit.data.images.tables import HEADINGS, Columns
+from expkit.data.images.tables import HEADINGS, ImageTable
 from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -18,11 +17,13 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """The parameters of `dataset.image_folder` that decide what is read. `columns.label` is not used."""
+    """The parameters of `dataset.image_folder` that decide what is read."""
 
     labels: bool
-    columns: Columns
+    path_column: str | None
     label_column: str | Sequence[str] | None
+    group_column: str | None
+    split_column: str | None
     kind: Kind | None
     tables: Sequence[str] | None
     top_folders: TopFolders
@@ -39,11 +40,11 @@ class Row(NamedTuple):
 
 
 def merged_rows(
-    tables: Sequence[LabelTable], rules: Rules, has_class_folders: bool
+    tables: Sequence[ImageTable], rules: Rules, has_class_folders: bool
 ) -> tuple[dict[str, Row], Kind, tuple[str, ...]]:
     """Returns a row for each image's path, the kind of the labels, and the names of their values if any."""
-    splits = [table.splits(rules.columns.split) for table in tables]
-    groups = [table.column("group", rules.columns.group) if table.has_header else None for table in tables]
+    splits = [table.splits(rules.split_column) for table in tables]
+    groups = [table.column("group", rules.group_column) if table.has_header else None for table in tables]
     headings = [
         targets.label_headings(one, rules.label_column, has_class_folders) if rules.labels else [] for one in tables
     ]
@@ -60,8 +61,8 @@ def merged_rows(
         for row, written in enumerate(table.paths):
             label = found.labels[place][row] if found else None
             new = Row(label, splits[place][row], own[row] if (own := groups[place]) else None, table.where(row))
-            whole = posixpath.join(str(table.root), written)
-            is_repeat, path = whole in listed, listed.setdefault(whole, written)
+            absolute = posixpath.join(str(table.root), written)
+            is_repeat, path = absolute in listed, listed.setdefault(absolute, written)
             rows[path] = _merged(path, rows[path], new, is_repeat, rules) if path in rows else new
     return (rows, found.kind, found.names) if found else (rows, "classes", ())
 

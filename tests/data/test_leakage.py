@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from expkit import UsageError, data
-from expkit.data import leaving_out
+from expkit.data import leakage
 from expkit.data.parts import Remainder
 from expkit.data.source import examples_of
 from expkit.data.tfds import source as tfds_source
@@ -34,7 +34,7 @@ def seen_in(source, with_labels=True):
 
 
 def scored(source, seen, allowed="nothing"):
-    return leaving_out.leave_out("eval", source, source.identities(), seen, allowed)
+    return leakage.leave_out("eval", source, source.identities(), seen, allowed)
 
 
 @EVERY_FORMAT
@@ -221,9 +221,9 @@ def test_a_pipeline_that_is_shuffled_anew_before_it_is_divided_is_refused(reshuf
     assert scored(evaluation, seen_in(training)).left_out.size == 0
     if reshuffles:
         with pytest.raises(UsageError, match="reshuffle_each_iteration=False"):
-            leaving_out.require_one_epoch("eval", evaluation.identities(), training.identities())
+            leakage.require_one_epoch("eval", evaluation.identities(), training.identities())
     else:
-        leaving_out.require_one_epoch("eval", evaluation.identities(), training.identities())
+        leakage.require_one_epoch("eval", evaluation.identities(), training.identities())
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from expkit.data import holding_out
-from expkit.data.images.listing import composed
+from expkit.data import holdout
+from expkit.data.file_names import composed
 from expkit.data.splits import is_by_name, is_cross_validated
 from expkit.errors import UsageError, suggest
 from expkit.parameters import Range
@@ -20,11 +20,6 @@ Kind = Literal["classes", "labels", "values"]
 Label = Any
 
 HeldOut = Annotated[float, Range(at_least=0, below=1)]
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +112,7 @@ class Catalog:
 
         Args:
             units: Returns the `Identities.units` of the stored training split.
-            every_class: Whether each held-out split gets an example of each class. See `holding_out.by_content`.
+            every_class: Whether each held-out split gets an example of each class. See `holdout.by_content`.
         """
         stored, may_lack_one = self.splits, False
         if validation is None or isinstance(validation, str):
@@ -125,7 +120,7 @@ class Catalog:
             if is_by_name():
                 counted = ["train"] if validation == "if_missing" else stored
                 needs_one &= [name for name, files in stored.items() if files.labels and name in counted] == ["train"]
-            validation = holding_out.DEFAULT_VALIDATION if needs_one else 0.0
+            validation = holdout.DEFAULT_VALIDATION if needs_one else 0.0
             may_lack_one = "test" in stored or not any(files.labels for files in stored.values())
         for name, fraction in (("validation", validation), ("test", test)):
             if fraction and (name in stored or "train" not in stored):
@@ -141,9 +136,9 @@ class Catalog:
         pool = stored["train"]
         if is_by_name():
             names = [composed(group or path) for group, path in zip(pool.groups or pool.paths, pool.paths, strict=True)]
-            homes = holding_out.by_name(names, pool.strata(), validation, test, seed)
+            homes = holdout.by_name(names, pool.strata(), validation, test, seed)
         else:
-            homes = holding_out.by_content(units(), pool.strata(), validation, test, seed, every_class)
+            homes = holdout.by_content(units(), pool.strata(), validation, test, seed, every_class)
         rows: dict[str, list[int]] = collections.defaultdict(list)
         for row, home in enumerate(homes):
             rows[home].append(row)

@@ -1,4 +1,4 @@
-"""Caches a streamed source in memory."""
+"""Holds a streamed source in memory."""
 
 import functools
 
