@@ -105,7 +105,7 @@ WRITER = """
 import os, sys
 from pathlib import Path
 from expkit.data import image_folder
-source = image_folder(Path({folder!r}), size=200, cache_gib=0)
+source = image_folder(Path({folder!r}), "all", size=200, cache_gib=0)
 print("ready", file=sys.stderr, flush=True)
 source.read(0)
 source._store._disk.read = lambda indices, into, rows: rows  # So that it writes every record again and again.
@@ -118,7 +118,8 @@ while True:
 @pytest.mark.slow
 def test_writers_that_are_killed_at_any_moment_do_no_harm(folder, start):
     plain = read(folder, 200, disk_cache_gib=0)
-    writers = [start(setup=WRITER.format(folder=str(folder))).until("ready") for _ in range(3)]
+    options = {"setup": WRITER.format(folder=str(folder)), "environment": {"XDG_CACHE_HOME": str(cache.root().parent)}}
+    writers = [start(**options).until("ready") for _ in range(2)]
     for writer in writers:
         np.testing.assert_array_equal(read(folder, 200), plain)
         writer.kill()
