@@ -86,6 +86,7 @@ def test_each_fold_has_whole_patients_and_one_of_each_class(workdir, kind):
         cross_validation(source, 7)
 
 
+@pytest.mark.slow
 def test_a_subset_keeps_its_groups_and_repeats_are_held_out_once(workdir):
     half = held_out(lambda: data.subset(sources(workdir)["table"], 0.75))
     assert sum(len(set(part.example_groups())) for part in half) == len({g for p in half for g in p.example_groups()})

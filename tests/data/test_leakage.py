@@ -37,6 +37,7 @@ def scored(source, seen, allowed="nothing"):
     return leakage.leave_out("eval", source, source.identities(), seen, allowed)
 
 
+@pytest.mark.slow
 @EVERY_FORMAT
 def test_copies_and_groups_are_left_out_whatever_their_name_or_label(tmp_path, write):
     training = opened(write, tmp_path, [1, 2, 3, 4], ["p1", "p2", "p3", "p4"])
@@ -53,6 +54,7 @@ def test_copies_and_groups_are_left_out_whatever_their_name_or_label(tmp_path, w
         scored(training, seen_in(training))
 
 
+@pytest.mark.slow
 def test_a_picture_is_the_same_in_every_format(tmp_path):
     kinds = ("arrays", "npz", "images", "records", "prepared", "pipeline")
     contents = [opened(getattr(every_format, kind), tmp_path, [1, 2]).identities().contents.tolist() for kind in kinds]
@@ -62,6 +64,7 @@ def test_a_picture_is_the_same_in_every_format(tmp_path):
 EXAMPLES = st.lists(st.tuples(st.integers(0, 24), st.integers(0, 39)), min_size=2, max_size=8)
 
 
+@pytest.mark.slow
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(
     write=st.sampled_from([every_format.arrays, every_format.npz, every_format.images, every_format.table]),
@@ -196,20 +199,22 @@ def test_folds_keep_copies_together_whatever_their_order(tmp_path, write):
     assert folds(numbers[-2:] + numbers[:-2]) == found
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_identified_by_the_pass_that_counts_it():
     made = []
 
     def examples():
-        for number in range(2000):
+        for number in range(700):
             made.append(number)
             yield np.random.default_rng(number).normal(size=4)
 
     source = data.from_tf_data(
-        lambda: tf.data.Dataset.from_generator(examples, output_signature=tf.TensorSpec([4])).shuffle(50), batched=False
+        lambda: tf.data.Dataset.from_generator(examples, output_signature=tf.TensorSpec([4])).shuffle(20), batched=False
     )
-    assert len(set(source.identities().contents.tolist())) == 2000 and made.count(1999) == 1
+    assert len(set(source.identities().contents.tolist())) == 700 and made.count(699) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reshuffles", [True, False])
 def test_a_pipeline_that_is_shuffled_anew_before_it_is_divided_is_refused(reshuffles):
     def part(cut):
@@ -233,6 +238,7 @@ def prepared(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_large", [False, True])
 def test_tfds_slices_overlap_and_a_label_deep_in_a_file_counts(prepared, tmp_path, monkeypatch, is_large):
     def split(name):

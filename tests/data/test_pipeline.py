@@ -124,6 +124,7 @@ def test_indexed_order_matches_a_plain_splitmix_sort():
     assert (ids == np.ravel(epochs)[:20_000]).all()
 
 
+@pytest.mark.slow
 def test_one_sorted_shard_gives_mixed_batches(tmp_path):
     labels = train(Numbers(tmp_path, [5000]), 3, batch_size=64)["id"].reshape(3, 64) // 500
     assert all(len(set(batch)) >= 8 for batch in labels)
@@ -173,6 +174,7 @@ def test_examples_that_prepare_leaves_alone_are_loaded_in_batches(monkeypatch):
     assert set(train(source, 1, prepare=lambda example, *_: example if has_one_shape(example) else {})) == {"batch"}
 
 
+@pytest.mark.slow
 def test_prepare_draws_by_position():
     def prepare(example, random, training):
         return {"draw": random.uniform()[0], "training": tf.constant(training)}
@@ -199,6 +201,7 @@ def test_a_wrong_count_fails_within_the_declared_batches(tmp_path, actual, decla
         train(source, 6)
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_named(tmp_path):
     source = Numbers(tmp_path, [40, 40])
     path = tmp_path / "part-1.tfrecord"
@@ -207,6 +210,7 @@ def test_a_damaged_file_is_named(tmp_path):
         train(source, 10)
 
 
+@pytest.mark.slow
 def test_an_undecodable_record_is_traced_to_its_file(tmp_path):
     source = Numbers(tmp_path, [8, 1])
     with tf.io.TFRecordWriter(source.shards[1].path) as writer:
@@ -230,6 +234,7 @@ def test_a_readers_fault_names_its_file(result, message):
         evaluate(source)
 
 
+@pytest.mark.slow
 def test_faults_come_out_of_a_compiled_distributed_loop(tmp_path):
     def broken(index):
         raise UsageError("no mask")

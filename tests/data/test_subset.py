@@ -20,6 +20,7 @@ def chosen(*arguments, **options):
     return set(rows["number"].tolist()), np.bincount(rows["label"]).tolist(), source.info.fingerprint
 
 
+@pytest.mark.slow
 def test_fractions_are_balanced_nested_and_seeded():
     small, large, reseeded = chosen(0.01), chosen(0.1), chosen(0.1, seed=1)
     assert (small[1], large[1]) == ([3, 1, 1], [30, 10, 2])

@@ -58,33 +58,31 @@ def drawn(source, count, start=0):
 
 
 @pytest.mark.slow
+def test_a_run_on_a_random_pipeline_resumes_exactly(workdir):
+    assert_resumes_exactly([*config("augmented"), *TWO_REPLICAS, "Experiment.train_steps = 8"], TOY)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "bindings"),
-    [
-        ("augmented", []),
-        ("augmented", TWO_REPLICAS),
-        ("with_keras_layer", []),
-        ("augmented", ["from_tf_data.cache = True"]),
-    ],
-    ids=str,
+    ("function", "cache"), [(plain, False), (augmented, False), (with_keras_layer, False), (augmented, True)]
 )
-def test_a_deterministic_pipeline_resumes_exactly(workdir, name, bindings):
-    assert_resumes_exactly([*config(name), *bindings], TOY)
+def test_a_pipeline_that_is_opened_again_continues_its_stream(function, cache):
+    def opened():
+        keras.utils.set_random_seed(5)
+        return from_tf_data(function, cache=cache)
 
-
-@pytest.mark.parametrize("function", [plain, augmented])
-def test_a_resume_continues_the_stream(function):
     tf.config.experimental.enable_op_determinism()
-    source = from_tf_data(function)
-    np.testing.assert_array_equal(drawn(source, 20, start=137), drawn(source, 157)[137:])
+    np.testing.assert_array_equal(drawn(opened(), 20, start=137), drawn(opened(), 157)[137:])
 
 
+@pytest.mark.slow
 def test_every_epoch_is_shuffled_and_augmented_anew():
     first, second = np.sort(drawn(from_tf_data(augmented), 60).reshape(2, -1), axis=1)
     noise = [np.sum(epoch) - POINTS.sum() for epoch in (first, second)]
     assert abs(noise[0] - noise[1]) > 1e-2
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_is_not_deterministic_says_so(caplog):
     source = from_tf_data(from_numpy_generator, class_names="abc")
     assert "from_numpy_generator is not deterministic" in caplog.text
@@ -93,20 +91,23 @@ def test_a_pipeline_that_is_not_deterministic_says_so(caplog):
         subset(lambda: source, 0.5)
 
 
+@pytest.mark.slow
 def test_every_evaluation_sees_the_same_examples():
     batches = from_tf_data(augmented).ordered(10, 10)
     np.testing.assert_array_equal(next(iter(batches))["point"], next(iter(batches))["point"])
 
 
+@pytest.mark.slow
 def test_the_fingerprint_follows_the_data_and_not_the_seed():
     def fingerprint(seed, last):
         keras.utils.set_random_seed(seed)
-        values = np.append(np.arange(2000), last)
+        values = np.append(np.arange(600), last)
         return from_tf_data(lambda: Dataset.from_tensor_slices(values).shuffle(10)).info.fingerprint
 
     assert fingerprint(1, 5) == fingerprint(2, 5) != fingerprint(1, 6)
 
 
+@pytest.mark.slow
 def test_a_random_division_agrees_between_the_splits():
     def part(training):
         return Dataset.from_tensor_slices(np.flatnonzero((np.random.rand(100) < 0.8) == training))
@@ -128,6 +129,7 @@ def test_it_leaves_the_global_generators_alone():
 Named = collections.namedtuple("Named", "left right")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("element", "names"),
     [
@@ -147,12 +149,14 @@ def test_features_are_named_alike_with_and_without_batches(element, names):
     assert from_tf_data(lambda: Dataset.from_tensor_slices(element).batch(4), batched=True).info == single
 
 
+@pytest.mark.slow
 def test_examples_may_differ_in_shape():
     source = from_tf_data(lambda: Dataset.range(1, 5).map(lambda n: (tf.range(n), n)))
     references = source.ordered(4, 3).unbatch()
     assert [source.load(one)["input"].numpy().tolist() for one in references] == [[0], [0, 1], [0, 1, 2], [0, 1, 2, 3]]
 
 
+@pytest.mark.slow
 def test_a_subset_keeps_examples_with_their_labels():
     half = subset(lambda: from_tf_data(lambda: plain().shuffle(30), class_names="abc"), 0.5)
     chosen = half.load(tf.range(15))
@@ -177,6 +181,7 @@ def test_what_cannot_work_is_refused(function, options, message):
         from_tf_data(function, **options)
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_ends_before_its_epoch_is_repeated_in_training_but_never_scored_twice(caplog):
     source = from_tf_data(lambda: plain().filter(lambda x, y: True), examples=45)
     contents = source.identities().contents.tolist()

@@ -64,6 +64,7 @@ def test_an_array_is_read_rightly_however_it_is_stored(tmp_path, storage):
     assert bool(source._found.layouts[0]) == (storage in ("plain", ">i2", "bool", "rewritten"))
 
 
+@pytest.mark.slow
 def test_validation_and_test_are_optional(root):
     def held_out():
         return {name: source.example_groups()[0] for name, source in hdf5(root, "held_out").items()}

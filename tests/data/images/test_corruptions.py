@@ -76,6 +76,7 @@ def test_blurs_spread_a_point_over_a_disc_and_along_a_line():
     assert abs(direction[:, 1] @ spread("motion_blur", seed=1).eigenvectors[:, 1]) < 0.999
 
 
+@pytest.mark.slow
 def test_noise_depends_on_the_seed_and_the_example_alone():
     def read(images, seed=0, **options):
         return batches.evaluate(CorruptedSource(source(images), "gaussian_noise", 3, seed), **options)["image"][:10]
@@ -91,10 +92,8 @@ def test_noise_depends_on_the_seed_and_the_example_alone():
 def test_a_stream_of_varying_sizes_is_corrupted_and_resumes(tmp_path):
     write_tfds(tmp_path, "photos", {"train": 6}, None, classes=3)
     stream = tfds("photos", data_dir=tmp_path, download=False)
-    for name in CORRUPTIONS:
-        tf.function(
-            CorruptedSource(stream, name, 5, 0).load, [tf.TensorSpec([], tf.string)], False
-        ).get_concrete_function()
+    trace = tf.function(lambda image: [corrupt(image, name, 5, 0) for name in CORRUPTIONS], autograph=False)
+    assert len(trace.get_concrete_function(stream.info.features["image"]).outputs) == len(CORRUPTIONS)
 
     def corner(example, random, training):
         return example | {"image": tf.ensure_shape(example["image"][:8, :8], [8, 8, 3])}
@@ -135,6 +134,7 @@ def test_a_suites_mean_weighs_its_sets_equally():
         suites.means(scores | {"c/examples": 1})
 
 
+@pytest.mark.slow
 def test_cifar10_c_has_the_papers_fifteen_under_cifar10s_class_names(tmp_path):
     write_cifar10_c(tmp_path, [f"{name}_3" for name in suites.CIFAR10_C])
     sets = cifar10_c(severity=3, data_dir=tmp_path, download=False)

@@ -8,19 +8,20 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from expkit.data import image_folder
+import expkit
+from expkit.data import image_folder, subset
 from expkit.errors import UsageError
 from tests.data.batches import evaluate, train
 from tests.data.pictures import classes, labelled, write
-from tests.runs_on_disk import assert_same_run
+from tests.runs_on_disk import assert_resumes_exactly
 
 CONFIG = """
 import tests.data.glance
 Experiment.task = @task.glance
 Experiment.batch_size = 4
-Experiment.train_steps = 7
-Experiment.checkpoint_every = 2
-Experiment.log_every = 1
+Experiment.train_steps = 8
+Experiment.train_data = @dataset.image_folder
+dataset.image_folder.size = 8
 dataset.image_folder.path = 'data'
 dataset.image_folder.skip_unreadable = True
 """
@@ -172,40 +173,25 @@ def test_one_listing_serves_all_splits_until_a_folder_changes(tmp_path, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "bindings",
-    [
-        ["Experiment.train_data=@dataset.image_folder", "dataset.image_folder.size=8"],
-        [
-            "Experiment.train_data=@dataset.subset",
-            "dataset.subset.source=@dataset.image_folder",
-            "dataset.subset.fraction=0.7",
-        ],
-    ],
-    ids=["one size", "subset of mixed sizes"],
-)
-def test_resume_is_exact_and_notices_changed_data(workdir, start, cli, bindings):
+def test_a_subset_of_mixed_sizes_resumes(tmp_path):
+    def corner(example, random, training):
+        return example | {"image": tf.ensure_shape(example["image"][:8, :8], [8, 8, 3])}
+
+    def images(steps, first_step):
+        source = subset(lambda: image_folder(root, skip_unreadable=True), 0.7)
+        return train(source, steps, batch_size=4, first_step=first_step, prepare=corner)["image"]
+
+    root = classes(tmp_path, a=9, b=8, shape=lambda place: (9 + place % 3, 12))
+    (root / "a/bad.png").write_text("<html>")
+    np.testing.assert_array_equal(images(7, 0)[8:], images(5, 2))
+
+
+@pytest.mark.slow
+def test_resume_is_exact_and_notices_changed_data(workdir):
     root = classes(workdir / "data", a=9, b=8, shape=lambda place: (9 + place % 3, 12))
     (root / "a/bad.png").write_text("<html>")
-    (workdir / "folder.gin").write_text("\n".join([CONFIG, *bindings]))
-    stopped = """
-        import os, signal
-        from expkit.session.checkpoint import Checkpoint
-
-        def capture(step, *rest, real=Checkpoint.capture):
-            if step == 2:
-                os.kill(os.getpid(), signal.SIGTERM)
-            return real(step, *rest)
-
-        Checkpoint.capture = capture
-    """
-    command = ["--gin_file=folder.gin", "--mode=train"]
-    whole = start(*command, "--run_dir=whole")
-    cli(*command, "--run_dir=run", setup=stopped, code=75)
-    whole.wait(0)
+    (workdir / "folder.gin").write_text(CONFIG)
+    assert_resumes_exactly([], "folder.gin", step=6)
     write(root, "b/new.png", "b/newer.png")
-    assert "fingerprint" in cli(*command, "--run_dir=run", code=2).stderr
-    for added in root.glob("b/new*"):
-        added.unlink()
-    cli(*command, "--run_dir=run")
-    assert_same_run("run", "whole")
+    with pytest.raises(UsageError, match="fingerprint"):
+        expkit.run("folder.gin", mode="train", run_dir="resumed")

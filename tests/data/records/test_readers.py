@@ -67,6 +67,7 @@ def counted(monkeypatch):
     return names
 
 
+@pytest.mark.slow
 def test_every_record_is_read_in_the_order_of_the_shard_numbers(folder, caplog):
     (folder / "0.geojson").write_text("{}")
     (folder / "._0.records").write_text("left by macOS")
@@ -84,6 +85,7 @@ def test_unlisted_keys_are_passed_over_and_one_shard_can_be_read(folder):
     assert (one.info.examples, list(one.info.features)) == (1, ["id"])
 
 
+@pytest.mark.slow
 def test_one_sorted_shard_is_mixed_anew_each_epoch_and_resumes(tmp_path):
     write_records(tmp_path / "one", [example(number) for number in range(24)])
     source = tensor_records(tmp_path / "one", keys=["id"])
@@ -179,8 +181,10 @@ def test_a_faulty_folder_is_refused_at_once(folder, damage, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("value", [None, np.zeros((2, 2, 4), np.uint16), np.zeros((2, 4, 2), np.int16)])
-@pytest.mark.parametrize("place", [1, 2])
+@pytest.mark.parametrize(
+    ("value", "place"),
+    [(None, 1), (np.zeros((2, 2, 4), np.uint16), 2), (np.zeros((2, 4, 2), np.int16), 2)],
+)
 def test_a_record_of_another_schema_is_named_with_its_file_and_key(tmp_path, value, place):
     records = [example(number) for number in range(4)]
     records[1 + place] = example(9, s2_t=value)

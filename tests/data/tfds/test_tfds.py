@@ -27,6 +27,7 @@ def ids(rows):
     return list(rows["image"][:, 0, 0, 0])
 
 
+@pytest.mark.slow
 def test_a_slice_holds_what_tfds_itself_reads(root):
     source = load(root, split="train[25%:75%]")
     assert (source.info.examples, source.info.class_names) == (60, ("class 0", "class 1", "class 2"))
@@ -38,6 +39,7 @@ def test_a_slice_holds_what_tfds_itself_reads(root):
     assert sorted(ids(train(source, 2, batch_size=60))) == sorted(ids(found) * 2)
 
 
+@pytest.mark.slow
 def test_the_cache_serves_training_once_the_files_are_gone(root, tmp_path):
     shutil.copytree(root / "toy", tmp_path / "toy")
     source = load(tmp_path, cache=True)
@@ -58,6 +60,7 @@ def test_varying_sizes_go_through_prepare(root, cache):
     assert sorted(ids(train(source, 3, batch_size=4, prepare=crop))) == list(range(12))
 
 
+@pytest.mark.slow
 def test_missing_labels_are_never_handed_on(root):
     source = load(root, split="test")
     assert (set(evaluate(source)), source.info.class_names) == ({"image"}, ())
@@ -66,6 +69,7 @@ def test_missing_labels_are_never_handed_on(root):
     assert set(load(root, split="train+test", labels=False).info.features) == {"image"}
 
 
+@pytest.mark.slow
 def test_a_builder_of_ones_own_is_prepared_and_its_labels_are_checked(tmp_path):
     features = tensorflow_datasets.features
 
@@ -114,6 +118,7 @@ def test_wrong_requests_are_explained(root, options, message):
         load(root, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", [False, True])
 def test_a_truncated_shard_is_named(root, tmp_path, cache):
     shutil.copytree(root / "toy", tmp_path / "toy")
@@ -123,6 +128,7 @@ def test_a_truncated_shard_is_named(root, tmp_path, cache):
         train(load(tmp_path, cache=cache), 15)
 
 
+@pytest.mark.slow
 def test_fingerprint_follows_content_and_slice_but_not_location(root, tmp_path):
     for seed in 0, 1:
         write_tfds(tmp_path / str(seed), "toy", {"train": 120}, (4, 4, 1), 3, shards=3, seed=seed)

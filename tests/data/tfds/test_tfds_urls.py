@@ -9,10 +9,10 @@ import pytest
 
 import expkit
 from expkit.data import tfds
+from expkit.storage import cache
 from tests.data.batches import evaluate
 from tests.data.tfds_fixture import write_tfds
-from tests.runs_on_disk import assert_same_run
-from tests.shrunk import SHRUNK
+from tests.runs_on_disk import BLANK, assert_same_run
 
 
 @pytest.fixture
@@ -38,24 +38,26 @@ def images(data_dir, name="toy"):
 
 
 @pytest.mark.slow
-def test_a_url_gives_the_same_examples_and_follows_a_change(tmp_path, server):
+def test_a_url_gives_the_same_examples_and_follows_a_change(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (url, fetched), local = server, tmp_path / "my data"
     write_tfds(local, "toy", {"train": 6}, (4, 4, 1), 3, shards=2)
     first = images(local)
     np.testing.assert_array_equal(images(f"{url}/my%20data/"), first)
     np.testing.assert_array_equal(images(f"file://{local}"), first)
     fetched.clear()
-    images(f"{url}/my%20data", "toy:1.0.0")
+    monkeypatch.setenv("EXPKIT_CACHE_GIB", "0")  # The copy is in use, so it outlasts this.
+    cache.write("notes", "any", b"")
+    tfds("toy:1.0.0", data_dir=f"{url}/my%20data")
     assert fetched and not any("tfrecord" in path for path in fetched)
 
     shutil.rmtree(local)
     for file in write_tfds(local, "toy", {"train": 6}, (4, 4, 1), 3, shards=2, seed=1).iterdir():
         os.utime(file, (1e9, 1e9))
-    np.testing.assert_array_equal(images(f"{url}/my%20data"), images(local))
-    assert not np.array_equal(images(local), first)
+    np.testing.assert_array_equal(images(f"{url}/my%20data"), second := images(local))
+    assert not np.array_equal(second, first)
 
 
-@pytest.mark.slow
 def test_a_wrong_url_is_named(server):
     with pytest.raises(expkit.UsageError, match="/nowhere has no prepared 'toy'"):
         images(f"{server[0]}/nowhere")
@@ -65,7 +67,9 @@ def test_a_wrong_url_is_named(server):
 
 @pytest.mark.slow
 def test_a_run_from_a_url_equals_one_from_the_disk(workdir, server):
-    bindings = SHRUNK["classify_fashion_mnist.gin"].bindings(workdir / "data")
-    expkit.run("classify_fashion_mnist.gin", bindings, run_dir="local")
-    expkit.run("classify_fashion_mnist.gin", [*bindings, f"DATA_DIR='{server[0]}/data'"], run_dir="remote")
+    write_tfds(workdir / "data", "toy", {"train": 4}, (8, 8, 3), 2)
+    bindings = ["import tests.data.glance", "Experiment.task = @task.glance", "Experiment.train_data = @dataset.tfds"]
+    bindings += ["dataset.tfds.name = 'toy'", "Experiment.batch_size = 2", "Experiment.train_steps = 2"]
+    for run, place in {"local": "data", "remote": f"{server[0]}/data"}.items():
+        expkit.run(BLANK, [*bindings, f"dataset.tfds.data_dir = {place!r}"], "train", run)
     assert_same_run("remote", "local")
