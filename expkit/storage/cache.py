@@ -11,6 +11,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -163,7 +164,10 @@ def _budget(least_default: int = 0) -> int:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return int(float(text) * 2**30)
-    raise UsageError(f"{_BUDGET_VARIABLE} must be a number of GiB, such as 50 or 0.5, and is {text!r}.")
+    # No error, since callers would take one for a fault of their files. No default, since more may have been meant.
+    message = "%s is %r, which is no number of GiB such as 50 or 0.5. Only the disk's free space limits the cache."
+    _report_once(logging.WARNING, message, _BUDGET_VARIABLE, text)
+    return sys.maxsize
 
 
 def _within_disk(budget: int, entries: list[_Entry]) -> int:

@@ -59,7 +59,7 @@ def drawn(source, count, start=0):
 
 @pytest.mark.slow
 def test_a_run_on_a_random_pipeline_resumes_exactly(workdir):
-    assert_resumes_exactly([*config("augmented"), *TWO_REPLICAS, "Experiment.train_steps = 8"], TOY)
+    assert_resumes_exactly([*config("augmented"), *TWO_REPLICAS, "Experiment.train_steps = 10"], TOY)
 
 
 @pytest.mark.slow

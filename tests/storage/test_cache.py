@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from expkit.errors import UsageError
 from expkit.storage import cache
 
 BUDGET = 10_000
@@ -167,10 +166,11 @@ def test_a_cache_that_is_deleted_while_in_use_is_filled_again():
 
 
 @pytest.mark.parametrize("text", ["50G", "-1", "nan"])
-def test_a_budget_that_is_no_number_is_refused(monkeypatch, text):
+def test_a_budget_that_is_no_number_is_pointed_out_and_deletes_nothing(monkeypatch, caplog, text):
     monkeypatch.setenv("EXPKIT_CACHE_GIB", text)
-    with pytest.raises(UsageError, match="EXPKIT_CACHE_GIB must be a number"):
-        write("a")
+    monkeypatch.setattr(cache, "_DEFAULT_GIB", 0)
+    write("a")
+    assert kept("a") and f"EXPKIT_CACHE_GIB is '{text}'" in caplog.text
 
 
 # Takes turns with the other processes on a few entries that cannot all stay, and then holds one until it is killed.
