@@ -14,21 +14,25 @@ These are the names that your own code can rely on. [Your own task](own-task.md)
 [Components](components.md) lists what a gin file can select. `make reference` writes this page from the docstrings."""
 
 SECTIONS = {
-    "Running": "run results load Trained rebuild ExpkitError UsageError RunError Preempted",
+    "Running": "run results load Trained rebuild ExpkitError UsageError RunError Preempted errors.suggest",
     "Tasks": "register Task Step Update Prediction remembered Budget",
     "Optional hooks": """task.ServingDefaults protocols.TakesStatistics protocols.HasRateMultipliers
         protocols.HasFrozenPart protocols.EvaluatesWhole protocols.EvaluatesServed protocols.Summarizes
         protocols.Previews protocols.Adapts protocols.ExtendsExport""",
-    "Random numbers": "Random",
-    "Metrics": "Metric Mean evaluation.scores.Score evaluation.scores.Scored losses.Loss losses.Terms "
-    "losses.batch_mean losses.sparse_cross_entropy",
+    "Random numbers": "Random randomness.fold randomness.digest",
+    "Metrics": """Metric Mean evaluation.metrics.Errors evaluation.scores.Score evaluation.scores.Scored losses.Loss
+        losses.Terms losses.batch_mean losses.sparse_cross_entropy""",
     "Data": """DataInfo Source data.ArraySource data.IndexedSource data.RecordSource data.Shard data.CachedSource
-        data.require data.has_one_shape data.images.decode data.from_tf_data data.table models.table_inputs""",
+        data.require data.reading data.faults.read_in_python data.has_one_shape data.images.decode data.from_tf_data
+        data.table models.table_inputs""",
     "Images": """vision.ImageTask augment.views.Views augment.views.SimclrViews augment.supervised.CropAndFlip
+        augment.geometry.Boxes augment.geometry.evaluation_crop augment.planes.from_pixels augment.planes.to_images
+        augment.planes.to_unit augment.planes.to_pixels augment.planes.choose evaluation.windows.starts
+        evaluation.windows.blended vision.classifier.accuracy vision.classifier.evaluation_labels
         vision.classifier.cross_entropy vision.classifier.accuracies vision.classifier.predictions
         vision.pretrained.Pretrained vision.pretrained.Weights experiments.simclr.nt_xent""",
     "Actions": "Action actions.Control",
-    "Parameters": "parameters parameters.Range",
+    "Parameters": "parameters parameters.Range parameters.OverriddenBy",
 }
 # Documented elsewhere, setting by setting.
 ELSEWHERE = {"Experiment"}

@@ -9,9 +9,8 @@ import tensorflow as tf
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.evaluation.metrics import Errors
-from expkit.experiments.classification.label_report import LabelReport
-from expkit.experiments.classification.report import ClassReport
-from expkit.losses.sparse import sparse_cross_entropy
+from expkit.experiments.classification.report import ClassReport, LabelReport
+from expkit.losses.standard import sparse_cross_entropy
 from expkit.task import Metric
 from expkit.vision.classifier import accuracies, accuracy, predictions
 

@@ -1,10 +1,12 @@
-"""Per-class metrics and the confusion matrix."""
+"""Per-class scores, for one class or for any number of labels per image."""
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from expkit.evaluation.scores.classes import average_precision, roc_auc
 from expkit.experiments.classification import confusion
 from expkit.storage.spreadsheet import as_text, csv_file
 from expkit.task import Metric
@@ -64,3 +66,54 @@ class ClassReport(Metric):
             "support": support,
         }
         return columns, support + predicted > 0
+
+
+class LabelReport(Metric):
+    """Each label's precision, recall, F1, average precision and AUC, as scikit-learn defines them, and their means.
+
+    A label is predicted where its probability is above 0.5. A ratio with a zero denominator is 0. Average precision is
+    NaN for a label that no example has, and AUC also for one that all have; their means leave those out.
+    """
+
+    inputs = ("label", "logits")
+    higher_is_better = True
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._batches: list[np.ndarray] = []
+
+    def update(self, results: Mapping[str, np.ndarray]) -> None:
+        self._batches.append(np.stack([results[key] for key in self.inputs]))
+
+    def result(self) -> dict[str, float]:
+        truth, logits = np.concatenate(self._batches, axis=1)
+        columns, hits = self._per_label(), (logits > 0) == (truth > 0)
+        scores = {f"macro_{name}": columns[name].mean() for name in ("precision", "recall", "f1")}
+        scores["micro_f1"] = 2 * np.sum(hits & (truth > 0)) / max(1, np.sum(truth > 0) + np.sum(logits > 0))
+        scores["exact_match"] = hits.all(axis=1).mean()
+        for name, title in (("average_precision", "mean_average_precision"), ("auc", "macro_auc")):
+            defined = columns[name][~np.isnan(columns[name])]
+            scores[title] = defined.mean() if defined.size else math.nan
+        del columns["support"]
+        scores |= {
+            f"{figure}/{name}": own[at] for figure, own in columns.items() for at, name in enumerate(self._names)
+        }
+        return scores if np.isfinite(logits).all() else dict.fromkeys(scores, math.nan)
+
+    def files(self) -> dict[str, bytes]:
+        columns = self._per_label()
+        rows = zip(map(as_text, self._names), *columns.values(), strict=True)
+        return {"per_label.csv": csv_file([["label", *columns], *rows])}
+
+    def _per_label(self) -> dict[str, np.ndarray]:
+        truth, logits = np.concatenate(self._batches, axis=1)
+        truth, predicted = truth > 0, logits > 0
+        hits, support = np.sum(truth & predicted, axis=0), truth.sum(axis=0)
+        return {
+            "precision": hits / np.maximum(predicted.sum(axis=0), 1),
+            "recall": hits / np.maximum(support, 1),
+            "f1": 2 * hits / np.maximum(support + predicted.sum(axis=0), 1),
+            "average_precision": np.array(list(map(average_precision, truth.T, logits.T))),
+            "auc": np.array(list(map(roc_auc, truth.T, logits.T))),
+            "support": support,
+        }

@@ -9,8 +9,8 @@ import keras
 
 from expkit.errors import UsageError
 from expkit.experiments.medical.outputs import Output, Shape, identifier
+from expkit.models.layers import averaged
 from expkit.models.resnet import resnet
-from expkit.models.spatial import averaged
 from expkit.models.unet import unet
 
 _SMALL_UNET = functools.partial(unet, depth=4, width=16)

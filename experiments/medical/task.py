@@ -216,17 +216,17 @@ class Medical(Task):
 
     def serve(self, model: keras.Model, inputs: Features) -> Features:
         predictions = self._predict(model, {name: inputs[identifier(name)] for name in self._shapes}, training=False)
-        served = {}
+        outputs = {}
         for output in self._outputs:
             name, prediction = identifier(output.name), predictions[output.name]
             if output.classes:
-                served[f"{name}_probabilities"] = tf.nn.softmax(prediction)
-                served[f"{name}_class"] = tf.gather(output.classes, tf.argmax(prediction, axis=-1))
+                outputs[f"{name}_probabilities"] = tf.nn.softmax(prediction)
+                outputs[f"{name}_class"] = tf.gather(output.classes, tf.argmax(prediction, axis=-1))
             elif output.kind == "survival":
-                served[f"{name}_log_risk"] = prediction[:, 0]
+                outputs[f"{name}_log_risk"] = prediction[:, 0]
             else:
-                served[f"{name}_values"] = prediction
-        return served
+                outputs[f"{name}_values"] = prediction
+        return outputs
 
     def raw_inputs(self, batch: Features, data: DataInfo) -> Features:
         if self.whole_scans:

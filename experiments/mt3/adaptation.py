@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 
 from expkit.data.source import Features
-from expkit.experiments.mt3.objective import byol_loss
+from expkit.experiments.mt3.network import byol_loss
 
 Weights = list[tf.Tensor]  # One for each of a model's trainable variables.
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from expkit.data.source import DataInfo, Features
 from expkit.experiments.mt3.adapting import AdaptingTask
 from expkit.experiments.mt3.augment import BatchAugment, Mt3Views
-from expkit.experiments.mt3.objective import byol_loss
+from expkit.experiments.mt3.network import byol_loss
 from expkit.models.preactivation import preact_resnet
 from expkit.parameters import (
     AugmentFactory,

@@ -12,7 +12,7 @@ from expkit.errors import UsageError
 from expkit.experiments.mt3 import adaptation
 from expkit.experiments.mt3.adapting import AdaptingTask
 from expkit.experiments.mt3.augment import BatchAugment, Mt3Views
-from expkit.experiments.mt3.objective import byol_loss
+from expkit.experiments.mt3.network import byol_loss
 from expkit.export.trained import load
 from expkit.models.class_order import class_order
 from expkit.models.preactivation import preact_resnet

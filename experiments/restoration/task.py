@@ -15,7 +15,7 @@ from expkit.evaluation.scores.fidelity import MSE, PSNR
 from expkit.experiments.restoration import records, scaling, scenes
 from expkit.experiments.restoration.previews import Previews
 from expkit.losses import Loss, batch_mean
-from expkit.losses.absolute import L1
+from expkit.losses.standard import L1
 from expkit.models.multi_date import multi_date_unet
 from expkit.parameters import (
     Evaluation,
@@ -28,7 +28,6 @@ from expkit.parameters import (
     PositiveInt,
 )
 from expkit.prediction import Prediction
-from expkit.prediction.outputs import WRITERS
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Metric, Step, Task
@@ -169,7 +168,7 @@ class Restoration(Task):
     def predict_files(self, prediction: Prediction) -> int:
         """Also reads a GeoTIFF scene, or a folder of records."""
         specs = {key: self._specs[key] for key in self._inputs}
-        if scenes.is_scene(prediction.input) and prediction.output.suffix.lower() not in WRITERS:
+        if scenes.is_scene(prediction.input) and not prediction.wants_rows:
 
             def predict(tiles: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
                 try:

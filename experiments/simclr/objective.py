@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from expkit.losses.sparse import sparse_cross_entropy
+from expkit.losses.standard import sparse_cross_entropy
 from expkit.vision.classifier import accuracy
 
 _MASK = -1e9

@@ -1,13 +1,13 @@
 """Augmentation of images or volumes together with their masks."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
 import tensorflow as tf
 
-from expkit.augment.resampling import Interpolation, sample
 from expkit.errors import UsageError
 from expkit.parameters import Fraction, NonNegativeFloat, PositiveFloat, Range
 from expkit.randomness import Random
@@ -18,6 +18,8 @@ _Degrees = NonNegativeFloat | tuple[NonNegativeFloat, NonNegativeFloat, NonNegat
 
 # The pairs of axes that rotations about axes 0, 1 and 2 act on. A 2D image uses only the last pair.
 _PLANES = ((1, 2), (2, 0), (0, 1))
+
+Interpolation = Literal["nearest", "linear", "cubic"]
 
 
 class _Moves(NamedTuple):
@@ -148,3 +150,40 @@ class Aligned:
         sources = [points[axis] + (kept[axis] - 1) / 2 + corners[axis] for axis in axes]
         inside = functools.reduce(tf.logical_and, within)
         return tf.where(inside[..., None], sample(values, sources, interpolation), 0.0)
+
+
+def sample(values: tf.Tensor, points: Sequence[tf.Tensor], interpolation: Interpolation) -> tf.Tensor:
+    """Interpolates `values` [batch, *space, channels] at `points`, one float32 tensor [batch, *space] per axis.
+
+    Integer coordinates give the pixels exactly. Coordinates outside the image give the nearest edge pixel.
+    """
+    sides = values.shape[1:-1].as_list()
+    flat = tf.reshape(values, [-1, math.prod(sides), values.shape[-1]])
+    taps = [
+        [
+            (tf.clip_by_value(tf.cast(index, tf.int32), 0, sides[axis] - 1) * math.prod(sides[axis + 1 :]), weight)
+            for index, weight in _taps(point, interpolation)
+        ]
+        for axis, point in enumerate(points)
+    ]
+    total = tf.zeros_like(values)
+    for corner in itertools.product(*taps):
+        offsets, weights = zip(*corner, strict=True)
+        # Neighbours are gathered in sequence: for a large volume, all 64 at once would not fit in memory.
+        with tf.control_dependencies([total]):
+            total += (
+                tf.gather(flat, tf.add_n(offsets), batch_dims=1) * functools.reduce(tf.multiply, weights)[..., None]
+            )
+    return total
+
+
+def _taps(point: tf.Tensor, interpolation: Interpolation) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    if interpolation == "nearest":
+        return [(tf.floor(point + 0.5), tf.ones_like(point))]
+    below = tf.floor(point)
+    t = point - below
+    if interpolation == "linear":
+        return [(below, 1 - t), (below + 1, t)]
+    # The Catmull-Rom spline.
+    weights = ((2 - t) * t - 1) * t, (3 * t - 5) * t * t + 2, ((4 - 3 * t) * t + 1) * t, (t - 1) * t * t
+    return [(below + offset, weight / 2) for offset, weight in enumerate(weights, start=-1)]

@@ -43,15 +43,15 @@ def compare(truth: np.ndarray, predicted: np.ndarray, spacing: Sequence[float], 
     truth, predicted = truth[box], predicted[box]
     areas = np.linalg.norm(_area_vectors() * np.prod(spacing) / spacing, axis=2).sum(axis=1)
     surfaces = [_surface(mask, spacing, areas) for mask in (truth, predicted)]
-    near, whole, percentiles = 0.0, 0.0, []
+    near, total_area, percentiles = 0.0, 0.0, []
     for (points, weights), (others, _) in itertools.permutations(surfaces):
         distances = KDTree(others).query(points)[0]
         near += weights[distances <= tolerance * (1 + 1e-9)].sum()
-        whole += weights.sum()
+        total_area += weights.sum()
         order = np.argsort(distances)
         covered = np.cumsum(weights[order])
         percentiles.append(distances[order[np.searchsorted(covered, _PERCENTILE * covered[-1])]])
-    return Agreement(2 * np.count_nonzero(truth & predicted) / sum(sizes), near / whole, float(max(percentiles)))
+    return Agreement(2 * np.count_nonzero(truth & predicted) / sum(sizes), near / total_area, float(max(percentiles)))
 
 
 def _bounds(mask: np.ndarray) -> tuple[slice, ...]:

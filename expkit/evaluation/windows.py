@@ -75,8 +75,8 @@ def _spans(start: int, size: int, side: int) -> tuple[slice, slice]:
 def _total(bell: np.ndarray, own: Sequence[int], side: int) -> np.ndarray:
     total = np.zeros(side)
     for start in own:
-        whole, part = _spans(start, len(bell), side)
-        total[whole] += bell[part]
+        in_axis, in_window = _spans(start, len(bell), side)
+        total[in_axis] += bell[in_window]
     return total
 
 
@@ -84,8 +84,9 @@ def _add(
     ring: np.ndarray, values: np.ndarray, corner: Corner, bells: list[np.ndarray], totals: list[np.ndarray]
 ) -> None:
     axes = zip(corner, bells, totals, strict=True)
-    wholes, parts = zip(*(_spans(start, len(bell), len(total)) for start, bell, total in axes), strict=True)
-    shares = [bell[part] / total[whole] for bell, total, whole, part in zip(bells, totals, wholes, parts, strict=True)]
+    in_axes, in_windows = zip(*(_spans(start, len(bell), len(total)) for start, bell, total in axes), strict=True)
+    spans = zip(bells, totals, in_axes, in_windows, strict=True)
+    shares = [bell[in_window] / total[in_axis] for bell, total, in_axis, in_window in spans]
     weights = functools.reduce(np.multiply.outer, shares).astype(np.float32)
-    for row, plane, weight in zip(range(wholes[0].start, wholes[0].stop), values[parts], weights, strict=True):
-        ring[row % len(ring)][wholes[1:]] += plane * weight[..., None]
+    for row, plane, weight in zip(range(in_axes[0].start, in_axes[0].stop), values[in_windows], weights, strict=True):
+        ring[row % len(ring)][in_axes[1:]] += plane * weight[..., None]

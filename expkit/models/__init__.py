@@ -4,19 +4,7 @@ Each is a functional model of standard Keras layers, except for a transformer's 
 variable paths are the same in every process.
 """
 
-from expkit.models import (
-    densenet,
-    inception,
-    multi_date,
-    plain,
-    planned_unet,
-    preactivation,
-    resnet,
-    single_date,
-    small,
-    unet,
-    vit,
-)
+from expkit.models import densenet, inception, multi_date, plain, preactivation, resnet, single_date, small, unet, vit
 from expkit.models.tables import table_inputs
 
 __all__ = [
@@ -24,7 +12,6 @@ __all__ = [
     "inception",
     "multi_date",
     "plain",
-    "planned_unet",
     "preactivation",
     "resnet",
     "single_date",

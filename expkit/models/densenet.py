@@ -5,8 +5,7 @@ from typing import Literal
 
 import keras
 
-from expkit.models.layers import activated
-from expkit.models.spatial import Dropout, averaged, conv, dropped, pool, spatial_input
+from expkit.models.layers import Dropout, activated, averaged, conv, dropped, pool, spatial_input
 from expkit.parameters import PositiveInt
 from expkit.registry import register
 

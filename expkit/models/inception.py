@@ -4,8 +4,17 @@ from collections.abc import Sequence
 
 import keras
 
-from expkit.models.layers import activated
-from expkit.models.spatial import Dropout, WidthMultiplier, averaged, conv, dropped, pool, pooling, spatial_input
+from expkit.models.layers import (
+    Dropout,
+    WidthMultiplier,
+    activated,
+    averaged,
+    conv,
+    dropped,
+    pool,
+    pooling,
+    spatial_input,
+)
 from expkit.parameters import PositiveInt
 from expkit.registry import register
 

@@ -5,8 +5,7 @@ from typing import Literal
 
 import keras
 
-from expkit.models.layers import batch_norm
-from expkit.models.spatial import Dropout, WidthMultiplier, conv, dropped, pool, spatial_input
+from expkit.models.layers import Dropout, WidthMultiplier, batch_norm, conv, dropped, pool, spatial_input
 from expkit.registry import register
 
 

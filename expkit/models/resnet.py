@@ -6,9 +6,17 @@ from typing import Annotated, Literal
 import keras
 
 from expkit.errors import UsageError
-from expkit.models import gates
-from expkit.models.layers import activated, batch_norm, convolve
-from expkit.models.spatial import Dropout, averaged, dropped_path, pooling, ranked, spatial_input
+from expkit.models.layers import (
+    Dropout,
+    activated,
+    averaged,
+    batch_norm,
+    convolve,
+    dropped_path,
+    pooling,
+    ranked,
+    spatial_input,
+)
 from expkit.parameters import Fraction, Range
 from expkit.registry import register
 
@@ -107,7 +115,7 @@ def residual_block(
         shortcut = batch_norm(f"{name}_shortcut_bn")(shortcut)
     for index, convolution in enumerate(plan, start=1):
         if sk_ratio and index == 2:
-            x = gates.selective_kernel(x, widths[1], stride, sk_ratio, f"{name}_sk")
+            x = selective_kernel(x, widths[1], stride, sk_ratio, f"{name}_sk")
             continue
         last = index == len(plan)
         x = convolve(x, *convolution, f"{name}_conv{index}")
@@ -115,7 +123,7 @@ def residual_block(
         x = batch_norm(f"{name}_bn{index}", gamma_initializer="zeros" if last else "ones")(x)
         if last:
             if se_ratio:
-                x = gates.squeeze_and_excite(x, max(1, int(widths[0] * se_ratio)), f"{name}_se")
+                x = squeeze_and_excite(x, max(1, int(widths[0] * se_ratio)), f"{name}_se")
             x = keras.layers.Add(name=f"{name}_add")([dropped_path(x, drop_path, f"{name}_drop"), shortcut])
         x = keras.layers.ReLU(name=f"{name}_relu{index}")(x)
     return x
@@ -126,3 +134,27 @@ def _pooled(x: keras.KerasTensor, stride: int, name: str) -> keras.KerasTensor:
     if stride > 1:
         x = ranked("ZeroPadding", x)(((0, 1),) * (len(x.shape) - 2), name=f"{name}_pad")(x)
     return pooling("Average", x, 2, stride, "valid" if stride > 1 else "same", name)
+
+
+def selective_kernel(x: keras.KerasTensor, width: int, stride: int, ratio: float, name: str) -> keras.KerasTensor:
+    """Applies two 3×3 convolutions with batch normalisation and ReLU, and mixes them (Li et al., 2019)."""
+    x = activated(convolve(x, 2 * width, 3, stride, f"{name}_conv"), name)
+    streams = keras.ops.split(x, 2, axis=-1)
+    mean = _mean(keras.layers.Add(name=f"{name}_sum")(streams), name)
+    squeezed = activated(convolve(mean, max(int(width * ratio), 32), 1, 1, f"{name}_reduce"), f"{name}_reduce")
+    first, second = keras.ops.split(convolve(squeezed, 2 * width, 1, 1, f"{name}_expand"), 2, axis=-1)
+    share = keras.ops.sigmoid(first - second)  # The softmax over two streams.
+    return share * streams[0] + (1 - share) * streams[1]
+
+
+def squeeze_and_excite(x: keras.KerasTensor, hidden_width: int, name: str) -> keras.KerasTensor:
+    """Multiplies each channel by a gate (Hu et al., 2018)."""
+    gate = _mean(x, name)
+    for part, width, activation in (("reduce", hidden_width, "relu"), ("expand", x.shape[-1], "sigmoid")):
+        start = keras.initializers.VarianceScaling()
+        gate = keras.layers.Dense(width, activation, kernel_initializer=start, name=f"{name}_{part}")(gate)
+    return keras.layers.Multiply(name=f"{name}_gate")([x, gate])
+
+
+def _mean(x: keras.KerasTensor, name: str) -> keras.KerasTensor:
+    return ranked("GlobalAveragePooling", x)(keepdims=True, name=f"{name}_mean")(x)

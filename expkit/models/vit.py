@@ -8,8 +8,7 @@ from typing import Literal
 import keras
 
 from expkit.errors import UsageError
-from expkit.models.layers import image_input
-from expkit.models.spatial import Dropout, dropped_path
+from expkit.models.layers import Dropout, dropped_path, image_input
 from expkit.models.tokens import Attend, LayerScale, Tokens, small_normal
 from expkit.parameters import PositiveFloat, PositiveInt
 from expkit.registry import register

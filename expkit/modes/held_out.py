@@ -35,12 +35,12 @@ def predict(run: RunDirectory, fold: int, folds: int) -> None:
         settings = checked.root()
         splits.follow(Record.read(run).divided_by)
         sources = Sources(settings)
-        ((name, whole_fold, _),) = sources.evaluation
-        assert isinstance(whole_fold, Selection)
+        ((name, held_out, _),) = sources.evaluation
+        assert isinstance(held_out, Selection)
         exposure = Exposure(checked, sources, settings.score_seen)
         exposure.restore(Checkpoint.read(checkpoints.find(run, "latest"), ()))
-        source, left_out = (scored := exposure.scored(name, whole_fold)).source, scored.left_out
-        places, names = np.delete(whole_fold.rows, left_out).tolist(), source.example_names()
+        source, left_out = (scored := exposure.scored(name, held_out)).source, scored.left_out
+        places, names = np.delete(held_out.rows, left_out).tolist(), source.example_names()
         columns["path" if names else "index"] = [as_text(name) for name in names] if names else list(map(str, places))
         columns["fold"] = [str(fold)] * len(places)
         with data.reading(source):

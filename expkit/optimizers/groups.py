@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from expkit.errors import UsageError, suggest
-from expkit.optimizers.l2 import WithL2
+from expkit.optimizers.weight_decay import WithL2
 from expkit.runtime import internals
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,7 @@ import keras
 import tensorflow as tf
 
 from expkit.errors import UsageError
-from expkit.optimizers.exclusions import Exclusions
-from expkit.optimizers.l2 import WithL2
+from expkit.optimizers.weight_decay import Exclusions, WithL2
 from expkit.parameters import NonNegativeFloat, PositiveFloat, Range
 from expkit.registry import register
 from expkit.runtime import internals

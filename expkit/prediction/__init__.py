@@ -39,6 +39,11 @@ class Prediction:
         """The models of all folds, or the one model."""
         return self.trained.members
 
+    @property
+    def wants_rows(self) -> bool:
+        """Whether `output` names a file that `write_rows` can write."""
+        return self.output.suffix.lower() in WRITERS
+
     def describe(self) -> str:
         """Names the model in a few words, for the header of a file."""
         return self.trained.describe()
@@ -91,7 +96,7 @@ class Prediction:
 
     def _check_table(self) -> None:
         input, output = self.input, self.output
-        if output.suffix.lower() not in WRITERS:
+        if not self.wants_rows:
             raise UsageError(f"--output must end in {' or '.join(WRITERS)}, and {output} does not.")
         if output.is_dir():
             raise UsageError(f"--output must be a file, and {output} is a folder.")

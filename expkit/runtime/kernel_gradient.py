@@ -5,16 +5,21 @@ four times as long in bfloat16.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from expkit.runtime import internals, machine, winograd
+from expkit.runtime import internals, machine
 from expkit.runtime.tracing import op_by_op_on_cpu
 
 _SHORTEST_SIDE, _LEAST_CHANNELS, _LEAST_POSITIONS = 4, 128, 512
 _LONGEST_SIDE = {tf.float32: 16, tf.bfloat16: 8}
+
+_TILE, _WINDOW = 4, 6
+_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)  # With infinity. These round less than the usual 0, ±1 and ±2.
 
 
 def use_matrix_products() -> None:
@@ -47,11 +52,6 @@ def _suits(op: Any) -> bool:
     )
 
 
-def _by_winograd(inputs: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
-    """Computes in float32, since the transforms would round too much in bfloat16."""
-    return tf.cast(winograd.kernel_gradient(tf.cast(inputs, tf.float32), tf.cast(upstream, tf.float32)), inputs.dtype)
-
-
 def _by_shifting(inputs: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
     """Returns [3, 3, in, out], with one product for each entry of the 3×3 kernel.
 
@@ -67,3 +67,39 @@ def _by_shifting(inputs: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
     starts = (row * line + column for row in range(3) for column in range(3))
     products = [tf.matmul(values[at : at + gradients.shape[0]], gradients, transpose_a=True) for at in starts]
     return tf.reshape(tf.stack(products), [3, 3, inputs.shape[3], upstream.shape[3]])
+
+
+def _by_winograd(inputs: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+    """Returns [3, 3, in, out], by Winograd's minimal filtering (Lavin and Gray, 2016).
+
+    Each 4×4 tile of the output's gradient, and the 6×6 inputs under it, are transformed so that a pair of channels
+    needs 36 products instead of 144. It computes in float32, since the transforms would round too much in bfloat16.
+    """
+    dtype, inputs, upstream = inputs.dtype, tf.cast(inputs, tf.float32), tf.cast(upstream, tf.float32)
+    interpolation = np.linalg.inv(_powers(_WINDOW)).T
+    windows, tiles = _transformed(inputs, interpolation, start=-1), _transformed(upstream, _powers(_TILE), start=0)
+    products = tf.reshape(tf.matmul(windows, tiles, transpose_a=True), [_WINDOW**2, -1])
+    back = tf.constant(np.kron(_powers(3), _powers(3)).T, tf.float32)
+    return tf.cast(tf.reshape(back @ products, [3, 3, inputs.shape[-1], upstream.shape[-1]]), dtype)
+
+
+def _powers(count: int) -> np.ndarray:
+    """Returns [6, count], which evaluates a polynomial of `count` coefficients at the points."""
+    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+def _transformed(images: tf.Tensor, transform: np.ndarray, start: int) -> tf.Tensor:
+    """Returns [36, tiles × batch, channels]. The first tile's values begin at `start`, and zeros lie outside."""
+    batch, height, width, channels = images.shape
+    rows, columns = (_along(side, transform, start) for side in (height, width))
+    down, across = (tf.constant(matrix.reshape(-1, matrix.shape[-1]), tf.float32) for matrix in (rows, columns))
+    by_column = tf.reshape(tf.transpose(images, [2, 1, 0, 3]), [width, -1])
+    both = down @ tf.reshape(across @ by_column, [-1, height, batch * channels])
+    by_point = tf.transpose(tf.reshape(both, [_WINDOW, columns.shape[1], _WINDOW, -1]), [2, 0, 1, 3])
+    return tf.reshape(by_point, [_WINDOW**2, -1, channels])
+
+
+def _along(side: int, transform: np.ndarray, start: int) -> np.ndarray:
+    """Returns [6, tiles, side], which applies `transform` to each tile of one axis."""
+    firsts = (start + _TILE * tile for tile in range(math.ceil(side / _TILE)))
+    return np.stack([transform @ np.eye(transform.shape[1], side, first) for first in firsts], axis=1)

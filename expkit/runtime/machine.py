@@ -1,9 +1,15 @@
-"""What the CPU offers this process."""
+"""What the machine offers this process: its cores, their instructions, and the heap."""
 
+import ctypes
 import os
+import time
 from pathlib import Path
 
 _CPU_INFO = Path("/proc/cpuinfo")
+
+_TRIM_SECONDS = 0.4
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
+_trimmed_at = 0.0
 
 
 def cores() -> int:
@@ -23,3 +29,15 @@ def has_matrix_unit() -> bool:
 
 def _has(flag: str) -> bool:
     return _CPU_INFO.exists() and flag in _CPU_INFO.read_text().split()
+
+
+def trim_heap() -> None:
+    """Gives the heap's free pages back to the operating system, unless it has just done so.
+
+    glibc keeps freed memory in the arena of the thread that took it. Many threads fill a shuffle buffer, and each arena
+    would stay at the largest share of the buffer that it ever held.
+    """
+    global _trimmed_at
+    if _malloc_trim and time.monotonic() - _trimmed_at >= _TRIM_SECONDS:
+        _malloc_trim(0)
+        _trimmed_at = time.monotonic()

@@ -12,7 +12,7 @@ import tensorflow as tf
 from expkit import data
 from expkit.errors import RunError, UsageError
 from expkit.protocols import Previews
-from expkit.runtime import device_memory, heap
+from expkit.runtime import device_memory, machine
 from expkit.runtime.tracing import graph
 from expkit.session.builder import BuiltModel
 from expkit.session.datasets import DataSets
@@ -101,7 +101,7 @@ class Stepper:
             reached, rate, before, last = self._block(*_arguments(step, count, rate_scale))
             logs = self._latest_logs(last) | {"learning_rate": float(rate)}
         if not self._datasets.training.only_copies:
-            heap.trim()
+            machine.trim_heap()
         if not math.isfinite(logs[LOSS]):
             before = self._last if self._last and int(reached) == step + 1 else before
             raise RunError(

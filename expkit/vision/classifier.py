@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from expkit.data.source import Features
 from expkit.errors import UsageError
-from expkit.losses.sparse import sparse_cross_entropy
+from expkit.losses.standard import sparse_cross_entropy
 
 CLASSIFIER = "classifier"  # The name of the layer that gives the logits.
 

@@ -4,8 +4,7 @@ import tensorflow as tf
 from scipy import ndimage
 
 from expkit import Random, UsageError
-from expkit.augment.aligned import Aligned
-from expkit.augment.resampling import sample
+from expkit.augment.aligned import Aligned, sample
 
 SPACES = [(12, 9), (9, 8, 7)]
 

@@ -2,7 +2,7 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from expkit.losses.sparse import sparse_cross_entropy
+from expkit.losses.standard import sparse_cross_entropy
 from expkit.runtime import internals
 
 

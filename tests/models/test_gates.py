@@ -6,9 +6,9 @@ import pytest
 from scipy.special import expit, softmax
 
 from expkit.errors import UsageError
-from expkit.models import gates, wiring
-from expkit.models.resnet import resnet
-from expkit.models.spatial import dropped_path
+from expkit.models import wiring
+from expkit.models.layers import dropped_path
+from expkit.models.resnet import resnet, selective_kernel, squeeze_and_excite
 from expkit.models.vit import vit
 
 MAPS = np.random.default_rng(0).normal(size=(3, 5, 5, 4)).astype("float32")
@@ -31,7 +31,7 @@ def test_selective_kernels_give_the_published_sizes(depth, width, millions):
 
 
 def test_a_selective_kernel_is_a_softmax_over_two_streams():
-    model, weights = model_of(lambda x: gates.selective_kernel(x, 6, 1, 0.0625, "sk"))
+    model, weights = model_of(lambda x: selective_kernel(x, 6, 1, 0.0625, "sk"))
     streams = np.stack(np.split(keras.Model(model.input, model.get_layer("sk_relu").output)(MAPS).numpy(), 2, -1))
     hidden = np.maximum(streams.sum(0).mean((1, 2)) @ weights["sk_reduce/kernel"] / np.sqrt(1 + 1e-5), 0)
     shares = softmax(np.stack(np.split(hidden @ weights["sk_expand/kernel"], 2, -1)), 0)
@@ -40,7 +40,7 @@ def test_a_selective_kernel_is_a_softmax_over_two_streams():
 
 
 def test_squeeze_and_excitation_gates_each_channel():
-    model, weights = model_of(lambda x: gates.squeeze_and_excite(x, 3, "se"))
+    model, weights = model_of(lambda x: squeeze_and_excite(x, 3, "se"))
     gate = expit(np.maximum(MAPS.mean((1, 2)) @ weights["se_reduce/kernel"], 0) @ weights["se_expand/kernel"])
     np.testing.assert_allclose(model(MAPS), MAPS * gate[:, None, None], atol=1e-6)
 

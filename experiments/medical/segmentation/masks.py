@@ -13,22 +13,21 @@ from expkit.data.scans.cases import Case, scans_in
 from expkit.errors import UsageError
 from expkit.experiments.medical.segmentation import inference
 from expkit.prediction import Prediction
-from expkit.prediction.outputs import WRITERS
 
 log = logging.getLogger(__name__)
 
 
 def write_all(
-    cases: Sequence[Case], segmenters: Sequence[inference.Segmenter], values: Sequence[int], output: Path, note: str
+    cases: Sequence[Case], segmenters: Sequence[inference.Segmenter], values: Sequence[int], prediction: Prediction
 ) -> None:
     """Checks every header and file name first. Each mask is written whole or not at all."""
-    files = _files(cases, output)
+    files, output, note = _files(cases, prediction), prediction.output, prediction.describe()
     channels = len(segmenters[0].plan.grid.normalization)
     for case in cases:
         headers = nifti.read_headers(case.images, channels)
         segmenters[0].plan.grid.shape_of(headers[0])
     labels = np.array(values, np.min_scalar_type(max(values)))
-    with Prediction.progress("Predicting", len(cases)) as show:
+    with prediction.progress("Predicting", len(cases)) as show:
         for case, file in zip(cases, files, strict=True):
             file.parent.mkdir(parents=True, exist_ok=True)
             classes = inference.classes_of(case.images, segmenters, file.parent)
@@ -40,10 +39,11 @@ def write_all(
         )
 
 
-def _files(cases: Sequence[Case], output: Path) -> list[Path]:
+def _files(cases: Sequence[Case], prediction: Prediction) -> list[Path]:
+    output = prediction.output
     if nifti.is_nifti(output.name) and len(cases) == 1:
         files = [output]
-    elif nifti.is_nifti(output.name) or output.is_file() or output.suffix.lower() in WRITERS:
+    elif nifti.is_nifti(output.name) or output.is_file() or prediction.wants_rows:
         raise UsageError(f"--output must be a folder for the masks of {len(cases)} scan(s), and is {output}.")
     else:
         # A name from a table must not lead out of the folder.

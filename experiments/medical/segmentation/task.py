@@ -28,7 +28,7 @@ from expkit.experiments.medical.segmentation import inference, masks, patches
 from expkit.experiments.medical.segmentation.cases import Cases
 from expkit.experiments.medical.segmentation.plan import Plan
 from expkit.losses import CrossEntropy, Loss, SoftDice, batch_mean
-from expkit.models.planned_unet import planned_unet
+from expkit.models.unet import planned_unet
 from expkit.parameters import (
     AugmentFactory,
     Evaluation,
@@ -181,7 +181,7 @@ class Segment(Task):
         for member in prediction.members:
             assert isinstance(member.task, Segment)
             segmenters.append(member.task.segmenter(member.predict, prediction.batch_size))
-        masks.write_all(cases, segmenters, self._values, prediction.output, prediction.describe())
+        masks.write_all(cases, segmenters, self._values, prediction)
         return len(cases)
 
     def segmenter(self, serve: Serve, batch_size: int) -> inference.Segmenter:

@@ -11,7 +11,7 @@ from expkit import remembered
 from expkit.augment.geometry import Size
 from expkit.errors import UsageError
 from expkit.models import vit
-from expkit.models.spatial import Dropout
+from expkit.models.layers import Dropout
 from expkit.parameters import PositiveFloat
 from expkit.registry import register
 from expkit.vision.pretrained import hub, scaling, timm, transformers

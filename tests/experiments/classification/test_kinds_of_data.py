@@ -13,7 +13,7 @@ from sklearn import metrics
 import expkit
 from expkit.data import image_folder
 from expkit.experiments.classification import Classification
-from expkit.experiments.classification.label_report import LabelReport
+from expkit.experiments.classification.report import LabelReport
 from tests.data.images.layouts import pixels, write
 from tests.evaluation.scores import ranking
 from tests.runs_on_disk import assert_resumes_exactly, csv_rows

@@ -8,7 +8,7 @@ from expkit.data.scans.grid import Grid
 from expkit.data.scans.prepared import Prepared
 from expkit.experiments.medical.segmentation import patches
 from expkit.experiments.medical.segmentation.plan import Plan
-from expkit.models.planned_unet import planned_unet
+from expkit.models.unet import planned_unet
 
 
 def plan(shape, spacing, patch_size=None, depth=None):

@@ -1,7 +1,8 @@
-"""Decides which variables an optimizer leaves out of weight decay."""
+"""Which variables an optimizer decays, and the base of optimizers that add the decay to the gradient."""
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 
@@ -40,3 +41,20 @@ class Exclusions:
             (self._vectors and len(variable.shape) <= 1) or any(pattern.search(path) for pattern in self._patterns)
             for variable, path in zip(variables, paths, strict=True)
         )
+
+
+class WithL2(keras.optimizers.Optimizer):
+    """Knows each variable's L2 coefficient. Under the name `weight_decay`, Keras would apply it a second time.
+
+    Attributes:
+        l2: Once it is built, the coefficient of each variable in order, or None for one that is excluded.
+    """
+
+    def __init__(self, l2: float, exclusions: Exclusions, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._coefficient, self._exclusions = l2, exclusions
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if not self.built:
+            self.l2 = [None if excluded else self._coefficient for excluded in self._exclusions.select(variables)]
+            super().build(variables)
