@@ -21,7 +21,7 @@ from expkit.runtime import internals, process_state
 ROOT = Path(__file__).parents[2]
 # The private names of other libraries, and of expkit's own classes.
 NOT_TENSORFLOWS = re.compile(
-    r"(self|cls|super\(\)|gin\.config|atexit|sys|os|child|alone|plan|t|trial|Evaluator|DistributedServe)\._\w+|.*\._(replace|asdict|fields)"
+    r"(self|cls|super\(\)|gin\.config|atexit|sys|os|child|alone|plan|t|trial|Evaluator|DistributedServe)\._\w+|.*\._(replace|asdict|fields|make)"
 )
 
 
