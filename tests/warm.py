@@ -12,7 +12,7 @@ from expkit.runtime import startup
 
 startup.import_components()
 # What a run imports only when it needs it. Other tests start cold.
-for name in ("commands.modes", "commands.sweep", "report", "prediction", "data.tfds.builders"):
+for name in ("modes.preload", "commands.study", "report", "prediction", "data.tfds.builders"):
     importlib.import_module(f"expkit.{name}")
 for name in ("figure", "style", "backends.backend_agg"):
     importlib.import_module(f"matplotlib.{name}")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import rich.filesize
 
 from expkit.commands.request import Request
+from expkit.engines import slurm
 from expkit.errors import UsageError
 from expkit.runs import checkpoints
 from expkit.runs.directory import RunDirectory
@@ -18,10 +19,9 @@ from expkit.runs.results import Result
 from expkit.runs.sweep import StudyRecord, SweepRecord
 from expkit.runtime import console
 from expkit.storage import atomic
-from expkit.studies import queue
 
 if TYPE_CHECKING:
-    from expkit.studies.planner import Planner
+    from expkit.studies.plan import Plan
 
 
 class _Found(NamedTuple):
@@ -29,7 +29,7 @@ class _Found(NamedTuple):
     current: list[RunDirectory]
 
 
-def clean(request: Request, folder: RunDirectory, plan: Callable[[], Planner] | None = None) -> Result:
+def clean(request: Request, folder: RunDirectory, plan: Callable[[], Plan] | None = None) -> Result:
     """Returns the numbers of `runs` and `checkpoints`, and their `bytes`.
 
     Args:
@@ -39,10 +39,10 @@ def clean(request: Request, folder: RunDirectory, plan: Callable[[], Planner] | 
         raise UsageError(f"There is no run, sweep or study at {folder}.")
     if folder.sweep.exists() and (study := RunDirectory(folder.path.parent)).study.exists():
         raise UsageError(f"{folder} is a stage, whose runs other stages may need. Clean the study: --run_dir={study}")
-    if request.yes and (jobs := queue.jobs(folder)):
-        raise UsageError(f"Slurm still has jobs of {folder}: {' '.join(jobs)}. Clean it when they have ended.")
-    lock = folder.studying if folder.study.exists() else folder.sweeping if folder.sweep.exists() else folder.training
-    with lock() if request.yes else contextlib.nullcontext():
+    if request.yes:
+        slurm.require_none_queued(folder)
+    kind = "study" if folder.study.exists() else "sweep" if folder.sweep.exists() else "single run"
+    with folder.locked(kind) if request.yes else contextlib.nullcontext():
         superseded, current = _Found([], [folder]) if folder.exists() else _runs(folder, plan() if plan else None)
         spare = _spare_checkpoints(run for run in current if run is folder or not run.has_trainer())
         sizes = {run: _size([run.path]) for run in superseded}
@@ -64,13 +64,13 @@ def clean(request: Request, folder: RunDirectory, plan: Callable[[], Planner] | 
     return {"runs": len(superseded), "checkpoints": count, "bytes": total}
 
 
-def _runs(folder: RunDirectory, planner: Planner | None) -> _Found:
+def _runs(folder: RunDirectory, planned: Plan | None) -> _Found:
     study = StudyRecord.read(folder) if folder.study.exists() else None
-    wanted = {node.run.path for node in planner.nodes} if planner else set()
+    wanted = {node.run.path for node in planned.nodes} if planned else set()
     # A stage that waits for results may yet find its earlier runs again.
     undecided = {
         *(study.unplanned if study else ()),
-        *(s.name for s in (planner.stages if planner else ()) if not s.is_closed),
+        *(s.name for s in (planned.stages if planned else ()) if not s.is_closed),
     }
     found = _Found([], [])
     for stage in (

@@ -8,7 +8,7 @@ from pathlib import Path
 from expkit.config import syntax
 from expkit.config.statements import Source
 from expkit.errors import UsageError, suggest
-from expkit.runs import converted
+from expkit.runs import configs, converted
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import SAVED_MODEL, Options
 
@@ -68,17 +68,14 @@ class Request(Options):
         if not (self.gin_files or self.run or self.mode in ("list", "report")):
             raise UsageError("Name an experiment, as in --gin_file=simclr.gin, or a run with --run_dir. See --help.")
 
+    @property
+    def options(self) -> Options:
+        """The part that concerns each run."""
+        return Options(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Options)})
+
     def source(self) -> Source:
         """Reads the gin files, or without any the run's own config, and then the bindings."""
         if self.gin_files or not self.run:
             return syntax.read(self.gin_files, self.bindings)
         self.run.require()
-        return self.stored_source(self.run.operative_config)
-
-    def stored_source(self, config: Path) -> Source:
-        """Reads the config of the run or trial that --run_dir names, and then the bindings."""
-        source = syntax.read([config], self.bindings)
-        # Whoever trains on, or asks for one checkpoint's scores again, may have edited the code for that purpose.
-        if source.code and not (self.watches or self.mode in ("export", "predict")):
-            return dataclasses.replace(source, code=dataclasses.replace(source.code, only_if_gone=True))
-        return source
+        return configs.read_stored(self.run.operative_config, self.bindings, self)

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from expkit.commands.request import Request
-from expkit.config.spec import Spec
+from expkit.engines import slurm
 from expkit.errors import UsageError
-from expkit.runs import continuing, leaks, origin
+from expkit.runs import leaks, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.runs.sweep import Entry, StudyRecord, SweepRecord
 from expkit.runtime import console
-from expkit.studies import queue
 
 if TYPE_CHECKING:
-    from expkit.studies.planner import Planner
+    from expkit.studies.plan import Plan
     from expkit.studies.stage import Node
 
 DONE, RUNNING, FAILED, WAITING, TO_DO = STATES = "done", "running", "failed", "waiting", "to do"
@@ -31,17 +28,15 @@ class Row(NamedTuple):
     reason: str = ""
 
 
-def of_plan(planner: Planner) -> Result:
+def of_plan(plan: Plan) -> Result:
     """Compares the gin files, the code and the data as they are now with the directory."""
-    jobs, rows = queue.jobs(planner.folder), []
-    for stage in planner.stages:
+    jobs, rows = slurm.queued(plan.folder), []
+    for stage in plan.stages:
         rows += [_of_node(node, jobs) for node in stage.nodes]
         if not stage.is_planned:
             rows.append(Row(stage.name, WAITING, f"its runs depend on the results of {' and '.join(stage.awaited())}"))
-        elif not stage.is_closed and stage.name:
-            rows.append(Row(stage.name, TO_DO, "its search has trials left"))
-        elif stage.space and not stage.name and planner.folder.sweep.exists():
-            return of_directory(planner.folder)
+        elif stage.search and stage.search.undrawn:
+            rows.append(Row(stage.name or "search", TO_DO, f"{stage.search.undrawn} trial(s) are still to be drawn"))
     return show(rows)
 
 
@@ -58,15 +53,11 @@ def _of_node(node: Node, jobs: Mapping[str, str]) -> Row:
     return Row(node.name, TO_DO, reason)
 
 
-def of_run(request: Request, spec: Spec, run: RunDirectory) -> Result:
-    """Compares a single run's config, code and data with its directory."""
-    from expkit.studies import data_check  # Late, since these need TensorFlow.
-
-    request = dataclasses.replace(request, mode="train_then_eval")
+def of_run(run: RunDirectory, is_finished: Callable[[], bool]) -> Result:
+    """`is_finished` compares a single run's config, code and data with its directory, and raises if they conflict."""
     state, reason = _on_record(run, None, {})
     try:
-        (data,) = data_check.of_finished([(run, spec)], request)
-        if not continuing.is_finished(run, spec, request, data.inputs) and state == DONE:
+        if not is_finished() and state == DONE:
             state, reason = TO_DO, "its evaluation or its operating settings have changed, or it has no result"
     except UsageError as refusal:
         state, reason = TO_DO, " ".join(str(refusal).split())
@@ -86,7 +77,7 @@ def _recorded(folder: RunDirectory) -> Iterator[Row]:
     if folder.exists():
         yield Row(folder.path.name, *_on_record(folder, None, {}))
         return
-    study, jobs = StudyRecord.read(folder) if folder.study.exists() else StudyRecord(stages=[""]), queue.jobs(folder)
+    study, jobs = StudyRecord.read(folder) if folder.study.exists() else StudyRecord(stages=[""]), slurm.queued(folder)
     for stage in (RunDirectory(folder.path / name) for name in study.stages):
         for entry in SweepRecord.read(stage).current() if stage.sweep.exists() else ():
             run = RunDirectory(stage.path / entry.name)

@@ -36,6 +36,7 @@ _CALLERS = {
     "expkit.evaluation": Role.EVALUATION,
     "expkit.actions": Role.EVALUATION,
     "expkit.training": Role.TRAINING,
+    "expkit.modes": Role.TRAINING,
     "expkit.commands": Role.TRAINING,
 }
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from expkit import registry
-from expkit.config import effect, gin_state, library_names, modules, names, report_settings, settings, types
+from expkit.config import effect, gin_state, library_names, modules, names, report_settings, settings, syntax, types
 from expkit.config.factory import Factory
 from expkit.config.graph import Graph
 from expkit.config.statements import Binding, Key, Macro, Reference, Source, leaves, map_leaves, render
-from expkit.config.syntax import FOUND_IN
 from expkit.errors import UsageError
 from expkit.parameters import Role
 
@@ -184,7 +183,7 @@ class Spec:
 
         order = ["", *dict.fromkeys(factory.component.selector for factory in factories)]
         imports = [
-            f"import {module.name}" + (f"  {FOUND_IN}{str(module.folder)!r}" if module.folder else "")
+            f"import {module.name}" + (f"  {syntax.FOUND_IN}{str(module.folder)!r}" if module.folder else "")
             for module in self.modules
         ]
         groups = [imports] + [
@@ -192,6 +191,10 @@ class Spec:
             for selector in order
         ]
         return "\n\n".join("\n".join(group) for group in groups if group) + "\n"
+
+    def frozen(self) -> Source:
+        """Returns a source that gives this config again, without its launchers."""
+        return dataclasses.replace(syntax.read([], [self.text(defaults=False)]), code=self.stored_code)
 
     def _was_used(self, factory: Factory, name: str) -> bool:
         if factory in self._graph.ambient and not gin_state.was_injected(factory.key(name)):

@@ -77,7 +77,7 @@ def check(spec: Spec) -> Result:
 
 def _train(spec: Spec, folder: Path, last_step: int) -> Loop:
     run = RunDirectory(folder)
-    with run.training(), console.muted():
+    with run.locked(), console.muted():
         provenance = Provenance.of(spec)
         trainer = Trainer(provenance, Devices.configure(provenance.experiment), run, rehearsal=True)
         loop = trainer.prepare(will_evaluate=True)

@@ -44,7 +44,7 @@ def train(options: Options, spec: Spec, run: RunDirectory) -> Result:
             with console.muted():
                 _follow(provenance, devices, run, evaluates)
             return {}
-        with run.training():
+        with run.locked():
             trainer = Trainer(
                 provenance, devices, run, options.allow_changes, options.checkpoint, restart=options.restart
             )
@@ -60,7 +60,7 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
         changed = {change.key for change in settings.changes(trainer.record.settings, spec.settings)}
         trainer.update_finished_run()
         edits(run, spec.modules)
-        if not run.is_in_study():
+        if not sweep.is_trial(run) or run.saved_model.exists():
             # A task's evaluation settings, such as MT3's adapt_rate, can change what its export computes.
             is_outdated = bool(changed & spec.keys_behind(*origin.MODEL_PARAMETERS))
             _export_if_needed(run, spec, trainer.record, is_outdated)

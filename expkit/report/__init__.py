@@ -14,7 +14,7 @@ from expkit.errors import UsageError
 from expkit.report import finding, page, sheet, tables, terminal
 from expkit.report.comparison import Comparison
 from expkit.report.paper import contrasts, typeset
-from expkit.report.paper.table import Table
+from expkit.report.paper.table import PaperTable
 from expkit.runs.directory import RunDirectory
 from expkit.runtime import console
 from expkit.storage import atomic
@@ -47,18 +47,19 @@ def write(folder: Path, bindings: Sequence[Binding] = (), replace: bool = False)
     return {f"{run.name}/{name}": run.last[name].value for run in runs for name in run.last if run.is_final(name)}
 
 
-def refresh(study: Path) -> Path:
-    """Writes a study's report without printing it, unless nothing has changed since. Returns the page."""
-    page_file = study / "report.html"
-    watched = ("study.json", ".expkit/report.gin", "*/sweep.json", "*/*/", "*/*/evals/*/")
-    newest = max(path.stat().st_mtime_ns for pattern in watched for path in study.glob(pattern))
+def refresh(folder: Path) -> Path:
+    """Writes a sweep's or study's report without printing it, unless nothing has changed since. Returns the page."""
+    page_file = folder / "report.html"
+    stages = "*/" if RunDirectory(folder).study.exists() else ""
+    watched = ("study.json", ".expkit/report.gin", f"{stages}sweep.json", f"{stages}[!.]*/", f"{stages}*/evals/*/")
+    newest = max(path.stat().st_mtime_ns for pattern in watched for path in folder.glob(pattern))
     if page_file.exists() and page_file.stat().st_mtime_ns > newest:
         return page_file
     try:
-        return _written(study, _settings(study)).folder / page_file.name
+        return _written(folder, _settings(folder)).folder / page_file.name
     except UsageError as error:  # Perhaps the runs that the settings name have failed. That is the error to end on.
         log.warning("%s\nThe report is written with the default settings.", error)
-        return _written(study, ReportSettings()).folder / page_file.name
+        return _written(folder, ReportSettings()).folder / page_file.name
 
 
 def read(folder: Path) -> Comparison:
@@ -81,7 +82,7 @@ def _written(folder: Path, settings: ReportSettings) -> _Written:
     from expkit.report.paper import figures  # Late, since matplotlib takes half a second to import.
 
     comparison, folder = read(folder), RunDirectory(folder).path
-    table = Table(comparison, settings)
+    table = PaperTable(comparison, settings)
     differences = contrasts.rows(table, settings, comparison.groups)
     paper = typeset.sheet(table)
     texts = {

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from expkit.report import differences, directions, ranking, seeds
+from expkit.report import differences, ranking
 from expkit.report.run import Run
 from expkit.runs import origin
 from expkit.runs.sweep import FOLD
@@ -24,7 +24,7 @@ class Comparison:
 
     def __init__(self, runs: Sequence[Run], problems: Sequence[str]) -> None:
         self.runs = runs
-        alike = [group.runs for group in seeds.groups(runs, differences.differing(runs))]
+        alike = [group.runs for group in ranking.groups(runs, differences.differing(runs))]
         self.code = differences.in_code(runs, alike)
         for run in (run for run in runs if run.settings):
             run.settings = run.settings | {key: run.sources[key] for key in self.code if key in run.sources}
@@ -33,15 +33,15 @@ class Comparison:
         swept = {key for run in runs for key in run.swept}
         self.leading = [key for key in self.settings if key in swept or not all(run.stage for run in runs)]
         self.leading += [key for key in self.code if key not in self.leading]
-        self.groups = seeds.groups(runs, self.differing)
+        self.groups = ranking.groups(runs, self.differing)
 
         found = dict.fromkeys(metric for run in runs for metric in run.curves)
         for run in runs:  # A trial without scores cannot tell the full name of its sweep's metric.
             run.goals = [goal.completed(found) for goal in run.goals]
-        goals, disputed = directions.goals(runs, found)
+        goals, disputed = ranking.goals(runs, found)
         self.directed = {metric: goal for metric, goal in goals.items() if metric in found}
-        self.goals = {metric: goal for metric, goal in self.directed.items() if not directions.is_test(metric, runs)}
-        scores = list(dict.fromkeys([*self.directed, *filter(directions.is_score, found)]))
+        self.goals = {metric: goal for metric, goal in self.directed.items() if not ranking.is_test(metric, runs)}
+        scores = list(dict.fromkeys([*self.directed, *filter(ranking.is_score, found)]))
         # The sets of a suite come after its mean, and the first score on every set before any other score.
         newest = {metric: point.value for run in runs for metric, point in run.last.items()}
         headline, main = console.headline(newest), next(iter(scores), "").partition("/")[2]

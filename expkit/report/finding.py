@@ -3,12 +3,14 @@
 import collections
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from expkit.report import reading
+from expkit.report.ranking import BY_SWEEP
 from expkit.report.run import Goal, Run
 from expkit.runs.directory import RunDirectory
-from expkit.runs.sweep import SEED, StudyRecord, SweepRecord, is_repeat
+from expkit.runs.sweep import SEED, Entry, StudyRecord, SweepRecord, is_repeat
 from expkit.runs.swept_values import Resolver
 from expkit.runtime import signals
 
@@ -32,21 +34,11 @@ def find(root: Path) -> tuple[list[Run], list[str]]:
     def add_trials(folder: RunDirectory) -> None:
         try:
             record = SweepRecord.read(folder)
-            goals = [Goal(record.metric, record.direction or "", "the sweep")] if record.metric else []
-            resolver = Resolver(folder)
-            trials = [(folder.path / entry.name, entry, resolver.values(entry)) for entry in record.trials.values()]
+            entries = [entry for entry in record.trials.values() if is_new(folder.path / entry.name)]
+            runs.extend(trials(folder, record, [entry for entry in entries if not entry.is_superseded], name_of))
         except reading.DAMAGE as error:
             why = reading.explain(folder.sweep, error)
             problems.append(f"{name_of(folder.path)}: {why} Its trials are listed as single runs.")
-            return
-        stage, own = folder.path.name if RunDirectory(folder.path.parent).study.exists() else None, []
-        for path, entry, swept in trials:
-            if is_new(path) and not entry.is_superseded:
-                run = Run(name_of(path), sweep=name_of(folder.path), swept=swept, goals=list(goals), stage=stage)
-                own.append(reading.fill(run, RunDirectory(path), entry))
-        _recognise_seed_macro(own)
-        _inherit(own)
-        runs.extend(own)
 
     def visit(path: Path) -> None:
         folder = RunDirectory(path)
@@ -79,6 +71,22 @@ def find(root: Path) -> tuple[list[Run], list[str]]:
     is_new(root)
     visit(root)
     return runs, problems
+
+
+def trials(
+    folder: RunDirectory, record: SweepRecord, entries: Sequence[Entry], name_of: Callable[[Path], str]
+) -> list[Run]:
+    """Reads these trials of the sweep in `folder`. `name_of` names a directory."""
+    goals = [Goal(record.metric, record.direction or "", BY_SWEEP)] if record.metric else []
+    stage, resolver = folder.path.name if RunDirectory(folder.path.parent).study.exists() else None, Resolver(folder)
+    found = []
+    for entry in entries:
+        path, swept = folder.path / entry.name, resolver.values(entry)
+        run = Run(name_of(path), sweep=name_of(folder.path), swept=swept, goals=list(goals), stage=stage)
+        found.append(reading.fill(run, RunDirectory(path), entry))
+    _recognise_seed_macro(found)
+    _inherit(found)
+    return found
 
 
 def _recognise_seed_macro(trials: list[Run]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from expkit.report import curves, differences, directions, tables
+from expkit.report import curves, differences, ranking, tables
 from expkit.report.comparison import Comparison
 from expkit.report.details import Details
 from expkit.report.paper.typeset import Sheet
@@ -50,7 +50,7 @@ def text(
         seeds=tables.seeds(comparison, comparison.leading[:_MOST_SETTINGS], comparison.scores[:_MOST_METRICS]),
         parents=tables.parents(comparison),
         legend=tables.LEGEND,
-        directions={metric: directions.describe(goal) for metric, goal in comparison.goals.items()},
+        directions={metric: ranking.describe(goal) for metric, goal in comparison.goals.items()},
         shared=shared,
         data=_data(comparison, folder) | {"shared": list(shared.items()), "hidden": hidden},
         plotly=(importlib.resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),

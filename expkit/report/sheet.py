@@ -2,8 +2,8 @@
 
 from expkit.report import differences, tables
 from expkit.report.comparison import Comparison
+from expkit.report.ranking import Spread
 from expkit.report.run import Run
-from expkit.report.seeds import Spread
 from expkit.runs.sweep import is_repeat
 from expkit.storage.spreadsheet import as_text, csv_file
 

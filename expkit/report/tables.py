@@ -5,11 +5,10 @@ import re
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from expkit.report import differences, directions
+from expkit.report import differences, ranking
 from expkit.report.comparison import Comparison
-from expkit.report.ranking import Ranking
+from expkit.report.ranking import Group, Ranking, Spread
 from expkit.report.run import Run
-from expkit.report.seeds import Group, Spread
 from expkit.runs.sweep import is_repeat
 from expkit.runtime.console import number
 
@@ -72,7 +71,7 @@ def seeds(comparison: Comparison, settings: Sequence[str], metrics: Sequence[str
             *([Cell(group.runs[0].stage or "")] if stage else []),
             *(_setting(group.value(key)) for key in settings),
             Cell(str(group.seeds), group.seeds),
-            *(_mean(group, metric) for metric in metrics),
+            *(mean(group, metric) for metric in metrics),
         ]
         for group in groups
     ]
@@ -93,7 +92,7 @@ def parents(comparison: Comparison) -> Table:
 
 
 def verdicts(comparison: Comparison) -> list[Verdict]:
-    return [verdict for ranking in comparison.rankings for verdict in _verdicts(comparison, ranking)]
+    return [verdict for ranked in comparison.rankings for verdict in _verdicts(comparison, ranked)]
 
 
 def label(group: Group, settings: Sequence[str]) -> str:
@@ -127,22 +126,22 @@ def tested(metric: str, known: Container[str]) -> str | None:
     return test if test != metric and test in known else None
 
 
-def _verdicts(comparison: Comparison, ranking: Ranking) -> list[Verdict]:
-    kind = "trial" if ranking.sweep else "run"
-    where = "" if len(comparison.rankings) == 1 else f" of {ranking.sweep}" if ranking.sweep else " outside sweeps"
-    if not (ranking.goal and ranking.run):
-        return [Verdict(f"No best {kind}{where}", "", "", " ".join(ranking.remarks))]
-    metric = ranking.goal.metric
-    remark = " ".join([f"Final {metric}; {directions.describe(ranking.goal)}.", *ranking.remarks])
-    if (test := tested(metric, ranking.run.last)) and ranking.run.is_final(test):
-        remark += f" Its {test} is {number(ranking.run.last[test].value)}."
-    if ranking.run.changes:
+def _verdicts(comparison: Comparison, ranked: Ranking) -> list[Verdict]:
+    kind = "trial" if ranked.sweep else "run"
+    where = "" if len(comparison.rankings) == 1 else f" of {ranked.sweep}" if ranked.sweep else " outside sweeps"
+    if not (ranked.goal and ranked.run):
+        return [Verdict(f"No best {kind}{where}", "", "", " ".join(ranked.remarks))]
+    metric = ranked.goal.metric
+    remark = " ".join([f"Final {metric}; {ranking.describe(ranked.goal)}.", *ranked.remarks])
+    if (test := tested(metric, ranked.run.last)) and ranked.run.is_final(test):
+        remark += f" Its {test} is {number(ranked.run.last[test].value)}."
+    if ranked.run.changes:
         remark += f" It has a {MIXED}."
-    found = [Verdict(f"Best {kind}{where}", number(ranking.run.last[metric].value), ranking.run.name, remark)]
-    if ranking.group:
-        group, spread = ranking.group
+    found = [Verdict(f"Best {kind}{where}", number(ranked.run.last[metric].value), ranked.run.name, remark)]
+    if ranked.group:
+        group, spread = ranked.group
         remark = f"Mean ± standard deviation over {spread.seeds} of {group.seeds} seeds."
-        if flawed := sum(bool(own.failures(metric)) for own in ranking.groups):
+        if flawed := sum(bool(own.failures(metric)) for own in ranked.groups):
             remark += f" {flawed} setting(s) had failed seeds, which count before the mean."
         if (test := tested(metric, group.runs[0].last)) and (score := group.spread(test)):
             remark += f" Its {test} is {_spread(score)}."
@@ -172,7 +171,7 @@ def _last(run: Run, metric: str) -> Cell:
     return Cell(f"{text} ({words})" if words else text, None if math.isnan(value) else value)
 
 
-def _mean(group: Group, metric: str) -> Cell:
+def mean(group: Group, metric: str) -> Cell:
     if not (spread := group.spread(metric)):
         return Cell(f"({failed} failed)" if (failed := group.failures(metric)) else "")
     return Cell(_spread(spread) + caveat(group, metric), None if math.isnan(spread.mean) else spread.mean)

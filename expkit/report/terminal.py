@@ -12,7 +12,7 @@ import rich.console
 import rich.table
 from rich.cells import cell_len
 
-from expkit.report import directions, tables
+from expkit.report import ranking, tables
 from expkit.report.comparison import Comparison
 from expkit.runtime import console
 
@@ -34,7 +34,7 @@ def show(comparison: Comparison, contrasts: tables.Table | None = None) -> None:
     if unverified := comparison.unverified():
         say(unverified)
     for goal in filter(None, map(comparison.goals.get, scores)):
-        say(f"{goal.metric}: {directions.describe(goal)}.")
+        say(f"{goal.metric}: {ranking.describe(goal)}.")
 
     # Damage comes first, so that it is never among what is cut.
     noted = sorted((run for run in comparison.runs if run.notes), key=lambda run: run.status != "damaged")

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import weakref
 
 import expkit
 from expkit import registry
@@ -16,9 +17,17 @@ KNOWN = "code"
 # Upgrading expkit outdates no run, but a run that it happens to on the way records that.
 RELEASE = f"{TRAINING}expkit"
 
+_known = weakref.WeakKeyDictionary[Spec, Settings]()
+
 
 def of(spec: Spec) -> Settings:
     """Returns entries for the user's modules, for components of a notebook, and for installed packages."""
+    if spec not in _known:
+        _known[spec] = _of(spec)
+    return _known[spec]
+
+
+def _of(spec: Spec) -> Settings:
     components = registry.components().values()
     trained, evaluated = (_selectors(spec, role) for role in (Role.TRAINING, Role.EVALUATION))
     evaluated |= {component.selector for component in components if component.kind == "metric"}

@@ -1,14 +1,29 @@
 """Stores a config together with a copy of the user's code, so that it means the same after that code is edited."""
 
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from expkit.config import syntax
 from expkit.config.spec import Spec, has_own_report
-from expkit.config.syntax import CODE_COPY
+from expkit.config.statements import Source
 from expkit.runs.directory import RunDirectory
+from expkit.runs.options import Options
 from expkit.storage import atomic
 
 
 def text(spec: Spec, defaults: bool) -> str:
     """Returns `spec.text`, with a first line that names the copy which `keep_code` makes."""
-    return (f"{CODE_COPY}code/{spec.code.name}\n" if spec.code.files else "") + spec.text(defaults)
+    return (f"{syntax.CODE_COPY}code/{spec.code.name}\n" if spec.code.files else "") + spec.text(defaults)
+
+
+def read_stored(config: Path, bindings: Sequence[str], options: Options) -> Source:
+    """Reads the config of a run or trial, and then the bindings."""
+    source = syntax.read([config], bindings)
+    # Whoever trains on, or asks for one checkpoint's scores again, may have edited the code for that purpose.
+    if source.code and not (options.watches or options.mode in ("export", "predict")):
+        return dataclasses.replace(source, code=dataclasses.replace(source.code, only_if_gone=True))
+    return source
 
 
 def keep_code(spec: Spec, run: RunDirectory) -> None:

@@ -108,7 +108,7 @@ def follow_move(run: RunDirectory, spec: Spec) -> None:
     """Writes the new paths into the configs of a run for which `is_finished` holds. It builds nothing."""
     if not moves(Record.read(run), spec):
         return
-    with run.training():
+    with run.locked():
         record = Record.read(run)
         changes = moves(record, spec)
         renamed: dict[str, str] = {}

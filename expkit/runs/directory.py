@@ -48,6 +48,7 @@ class RunDirectory:
         self.internal = self.path / ".expkit"
         self.incoming = self.internal / "incoming"  # A download from the mirror, until it has been checked.
         self.report_settings = self.internal / "report.gin"  # Those of the last launch.
+        self.pruned = self.internal / "pruned"  # A search's trial has stopped itself.
         self.watchers = self.internal / "watchers"
 
     def __str__(self) -> str:
@@ -90,9 +91,6 @@ class RunDirectory:
         """Returns a lock between processes, which the operating system frees when its holder dies."""
         return locks.lock(self._lock_file(name))
 
-    def is_in_study(self) -> bool:
-        return RunDirectory(self.path.parent).sweep.exists() and RunDirectory(self.path.parent.parent).study.exists()
-
     def tracker_fault(self, destination: str) -> Path:
         """Returns the file that says why the last upload failed, if it did."""
         return self.internal / f"{destination}.fault"
@@ -101,33 +99,11 @@ class RunDirectory:
         return self.internal / f"{name}.lock"
 
     @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
-        """Locks the directory for its only trainer."""
-        self._require_kind("a single run")
-        with self._held():
-            yield
-
-    @contextlib.contextmanager
-    def sweeping(self) -> Iterator[None]:
-        """Locks a sweep's directory for the only process that starts its trials."""
-        self._require_kind("a sweep")
-        with self._held():
-            yield
-
-    @contextlib.contextmanager
-    def studying(self) -> Iterator[None]:
-        """Locks a study's directory for the only process that starts its runs."""
-        self._require_kind("a study")
-        with self._held():
-            yield
-
-    def _require_kind(self, wanted: str) -> None:
-        for kind, marker in {"a single run": self.record, "a sweep": self.sweep, "a study": self.study}.items():
-            if kind != wanted and marker.is_file():
-                raise UsageError(f"--run_dir: {self} holds {kind}, and this config is {wanted}.")
-
-    @contextlib.contextmanager
-    def _held(self) -> Iterator[None]:
+    def locked(self, kind: str = "single run") -> Iterator[None]:
+        """Locks the directory for its only trainer, or for the only command that runs its sweep or study."""
+        for other, marker in {"single run": self.record, "sweep": self.sweep, "study": self.study}.items():
+            if other != kind and marker.is_file():
+                raise UsageError(f"--run_dir: {self} holds a {other}, and this config is a {kind}.")
         self.adopt()
         try:
             held = self.lock("trainer").acquire(timeout=_LOCK_PATIENCE_SECONDS)

@@ -1,6 +1,7 @@
 """metrics.jsonl: one line for each logged step."""
 
 import json
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,11 @@ def read(run: RunDirectory) -> list[dict[str, Any]]:
         except ValueError:
             continue
     return rows
+
+
+def curve(run: RunDirectory, metric: str) -> dict[int, float]:
+    """Returns a metric's value at each step that has it, with NaN where it was not finite."""
+    return {row["step"]: math.nan if row[metric] is None else row[metric] for row in read(run) if metric in row}
 
 
 def drop_from(run: RunDirectory, step: int) -> None:

@@ -70,19 +70,12 @@ def result_origin(stored: Json) -> Json:
 
 
 def sweep(stored: Json) -> Json:
-    """Upgrades sweep.json. The database of a study's search was named by a hash that cannot be made any more."""
+    """Upgrades sweep.json. A search outside a study had one database, and any trial could have a mixed history."""
     if stored["format_version"] > 1:
         return stored
-    current = (entry.get("search") for entry in stored["trials"] if not entry.get("is_superseded"))
-    database = next(filter(None, current), None)
-    return stored | {"format_version": 2, "divided_by": "name", "searches": {"": database} if database else {}}
-
-
-def search_inputs(attributes: Json) -> Settings | None:
-    """Returns the inputs among the attributes of a search's database, if it has any yet."""
-    if "settings" not in attributes:
-        return None
-    return attributes["settings"] if "format_version" in attributes else _inputs(attributes["settings"])
+    database = "search.db" if stored["is_search"] else None
+    trials = [entry | {"search": entry.get("search") or database, "allows_changes": True} for entry in stored["trials"]]
+    return stored | {"format_version": 2, "divided_by": "name", "trials": trials}
 
 
 def study(stored: Json) -> Json:

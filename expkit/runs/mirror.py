@@ -168,11 +168,6 @@ class SweepMirror(_Configured):
         for part in (folder.path / "configs", folder.code):
             yield from visible_files(part)
 
-    @property
-    def inputs(self) -> dict[str, Any]:
-        """The settings and code that the sweep had without its swept values, when it was last copied."""
-        return self._index.get("inputs", {})
-
     def record_if_ahead(self) -> SweepRecord | None:
         """Returns the record of the copy, if it has trials that the local directory lacks."""
         if not self._index["record"]:
@@ -196,7 +191,7 @@ class SweepMirror(_Configured):
         superseded = {entry.name for entry in entries if entry.is_superseded}
         for trial in self.trials():
             if trial._run.path.name not in superseded and not trial._run.has_trainer() and trial.is_ahead():
-                with trial._run.training():
+                with trial._run.locked():
                     trial.pull()
 
     def trials(self) -> list[Mirror]:

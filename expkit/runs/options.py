@@ -27,3 +27,12 @@ class Options:
     @property
     def watches(self) -> bool:
         return self.mode in ("eval", "continuous_eval") and self.checkpoint is None
+
+    @property
+    def uses_weights(self) -> bool:
+        """Whether the mode takes trained runs as they are."""
+        return self.mode in ("eval", "continuous_eval", "export", "predict")
+
+    def for_job(self) -> "Options":
+        """Whoever launches a job has set the run aside already, and a job that starts again must not repeat that."""
+        return dataclasses.replace(self, restart=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from expkit.errors import ExpkitError
@@ -27,13 +28,15 @@ class Entry:
         name: The name of its directory.
         settings: The gin text of each swept value.
         config: Its frozen config, relative to the sweep's directory.
-        identity: A hash of all its settings, by which it is found again if a new axis changes its name. In a
-            study, it covers the training settings, data and code, and the identities of its parents.
-        outcome: 'pruned', or 'failed' with its last exit code in `code`; otherwise see its run.json.
-        parents: In a study, the directory to which each macro of `study.after` is bound.
-        is_superseded: The study's files no longer lead to it.
-        search: In a study, the database of the search that asked for it.
+        identity: A hash of its training settings, data and code, and of its parents' identities. It finds the
+            directory of a run that has yet to start.
+        outcome: 'pruned', 'failed' with its last exit code in `code`, or 'unscored' if it is finished and its
+            search's trial has no score. Otherwise see its run.json.
+        parents: The directory to which each macro of `study.after` is bound.
+        is_superseded: The present config no longer produces it.
+        search: The database of the search that drew it.
         job: The Slurm job that it was last submitted as.
+        allows_changes: It was trained on with --allow_changes, and stays current despite its mixed history.
     """
 
     name: str
@@ -46,6 +49,7 @@ class Entry:
     is_superseded: bool = False
     search: str | None = None
     job: str | None = None
+    allows_changes: bool = False
 
 
 @dataclasses.dataclass
@@ -53,8 +57,7 @@ class SweepRecord:
     """Every trial that was ever planned here, by name. Only the process that holds the sweep's lock writes it.
 
     Attributes:
-        searches: In a study, the databases that are not named after their search, by that name. The one under ''
-            has not been matched with a search yet.
+        searches: The database of each search that has been made here, by a hash of all that its scores depend on.
         divided_by: As in `Record`, for its new trials, so that all are scored on the same examples.
     """
 
@@ -71,6 +74,15 @@ class SweepRecord:
         return cls.parse(atomic.read_json(folder.sweep), str(folder.sweep))
 
     @classmethod
+    def read_or_begin(cls, folder: RunDirectory) -> "SweepRecord":
+        """A new stage of a study divides the data as the other stages do."""
+        if folder.sweep.exists():
+            return cls.read(folder)
+        study = RunDirectory(folder.path.parent)
+        others = study.path.glob(f"*/{folder.sweep.name}") if study.study.exists() else ()
+        return cls(divided_by=next((cls.read(RunDirectory(path.parent)).divided_by for path in others), "content"))
+
+    @classmethod
     def parse(cls, stored: dict[str, Any], where: str) -> "SweepRecord":
         check_format(stored["format_version"], where)
         stored = migration.sweep(stored)
@@ -80,12 +92,13 @@ class SweepRecord:
         return [entry for entry in self.trials.values() if not entry.is_superseded]
 
     def write(self, folder: RunDirectory) -> None:
-        """Leaves the file alone if it says the same already."""
-        content = {**vars(self), "trials": [vars(entry) for entry in self.trials.values()]}
-        with contextlib.suppress(OSError, ExpkitError):
-            if atomic.read_json(folder.sweep) == content:
-                return
-        atomic.write_json(folder.sweep, content)
+        _write_if_changed(folder.sweep, {**vars(self), "trials": [vars(entry) for entry in self.trials.values()]})
+
+
+def is_trial(run: RunDirectory) -> bool:
+    """Whether the run is a trial of the sweep around it."""
+    folder = RunDirectory(run.path.parent)
+    return folder.sweep.exists() and run.path.name in SweepRecord.read(folder).trials
 
 
 def division_for(run: RunDirectory) -> DividedBy:
@@ -116,4 +129,12 @@ class StudyRecord:
         return cls(**migration.study(stored))
 
     def write(self, folder: RunDirectory) -> None:
-        atomic.write_json(folder.study, vars(self))
+        _write_if_changed(folder.study, vars(self))
+
+
+def _write_if_changed(file: Path, content: dict[str, Any]) -> None:
+    """The file's time tells whether the report is out of date."""
+    with contextlib.suppress(OSError, ExpkitError):
+        if atomic.read_json(file) == content:
+            return
+    atomic.write_json(file, content)

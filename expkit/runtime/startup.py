@@ -34,8 +34,8 @@ _COMPONENTS = (
     "experiment",
     "actions",
     "vision",
-    "launch.local",
-    "launch.slurm",
+    "engines.workers",
+    "engines.slurm",
 )
 _NOISE = r"WARNING: All log messages before absl::InitializeLog|I\d{4} |.*Unable to register cu\w+ factory"
 _NOISE_WITHOUT_GPU = r".*(cuInit|cuda drivers|computation placer already registered|Cannot dlopen some GPU libraries)"

@@ -1,1 +1,1 @@
-"""Many runs from one gin file."""
+"""Plans sweeps, searches and studies, and schedules their jobs. Nothing here loads TensorFlow."""

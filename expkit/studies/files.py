@@ -1,7 +1,8 @@
-"""Reads the gin files of a study, and finds its stages. Nothing here loads TensorFlow."""
+"""Reads the gin files of a study, and finds its stages."""
 
 import dataclasses
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from expkit import registry
 from expkit.config import names, report_settings, syntax
 from expkit.config.statements import Binding, Origin, Source
 from expkit.errors import UsageError, suggest
-from expkit.studies.plan import Plan
+from expkit.studies.sweep import SweepConfig
 
 EVERY_STAGE = "*"
 _ADDRESSED = re.compile(r"\s*(\*|[\w.+-]+):[ \t]*([^\s#].*)", re.DOTALL)
@@ -47,7 +48,7 @@ class StageFile:
     """
 
     name: str
-    plan: Plan
+    config: SweepConfig
     needs: tuple[Need, ...] = ()
     optional: tuple[Binding, ...] = ()
 
@@ -58,11 +59,13 @@ class Study:
 
     Attributes:
         report: The gin text of the `report.` bindings in its first file and on the command line.
+        command: The flags that name its files and bindings.
     """
 
     stages: tuple[StageFile, ...]
     name: str | None = None
     report: str = ""
+    command: str = ""
 
 
 def read(files: Sequence[str | Path], bindings: Sequence[str]) -> Study | None:
@@ -70,14 +73,16 @@ def read(files: Sequence[str | Path], bindings: Sequence[str]) -> Study | None:
     addressed = [match.groups() for text in bindings if (match := _ADDRESSED.fullmatch(text))]
     source = syntax.read(files, [text for text in bindings if not _ADDRESSED.fullmatch(text)])
     if any(_is_study(binding, source) for binding in source.bindings):
-        return _Reader(source, addressed).study()
+        flags = [*(f"--gin_file={name}" for name in files), *(f"--gin_bindings={text}" for text in bindings)]
+        return dataclasses.replace(_Reader(source, addressed).study(), command=shlex.join(flags))
     if addressed:
         raise UsageError(
             f'--gin_bindings="{":".join(addressed[0])}" names a stage, but this config is no study. Leave out '
             f"'{addressed[0][0]}:'."
         )
-    plan = Plan.of(source)
-    return Study((StageFile("", plan),), None, report_settings.text(report_settings.among(source))) if plan else None
+    config = SweepConfig.of(source)
+    report = report_settings.text(report_settings.among(source))
+    return Study((StageFile("", config),), report=report) if config else None
 
 
 class _Reader:
@@ -129,8 +134,8 @@ class _Reader:
         ]
         if is_stage or needs or "parts" not in own:
             launching = [binding for binding in self._launching if binding not in rest]
-            plan = Plan(dataclasses.replace(source, bindings=[*launching, *rest]))
-            stage = StageFile(path.stem, plan, tuple(needs), tuple(optional))
+            config = SweepConfig(dataclasses.replace(source, bindings=[*launching, *rest]))
+            stage = StageFile(path.stem, config, tuple(needs), tuple(optional))
             self._check(stage, path)
             self._stages[path] = stage
         else:
@@ -154,13 +159,13 @@ class _Reader:
         return dataclasses.replace(source, imports=imports, bindings=[*source.bindings, *shared, *own]), optional
 
     def _check(self, stage: StageFile, path: Path) -> None:
-        stage.plan.check(is_stage=True)
+        stage.config.check(is_stage=True)
         twin = next((other for other, known in self._stages.items() if known and known.name == stage.name), None)
         if twin or stage.name in _RESERVED or stage.name.startswith("."):
             rival = f"{twin} has that name too" if twin else "the study needs that name itself"
             raise UsageError(f"{path}: a stage's folder is named after its file, and {rival}. Rename the file.")
-        parents = {known.name: known.plan.sweep for known in self._stages.values() if known}
-        own, macros = stage.plan.sweep, [need.macro for need in stage.needs]
+        parents = {known.name: known.config.sweep for known in self._stages.values() if known}
+        own, macros = stage.config.sweep, [need.macro for need in stage.needs]
         for need in stage.needs:
             parent = parents[need.stage]
             if macros.count(need.macro) > 1:

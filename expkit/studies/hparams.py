@@ -2,34 +2,36 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-from tensorboard.plugins.hparams import summary_v2
 
 from expkit.config import syntax
 from expkit.errors import UsageError
-from expkit.report import directions
+from expkit.report import ranking
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import write_alone
 from expkit.runs.results import Result
-from expkit.runs.sweep import SweepRecord
+from expkit.runs.sweep import Entry, SweepRecord
 from expkit.runs.swept_values import Resolver
 from expkit.runtime import console
 
 _MOST_SCORES = 5  # The view opens with its first five metrics.
 
 
-def describe_trial(run: RunDirectory, name: str, swept: Mapping[str, str]) -> None:
-    """The view merges trials of the same `name`, and finds their metrics in the folders below this event file."""
+def describe_trial(folder: RunDirectory, entry: Entry, stage: str) -> None:
+    """The view merges trials of the same name, and finds their metrics in the folders below this event file."""
+    from tensorboard.plugins.hparams import summary_v2  # Late, since --mode=status has no use for it.
+
+    swept, run = Resolver(folder).values(entry), RunDirectory(folder.path / entry.name)
+    values = {key: _plain(text) for key, text in ({"stage": repr(stage), **swept} if stage else swept).items()}
     run.adopt()
-    write_alone(
-        run.tensorboard, summary_v2.hparams_pb({key: _plain(text) for key, text in swept.items()}, trial_id=name)
-    )
+    write_alone(run.tensorboard, summary_v2.hparams_pb(values, trial_id=f"{stage}/{entry.name}".removeprefix("/")))
 
 
 def describe_all(folder: RunDirectory, stages: Sequence[RunDirectory], results: Iterable[Result] = ()) -> None:
     """Names the settings and the few metrics to show. Without this, the view lists every tag of every folder."""
+    from tensorboard.plugins.hparams import summary_v2
+
     values: dict[str, set[Any]] = {}
     goals = []
     for stage in stages:
@@ -39,7 +41,7 @@ def describe_all(folder: RunDirectory, stages: Sequence[RunDirectory], results: 
         for entry in record.current():
             for key, text in (named | resolver.values(entry)).items():
                 values.setdefault(key, set()).add(_plain(text))
-    scores = [name for result in results for name in console.headline(result) if directions.is_score(name)]
+    scores = [name for result in results for name in console.headline(result) if ranking.is_score(name)]
     twins = [name for goal in goals for name in scores if name.partition("/")[2] == goal.partition("/")[2]]
     shown = list(dict.fromkeys([*goals, *twins, *scores]))[: _MOST_SCORES - 1]
     # Final scores are in the folder `eval`. `train` has the logs, and the scores of evaluations on the way.
@@ -47,7 +49,7 @@ def describe_all(folder: RunDirectory, stages: Sequence[RunDirectory], results: 
         summary_v2.Metric(name, group="eval" if name in scores else "train", display_name=name)
         for name in dict.fromkeys([*shown, "train/total_loss"])
     ]
-    settings = [summary_v2.HParam(key, _domain(own)) for key, own in values.items()]
+    settings = [summary_v2.HParam(key, _domain(summary_v2, own)) for key, own in values.items()]
     write_alone(folder.path, summary_v2.hparams_config_pb(settings, metrics, time_created_secs=0))
 
 
@@ -60,6 +62,6 @@ def _plain(text: str) -> bool | float | str:
     return text
 
 
-def _domain(values: set[Any]) -> Any:
+def _domain(summary_v2: Any, values: set[Any]) -> Any:
     kinds = {float if type(value) is int else type(value) for value in values}
     return summary_v2.Discrete(sorted(map(kind, values)), kind) if len(kinds) == 1 and (kind := kinds.pop()) else None

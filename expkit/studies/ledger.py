@@ -1,265 +1,272 @@
-"""Keeps a sweep's directory: which trials it has, their frozen configs, and how they ended."""
+"""Keeps the directory of a sweep or of a study's stage: which run each trial has, and how it ended.
 
-from __future__ import annotations
+A changed trial does not replace its earlier run, but supersedes it. A run's directory never moves, since the configs
+of its children name it.
+"""
 
 import dataclasses
 import hashlib
-import logging
-import shlex
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from expkit.config import settings
-from expkit.config.settings import Settings
-from expkit.errors import RunError, UsageError
-from expkit.launch.job import Job
-from expkit.runs import choosing, configs, continuing, leaks, origin, out_of_fold, provenance
+from expkit.config.settings import Change
+from expkit.errors import UsageError
+from expkit.jobs.job import Data, Job
+from expkit.runs import choosing, code_inputs, configs, continuing, origin, out_of_fold, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.files import Files
 from expkit.runs.mirror import SweepMirror
+from expkit.runs.options import Options
+from expkit.runs.origin import Training
 from expkit.runs.record import Record
-from expkit.runs.results import Result, Results
 from expkit.runs.sweep import FOLD, Entry, SweepRecord
-from expkit.runs.swept_values import Resolver
-from expkit.runtime import console
 from expkit.storage import atomic
-from expkit.studies import data_check, hparams, pool, scores
-from expkit.studies.plan import Point
-from expkit.studies.trial_job import TrialJob
+from expkit.studies.sweep import Point
 from expkit.studies.trials import Lineage, Trial, name_of
-
-if TYPE_CHECKING:
-    from expkit.commands.request import Request
-
-log = logging.getLogger(__name__)
 
 Rebuild = Callable[[Point, Lineage], Trial]
 
 
 class Ledger:
-    """The trials of the sweep in `folder`, as one request works on them. The directory changes only from `begin` on.
+    """The runs in `folder`, as one command sees them. Only the methods from `begin` on write anything.
+
+    Args:
+        options: What is to be done with the runs. A mode that does not train compares them as training would.
+        known_data: The data that has been described so far, which all stages share.
 
     Attributes:
-        results: What the trials that this request has run returned, by name.
-        doubts: Why the results of finished trials are not verified.
-        failures: Why each trial that this request has run in vain has failed.
+        doubts: Why finished runs could not be compared with their data or files.
     """
 
-    def __init__(self, request: Request, folder: RunDirectory, mirror: SweepMirror | None = None) -> None:
-        self.request, self.folder, self.mirror = request, folder, mirror
-        self.results: dict[str, Result] = {}
+    def __init__(
+        self,
+        folder: RunDirectory,
+        kind: type[Job],
+        options: Options,
+        mirror: SweepMirror | None,
+        known_data: dict[str, Data],
+    ) -> None:
+        self.folder, self.kind, self.options, self.mirror, self._known_data = folder, kind, options, mirror, known_data
         self.doubts: list[str] = []
-        self.record = SweepRecord()
-        if not request.restart:
-            own = SweepRecord.read(folder) if folder.sweep.exists() else SweepRecord()
-            self.record = (mirror and mirror.record_if_ahead()) or own
+        self.record, self._is_behind_mirror = SweepRecord(), False
+        if not options.restart:
+            own, copy = SweepRecord.read_or_begin(folder), mirror and mirror.record_if_ahead()
+            self.record, self._is_behind_mirror = copy or own, bool(copy)
             self.record.trials = own.trials | self.record.trials
+        self._current = {repr(entry.settings): entry.name for entry in self.record.current()}
         self._by_identity = {entry.identity: entry.name for entry in self.record.trials.values()}
-        self.failures: dict[str, str] = {}
-        self._has_begun = False
-        self._known: dict[str, data_check.Data] = {}
+        self._records: dict[str, Record] = {}
+        self._placed: dict[str, str] = {}  # The identity that each new directory is given to.
 
     def run(self, name: str) -> RunDirectory:
         return RunDirectory(self.folder.path / name)
 
-    def recognise(self, trial: Trial) -> Trial:
-        """Returns the trial under the name with which it has run before, if it has."""
-        return dataclasses.replace(trial, name=self._by_identity.get(trial.identity, trial.name))
-
-    def place(self, trials: list[Trial], rebuild: Rebuild) -> list[Trial]:
-        """Gives each trial the name of its directory."""
-        trials = list(map(self.recognise, trials))
-        if len({trial.name for trial in trials}) == len(trials):
-            return trials
-        return [dataclasses.replace(trial, name=f"{trial.name}-{trial.identity[:6]}") for trial in trials]
-
-    def data_of(self, trials: list[Trial]) -> list[data_check.Data]:
-        """Describes the data that new runs of these trials would read."""
-        return data_check.of_configs([trial.spec for trial in trials], self.record.divided_by, self._known)
-
-    def require_no_test(self, trials: list[Trial]) -> None:
-        """Refuses a metric of a test split. Trials with the same evaluation sets are taken to agree on that."""
-        if self.record.metric and self.request.mode in ("train", "train_then_eval", "check"):
-            distinct = {_sets_of(trial): trial for trial in trials}
-            for data in self.data_of(list(distinct.values())):
+    def identify(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Returns the trials with their `data` and `identity`. Refuses a metric of one of their test splits."""
+        identified, seen = [], set()
+        found = self.kind.data_of([trial.spec for trial in trials], self.record.divided_by, self._known_data)
+        for trial, data in zip(trials, found, strict=True):
+            if not self.options.uses_weights:
                 choosing.require_no_test("sweep.metric", self.record.metric, origin.sets_of(data.inputs))
+            trial = dataclasses.replace(trial, data=Data({}, []) if trial.reads_parents else data)
+            self.doubts += trial.data.doubts
+            aliases = {path: trial.lineage.identities[macro] for macro, path in trial.lineage.parents.items()}
+            identity = origin.identity(origin.for_training(trial.inputs), aliases)
+            # Trials that differ only in their evaluation each have a directory.
+            identity = next(own for n in itertools.count() if (own := identity + (f"+{n}" if n else "")) not in seen)
+            seen.add(identity)
+            identified.append(dataclasses.replace(trial, identity=identity))
+        return identified
 
-    def finished(self, trials: list[Trial]) -> list[bool]:
-        """Says for each trial whether the request has nothing to do for it. Raises if one would be refused."""
-        found = data_check.of_finished([(self.run(trial.name), trial.spec) for trial in trials], self.request)
-        self.doubts += [doubt for data in found for doubt in data.doubts]
-        return [self.is_finished(trial, data.inputs) for trial, data in zip(trials, found, strict=True)]
+    def place(self, trials: Sequence[Trial], rebuild: Rebuild) -> list[Trial]:
+        """Names each trial after the stored run that it would repeat or may continue, or else after a new directory."""
+        trials, unclaimed = self.identify(trials), self._started()
+        return [
+            claimed or self._continued(trial, unclaimed) or self._new(trial)
+            for trial, claimed in zip(trials, self._claim_all(trials, unclaimed, rebuild), strict=True)
+        ]
+
+    def has_finished(self, trials: Sequence[Trial], rebuild: Rebuild) -> bool:
+        """Whether each of these trials would repeat a finished run. It places none of them."""
+        claimed = self._claim_all(self.identify(trials), self._started(), rebuild)
+        return all(trial and self.is_finished(trial) for trial in claimed)
+
+    def _claim_all(self, trials: list[Trial], unclaimed: dict[str, Training], rebuild: Rebuild) -> list[Trial | None]:
+        alike: dict[str, list[str]] = {}
+        for name in unclaimed:
+            alike.setdefault(repr(self.record.trials[name].settings), []).append(name)
+        # Runs with the same swept values come first, so that trials which differ only in evaluation keep their own.
+        found = [self._claim(own, alike.get(repr(own.settings), ()), unclaimed, rebuild) for own in trials]
+        return [
+            claimed or self._claim(trial, list(unclaimed), unclaimed, rebuild)
+            for trial, claimed in zip(trials, found, strict=True)
+        ]
+
+    def _started(self) -> dict[str, Training]:
+        """Returns the origin of each run that a trainer has begun, those that are not superseded first."""
+        for name in self.record.trials.keys() - self._records.keys():
+            if (run := self.run(name)).exists():
+                self._records[name] = Record.read(run)
+        entries = sorted(self.record.trials.values(), key=lambda entry: entry.is_superseded)
+        return {own.name: Training.of_run(self._records[own.name]) for own in entries if own.name in self._records}
+
+    def _claim(
+        self, trial: Trial, names: Iterable[str], unclaimed: dict[str, Training], rebuild: Rebuild
+    ) -> Trial | None:
+        """Returns the trial under the first of `names` whose run it would repeat, and takes that from `unclaimed`."""
+        if trial.lineage.is_changing:
+            return None
+        trained_with = origin.for_training(trial.spec.settings)
+        chosen = {key: s["value"] for key, s in trained_with.items() if not (s["default"] or s.get("is_path"))}
+        for name in (name for name in names if name in unclaimed):
+            stored, entry, kept = unclaimed[name], self.record.trials[name], trial
+            # Most runs differ in a setting, which is far quicker to see than the rest.
+            if any(key not in stored.inputs or stored.inputs[key]["value"] != text for key, text in chosen.items()):
+                continue
+            if _names_in_study(entry.parents) != _names_in_study(trial.lineage.parents):
+                continue
+            if entry.parents != trial.lineage.parents and trial.reads_parents:
+                # The study has moved. Data from a parent is not opened to compare it, so the old path must stay.
+                rebuilt = rebuild(trial.point, trial.lineage.at(entry.parents))
+                kept = dataclasses.replace(trial, spec=rebuilt.spec, lineage=rebuilt.lineage)
+            if (entry.allows_changes or not _has_mixed_history(stored)) and not self._changes(stored, kept):
+                del unclaimed[name]
+                return dataclasses.replace(kept, name=name)
+        return None
+
+    def _continued(self, trial: Trial, unclaimed: dict[str, Training]) -> Trial | None:
+        """Names a changed trial after the current run with its swept values, if the options allow using that."""
+        name = self._current.get(repr(trial.settings), "")
+        is_allowed = (self.options.allow_changes and not trial.lineage.is_changing) or self.options.uses_weights
+        if name not in unclaimed or not is_allowed:
+            return None
+        if self.options.trains:
+            try:
+                continuing.is_finished(self.run(name), trial.spec, self.options, trial.data.inputs)
+            except UsageError:  # No step is left to train with the changes.
+                return None
+            if _names_in_study(self.record.trials[name].parents) != _names_in_study(trial.lineage.parents):
+                return None
+        del unclaimed[name]
+        return dataclasses.replace(trial, name=name, is_changed=True)
+
+    def _new(self, trial: Trial) -> Trial:
+        self.require_data(trial)
+        name = self._by_identity.get(trial.identity)
+        if not name or name in self._records or self._placed.get(name, trial.identity) != trial.identity:
+            numbered = (f"{trial.name}-{trial.identity[:6]}-{copy}" for copy in itertools.count(2))
+            names = itertools.chain([trial.name, f"{trial.name}-{trial.identity[:6]}"], numbered)
+            name = self._by_identity[trial.identity] = next(filter(self._is_free, names))
+        self._placed[name] = trial.identity
+        return dataclasses.replace(trial, name=name)
+
+    def _is_free(self, name: str) -> bool:
+        """The name of a deleted run stays taken, since its children and its mirror still know it."""
+        run = self.run(name)
+        if name in self._placed or (run.exists() and not self.options.restart):
+            return False
+        return name not in self.record.trials or (run.path.exists() and not self._is_behind_mirror)
+
+    def require_data(self, trial: Trial) -> None:
+        """Refuses a new run whose data cannot be read, unless it is to run on a node that may have the data."""
+        is_submitted = any(factory.component.selector == "slurm" for factory in trial.spec.launchers)
+        problem = next((doubt for doubt in trial.data.doubts if "cannot be read" in doubt), None)
+        if problem and not (is_submitted or self.options.uses_weights):
+            raise UsageError(f"{trial.spec.origin}: {problem}")
+
+    def is_finished(self, trial: Trial) -> bool:
+        """Whether training would find nothing to do for a placed trial."""
+        run, options = self.run(trial.name), self.options if self.options.trains else Options()
+        if trial.is_changed or not continuing.is_finished(run, trial.spec, options, trial.data.inputs):
+            return False
+        return FOLD not in trial.settings or bool(out_of_fold.stored(run))
 
     def reason(self, trial: Trial) -> str:
         """Says why an unfinished trial that has not failed is to do."""
-        if not (run := self.run(trial.name)).exists():
+        if (run := self.run(trial.name)).exists() and not trial.is_changed:
+            if (record := Record.read(run)).status != "completed":
+                return f"it stopped at step {record.step} of {record.total_steps}"
+            changes = settings.changes(record.settings, trial.spec.settings)
+            return _listed(changes) or "it has no result of the present evaluation"
+        if not (earlier := self._records.get(self._current.get(repr(trial.settings), ""))):
             return "it is new"
-        if (record := Record.read(run)).status != "completed":
-            return f"it stopped at step {record.step} of {record.total_steps}"
-        changes = settings.changes(record.settings, trial.spec.settings)
-        return listed(changes) if changes else "it has no result of the present evaluation"
+        paths = [repr(path) for path in trial.lineage.parents.values()]
+        changes = self._changes(Training.of_run(earlier), trial)
+        return _listed([change for change in changes if change.new not in paths]) or "its parent has changed"
 
-    def keep_only(self, names: Collection[str], search: str | None) -> None:
-        """A sweep keeps every trial that it has ever had."""
-
-    def is_finished(self, trial: Trial, data: Settings | None = None) -> bool:
-        """Raises if the trial has been trained with other settings, code or `data`, unless that is allowed."""
-        run = self.run(trial.name)
-        if not continuing.is_finished(run, trial.spec, self.request, data):
-            return False
+    def _changes(self, stored: Training, trial: Trial) -> list[Change]:
+        """Returns how the trial's settings, data, code and files differ from those that trained a run."""
         files = Files(trial.spec)
-        files.recall(origin.Training.of_run(Record.read(run)).inputs)
-        self.doubts += files.doubts
-        return FOLD not in trial.settings or bool(out_of_fold.stored(run))
+        changes = origin.differences(stored.inputs, origin.for_training(trial.inputs) | files.recall(stored.inputs))
+        self.doubts += [] if changes else files.doubts
+        return changes
+
+    def has_other_parent(self, trial: Trial) -> bool:
+        """True if a finished run started from other weights than its parent has now."""
+        stored = Training.of_run(Record.read(self.run(trial.name))).inputs
+        parents = {key: entry for key, entry in stored.items() if origin.is_parent(entry)}
+        return bool(origin.differences(parents, Files(trial.spec).recall(parents)))
+
+    def entry(self, trial: Trial) -> Entry:
+        """Returns what the record says of a placed trial once it is entered."""
+        earlier = self.record.trials.get(trial.name)
+        # A config is named by its content, so that a queued job keeps its own when the sweep is launched again.
+        config = f"configs/{hashlib.sha256(trial.text.encode()).hexdigest()[:16]}.gin"
+        entry = Entry(trial.name, trial.settings, config, trial.identity, parents=dict(trial.lineage.parents))
+        entry.allows_changes = (trial.is_changed and self.options.trains) or bool(earlier and earlier.allows_changes)
+        return entry
 
     def begin(self) -> None:
-        """Sets the sweep aside if it is to restart, or else fetches what its mirror has and it lacks."""
-        if self._has_begun:
-            return
-        self._has_begun = True
+        """Sets everything aside if the options say to restart, or else fetches what the mirror has and this lacks."""
         self.folder.adopt()
-        if self.request.restart:
+        if self.options.restart:
             if busy := [path for path in self.folder.path.glob("*/") if RunDirectory(path).has_trainer()]:
-                raise UsageError(f"A trainer is running in {busy[0]}. Stop it before you restart the sweep.")
+                raise UsageError(f"A trainer is running in {busy[0]}. Stop it before you restart.")
             continuing.restart(self.folder, *([*self.mirror.trials(), self.mirror] if self.mirror else ()))
         elif self.mirror:
             self.mirror.pull()
 
-    def enter(self, trial: Trial) -> Job:
-        """Freezes a trial's config and returns its job. The entry is written by the next `save`."""
+    def freeze(self, trial: Trial) -> Job:
+        """Stores a trial's config and code, and returns the job that runs them."""
         configs.keep_code(trial.spec, self.folder)
-        text = configs.text(trial.spec, defaults=False)
-        # Named by content, so that a queued job keeps its own when the sweep is launched again.
-        config = Path("configs", f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.gin")
-        if not (path := self.folder.path / config).exists() or path.read_text("utf-8") != text:
-            atomic.write_text(path, text)
-        identity, parents = trial.origin or trial.identity, dict(trial.lineage.parents)
-        self.record.trials[trial.name] = Entry(trial.name, trial.settings, config.as_posix(), identity, parents=parents)
-        request, fold = self.request, None
-        if FOLD in trial.settings and request.trains:
-            fold = int(trial.settings[FOLD]), int(trial.spec.settings["dataset.cross_validation.folds"]["value"])
-        return TrialJob(
+        path = self.folder.path / self.entry(trial).config
+        if not path.exists() or path.read_text("utf-8") != trial.text:
+            atomic.write_text(path, trial.text)
+        return self.kind(
+            self.run(trial.name),
+            self.options.for_job(),
             path,
-            self.run(trial.name).path,
-            request.mode,
-            request.checkpoint,
-            request.allow_changes,
-            request.eval_timeout,
-            provenance.hashes(trial.spec.modules),
-            data=trial.data if request.trains else {},
-            fold=fold,
+            modules=provenance.hashes(trial.spec.modules),
+            data=trial.data.inputs,
+            fold=int(trial.settings[FOLD]) if FOLD in trial.settings else None,
         )
 
-    def follow_move(self, trial: Trial) -> None:
-        """Gives a finished trial's stored config the paths that its files and data have now."""
-        continuing.follow_move(self.run(trial.name), trial.spec)
-
-    def has_other_parent(self, trial: Trial) -> bool:
-        """True if a finished run started from other weights than its parent has now."""
-        stored = origin.Training.of_run(Record.read(self.run(trial.name))).inputs
-        parents = {key: entry for key, entry in stored.items() if origin.is_parent(entry)}
-        return bool(origin.differences(parents, Files(trial.spec).recall(parents)))
-
-    def history(self, name: str) -> list[str]:
-        """Says what changed on the way to a trial's weights."""
-        return origin.history(Record.read(self.run(name))) if self.run(name).exists() else []
+    def supersede_all_but(self, names: set[str], search: str | None) -> None:
+        """The pruned and failed trials of the present `search` stay current too."""
+        for entry in self.record.trials.values():
+            entry.is_superseded = entry.name not in names and not (search and entry.search == search and entry.outcome)
 
     def save(self) -> None:
         self.record.write(self.folder)
         if self.mirror:
             self.mirror.push()
 
-    def describe_for_tensorboard(self, trial: Trial) -> None:
-        """Lets the HParams view show the trial, with the metrics that it finds in the folders below."""
-        swept, name = Resolver(self.folder).values(self.record.trials[trial.name]), trial.name
-        if trial.origin:  # In a study, other stages have trials of the same names.
-            swept, name = {"stage": repr(self.folder.path.name), **swept}, f"{self.folder.path.name}/{name}"
-        hparams.describe_trial(self.run(trial.name), name, swept)
-
-    def note_end(self, trial: pool.Running) -> None:
-        name = trial.run.path.name
-        entry = self.record.trials[name]
-        if trial.child.code and entry.outcome != "pruned":
-            self.failures[name] = f"{pool.complaint(trial)} (see {trial.output})"
-            log.warning("The trial %s failed: %s", trial.name, self.failures[name])
-            if self.request.trains:
-                entry.outcome, entry.code = "failed", trial.child.code
-                self.save()
-        else:
-            log.info("%s %s.", "Pruned" if trial.child.code else "Finished", trial.name)
-
-    def note_failed_job(self, name: str) -> None:
-        entry = self.record.trials[name]
-        entry.outcome, self.failures[name] = "failed", f"its job did not finish it (see {self.folder.logs / 'slurm'})"
-        self.save()
-
-    def conclude(self, names: list[str]) -> Result:
-        """Prints a line for each trial, and returns their results as `<trial>/<key>`. Raises if any has failed."""
-        results = {name: self.result(name) for name in names}
-        if self.request.mode != "export" and not RunDirectory(self.folder.path.parent).study.exists():
-            hparams.describe_all(self.folder, [self.folder], results.values())
-        lines = {
-            name: f"{self._status(name)}  {console.inline(self._shown(result))}" for name, result in results.items()
-        }
-        doubts = "".join(f"\n  Not verified: {doubt}" for doubt in dict.fromkeys(self.doubts))
-        doubts += "".join(f"\n  Mixed history: {name}: {own}" for name in names for own in self.history(name))
-        doubts += "".join(f"\n  Note: {name}: {note}" for name in names for note in leaks.notes(results[name]))
-        tables = f"\nOut-of-fold predictions: {found[0].parent.parent}" if (found := self.join_folds()) else ""
-        console.show(
-            f"\nTrials\n{console.columns(lines)}{doubts}\n{tables}\nCompare them with: {self._report_command()}"
-        )
-        if self.failures:
-            causes = "".join(f"\n  {name}: {why}" for name, why in self.failures.items())
-            raise RunError(f"{len(self.failures)} of {len(names)} trials failed:{causes}")
-        keys = {key for result in results.values() for key in result}
-        if self.record.metric and any("/" in key for key in keys) and not any(map(self.score, results.values())):
-            raise UsageError(
-                f"sweep.metric: no trial has '{self.record.metric}'. They have: {', '.join(sorted(keys))}."
-            )
-        return {f"{name}/{key}": value for name, result in results.items() for key, value in result.items()}
-
     def join_folds(self) -> list[Path]:
         """Brings the out-of-fold tables up to date, and returns them."""
-        return out_of_fold.write(self.folder, self.record, name_of) if self.request.trains else []
-
-    def latest_result(self, name: str) -> Result:
-        """Returns the stored result of the trial's latest checkpoint, if it has one."""
-        run = self.run(name)
-        return origin.result_of(Results(run), Record.read(run)) if run.exists() else {}
-
-    def result(self, name: str) -> Result:
-        """A trial that has just been evaluated may have had overrides, or another checkpoint."""
-        run, returned = self.run(name), self.results.get(name, {})
-        if name in self.failures or not run.exists():
-            return {}
-        is_scored = any("/" in key for key in returned)
-        if is_scored and self.request.mode in ("eval", "continuous_eval"):
-            return returned
-        record = Record.read(run)
-        self.doubts += origin.doubts(Results(run), record.step, record)
-        return origin.result_of(Results(run), record)
-
-    def score(self, numbers: Result) -> Result:
-        """Returns the sweep's metric among `numbers`, if it is there. Its name may leave out the main set."""
-        return scores.named(self.record.metric, numbers)
-
-    def _shown(self, result: Result) -> Result:
-        return self.score(result) or {k: v for k, v in console.headline(result).items() if not leaks.is_count(k)}
-
-    def _status(self, name: str) -> str:
-        run = self.run(name)
-        outcome = "failed" if name in self.failures else self.record.trials[name].outcome
-        return f"{outcome or (Record.read(run).status if run.exists() else 'not started'):<11}"
-
-    def _report_command(self) -> str:
-        return shlex.join(["expkit", "--mode=report", f"--run_dir={self.folder}"])
+        return out_of_fold.write(self.folder, self.record, name_of)
 
 
-def _sets_of(trial: Trial) -> str:
-    own = trial.spec.settings
-    return repr([own[key]["value"] for key in sorted(own) if key == "Experiment.eval_data" or key.endswith(".split")])
+def _has_mixed_history(stored: Training) -> bool:
+    """True if someone has trained it on with other settings. Other hardware or a new release is no reason to rerun."""
+    keys = {change["key"] for change in stored.changes} - {code_inputs.RELEASE}
+    return any(not key.endswith(" in effect") for key in keys)
 
 
-def listed(changes: list[settings.Change], most: int = 3) -> str:
+def _names_in_study(parents: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    return {macro: Path(path).parts[-2:] for macro, path in parents.items()}
+
+
+def _listed(changes: list[Change], most: int = 3) -> str:
     return "; ".join(map(str, changes[:most])) + (f"; and {len(changes) - most} more" if changes[most:] else "")

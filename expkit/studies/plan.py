@@ -1,214 +1,192 @@
-"""What the `sweep.` bindings of a config ask for. Nothing here loads TensorFlow."""
+"""The plan of a sweep or study: its stages and their runs. Making one writes nothing; `record` does."""
 
+import contextlib
 import dataclasses
-import functools
-import itertools
-import math
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+import logging
+from collections.abc import Callable, Iterator, Sequence
 
-from expkit import registry
-from expkit.config import names, syntax
-from expkit.config.statements import Binding, Key, Macro, Origin, Reference, Source, leaves, render
+from expkit.config import modules, spec
+from expkit.config.statements import StoredCode
 from expkit.errors import UsageError
-from expkit.parameters import NonNegativeInt, PositiveInt, Range, Role
-from expkit.runs.sweep import CASE, FOLD
+from expkit.jobs.job import Data, Job
+from expkit.runs import configs, continuing, naming
+from expkit.runs.directory import RunDirectory
+from expkit.runs.mirror import SweepMirror
+from expkit.runs.options import Options
+from expkit.runs.sweep import StudyRecord, SweepRecord
+from expkit.studies import hparams
+from expkit.studies.files import Study
+from expkit.studies.ledger import Ledger
+from expkit.studies.stage import Node, Stage
+from expkit.studies.trials import Expander, Trial
 
-MOST_TRIALS = 10_000
-
-Point = dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Sweep:
-    """Makes the config a sweep: one run for each point. docs/sweeps.md describes each setting."""
-
-    grid: Mapping[str, tuple[Any, ...]] | None = None
-    cases: tuple[Mapping[str, Any], ...] | None = None
-    seeds: PositiveInt | tuple[NonNegativeInt, ...] | None = None
-    search: Mapping[str, Any] | None = None
-    trials: PositiveInt = 20
-    sampler: Literal["bayesian", "random"] = "bayesian"
-    search_seed: NonNegativeInt = 0
-    pruning: bool = False
-    metric: str | None = None
-    direction: Literal["max", "min"] | None = None
-    folds: Annotated[int, Range(at_least=2)] | None = None
-    fold_seed: NonNegativeInt = 0
-
-
-COMPONENT = registry.Component("sweep", Sweep, role=Role.LAUNCH)
-registry.add(COMPONENT)
-
-_SEARCH_ONLY = ("trials", "sampler", "search_seed", "pruning")
+log = logging.getLogger(__name__)
 
 
 class Plan:
-    """A config split into its sweep and the rest.
+    """Plans the stages that do not depend on results to come, and checks the others.
 
-    Attributes:
-        base: The config without the sweep.
-        macros: The names of macros that the sweep's own settings read.
-        included: The gin file of each case that has one, by the case's name.
+    Args:
+        stages: Makes them, parents first, from the options and the directory as it is then.
+        command: The flags that name a study's files. A sweep has None, and its one stage is in `folder` itself.
     """
 
-    def __init__(self, source: Source) -> None:
-        self._bindings = {binding.key.name: binding for binding in source.bindings if _is_sweep(binding)}
-        self._source = source
-        self.base = dataclasses.replace(source, bindings=[b for b in source.bindings if not _is_sweep(b)])
-        self.macros: set[str] = set()
-        self.sweep = Sweep(**{name: self._convert(binding) for name, binding in self._bindings.items()})
-        self.included: dict[str, Source] = {}
-        self._cases = [self._case(dict(case)) for case in self.sweep.cases or ()]
+    def __init__(
+        self, stages: Callable[[Options], list[Stage]], options: Options, folder: RunDirectory, command: str | None
+    ) -> None:
+        self._make_stages, self.options, self.folder, self._command = stages, options, folder, command
+        self.stages: list[Stage] = []
+        self.renew()
 
-    @classmethod
-    def of(cls, source: Source) -> "Plan | None":
-        """Returns None if the config is a single run."""
-        if not any(map(_is_sweep, source.bindings)):
-            return None
-        plan = cls(source)
-        plan.check()
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for stage in self.stages for node in stage.nodes]
+
+    @property
+    def samples(self) -> list[Node]:
+        """The runs, or for a stage that has none yet, its examples."""
+        return [node for stage in self.stages for node in stage.nodes or stage.examples]
+
+    def renew(self) -> None:
+        """Plans against the directory as it is now."""
+        self.stages = self._make_stages(self.options)
+        for stage in self.stages:
+            if stage.awaited():
+                stage.check()
+            else:
+                stage.plan()
+
+    def has_outdated_child(self) -> bool:
+        """True if a finished run has a parent whose weights this command has changed."""
+        return any(
+            node.stage.ledger.has_other_parent(node.trial)
+            for node in self.nodes
+            if node.is_done and any(parent.has_run for parent in node.parents)
+        )
+
+    def begin(self) -> None:
+        """Sets everything aside or fetches it from its mirror, as the options ask, and records the plan."""
+        self._record_stages()
+        for stage in self.stages:
+            stage.ledger.begin()
+        if self.options.restart or any(stage.ledger.mirror for stage in self.stages):
+            self.options = dataclasses.replace(self.options, restart=False)
+            self.renew()
+        for stage in self.stages:
+            self.record(stage)
+            stage.ledger.join_folds()
+        self._record_stages()
+
+    def advance(self) -> None:
+        """Plans and records each stage whose parents have got far enough."""
+        for stage in self.stages:
+            if not (stage.is_planned or stage.awaited()):
+                stage.plan()
+                self.record(stage)
+                left = sum(not node.is_done for node in stage.nodes)
+                log.info("%s has %d run(s), of which %d are to run.", stage.name, len(stage.nodes), left)
+        self._record_stages()
+
+    def record(self, stage: Stage) -> None:
+        """Enters a stage's runs in its ledger, and gives each its job. Any other run of the stage is superseded."""
+        ledger, database = stage.ledger, stage.search.database if stage.search else None
+        new = [node for node in stage.nodes if not node.job]
+        for node in new:
+            node.job = ledger.freeze(node.trial)
+            ledger.record.trials[node.trial.name] = dataclasses.replace(ledger.entry(node.trial), search=database)
+        ledger.supersede_all_but({node.trial.name for node in stage.nodes}, database)
+        ledger.save()
+        for node in new:
+            if node.is_done:
+                continuing.follow_move(node.run, node.trial.spec)
+            if not (node.is_done and any(node.run.tensorboard.glob("events.*"))):
+                hparams.describe_trial(ledger.folder, ledger.record.trials[node.trial.name], stage.name)
+
+    def _record_stages(self) -> None:
+        if self._command is not None:
+            unplanned = [stage.name for stage in self.stages if not stage.is_closed]
+            names = [stage.name for stage in self.stages]
+            StudyRecord(stages=names, unplanned=unplanned, command=self._command).write(self.folder)
+
+
+class Planner:
+    """Makes plans from the gin files of a sweep or study, whose modules `imported` has read."""
+
+    def __init__(self, study: Study, kind: type[Job], expanders: dict[str, Expander]) -> None:
+        self.study, self._kind, self._expanders = study, kind, expanders
+        self._known_data: dict[str, Data] = {}
+
+    def default_folder(self) -> RunDirectory:
+        if self.study.name:
+            return RunDirectory(naming.ROOT / self.study.name)
+        return naming.default_directory(self._expanders[""].base(), is_sweep=True)
+
+    def plan(self, options: Options, folder: RunDirectory, uses_mirror: bool = True) -> Plan:
+        if options.trains and options.checkpoint and any(file.needs for file in self.study.stages):
+            raise UsageError("Runs that others build on cannot go back to a checkpoint. Name one with --run_dir.")
+        command = self.study.command if self.study.name else None
+        plan = Plan(lambda options: self._stages(options, folder, uses_mirror), options, folder, command)
+        self._refuse_idle(plan)
         return plan
 
-    def points(self) -> Iterator[Point]:
-        """Yields each case with each combination of the grid, the seeds and the folds, which vary fastest."""
-        axes = self._axes()
-        for case in self._cases or [{}]:
-            for values in itertools.product(*axes.values()):
-                yield from self.folded({**case, **dict(zip(axes, values, strict=True))})
+    def frozen(self, plan: Plan) -> Study:
+        """Returns the study such that another process imports the code that this one has read."""
+        for stage in plan.stages:
+            everything, config = stage.expander.with_all_imports(), stage.expander.config
+            if everything.code.files and not config.base.code:
+                configs.keep_code(everything, stage.ledger.folder)
+                copy = StoredCode(stage.ledger.folder.code / everything.code.name)
+                config.base = dataclasses.replace(config.base, code=copy)
+        return self.study
 
-    def folded(self, point: Point) -> list[Point]:
-        return [{**point, FOLD: fold} for fold in range(self.sweep.folds)] if self.sweep.folds else [point]
+    def _stages(self, options: Options, folder: RunDirectory, uses_mirror: bool) -> list[Stage]:
+        ranked = {need.stage for file in self.study.stages for need in file.needs if need.takes_best}
+        stages: dict[str, Stage] = {}
+        for file in self.study.stages:
+            expander, sweep, own = self._expanders[file.name], file.config.sweep, RunDirectory(folder.path / file.name)
+            needs_scores = options.trains and (file.name in ranked or sweep.search)
+            chosen = dataclasses.replace(options, mode="train_then_eval") if needs_scores else options
+            mirror = SweepMirror.of(expander.base(), own) if uses_mirror else None
+            ledger = Ledger(own, self._kind, chosen, mirror, self._known_data)
+            ledger.record.metric, ledger.record.direction = sweep.metric, sweep.direction
+            ledger.record.is_search = bool(sweep.search)
+            stages[file.name] = Stage(file.name, ledger, expander, [(need, stages[need.stage]) for need in file.needs])
+        return list(stages.values())
 
-    def bindings(self, point: Point) -> list[Binding]:
-        """Returns a point's values, apart from its fold and its case's name, as bindings to apply after `base`."""
-        values = ((key, value) for key, value in point.items() if key not in (FOLD, CASE))
-        return [Binding(self._key(key), value, self.origin(key)) for key, value in values]
-
-    def fold_bindings(self, fold: int, training_data: Any) -> list[Binding]:
-        """Returns the bindings that train on all folds of `training_data` but one, and evaluate on that one alone."""
-        selector, scope = "dataset.cross_validation", "held_out_fold"
-        chosen = {"source": training_data, "folds": self.sweep.folds, "fold": fold, "seed": self.sweep.fold_seed}
-        values = {Key("", selector, name): value for name, value in chosen.items()} | {
-            Key(scope, selector, "held_out"): True,
-            Key("", "Experiment", "train_data"): Reference("", selector),
-            Key("", "Experiment", "eval_data"): {"eval": Reference(scope, selector)},
-        }
-        return [Binding(key, value, self._bindings["folds"].origin) for key, value in values.items()]
-
-    def case_keys(self, name: str) -> list[str]:
-        """Returns the keys that the case of this name sets."""
-        return [key for case in self._cases if case.get(CASE) == name for key in case]
-
-    def _case(self, case: Point) -> Point:
-        """Takes a case's 'name' and 'include' out of its values, unless the config has macros that are called so."""
-        where = self._bindings["cases"].origin
-        read = {
-            leaf.name for binding in self.base.bindings for leaf in leaves(binding.value) if isinstance(leaf, Macro)
-        }
-        name, file = (None if key in read else case.pop(key, None) for key in ("name", "include"))
-        if any(not (value is None or (isinstance(value, str) and value.strip())) for value in (name, file)):
-            raise UsageError(f"{where}: a case's 'name' and 'include' must be text.")
-        if file:
-            path = syntax.find(file, where)
-            name, source = name or path.stem, syntax.read([path])
-            if nested := [binding for binding in source.bindings if binding.key.selector in ("sweep", "study")]:
-                raise UsageError(f"{nested[0].origin}: a file that a case includes cannot set {nested[0].key}.")
-            self.included[name] = source
-        return {CASE: name, **case} if name else case
-
-    def origin(self, key: str) -> Origin:
-        return self._statement(key).origin
-
-    def later_than_sweep(self, key: str) -> list[Binding]:
-        """Returns the statements of other sources that follow the one that sweeps `key`."""
-        statement = self._statement(key)
-        index = max(i for i, binding in enumerate(self._source.bindings) if binding.key == statement.key)
-        later = self._source.bindings[index + 1 :]
-        flags = [binding for binding in self._source.bindings if binding.origin.file is None]
-        return [
-            b for b in (*later, *flags) if not _is_sweep(b) and (b in flags or b.origin.file != statement.origin.file)
-        ]
-
-    def _statement(self, key: str) -> Binding:
-        for name in ("grid", "search"):
-            if key in (getattr(self.sweep, name) or ()):
-                return self._bindings[name]
-        return self._bindings["cases" if any(key in case for case in self._cases) else "seeds"]
-
-    def _axes(self) -> dict[str, tuple[Any, ...]]:
-        seeds = tuple(range(self.sweep.seeds)) if isinstance(self.sweep.seeds, int) else self.sweep.seeds
-        return {**(self.sweep.grid or {}), **({} if seeds is None else {"Experiment.seed": seeds})}
-
-    def _key(self, text: str) -> Key:
-        try:
-            return _parsed_key(text)
-        except (UsageError, ValueError):
-            raise UsageError(f"{self.origin(text)}: {text!r} is not the name of a macro or a parameter.") from None
-
-    def _convert(self, binding: Binding) -> Any:
-        value = self._expand(binding.value)
-        # Macros may stand for a whole list. As single values they stay macros, for the trial to expand.
-        if isinstance(value, dict):
-            value = {key: self._expand(item) for key, item in value.items()}
-        return names.converted(binding, value, COMPONENT)
-
-    def _expand(self, value: Any) -> Any:
-        definitions = {binding.key: binding.value for binding in self.base.bindings}
-        while isinstance(value, Macro) and Key.macro(value.name) in definitions:
-            self.macros.add(value.name)
-            value = definitions.pop(Key.macro(value.name))
-        return value
-
-    def check(self, is_stage: bool = False) -> None:
-        """Refuses settings that contradict each other. A stage of a study need not sweep anything."""
-        sweep = self.sweep
-
-        def refuse(name: str, problem: str) -> UsageError:
-            return UsageError(f"{self._bindings.get(name, next(iter(self._bindings.values()))).origin}: {problem}")
-
-        listed = [name for name in ("grid", "cases", "seeds") if getattr(sweep, name) is not None]
-        if (listed and sweep.search) or not (listed or sweep.search or sweep.folds or is_stage):
-            raise refuse(
-                "search", "a sweep needs either sweep.search, or any of sweep.grid, .cases, .seeds and .folds."
-            )
-        if "fold_seed" in self._bindings and not sweep.folds:
-            raise refuse("fold_seed", "sweep.fold_seed has no effect without sweep.folds.")
-        if sweep.pruning and sweep.folds:
-            raise refuse("pruning", "sweep.pruning compares single runs, so it cannot be combined with sweep.folds.")
-        named = [case[CASE] for case in self._cases if CASE in case]
-        if len(set(named)) < len(named):
-            raise refuse("cases", f"two cases are named {max(named, key=named.count)!r}. Give each its own 'name'.")
-        if (sweep.direction or sweep.search) and not sweep.metric:
-            raise refuse("metric", "set sweep.metric, the score by which trials are compared.")
-        if idle := [name for name in _SEARCH_ONLY if name in self._bindings and not sweep.search]:
-            raise refuse(idle[0], f"sweep.{idle[0]} has no effect without sweep.search.")
-
-        sizes = {key: len(values) for key, values in (sweep.grid or {}).items()}
-        sizes["sweep.cases"] = 1 if sweep.cases is None else len(sweep.cases)
-        sizes["sweep.seeds"] = len(sweep.seeds) if isinstance(sweep.seeds, tuple) else sweep.seeds or 1
-        if empty := [key for key, size in sizes.items() if not size]:
-            raise refuse(listed[0], f"{empty[0]} has no values, so the sweep has no trials.")
-        if (count := (sweep.trials if sweep.search else math.prod(sizes.values())) * (sweep.folds or 1)) > MOST_TRIALS:
-            raise refuse(
-                [*listed, "trials" if sweep.search else "folds"][0],
-                f"this sweep has {count:,} trials; the limit is {MOST_TRIALS:,}.",
-            )
-        if sweep.seeds is not None and "Experiment.seed" in (sweep.grid or ()):
-            raise refuse("seeds", "Experiment.seed is in sweep.grid too.")
-        if twice := [key for key in self._axes() if any(key in case for case in self._cases)]:
-            raise refuse(listed[0], f"{twice[0]} is in sweep.cases too.")
+    def _refuse_idle(self, plan: Plan) -> None:
+        samples = plan.samples
+        for binding in dict.fromkeys(own for file in self.study.stages for own in file.optional):
+            if all(binding in node.trial.idle for node in samples):
+                where = f'--gin_bindings="*:{binding.origin.text}"'
+                raise UsageError(f"{where}: {binding.key} has no effect in any stage.")
+        for node in (node for node in samples if node.stage.expander.config.sweep.pruning):
+            if not any(node.trial.spec.root.arguments[name].value for name in ("eval_every", "eval_every_epochs")):
+                raise UsageError("sweep.pruning needs scores during training: set Experiment.eval_every.")
 
 
-def text(point: Point) -> dict[str, str]:
-    return {key: render(value) for key, value in point.items()}
+@contextlib.contextmanager
+def imported(study: Study, kind: type[Job]) -> Iterator[Planner]:
+    """Reads the user's code once, so that editing it while the study runs changes nothing."""
+    root = kind.root()
+    with contextlib.ExitStack() as stack:
+        expanders = {}
+        for file in study.stages:
+            imports = [own for source in (file.config.base, *file.config.included.values()) for own in source.imports]
+            found = stack.enter_context(modules.imported(imports, file.config.base.code))
+            expanders[file.name] = Expander(file.config, root, found, file.optional)
+        yield Planner(study, kind, expanders)
 
 
-@functools.cache
-def _parsed_key(text: str) -> Key:
-    (binding,) = syntax.read([], [f"{text.removeprefix('%')} = 0"]).bindings
-    return binding.key
+def of_frozen_configs(folder: RunDirectory, kind: type[Job], options: Options, bindings: Sequence[str]) -> Plan:
+    """Plans the current trials of a sweep from the configs that they were launched with, and then `bindings`."""
+    record, root, trials = SweepRecord.read(folder), kind.root(), []
+    for entry in record.current():
+        with spec.load(configs.read_stored(folder.path / entry.config, bindings, options), root) as checked:
+            trials.append(Trial(entry.name, entry.settings, checked))
 
+    def stages(options: Options) -> list[Stage]:
+        ledger = Ledger(folder, kind, options, SweepMirror.of(trials[0].spec, folder) if trials else None, {})
+        ledger.record.metric, ledger.record.direction = record.metric, record.direction
+        return [Stage("", ledger, None, stored=trials)]
 
-def _is_sweep(binding: Binding) -> bool:
-    return binding.key.selector == COMPONENT.selector and not binding.key.scope
+    return Plan(stages, options, folder, None)

@@ -1,60 +1,70 @@
-"""Groups trials into settings, which differ in more than seed and fold, and finds the best. It needs no TensorFlow."""
+"""Reads the scores of a sweep's runs. They are grouped and ranked by the report's code, so that the two agree."""
 
-import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 
 from expkit.errors import UsageError
-from expkit.runs import choosing, directions, history, origin
+from expkit.report import finding, ranking
+from expkit.report.comparison import Comparison
+from expkit.report.run import Goal, Run
+from expkit.runs import choosing
 from expkit.runs.directory import RunDirectory
-from expkit.runs.record import Record
-from expkit.runs.results import Result, Results
-from expkit.runs.sweep import SweepRecord, is_repeat
-
-Setting = tuple[tuple[str, str], ...]
+from expkit.runs.sweep import Entry, SweepRecord, is_repeat
 
 
-def settings(swept: Mapping[str, Mapping[str, str]]) -> dict[Setting, list[str]]:
-    """Returns the names of each setting's trials, from the swept values of each trial by its name."""
-    found: dict[Setting, list[str]] = {}
-    for name, values in swept.items():
-        found.setdefault(tuple(item for item in values.items() if not is_repeat(item[0])), []).append(name)
-    return found
+class Scores:
+    """The scores of some `entries` of the sweep in `folder`, as they are on disk.
+
+    Attributes:
+        goal: `sweep.metric` with its full name and direction, if both are known.
+    """
+
+    def __init__(self, folder: RunDirectory, record: SweepRecord, entries: Sequence[Entry]) -> None:
+        self._folder, self._metric = folder, record.metric
+        self.runs = finding.trials(folder, record, entries, lambda path: path.name)
+        self.groups = Comparison(self.runs, []).groups
+        self.goal = ranking.sweep_goal(self.runs)
+
+    def require_metric(self) -> None:
+        """Raises unless every complete run has a final `sweep.metric`, and that is not from a test split."""
+        for run in (run for run in self.runs if run.status == "completed"):
+            choosing.require_no_test("sweep.metric", self._metric, run.test_splits)
+            if not any(run.is_final(name) for name in (f"{self._metric}", f"eval/{self._metric}")):
+                known = ", ".join(filter(run.is_final, run.last))
+                raise UsageError(f"sweep.metric: there is no '{self._metric}' in {run.path}. There are: {known}.")
+
+    def require_goal(self) -> Goal:
+        """Returns `sweep.metric` with its full name and direction. Raises unless it can rank all of these runs."""
+        if run := next((run for run in self.runs if run.status != "completed"), None):
+            raise UsageError(" ".join([f"{run.path} is {run.status}, so it cannot be ranked.", *run.notes]))
+        self.require_metric()
+        if not self.goal:
+            raise UsageError(
+                f"sweep.direction is required, since nothing says whether a higher {self._metric} is better. "
+                "Set it to 'max' or 'min'."
+            )
+        return self.goal
+
+    def mean(self) -> float:
+        """Returns the mean final score of all runs. It is NaN if one of them is not finite."""
+        metric = self.require_goal().metric
+        return statistics.fmean(run.last[metric].value for run in self.runs)
+
+    def best(self) -> list[str]:
+        """Names the runs of the only setting, or else of the best by `sweep.metric`, if there is one."""
+        settings = [_setting(run) for run in self.runs]
+        if len(set(settings)) > 1:
+            order = ranking.by_merit(self.groups, self.goal) if self.goal else []
+            settings = [_setting(group.runs[0]) for group in order]
+        return [run.name for run in self.runs if [_setting(run)] == settings[:1]]
+
+    def require_best(self) -> list[str]:
+        if self._metric and not ranking.by_merit(self.groups, self.require_goal()):
+            raise UsageError(f"No setting of {self._folder} has a finite {self._metric}, so none is the best.")
+        if not (names := self.best()):
+            raise UsageError(f"{self._folder} has several settings. Train it with sweep.metric to rank them.")
+        return names
 
 
-def named(metric: str | None, numbers: Mapping[str, float]) -> Result:
-    """Returns `metric` among `numbers`, if it is there. Its name may leave out the main set."""
-    return {key: numbers[key] for key in (f"{metric}", f"eval/{metric}") if key in numbers}
-
-
-def mean(folder: RunDirectory, names: Iterable[str], metric: str | None) -> float:
-    """Returns the mean final value of these finished trials. It is NaN if one of them is not finite."""
-    values = []
-    for run in (RunDirectory(folder.path / name) for name in names):
-        choosing.require_no_test("sweep.metric", metric, origin.sets_of(Results(run).evaluation() or {}))
-        numbers = origin.result_of(Results(run), Record.read(run))
-        if not named(metric, numbers):
-            numbers = {**(history.read(run) or [{}])[-1], **numbers}
-        if not (score := named(metric, numbers)):
-            raise UsageError(f"sweep.metric: there is no '{metric}' in {run}. There are: {', '.join(numbers)}.")
-        values.append(next(iter(score.values())))
-    return statistics.fmean(values) if all(value is not None and math.isfinite(value) for value in values) else math.nan
-
-
-def best(folder: RunDirectory, record: SweepRecord, candidates: Iterable[list[str]]) -> list[str] | None:
-    """Returns the first of these lists of finished trials with the best mean, or None if no mean is finite."""
-    means = [(mean(folder, names, record.metric), names) for names in candidates]
-    if not (finite := [pair for pair in means if not math.isnan(pair[0])]):
-        return None
-    sign = 1 if direction(RunDirectory(folder.path / finite[0][1][0]), record.metric, record.direction) == "max" else -1
-    return max(finite, key=lambda pair: sign * pair[0])[1]
-
-
-def direction(run: RunDirectory, metric: str | None, chosen: str | None) -> str:
-    """Returns the direction that the sweep has `chosen`, or else that of the metric in a trial that has scored."""
-    if found := chosen or directions.of(f"{metric}", directions.read(run)):
-        return found
-    raise UsageError(
-        f"sweep.direction is required, since nothing says whether a higher {metric} is better. "
-        "Set it to 'max' or 'min'."
-    )
+def _setting(run: Run) -> frozenset[tuple[str, str]]:
+    return frozenset(item for item in run.swept.items() if not is_repeat(item[0]))

@@ -1,6 +1,7 @@
 """Turns a sweep's points into checked configs with names."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import logging
@@ -13,15 +14,17 @@ from expkit.config.settings import Settings
 from expkit.config.spec import Spec, Strictness
 from expkit.config.statements import Binding, Key, Source
 from expkit.errors import UsageError
+from expkit.jobs.job import Data
+from expkit.runs import configs, origin
 from expkit.runs.sweep import CASE, FOLD
-from expkit.studies import plan
-from expkit.studies.plan import Plan, Point
+from expkit.studies import sweep
+from expkit.studies.sweep import Point, SweepConfig
 
 log = logging.getLogger(__name__)
 
 _LONGEST_NAME = 100
 # A case cannot be named like a file or folder of the sweep itself.
-_RESERVED = re.compile(r"code|configs|logs|out_of_fold|set_aside|.*\.(csv|html|db|json)|\..*")
+_RESERVED = re.compile(r"code|configs|logs|out_of_fold|set_aside|.*\.(csv|html|db|json|md|tex|pdf|png|svg)|\..*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,16 +32,20 @@ class Lineage:
     """What a run of a study takes from its parents.
 
     Attributes:
+        key: The parents' names.
         labels: The parents' swept values, as gin text.
         parents: The directory to which each macro is bound.
         bindings: Those macros, and the seed.
         identities: What stands for each parent in the run's own identity, by macro.
+        is_changing: A parent is about to be trained on with changes, so no stored child of it is current.
     """
 
+    key: tuple[str, ...] = ()
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
     parents: Mapping[str, str] = dataclasses.field(default_factory=dict)
     bindings: tuple[Binding, ...] = ()
     identities: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    is_changing: bool = False
 
     def at(self, parents: Mapping[str, str]) -> "Lineage":
         """Returns the lineage with its parents in other directories."""
@@ -55,8 +62,10 @@ class Trial:
 
     Attributes:
         idle: The bindings that supply no value, apart from those that only its fold displaces.
-        origin: In a study, its identity as a run: a hash of its training settings, data and code, and of its parents'.
-        data: In a study, the inputs of its data.
+        case_keys: The keys that its named case sets.
+        data: What it would read, once a ledger has identified it.
+        identity: A hash of its training settings, data and code, and of its parents' identities.
+        is_changed: It is named after a run with other inputs, which the command is to use all the same.
     """
 
     name: str
@@ -65,24 +74,37 @@ class Trial:
     point: Point = dataclasses.field(default_factory=dict)
     lineage: Lineage = _NO_PARENTS
     idle: Set[Binding] = frozenset()
-    origin: str = ""
-    data: Settings = dataclasses.field(default_factory=dict)
+    case_keys: Set[str] = frozenset()
+    data: Data = dataclasses.field(default_factory=lambda: Data({}, []))
+    identity: str = ""
+    is_changed: bool = False
 
     @property
-    def identity(self) -> str:
-        """Equal for trials that are the same run, however they are named."""
-        chosen = sorted((key, s["value"]) for key, s in self.spec.settings.items() if not s["default"])
-        return hashlib.sha256(repr(chosen).encode()).hexdigest()[:16]
+    def inputs(self) -> Settings:
+        """Its settings, code and data."""
+        return origin.of_config(self.spec) | self.data.inputs
+
+    @functools.cached_property
+    def text(self) -> str:
+        """Its frozen config."""
+        return configs.text(self.spec, defaults=False)
+
+    @property
+    def reads_parents(self) -> bool:
+        """Whether its data comes from a parent's directory. The parent's identity then stands for that data."""
+        paths = [repr(path) for path in self.lineage.parents.values()]
+        read = (setting["value"] for key, setting in self.spec.settings.items() if origin.is_dataset_setting(key))
+        return bool(paths) and any(path in value for value in read for path in paths)
 
 
 class Expander:
     """Builds trials from a config that was read once, so that later edits to its files change nothing."""
 
     def __init__(
-        self, sweep: Plan, root: registry.Component, modules: list[Module], optional: Collection[Binding] = ()
+        self, config: SweepConfig, root: registry.Component, modules: list[Module], optional: Collection[Binding] = ()
     ) -> None:
         """`modules` includes those that only a case imports. `optional` bindings need not take effect."""
-        self.plan, self._root, self._modules, self._optional = sweep, root, modules, optional
+        self.config, self._root, self._modules, self._optional = config, root, modules, optional
         self._unfolded: tuple[object, Trial] | None = None
 
     def base(self) -> Spec:
@@ -91,35 +113,36 @@ class Expander:
 
     def with_all_imports(self) -> Spec:
         """Returns `base` with the modules of every case too."""
-        return Spec(self.plan.base, self._root, self._modules, Strictness.NAMES)
+        return Spec(self.config.base, self._root, self._modules, Strictness.NAMES)
 
     def trial(self, point: Point, lineage: Lineage = _NO_PARENTS) -> Trial:
-        whole = {key: value for key, value in point.items() if key != FOLD}
-        if not (self._unfolded and self._unfolded[0] == (repr(whole), lineage)):  # The folds of a point share it.
-            self._unfolded = (repr(whole), lineage), self._whole_trial(whole, lineage)
+        unfolded = {key: value for key, value in point.items() if key != FOLD}
+        if not (self._unfolded and self._unfolded[0] == (repr(unfolded), lineage)):  # The folds of a point share it.
+            self._unfolded = (repr(unfolded), lineage), self._without_fold(unfolded, lineage)
         trial = self._unfolded[1]
         if FOLD in point:
             trial = self._folded(trial, point)
-        hidden = set(self.plan.case_keys(point[CASE])) - {CASE} if CASE in point else ()
-        return dataclasses.replace(trial, name=name_of({k: v for k, v in trial.settings.items() if k not in hidden}))
+        hidden = set(self.config.case_keys(point[CASE])) - {CASE} if CASE in point else set()
+        name = name_of({key: text for key, text in trial.settings.items() if key not in hidden})
+        return dataclasses.replace(trial, name=name, case_keys=hidden)
 
-    def _whole_trial(self, point: Point, lineage: Lineage) -> Trial:
-        bindings = self.plan.bindings(point)
+    def _without_fold(self, point: Point, lineage: Lineage) -> Trial:
+        bindings = self.config.bindings(point)
         try:
             spec = self._spec(point.get(CASE), [*lineage.bindings, *bindings], Strictness.VALUES)
         except UsageError as error:
-            shown = ", ".join(f"{key}={value}" for key, value in plan.text(point).items())
+            shown = ", ".join(f"{key}={value}" for key, value in sweep.text(point).items())
             raise UsageError(f"{error}\nThis is the trial with {shown}." if shown else str(error)) from None
         keys = [spec.key(binding) for binding in bindings]
         if len(set(keys)) < len(keys):
             raise UsageError(f"{bindings[0].origin}: {max(keys, key=keys.count)} is swept twice.")
         swept = zip((key for key in point if key != CASE), bindings, strict=True)
         idle = {key for key, binding in swept if binding in spec.idle}
-        effective = plan.text({key: value for key, value in point.items() if key not in idle})
+        effective = sweep.text({key: value for key, value in point.items() if key not in idle})
         return Trial("", {**lineage.labels, **effective}, spec, point, lineage, spec.idle)
 
-    def _folded(self, whole: Trial, point: Point) -> Trial:
-        case, bindings = point.get(CASE), [*whole.lineage.bindings, *self.plan.bindings(point)]
+    def _folded(self, unfolded: Trial, point: Point) -> Trial:
+        case, bindings = point.get(CASE), [*unfolded.lineage.bindings, *self.config.bindings(point)]
         written = self._source(case, bindings).bindings
         training = [binding for binding in written if binding.key == Key("", "Experiment", "train_data")]
         if not training:
@@ -130,20 +153,20 @@ class Expander:
                 "that is scored. Use the reference 'train', which is the rest of the folds."
             )
         spec = self._spec(
-            case, [*bindings, *self.plan.fold_bindings(point[FOLD], training[-1].value)], Strictness.VALUES
+            case, [*bindings, *self.config.fold_bindings(point[FOLD], training[-1].value)], Strictness.VALUES
         )
-        displaced = spec.idle - whole.idle - {*training, *self._optional}
+        displaced = spec.idle - unfolded.idle - {*training, *self._optional}
         if flags := [binding for binding in displaced if binding.origin.file is None and binding not in bindings]:
             raise UsageError(f"{flags[0].origin}: {flags[0].key} has no effect, since sweep.folds evaluates on a fold.")
-        settings = {key: text for key, text in whole.settings.items() if key != FOLD} | {FOLD: str(point[FOLD])}
-        return dataclasses.replace(whole, settings=settings, spec=spec, point=point)
+        settings = {key: text for key, text in unfolded.settings.items() if key != FOLD} | {FOLD: str(point[FOLD])}
+        return dataclasses.replace(unfolded, settings=settings, spec=spec, point=point)
 
     def check(self, points: Iterable[Point], lineages: Sequence[Lineage] = (_NO_PARENTS,)) -> list[Trial]:
         """Returns the distinct trials of `points`, once every binding is known to take effect in at least one."""
         trials = self.trials(points, lineages)
         self._refuse_idle(trials)
-        distinct = list({trial.identity: trial for trial in reversed(trials)}.values())[::-1]
-        if len(distinct) < len(trials) and not self.plan.sweep.search:
+        distinct = list({_chosen(trial.spec): trial for trial in reversed(trials)}.values())[::-1]
+        if len(distinct) < len(trials) and not self.config.sweep.search:
             log.info("%d of the %d points repeat another, and run once.", len(trials) - len(distinct), len(trials))
         return distinct
 
@@ -151,26 +174,26 @@ class Expander:
         """Returns each point for each lineage. A fold goes only with the same fold of a parent."""
         pairs = itertools.product(lineages, list(points))
         matched = ((own, point) for own, point in pairs if own.labels.get(FOLD) in (None, str(point.get(FOLD))))
-        if len(chosen := list(itertools.islice(matched, plan.MOST_TRIALS + 1))) > plan.MOST_TRIALS:
-            raise UsageError(f"With its parents, {self.plan.base.first_file} has over {plan.MOST_TRIALS:,} runs.")
+        if len(chosen := list(itertools.islice(matched, sweep.MOST_TRIALS + 1))) > sweep.MOST_TRIALS:
+            raise UsageError(f"With its parents, {self.config.base.first_file} has over {sweep.MOST_TRIALS:,} runs.")
         return [self.trial(point, lineage) for lineage, point in chosen]
 
     def _refuse_idle(self, trials: Sequence[Trial]) -> None:
         effective = {key for trial in trials for key in trial.settings}
         swept: set[Key] = set()
         for key, trial in {key: own for own in trials for key in own.point if key not in (FOLD, CASE)}.items():
-            (binding,) = self.plan.bindings({key: trial.point[key]})
+            (binding,) = self.config.bindings({key: trial.point[key]})
             swept.add(full := trial.spec.key(binding))
             if key not in effective:
                 raise UsageError(f"{binding.origin}: {key} has no effect in any trial: {trial.spec.explain(full)}")
-            later = (rival for rival in self.plan.later_than_sweep(key) if rival not in self._optional)
+            later = (rival for rival in self.config.later_than_sweep(key) if rival not in self._optional)
             if rivals := [rival for rival in later if trial.spec.key(rival) == full]:
                 raise UsageError(f"{rivals[0].origin}: {key} has no effect, since {binding.origin} sweeps it.")
         swept |= self._parents_macros(trials, swept)
 
         # A binding that no trial uses is excused if a later file or the sweep has replaced its component.
-        excused = swept | {Key.macro(name) for name in self.plan.macros}
-        for case, source in [(None, self.plan.base), *self.plan.included.items()]:
+        excused = swept | {Key.macro(name) for name in self.config.macros}
+        for case, source in [(None, self.config.base), *self.config.included.items()]:
             own = [trial for trial in trials if case in (None, trial.point.get(CASE))]
             idle = set(source.bindings).intersection(*(trial.idle for trial in own)) - set(self._optional)
             first = own[0].spec
@@ -185,13 +208,13 @@ class Expander:
                 raise UsageError(f"{binding.origin}: {key} is swept too.")
             if not any(own.key == key and own not in trial.idle for trial in trials for own in trial.lineage.bindings):
                 raise UsageError(f"{binding.origin}: {key} has no effect: {trials[0].spec.explain(key)}")
-        for flag in self.plan.base.bindings:
+        for flag in self.config.base.bindings:
             if flag.key in macros and flag.origin.file is None and flag not in self._optional:
                 raise UsageError(f"{flag.origin}: {flag.key} has no effect, since {macros[flag.key].origin} sets it.")
         return set(macros)
 
     def _source(self, case: str | None, bindings: list[Binding]) -> Source:
-        base, included = self.plan.base, self.plan.included.get(case or "")
+        base, included = self.config.base, self.config.included.get(case or "")
         if not included:
             return dataclasses.replace(base, bindings=[*base.bindings, *bindings])
         # The command line comes after every file.
@@ -203,6 +226,10 @@ class Expander:
         source = self._source(case, bindings)
         named = {statement.module for statement in source.imports}
         return Spec(source, self._root, [module for module in self._modules if module.name in named], strictness)
+
+
+def _chosen(spec: Spec) -> frozenset[tuple[str, str]]:
+    return frozenset((key, setting["value"]) for key, setting in spec.settings.items() if not setting["default"])
 
 
 def name_of(values: dict[str, str]) -> str:

@@ -56,7 +56,7 @@ def take(folder: RunDirectory) -> Snapshot | None:
     files = [file for own in details for file in sorted(own.rglob("[!.]*")) if file.is_file()]
     sweep = RunDirectory(folder.path.parent)
     study = RunDirectory(sweep.path.parent)
-    stage = sweep.path.name if folder.is_in_study() else None
+    stage = sweep.path.name if sweep.sweep.exists() and study.study.exists() else None
     return Snapshot(
         id=hashlib.sha256(repr((run.id, sorted(settings.items()), set_aside)).encode()).hexdigest()[:16],
         run_id=run.id,

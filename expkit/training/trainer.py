@@ -11,7 +11,7 @@ from expkit.config import settings
 from expkit.config.settings import Change, Settings
 from expkit.errors import ExpkitError, Preempted, UsageError
 from expkit.evaluation import reselect_best
-from expkit.runs import configs, continuing, directions, history, origin
+from expkit.runs import configs, continuing, directions, history, origin, sweep
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.origin import Training
@@ -150,8 +150,8 @@ class Trainer:
                 log.info("Stopped early at step %d: %s.", loop.step, control.stop_reason)
             with run.lock("export"):
                 atomic.recover(run.export, run.saved_model.name)
-                # A study's runs are exported on demand. One that has been must not keep older weights.
-                if not run.is_in_study() or run.saved_model.exists():
+                # A sweep's runs are exported on demand. One that has been must not keep older weights.
+                if not sweep.is_trial(run) or run.saved_model.exists():
                     loop.writer.exporter.write(run.saved_model, loop.step)
             self._write_configs()  # Again: by now every component has been called.
             self._end("completed", control.stop_reason and f"Stopped early: {control.stop_reason}")

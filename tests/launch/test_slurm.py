@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.runs_on_disk import assert_same_run, evaluated, load, steps, toy
+from tests.runs_on_disk import assert_same_run, csv_rows, evaluated, load, steps, toy
 from tests.studies import project
 
 pytestmark = pytest.mark.skipif(
@@ -66,16 +66,6 @@ def test_what_would_fail_after_the_queue_fails_at_once(cli):
     assert "nothing to launch" in cli(*toy(), *submit).stderr
 
 
-@pytest.mark.slow
-def test_a_sweep_becomes_a_job_array(cli, workdir):
-    command = [*toy("sweep.seeds=2", mode="train_then_eval", run_dir="array"), "--gin_file=slurm.gin"]
-    job = cli(*command).stderr.split("Submitted job ")[1].split(".")[0]
-    assert slurm("squeue", "--noheader", "--array", f"--job={job}", "--format=%i").split() != [job]
-    until(lambda: not slurm("squeue", "--noheader", "--name=array"), workdir / "array")
-    assert [evaluated(workdir / f"array/seed={seed}") for seed in range(2)] == [[20], [20]]
-    assert "0 to run, 2 finished" in cli(*command).stderr
-
-
 def finished_job(cli, workdir, *bindings, **options):
     """Returns the job's batch script and the output of each task."""
     stderr = cli(*toy(*bindings), "--gin_file=slurm.gin", **options).stderr
@@ -114,22 +104,19 @@ def test_a_job_that_submits_another_does_not_pass_on_its_own_shape(cli, workdir)
 @pytest.mark.slow
 def test_one_submission_runs_a_study_and_a_failed_parent_leaves_nothing_pending(cli, workdir):
     project.write()
-    paper, command = workdir / "runs/paper", ("--gin_file=paper.gin", "--gin_file=slurm.gin")
-
-    def has_ended():
-        return not slurm("squeue", "--noheader", "--name=paper,first,second,final")
-
+    paper, command = workdir / "runs/second", ("--gin_file=second.gin", "--gin_file=slurm.gin")
     (workdir / "fail-LEARNING_RATE=0.01").touch()
-    cli(*command)
-    assert "Slurm still has jobs" in cli(*command, code=2).stderr
-    until(has_ended, paper)
-    assert "2 done, 1 failed, 2 waiting." in cli(*command, "--mode=status").stdout
-
-    (workdir / "fail-LEARNING_RATE=0.01").unlink()
-    cli(*command)
-    project.replace("final.gin", "study.", "LEARNING_RATE = 9\nstudy.")
+    array = cli(*command).stderr.split("Submitted job ")[1].split(".")[0]
+    assert slurm("squeue", "--noheader", "--array", f"--job={array}", "--format=%i").split() != [array]
     project.replace("tuning.py", "model.set_weights(", "list(")
-    until(has_ended, paper)
-    assert list(project.attempts().values()) == [1, 2, 1, 1, 1]
-    assert load(paper / "final/LEARNING_RATE=0.02/result.json")["eval/error"] == project.expected(0.02, 0.1)
-    assert "final/LEARNING_RATE=0.02" in (paper / "report.csv").read_text("utf-8-sig")
+    assert "Slurm still has jobs" in cli(*command, code=2).stderr
+    until(lambda: not slurm("squeue", "--noheader", "--name=first,second"), paper)
+
+    assert "2 done, 1 failed, 1 waiting." in cli(f"--run_dir={paper}", "--mode=status").stdout
+    assert load(paper / "second/LEARNING_RATE=0.02/result.json")["eval/error"] == project.expected(0.02, 0.03)
+    assert [row["status"] for row in csv_rows(paper / "report.csv")] == [
+        "failed",
+        "completed",
+        "not started",
+        "completed",
+    ]

@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 import expkit
-from expkit.launch.local import _free_addresses
-from expkit.launch.processes import share_gpus
+from expkit.engines.processes import share_gpus
+from expkit.engines.workers import _free_addresses
 from expkit.runtime.topology import Topology
 from expkit.runtime.workers import Workers
 from tests.processes import Process

@@ -1,16 +1,19 @@
-"""Describes what a program or gin file can be written against, as JSON.
+"""Describes what a release's manual shows of it, as JSON: Python names, bindings, flags, modes and configs.
 
-A release is frozen by running this file with that release first on the path, and is never frozen again:
+A release is frozen by running this file in a checkout of that release, and is never frozen again:
 
-    python tests/release/surface.py >tests/release/surface-<version>.json
+    PYTHONPATH=. python <this file> >surface-<version>.json
 """
 
 import ast
+import contextlib
 import dataclasses
 import enum
 import importlib
 import inspect
 import json
+import pkgutil
+import re
 from pathlib import Path
 
 PROPERTY = "property"
@@ -64,31 +67,19 @@ def describe(value):
     return "module" if inspect.ismodule(value) else "value"
 
 
-def public_names(module):
-    """Returns what a module defines or exports on purpose, which leaves out what it imports for its own use."""
-    names = set(getattr(module, "__all__", ()))
-    for statement in ast.parse(Path(module.__file__).read_text("utf-8")).body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            names.add(statement.name)
-        elif isinstance(statement, ast.Assign | ast.AnnAssign):
-            targets = getattr(statement, "targets", None) or [statement.target]
-            names.update(node.id for target in targets for node in getattr(target, "elts", [target]) if _is_name(node))
-        elif isinstance(statement, ast.ImportFrom):
-            names.update(alias.name for alias in statement.names if alias.asname == alias.name)
-    return sorted(name for name in names if not name.startswith("_") and name != "log")
-
-
-def _is_name(node):
-    return isinstance(node, ast.Name)
-
-
-def module_names(folder, package):
-    yield package
-    for path in sorted(folder.iterdir()):
-        if (path / "__init__.py").exists():
-            yield from module_names(path, f"{package}.{path.name}")
-        elif path.suffix == ".py" and path.stem != "__init__":
-            yield f"{package}.{path.stem}"
+def shown_names(manual):
+    """Returns the dotted names of the manual that exist, each described as far as the manual shows its members."""
+    names = set(re.findall(r"(?<![\w./-])expkit(?:\.\w+)+", manual))
+    for module, imported in re.findall(r"from (expkit[\w.]*) import ([\w, ]+)", manual):
+        names |= {f"{module}.{name}" for name in re.findall(r"\w+", imported)}
+    names |= {f"expkit.parameters.{name}" for name in re.findall(r"^(\w+) = (?:Annotated|Callable)", manual, re.M)}
+    words, found = {"__init__", *re.findall(r"\w+", manual)}, {}
+    for name in sorted(names):
+        with contextlib.suppress(ImportError, AttributeError):  # Such as the name of a file.
+            described = describe(pkgutil.resolve_name(name))
+            is_class = isinstance(described, dict)
+            found[name] = {key: own for key, own in described.items() if key in words} if is_class else described
+    return found
 
 
 def bindings():
@@ -106,7 +97,7 @@ def bindings():
 
 
 def flags():
-    values = importlib.import_module("expkit.cli")._define_flags()
+    values = importlib.import_module("expkit.commands.cli")._define_flags()
     return {name: default(values[name].default) for name in sorted(values)}
 
 
@@ -122,27 +113,24 @@ def run_name(config):
 
 
 def freeze():
-    import expkit
-
-    importlib.import_module("expkit.startup").import_components()
+    importlib.import_module("expkit.runtime.startup").import_components()
     shipped = importlib.import_module("expkit.config.syntax").SHIPPED
-    modules = {name: importlib.import_module(name) for name in module_names(Path(expkit.__file__).parent, "expkit")}
+    pages = [Path("README.md"), *Path("docs").glob("*.md"), *Path("examples").rglob("*.py")]
+    manual = "\n".join(page.read_text("utf-8") for page in pages if page.name != "architecture.md")
     configs = sorted(path.relative_to(shipped).as_posix() for path in shipped.rglob("*.gin"))
+    importlib.import_module("expkit.commands.cli")  # It registers the sweep's settings.
     experiments = [name for name in configs if "/" not in name and name not in ("slurm.gin", "local_workers.gin")]
     return {
-        "modules": {
-            name: {item: describe(getattr(module, item)) for item in public_names(module)}
-            for name, module in modules.items()
-        },
+        "names": shown_names(manual),
         "bindings": bindings(),
         "flags": flags(),
-        "modes": list(importlib.import_module("expkit.request").MODES),
+        "modes": list(importlib.import_module("expkit.commands.request").MODES),
         "configs": {name: run_name(name) if name in experiments else None for name in configs},
     }
 
 
 def as_text(surface):
-    """Returns JSON with a line for each module, component or flag."""
+    """Returns JSON with a line for each name, component or flag."""
 
     def section(rows):
         if isinstance(rows, list):

@@ -36,16 +36,30 @@ def test_a_sweep_of_format_1_is_found_evaluated_and_resumed(cli, workdir):
         np.testing.assert_allclose(value, weights[name], atol=1e-4, err_msg=name)
 
 
+@pytest.fixture
+def with_modules(workdir):
+    """Runs whose configs and code import paths that no manual shows. The code gets CHANGELOG.md's upgrade step."""
+    shutil.copytree(STORED / "with_modules", workdir, dirs_exist_ok=True)
+    text = Path("own.py").read_text()
+    for old, new in {
+        "experiments.classification.images": ".vision",
+        "experiments.classification.outputs": ".vision.classifier",
+        "memory": "",
+        "metrics": "",
+        "training.actions": "",
+    }.items():
+        text = text.replace(f"from expkit.{old} ", f"from expkit{new} ")
+    Path("own.py").write_text(text.replace("expkit.data.digits", "expkit.data"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["parent", "child"])
-def test_a_run_that_names_released_modules_is_evaluated_and_resumed(cli, workdir, name):
-    shutil.copytree(STORED / "with_modules", workdir, dirs_exist_ok=True)
+def test_a_run_that_names_released_modules_is_evaluated_and_resumed(with_modules, workdir, name):
     run = workdir / "runs" / name
     result, weights = load(run / "result.json"), tensors(run)
 
-    assert "nothing to train" in cli(f"--run_dir={run}").stderr
-    assert (run / "export/saved_model/saved_model.pb").exists()
-    cli(f"--run_dir={run}", "--checkpoint=2")
+    assert expkit.run(mode="export", run_dir=run) == {"global_step": 4}
+    expkit.run(run_dir=run, checkpoint=2, allow_changes=True)
     again = load(run / "result.json")
     # The child's config names the folder in which its parent was made, so what that saw cannot be worked out.
     assert (again.pop("eval/seen", 0) is None) == (name == "child")
@@ -54,8 +68,8 @@ def test_a_run_that_names_released_modules_is_evaluated_and_resumed(cli, workdir
         np.testing.assert_allclose(value, weights[variable], atol=1e-4, err_msg=variable)
 
 
-def test_a_released_keras_file_loads_and_agrees_with_its_checkpoint(cli, workdir):
-    shutil.copytree(STORED / "with_modules", workdir, dirs_exist_ok=True)
+@pytest.mark.slow
+def test_a_released_keras_file_loads_and_agrees_with_its_checkpoint(cli, with_modules):
     script = """
         import keras, numpy as np, expkit, os
         trained = expkit.load("runs/parent")

@@ -1,31 +1,34 @@
-"""A program or gin file that was written against a release keeps working."""
+"""A program or gin file that was written from a release's manual keeps working."""
 
-import importlib
 import inspect
 import json
+import pkgutil
 from pathlib import Path
 
 import pytest
 
+from expkit import Task, protocols
 from expkit.commands.request import MODES
 from expkit.config.syntax import SHIPPED
-from expkit.runs.record import FORMAT_VERSION
 from tests.release import surface
 
-SNAPSHOT = Path(__file__).with_name("surface-0.1.2.json").read_text()
-# A new record has the present format.
-RELEASED = json.loads(SNAPSHOT.replace("format_version=1", f"format_version={FORMAT_VERSION}"))
+RELEASED = json.loads(Path(__file__).with_name("surface-0.2.0.json").read_text())
 
-# What no manual has shown, and is gone.
-del RELEASED["modules"]["expkit.data.folders"]
-for module, names in {"catalog": ["divide", "share"], "image_files": ["ImageFiles"], "tables": ["read_table"]}.items():
-    for name in names:
-        del RELEASED["modules"][f"expkit.data.{module}"][name]
 # What CHANGELOG.md has an upgrade step for.
-for module in ("expkit", "expkit.data", "expkit.data.source"):
-    described = RELEASED["modules"][module]["DataInfo"]
+for described in (RELEASED["names"][name] for name in ("expkit.DataInfo", "expkit.data.DataInfo")):
     del described["division"], described["may_overlap"]
     described["__init__"] = [own.replace("division=''", "is_test=False") for own in described["__init__"]]
+for name in ("expkit.Task", "expkit.vision.ImageTask"):
+    del RELEASED["names"][name]["always_prepare"]
+del RELEASED["names"]["expkit.actions.Control"]["__init__"]  # An action is given one, and never makes one.
+# A task defines these as it did, although `Task` itself no longer has them.
+PROTOCOLS = [own for own in vars(protocols).values() if getattr(own, "__module__", "") == protocols.__name__]
+OPTIONAL_HOOKS = {
+    name: member
+    for own in filter(inspect.isclass, PROTOCOLS)
+    for name, member in surface.members(own).items()
+    if name != "__init__"
+}
 WITH_NEW_SPLITS = {"mt3.gin", "simclr.gin", "simclr_fashion_mnist.gin", "simclr_finetune.gin", "simclr_linear_eval.gin"}
 WITH_NEW_SPLITS |= {f"{method}_cifar10.gin" for method in ("baseline", "joint", "mt3", "simclr")}
 
@@ -44,7 +47,7 @@ def assert_still_offers(old, value, where):
         assert_same_calls_work(old, surface.parameters(value), where)
     elif isinstance(old, dict):
         assert inspect.isclass(value), where
-        now = surface.members(value)
+        now = (OPTIONAL_HOOKS if issubclass(value, Task) else {}) | surface.members(value)
         for name, member in old.items():
             assert name in now, f"{where}.{name}"
             if member != surface.PROPERTY:
@@ -53,20 +56,9 @@ def assert_still_offers(old, value, where):
         assert inspect.ismodule(value) == (old == "module"), where
 
 
-def test_every_module_has_its_names_and_arguments():
-    # All are imported first, since importing a submodule can replace a function of the same name in its package.
-    modules = {name: importlib.import_module(name) for name in RELEASED["modules"]}
-    for name, items in RELEASED["modules"].items():
-        for item, old in items.items():
-            assert_still_offers(old, getattr(modules[name], item), f"{name}.{item}")
-
-
-def test_every_module_can_be_taken_from_its_package():
-    for name in RELEASED["modules"]:
-        package, _, last = name.rpartition(".")
-        if package and last not in RELEASED["modules"][package]:
-            exec(f"from {package} import {last} as taken", found := {})
-            assert found["taken"] is importlib.import_module(name)
+@pytest.mark.parametrize("name", RELEASED["names"])
+def test_a_name_of_the_manual_is_there_with_its_members_and_arguments(name):
+    assert_still_offers(RELEASED["names"][name], pkgutil.resolve_name(name), name)
 
 
 @pytest.mark.parametrize(
@@ -84,8 +76,6 @@ def test_the_comparison_notices_a_break(old, new):
 
 
 def test_every_binding_flag_and_mode_is_there_with_its_default():
-    for name in RELEASED["modules"]:
-        importlib.import_module(name)
     now = surface.bindings()
     for selector, old in RELEASED["bindings"].items():
         assert old.keys() <= now[selector].keys(), selector
@@ -97,6 +87,6 @@ def test_every_binding_flag_and_mode_is_there_with_its_default():
 
 
 def test_every_shipped_config_is_there_and_finds_its_run(workdir):
-    for config, name in RELEASED["configs"].items():
-        assert (SHIPPED / config).is_file()
-        assert name is None or (surface.run_name(config) == name) != (config in WITH_NEW_SPLITS), config
+    assert all((SHIPPED / config).is_file() for config in RELEASED["configs"])
+    renamed = {config for config, name in RELEASED["configs"].items() if name and surface.run_name(config) != name}
+    assert renamed == WITH_NEW_SPLITS

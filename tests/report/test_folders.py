@@ -22,7 +22,7 @@ def test_a_run_is_running_only_while_its_trainer_lives(tmp_path, compare):
     with folder.metrics.open("a") as file:
         file.write('{"step": 20, "train/total_loss": 1}\n{"step": 30, "tra')
     (folder.path / ".result_30.json.1234.draft").write_text("{")
-    with folder.training():
+    with folder.locked():
         text, _ = compare()
     assert "one running 20/100 (0.5)" in text and "Notes" not in text
     assert compare()[1]["one"]["status"] == "killed"

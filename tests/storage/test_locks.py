@@ -18,10 +18,10 @@ def test_a_file_system_without_flock_is_refused(tmp_path, monkeypatch, code):
 
     run = RunDirectory(tmp_path / "run")
     monkeypatch.setattr(fcntl, "flock", flock)
-    with pytest.raises(UsageError, match=r"does not support flock.*Lustre"), run.training():
+    with pytest.raises(UsageError, match=r"does not support flock.*Lustre"), run.locked():
         pass
     monkeypatch.undo()
-    with run.training():  # No marker is in the way.
+    with run.locked():  # No marker is in the way.
         assert run.has_trainer()
 
 

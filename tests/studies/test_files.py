@@ -6,23 +6,21 @@ from pathlib import Path
 import pytest
 
 import expkit
-from expkit.commands import opening
-from expkit.commands.request import Request
-from expkit.studies import data_check, files
-from tests.studies import project
+from expkit.runs.options import Options
+from expkit.studies import files, plan
+from tests.studies import fakes, project
 from tests.studies.project import replace
 
 
 @pytest.fixture(autouse=True)
-def written(workdir, monkeypatch):
+def written(world):
+    fakes.write()
     project.write()
-    monkeypatch.setattr(data_check, "_in_a_child", lambda configs: dict.fromkeys(configs, data_check.Data({}, [])))
 
 
 def planned(*bindings, file="paper.gin"):
-    request = Request([file], bindings, "status", None, None, False, 0)
-    with opening.opened(request, files.read([file], bindings)) as opened:
-        return {node.name: node for node in opened.planner().nodes}
+    with plan.imported(files.read([file], bindings), fakes.Adding) as planner:
+        return {node.name: node for node in planner.plan(Options(), planner.default_folder()).nodes}
 
 
 def value(node, key):

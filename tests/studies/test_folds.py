@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import optuna
 import pytest
 
 import expkit
@@ -42,21 +41,10 @@ def test_each_example_is_predicted_by_the_model_that_never_saw_it(cli, workdir):
 
     Path("a.npz").unlink()  # The config's own evaluation set is never opened.
     assert "0 to run" in cli(*command).stderr
-    expkit.run(mode="report", run_dir="cv")
     assert [(row["seeds eval/error"], row["notes"]) for row in csv_rows("cv/report.csv")] == [("2", "")] * 4
     np.savez("new.npz", x=np.eye(2, dtype="float32"))
     cli("--run_dir=cv", "--mode=predict", "--input=new.npz", "--output=out.npz")
     np.testing.assert_allclose(np.load("out.npz")["y"], weights.mean(axis=0), atol=1e-5)
-
-
-def test_a_search_is_told_the_mean_over_folds(cli, workdir):
-    START.write()
-    search = ["sweep.search={'LEARNING_RATE': ('log', 0.01, 0.1)}", "sweep.trials=2"]
-    cli("--gin_file=line.gin", "--run_dir=cv", "--jobs=2", *flags(*RANKED, *search))
-    for trial in optuna.load_study(study_name="sweep", storage="sqlite:///cv/search.db").trials:
-        errors = [load(path)["eval/error"] for path in workdir.glob(f"cv/{trial.number:03}-*/result.json")]
-        assert (len(errors), trial.value) == (2, pytest.approx(np.mean(errors)))
-    assert len(list(workdir.glob("cv/out_of_fold/*/out_of_fold.csv"))) == 2
 
 
 def test_a_classifiers_table_has_paths_and_classes_and_its_ensemble_averages_probabilities(cli, workdir):

@@ -10,9 +10,7 @@ from tensorboard.context import RequestContext
 from tensorboard.plugins import base_plugin
 from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
 
-from tests.runs_on_disk import assert_same_run, evaluated, load, toy
-
-ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
+from tests.runs_on_disk import assert_same_run, csv_rows, load, toy
 
 
 def grid(*rates, **options):
@@ -30,26 +28,30 @@ def hparams_view(folder):
 
 
 @pytest.mark.slow
-def test_a_grid_runs_survives_a_failure_grows_and_is_evaluated(cli, workdir):
+def test_a_grid_survives_a_failure_reports_and_is_evaluated(cli, workdir):
     sweep = workdir / "run"
-    failed = cli(*grid(1e38, 0.02), code=1, environment=ONE_THREAD).stderr
-    assert "1 of 2 trials failed" in failed
-    assert "LEARNING_RATE=1e+38: The loss is nan" in failed
-    cli(*toy(run_dir="alone"), environment=ONE_THREAD)
-    assert_same_run(sweep / "LEARNING_RATE=0.02", workdir / "alone")
+    failed = cli(*grid(1e38, 0.02), code=1).stderr
+    assert "1 run(s) failed:\n  LEARNING_RATE=1e+38: The loss is nan" in failed
+    assert [row["status"] for row in csv_rows(sweep / "report.csv")] == ["failed", "completed"]
 
-    grown = cli(*grid(0.02, 0.05), environment=ONE_THREAD).stderr
-    assert "2 trials: 1 to run, 1 finished" in grown
-    assert len(load(sweep / "LEARNING_RATE=0.02/run.json")["attempts"]) == 1
-    assert "0 to run" in cli(*grid(0.02, 0.05), "--gin_bindings=sweep.seeds=1").stderr
-    assert "task.toy.width: 8 -> 3" in cli(*grid(0.02, 0.05), "--gin_bindings=toy.width=3", code=2).stderr
+    printed = cli(*grid(0.02, mode="eval"), "--checkpoint=10").stdout
+    accuracy = load(sweep / "LEARNING_RATE=0.02/result_10.json")["eval/accuracy"]
+    assert f"LEARNING_RATE=0.02  global_step 10  eval/accuracy {accuracy:.4g}" in printed
+    view = hparams_view(sweep)
+    settings, metrics = view["LEARNING_RATE=0.02"]
+    assert settings["LEARNING_RATE"].number_value == 0.02
+    assert "train/total_loss" in metrics and "learning_rate" not in metrics
+    assert list(view) == ["LEARNING_RATE=0.02", "LEARNING_RATE=1e+38"]
 
-    assert "eval/accuracy" in cli(*grid(0.02, 0.05, mode="eval"), "--checkpoint=10").stdout
-    assert [evaluated(sweep / f"LEARNING_RATE={rate}") for rate in (0.02, 0.05)] == [[10], [10]]
-    settings, metrics = hparams_view(sweep)["LEARNING_RATE=0.05"]
-    assert settings["LEARNING_RATE"].number_value == 0.05
-    assert {"eval/accuracy", "train/total_loss"} <= set(metrics) and "learning_rate" not in metrics
-    assert list(hparams_view(sweep)) == ["LEARNING_RATE=0.02", "LEARNING_RATE=0.05", "LEARNING_RATE=1e+38"]
+
+@pytest.mark.slow
+def test_a_trial_on_local_workers_equals_the_same_run_alone(cli, workdir):
+    settings = ["Experiment.train_steps=2", "local_workers.count=2"]
+    alone = cli(*toy(*settings, mode="train_then_eval", run_dir="alone"))
+    cli(*toy(*settings, "sweep.seeds=1", mode="train_then_eval"))
+    assert load("run/seed=0/run.json")["attempts"][0]["workers"] == 2
+    assert_same_run("run/seed=0", "alone")
+    assert load("run/seed=0/result.json") == load("alone/result.json") and alone.stdout.count("Result") == 1
 
 
 @pytest.mark.slow
@@ -75,6 +77,8 @@ def test_ctrl_c_saves_every_trial_and_edits_do_not_reach_queued_ones(start, cli,
     assert [len(record["attempts"]) for record in records] == [2, 2, 1]
     assert {record["settings"]["Experiment.learning_rate"]["value"] for record in records} == {"0.02"}
 
+    assert [load(trial / "export/saved_model/export.json")["step"] for trial in trials] == [20] * 3
+
     cli("--run_dir=run", "--mode=export", "--checkpoint=5", "--jobs=2")
     assert [load(trial / "export/saved_model/export.json")["step"] for trial in trials] == [5] * 3
 
@@ -87,45 +91,41 @@ def test_check_lists_the_trials_and_writes_nothing(cli, workdir):
 
 
 @pytest.mark.slow
-def test_a_search_keeps_to_its_budget_across_launches_and_prunes(cli, workdir):
+def test_a_hopeless_trial_of_a_search_stops_itself(cli, workdir):
     folder = workdir / "a? 100%"
-    search = ["sweep.metric='loss'", "sweep.direction='min'", "sweep.pruning=True", "Experiment.eval_every=2"]
-    fewer_random_trials = "from expkit.studies import search; search._RANDOM_TRIALS = 2"
-
-    def launch(trials, rates, *more, code=0):
-        space = f"sweep.search={{'LEARNING_RATE': {rates}, 'Experiment.optimizer': [@optimizer.adam]}}"
-        command = toy(*search, space, f"sweep.trials={trials}", *more, run_dir=folder)
-        return cli(*command, "--jobs=2", setup=fewer_random_trials, code=code)
-
-    launch(2, ("log", 0.02, 0.05))
-    assert "width: 8 -> 3" in launch(3, ("log", 0.02, 0.05), "toy.width=3", code=2).stderr
-    (workdir / "gate").write_text("6")  # The third trial goes no further unless it is pruned.
-    printed = launch(3, ("log", 1e-9, 1e-8), "Experiment.actions=[@action.gate]").stdout
+    search = ["metric='loss'", "pruning=True", "trials=2", "sampler='random'", "search={'LEARNING_RATE': [0.05, 1e-9]}"]
+    setup = """
+        from pathlib import Path
+        from expkit.studies import search
+        search.RANDOM_TRIALS, draw = 1, search.Search.draw
+        def in_order(self, folder):
+            self._open(folder).enqueue_trial({"LEARNING_RATE": "0.05" if self.undrawn == 2 else "1e-09"})
+            Path("gate").write_text("99" if self.undrawn == 2 else "6")  # The second trial waits to be pruned.
+            return draw(self, folder)
+        search.Search.draw = in_order
+    """
+    bindings = [*(f"sweep.{own}" for own in search), "Experiment.eval_every=2", "Experiment.actions=[@action.gate]"]
+    assert "0 of 1 (pruned)" in cli(*toy(*bindings, run_dir=folder), setup=setup).stdout
 
     (workdir / "search.db").write_bytes((folder / "search.db").read_bytes())
-    study = optuna.load_study(study_name="sweep", storage="sqlite:///search.db")
-    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "COMPLETE", "PRUNED"]
+    first, second = optuna.load_study(study_name="sweep", storage="sqlite:///search.db").trials
     entries = load(folder / "sweep.json")["trials"]
-    assert [entry["outcome"] for entry in entries] == [None, None, "pruned"]
-    assert study.trials[0].params != study.trials[1].params
-    assert study.trials[0].value == load(folder / entries[0]["name"] / "result.json")["eval/loss"]
-    assert "pruned" in printed
+    assert (second.state.name, [entry["outcome"] for entry in entries]) == ("PRUNED", [None, "pruned"])
+    assert first.value == load(folder / entries[0]["name"] / "result.json")["eval/loss"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("memory", "overlaps"), [(2**50, True), (2**20, False)])
-def test_the_next_trial_starts_beside_an_export_if_memory_allows(cli, workdir, memory, overlaps):
-    setup = f"""
+def test_the_next_trial_starts_while_the_last_one_finishes(cli, workdir):
+    setup = """
         import pathlib, time
-        from expkit.export.saved_model import Exporter
+        from expkit.runs.results import Results
         from expkit.runtime import memory_limit
-        memory_limit.available_bytes, write = lambda: {memory}, Exporter.write
+        memory_limit.available_bytes, write = lambda: 2**50, Results.write
         def held(*arguments):
-            while {overlaps} and not pathlib.Path("run/seed=1/run.json").exists():
+            while not pathlib.Path("run/width=2/run.json").exists():
                 time.sleep(0.01)
-            write(*arguments)
-        Exporter.write = held
+            return write(*arguments)
+        Results.write = held
     """
-    log = cli(*toy("sweep.seeds=2"), setup=setup).stderr
-    assert (log.index("Started seed=1") < log.index("Finished seed=0")) == overlaps
-    assert len(list(workdir.glob("run/*/export/saved_model/saved_model.pb"))) == 2
+    log = cli(*toy("sweep.grid={'toy.width': [1, 2]}", mode="train_then_eval"), setup=setup).stderr
+    assert log.index("Started width=2") < log.index("Finished width=1")

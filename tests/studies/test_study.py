@@ -1,5 +1,6 @@
-"""Studies through the command line, with real processes."""
+"""Studies with real processes and real training. test_ledger.py and test_scheduler.py check the decisions."""
 
+import contextlib
 import shutil
 import signal
 from pathlib import Path
@@ -8,8 +9,7 @@ import psutil
 import pytest
 
 import expkit
-from tests.runs.line import START, edit
-from tests.runs_on_disk import assert_same_run, csv_rows, load, steps
+from tests.runs_on_disk import assert_same_run, csv_rows, flags, load
 from tests.studies import project
 from tests.studies.project import attempts, exact_error, expected, replace
 
@@ -29,9 +29,9 @@ def reported():
     return {row["run"]: float(row["eval/error"]) for row in csv_rows("runs/paper/report.csv")}
 
 
-def started_by(cli, *flags):
+def started_by(cli):
     before = attempts()
-    cli(*PAPER, *flags)
+    cli(*PAPER)
     return sorted(name.partition("-")[0] for name, count in attempts().items() if before.get(name) != count)
 
 
@@ -41,98 +41,70 @@ def assert_right():
     assert reported() == dict(zip(RUNS, values, strict=True))
 
 
-def test_an_edit_reruns_only_what_it_reaches_and_undoing_it_reruns_nothing(cli, workdir):
-    assert started_by(cli) == RUNS
-    assert_right()
-    parent = workdir / "runs/paper/first" / LOW
-    cli(
-        "--gin_file=child.gin",
-        f"--gin_bindings=PARENT='{parent}'",
-        "--gin_bindings=LEARNING_RATE=0.03",
-        "--run_dir=alone",
-    )
-    assert_same_run("alone", f"runs/paper/second/{LOW}")
-    assert not list(workdir.glob("runs/paper/*/*/export"))
-    cli(f"--run_dir={parent}", "--mode=export")
-    assert load(parent / "export/saved_model/export.json")["step"] == 6
-
-    replace("second.gin", "0.03", "0.04")
-    assert "to do    Experiment.learning_rate: 0.03 -> 0.04" in cli(*PAPER, "--mode=status").stdout
-    assert started_by(cli) == RUNS[3:]
-    assert [value for name, value in reported().items() if "second" in name] == [
-        expected(0.01, 0.04),
-        expected(0.02, 0.04),
-    ]
-    replace("second.gin", "0.04", "0.03")
-    assert started_by(cli) == []
-    assert_right()
-
-    assert started_by(cli, "--gin_bindings=first:sweep.grid={'LEARNING_RATE': [0.015, 0.02]}") == [
-        "first/LEARNING_RATE=0.015",
-        "second/LEARNING_RATE=0.015",
-    ]
-    assert len(reported()) == 5
-    replace("tuning.py", "self.parent = parent", "self.parent = Path(parent)")
-    assert started_by(cli) == [RUNS[0], *RUNS[3:]]
-    replace("tuning.py", "self.parent = Path(parent)", "self.parent = parent  # A comment.")
-    assert started_by(cli) == []
-
-    edit(START, eval_data=3)
-    assert started_by(cli, "--gin_bindings=study.parts=['second.gin']") == []
-    assert reported()[RUNS[1]] != expected(0.01)
-    edit(START, train_data=2)
-    assert "training data: " in cli(*PAPER, "--mode=status").stdout
-    assert started_by(cli, "--gin_bindings=study.parts=['second.gin']") == RUNS[1:]
-    START.write()
-    assert started_by(cli) == []
-    assert_right()
-
-    before = attempts()
-    assert "11 superseded run(s) and 10 spare checkpoint(s)" in cli(*PAPER, "--mode=clean").stdout
-    assert attempts() == before
-    cli("--run_dir=runs/paper", "--mode=clean", "--yes")
-    assert (list(attempts()), steps(f"runs/paper/{RUNS[0]}")) == (RUNS, [6])
-    assert "5 done." in cli("--run_dir=runs/paper", "--mode=status").stdout
-
-    shutil.move("runs/paper", "moved")
-    assert "5 runs: 0 to run" in cli(*PAPER, "--run_dir=moved").stderr
-
-
-def test_a_new_seed_runs_alone_is_inherited_and_is_averaged(cli, workdir):
-    replace("first.gin", "[0.01, 0.02]", "[0.02]")
-    cli(*PAPER)
-    assert started_by(cli, "--gin_bindings=first:sweep.seeds=2") == [
-        f"{s}/{HIGH},seed=1" for s in ("final", "first", "second")
-    ]
-    assert load(f"runs/paper/second/{HIGH},seed=1/run.json")["settings"]["Experiment.seed"]["value"] == "1"
-    assert [(row["seeds eval/error"], row["notes"]) for row in csv_rows("runs/paper/report.csv")] == [("2", "")] * 6
-
-
-def test_a_child_follows_its_own_parent_and_a_failure_blocks_only_descendants(start, cli, workdir):
+def test_a_study_waits_fails_goes_on_and_equals_its_runs_alone(start, cli, workdir):
     Path(f"hold-{HIGH}").touch()
     study = start(*PAPER).until(f"Finished second/{LOW}")
+    assert "2 done, 1 running, 2 waiting." in cli(*PAPER, "--mode=status").stdout
     assert "Another trainer" in cli(*PAPER, code=2).stderr
-    status = cli(*PAPER, "--mode=status").stdout
-    assert "2 done, 1 running, 2 waiting." in status
     Path(f"fail-{HIGH}").touch()
     Path(f"hold-{HIGH}").unlink()
-    assert "1 run(s) failed, so 1 run(s) and the stage final could not start" in study.wait(1).stderr
-    assert "failed   ValueError: Told to fail." in cli("--run_dir=runs/paper", "--mode=status").stdout
+    assert f"could not start:\n  first/{HIGH}: ValueError: Told to fail." in study.wait(1).stderr
     Path(f"fail-{HIGH}").unlink()
     assert started_by(cli) == [RUNS[0], RUNS[2], RUNS[4]]
     assert_right()
+    assert [path.parents[2] for path in Path("runs/paper").rglob("saved_model.pb")] == [Path("runs/paper", RUNS[0])]
+
+    parent = workdir / "runs/paper/first" / LOW
+    cli("--gin_file=child.gin", *flags(f"PARENT = '{parent}'", "LEARNING_RATE = 0.03"), "--run_dir=alone")
+    assert_same_run("alone", f"runs/paper/second/{LOW}")
+
+    # An export must not be left with older weights.
+    expkit.run(bindings="Experiment.train_steps = 7", run_dir=f"runs/paper/{RUNS[0]}", allow_changes=True)
+    assert load(f"runs/paper/{RUNS[0]}/export/saved_model/export.json")["step"] == 7
 
 
-@pytest.mark.parametrize("with_children", [False, True])
-def test_after_a_kill_the_same_command_finishes_with_the_same_results(start, cli, with_children):
+def test_a_search_and_its_child_follow_files_and_metrics_and_stay_current_after_a_move(cli, workdir, monkeypatch):
+    def command(*more):
+        return cli("--gin_file=final.gin", "--run_dir=runs/paper", *more, cwd=Path.cwd())
+
+    def final_error():
+        (value,) = (value for name, value in reported().items() if name.startswith("final/"))
+        return pytest.approx(value, rel=1e-4)
+
+    replace(
+        "first.gin", "grid = {'LEARNING_RATE': [0.01, 0.02]}", "search = {'LEARNING_RATE': [0.02]}\nsweep.trials = 1"
+    )
+    replace("line_task.py", "line_constants.WEIGHT", "float(Path('factor.txt').read_text())")
+    Path("factor.txt").write_text("1")
+    command()
+    assert final_error() == exact_error(0.02, 0.1)
+    first = attempts()
+
+    monkeypatch.chdir(shutil.move(workdir, workdir.with_name(f"{workdir.name}-moved")))
+    Path("line_constants.py").write_text("WEIGHT = 1.0\nSCALE = 2.0\n")
+    assert "Not verified" not in command().stdout
+    assert (final_error(), attempts()) == (2 * exact_error(0.02, 0.1), first)
+    assert not any(f"{workdir}/" in path.read_text() for path in Path("runs").glob("*/*/*/config.gin"))
+
+    Path("factor.txt").write_text("0.5")
+    assert "content of factor.txt: " in command("--mode=status").stdout
+    command()
+    assert (final_error(), len(attempts())) == (2 * exact_error(0.01, 0.05), 4)
+
+
+def test_after_kills_the_same_command_finishes_with_the_same_results(start):
     Path(f"hold-{HIGH}").touch()
     study = start(*PAPER).until(f"Started second/{LOW}")
     children = psutil.Process(study.pid).children()
-    study.kill()
-    for child in children if with_children else ():
-        child.send_signal(signal.SIGKILL)
-    again = start(*PAPER).until(" to run, ")
+    study.kill()  # Its children save and stop by themselves, and the next command waits for that.
+    study = start(*PAPER).until(" to run, ")
     assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
+    children = psutil.Process(study.until(f"Started first/{HIGH}").pid).children()
+    study.kill()
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.send_signal(signal.SIGKILL)
+    again = start(*PAPER)
     Path(f"hold-{HIGH}").unlink()
     again.wait(0)
     assert list(attempts()) == RUNS
@@ -140,66 +112,18 @@ def test_after_a_kill_the_same_command_finishes_with_the_same_results(start, cli
     assert_right()
 
 
-def test_a_run_whose_data_changed_after_planning_is_no_parent(cli, workdir):
-    setup = """
-        from expkit.studies.planner import Planner
-        from tests.runs.line import START, edit
-        begin = Planner.begin
-        Planner.begin = lambda self: (begin(self), edit(START, train_data=2))
-    """
-    assert "The data changed while the study ran" in cli(*PAPER, setup=setup, code=1).stderr
-    assert list(attempts()) == RUNS[1:3]
-    START.write()
-    cli(*PAPER)
-    assert sorted(reported().values()) == sorted(
-        (expected(*rates) for rates in [(0.02, 0.1), (0.01,), (0.02,), (0.01, 0.03), (0.02, 0.03)]),
-        key=lambda e: e.expected,
-    )
-
-
-def test_a_search_is_a_stage_like_any_other(cli, workdir):
-    replace(
-        "first.gin",
-        "sweep.grid = {'LEARNING_RATE': [0.01, 0.02]}",
-        "sweep.search = {'LEARNING_RATE': ('log', 0.01, 0.02)}",
-    )
-    flags = ["--gin_bindings=study.parts=['final.gin']", "--gin_bindings=first:sweep.trials=2"]
-    assert len(started_by(cli, *flags)) == 3
-    rates = [float(entry["settings"]["LEARNING_RATE"]) for entry in load("runs/paper/first/sweep.json")["trials"]]
-    assert [value for name, value in reported().items() if "final" in name] == [
-        expected(max(rates, key=exact_error), 0.1)
-    ]
-    assert len(started_by(cli, *flags, "--gin_bindings=first:Experiment.train_steps=2")) == 3
-    assert started_by(cli, *flags) == []
-    assert len(reported()) == 3
-
-
-def test_a_search_that_repeats_a_point_runs_it_once_and_comes_back_from_its_mirror(cli):
-    replace("first.gin", "sweep.grid = {'LEARNING_RATE': [0.01, 0.02]}", "sweep.search = {'LEARNING_RATE': [0.01]}")
-    flags = ["study.parts=['final.gin']", "first:sweep.trials=3", "*:Experiment.mirror='drive'"]
-    flags = [f"--gin_bindings={binding}" for binding in flags]
-    assert len(started_by(cli, *flags)) == 2
-    shutil.rmtree("runs")
-    assert "Started" not in cli(*PAPER, *flags).stderr
-    assert list(reported().values()) == [expected(0.01), expected(0.01, 0.1)]
-
-
-def test_a_study_comes_back_from_its_mirror_and_restarts(cli, workdir):
-    mirrored = ("--gin_file=final.gin", "--gin_bindings=*:Experiment.mirror='drive'", "--jobs=2")
-    cli(*mirrored)
-    before = attempts("runs/final")
-    shutil.rmtree("runs")
-    assert "Started" not in cli(*mirrored).stderr
-    assert attempts("runs/final") == before
-    assert cli(*mirrored, "--restart").stderr.count("Started") == 3
-    assert attempts("runs/final") == before
-    assert expkit.run(mode="status", run_dir="runs/final")["done"] == 3
-
-
-def test_an_export_that_was_asked_for_is_not_left_with_older_weights(cli, workdir):
+def test_a_job_runs_the_code_that_was_launched_and_refuses_other_data(cli, workdir):
     replace("first.gin", "[0.01, 0.02]", "[0.01]")
-    cli("--gin_file=final.gin", "--run_dir=study")
-    run = f"--run_dir=study/first/{LOW}"
-    cli(run, "--mode=export")
-    cli(run, "--gin_bindings=Experiment.train_steps=7", "--allow_changes")
-    assert load(f"study/first/{LOW}/export/saved_model/export.json")["step"] == 7
+    setup = """
+        from pathlib import Path
+        from expkit.engines.local import LocalEngine
+        from tests.runs.line import START, edit
+        submit = LocalEngine.submit
+        def after_an_edit(self, job, *rest):
+            edit(START, weight=3.0, train_data=2 if job.directory.path.parent.name == "second" else 0)
+            return submit(self, job, *rest)
+        LocalEngine.submit = after_an_edit
+    """
+    assert "The data changed after this run was planned" in cli("--gin_file=second.gin", setup=setup, code=1).stderr
+    assert load(f"runs/second/first/{LOW}/result.json")["eval/error"] == expected(0.01)
+    assert "so the copy in" in Path(f"runs/second/first/{LOW}/logs/console.log").read_text()

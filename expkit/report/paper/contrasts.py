@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from expkit.config.report_settings import ReportSettings
 from expkit.errors import UsageError
 from expkit.report import tables
-from expkit.report.paper.table import Table
+from expkit.report.paper.table import PaperTable
+from expkit.report.ranking import Group, by_merit
 from expkit.report.run import SEED, Run
-from expkit.report.seeds import Group, by_merit
 from expkit.runs.sweep import FOLD, is_repeat
 
 _FEWEST = 3
@@ -90,7 +90,7 @@ def _unit(key: str) -> str:
     return f"{stage} {'folds' if key.endswith(FOLD) else 'seeds'}".lstrip()
 
 
-def rows(table: Table, settings: ReportSettings, everything: Sequence[Group]) -> tables.Table:
+def rows(table: PaperTable, settings: ReportSettings, everything: Sequence[Group]) -> tables.Table:
     """Returns those of `report.compare`, or else the best row of each column and stage against the next best."""
     pairs: list[tuple[tuple[Group, str], tuple[Group, str]]] = []
     for one, other in settings.compare:
@@ -106,7 +106,7 @@ def rows(table: Table, settings: ReportSettings, everything: Sequence[Group]) ->
     return tables.Table(["first", "second", "metric", "difference", "95% interval", "method"], found)
 
 
-def _side(table: Table, everything: Sequence[Group], wanted: Mapping[str, Any]) -> tuple[Group, str | None]:
+def _side(table: PaperTable, everything: Sequence[Group], wanted: Mapping[str, Any]) -> tuple[Group, str | None]:
     values = {name: choice for name, choice in wanted.items() if name != "metric"}
     for groups in (table.groups, everything):
         if found := [group for group in groups if table.keys.matches(group, values, "compare")]:
@@ -115,7 +115,7 @@ def _side(table: Table, everything: Sequence[Group], wanted: Mapping[str, Any]) 
     raise UsageError(f"report.compare: no run has {values}.")
 
 
-def _row(table: Table, first: tuple[Group, str], second: tuple[Group, str]) -> list[tables.Cell]:
+def _row(table: PaperTable, first: tuple[Group, str], second: tuple[Group, str]) -> list[tables.Cell]:
     found = difference(_values(*first), _values(*second))
     scale, decimals = table.keys.scale(first[1]), table.decimals(first[1])
 

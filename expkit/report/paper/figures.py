@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from expkit.report import differences
 from expkit.report.paper.keys import value
-from expkit.report.paper.table import Table
-from expkit.report.seeds import Group, by_merit
+from expkit.report.paper.table import PaperTable
+from expkit.report.ranking import Group, by_merit
 
 NAMES = [f"report_{kind}.{suffix}" for kind in ("curves", "scores") for suffix in ("svg", "pdf")]
 
@@ -30,7 +30,7 @@ _STYLE: Any = {
 }
 
 
-def draw(table: Table) -> dict[str, bytes]:
+def draw(table: PaperTable) -> dict[str, bytes]:
     """Returns those of `NAMES` for which there is something to show. They show the table's first metric."""
     files = {}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # It warns of each missing glyph.
@@ -43,7 +43,7 @@ def draw(table: Table) -> dict[str, bytes]:
     return files
 
 
-def _curves(axes: Any, table: Table) -> bool:
+def _curves(axes: Any, table: PaperTable) -> bool:
     """A metric that was scored only at the end has no curve, so its validation score or the loss stands in."""
     metric, groups = table.metrics[0], list(table.cells.values())
     for curve in (metric, f"eval/{metric.partition('/')[2]}", "train/total_loss"):
@@ -68,7 +68,7 @@ def _band(group: Group, metric: str) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return steps, values.mean(axis=0), values.std(axis=0, ddof=1) if curves[1:] else np.zeros(len(steps))
 
 
-def _scores(axes: Any, table: Table) -> bool:
+def _scores(axes: Any, table: PaperTable) -> bool:
     """Plots the metric against a numeric setting that every row has, or else row by row."""
     metric, keys = table.metrics[0], [*table.row_keys, *table.column_keys]
     scale = table.keys.scale(metric)
@@ -111,7 +111,7 @@ def _scores(axes: Any, table: Table) -> bool:
     return True
 
 
-def _leading(table: Table, groups: Sequence[Group], most: int, in_order: bool = True) -> list[Group]:
+def _leading(table: PaperTable, groups: Sequence[Group], most: int, in_order: bool = True) -> list[Group]:
     """Returns the best groups, in the table's order or with the best first."""
     goal = table.judge(table.metrics[0], groups)
     best = list({id(group): group for group in (*(by_merit(groups, goal) if goal else ()), *groups)}.values())[:most]
@@ -119,7 +119,7 @@ def _leading(table: Table, groups: Sequence[Group], most: int, in_order: bool = 
     return [group for group in groups if id(group) in kept] if in_order else best
 
 
-def _label(table: Table, group: Group) -> str:
+def _label(table: PaperTable, group: Group) -> str:
     label = table.label(group) or group.runs[0].name
     label = label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"
     return label + (f" ({failed} failed)" if (failed := group.failures(table.metrics[0])) else "")

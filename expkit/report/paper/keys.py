@@ -13,7 +13,7 @@ from expkit.config.statements import render
 from expkit.errors import UsageError, suggest
 from expkit.report import differences
 from expkit.report.comparison import Comparison
-from expkit.report.seeds import Group
+from expkit.report.ranking import Group
 from expkit.runs.sweep import CASE
 
 STAGE, RUN = "stage", "run"

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from expkit.config.report_settings import ReportSettings
 from expkit.errors import UsageError
-from expkit.report import directions, tables
+from expkit.report import ranking, tables
 from expkit.report.comparison import Comparison
 from expkit.report.paper.keys import RUN, STAGE, Keys, value
+from expkit.report.ranking import Group, by_merit
 from expkit.report.run import Goal, Run
-from expkit.report.seeds import Group, by_merit
 from expkit.runs.sweep import CASE, is_repeat
 from expkit.runtime import console
 
@@ -26,7 +26,7 @@ class Column:
     metric: str
 
 
-class Table:
+class PaperTable:
     """Each cell is one setting's mean over its seeds. Settings that share a cell compete on their sweep's metric.
 
     Attributes:
@@ -113,10 +113,10 @@ class Table:
     def judge(self, metric: str, shown: Sequence[Group]) -> Goal | None:
         """Returns what ranks these settings in a column of `metric`: itself, unless it is of a test split."""
         runs = [run for group in shown for run in group.runs]
-        if not directions.is_test(metric, runs):
+        if not ranking.is_test(metric, runs):
             return self.direction(metric)
         twin = f"eval/{metric.partition('/')[2]}"
-        return self._goal(shown) or (None if directions.is_test(twin, runs) else self.direction(twin))
+        return self._goal(shown) or (None if ranking.is_test(twin, runs) else self.direction(twin))
 
     def direction(self, metric: str) -> Goal | None:
         """A metric has the direction that it has on any set."""
@@ -145,11 +145,8 @@ class Table:
 
     def _goal(self, groups: Sequence[Group]) -> Goal | None:
         """Returns the metric by which their sweep ranks these groups, unless they have none or it is a test score."""
-        firsts = [group.runs[0] for group in groups]
-        goal = next((goal for goal in firsts[0].goals if goal.source == "the sweep"), None)
-        if not goal or len({run.sweep for run in firsts}) > 1 or directions.is_test(goal.metric, firsts):
-            return None
-        return goal if goal.direction else self.direction(goal.metric)
+        runs = [run for group in groups for run in group.runs]
+        return ranking.sweep_goal(runs) if len({run.sweep for run in runs}) == 1 else None
 
     def _default_metrics(self) -> list[str]:
         comparison, chosen = self._comparison, list[str]()
@@ -162,7 +159,7 @@ class Table:
             stated = [goal.metric for run in runs for goal in run.goals if goal.metric in last]
             if main := next(iter([*stated, *scores]), None):
                 test, name = tables.tested(main, last), main.partition("/")[2]
-                same = [metric for metric in scores if metric.partition("/")[2] == name and directions.is_score(metric)]
+                same = [metric for metric in scores if metric.partition("/")[2] == name and ranking.is_score(metric)]
                 chosen += [test] if test and runs[0].stage else [main, *same]
         return list(dict.fromkeys(chosen))[:_MOST_METRICS]
 

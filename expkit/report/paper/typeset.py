@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from expkit.report import tables
-from expkit.report.paper.table import Table
+from expkit.report.paper.table import PaperTable
 
 MARK = "Written by expkit. The next report replaces this file."
 
@@ -40,7 +40,7 @@ class Sheet(NamedTuple):
     notes: list[str]
 
 
-def sheet(table: Table) -> Sheet:
+def sheet(table: PaperTable) -> Sheet:
     keys, header = table.keys, [table.keys.title(key) for key in table.row_keys]
     rows = [[Cell(keys.shown(text)) for text in place] for place in table.rows]
     for column in table.columns:

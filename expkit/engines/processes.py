@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -10,11 +11,17 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from expkit.config import gin_state
 from expkit.config.statements import Key
+from expkit.errors import RunError
 from expkit.runtime import console, gpus, handover, signals, startup
+
+# Imported before jobs are forked, so that each starts with TensorFlow loaded.
+PRELOAD = "expkit.modes.preload"
+
+T = TypeVar("T")
 
 
 class Child:
@@ -32,13 +39,13 @@ class Child:
         # A fork is unsafe once TensorFlow has started threads or a GPU, as it usually has in a notebook.
         context: Any = multiprocessing.get_context("forkserver" if startup.runtime_started() else "fork")
         if context.get_start_method() == "forkserver":
-            context.set_forkserver_preload(["expkit.launch.preload"])
+            context.set_forkserver_preload([PRELOAD])
         sys.stdout.flush()
-        self._news, theirs = context.Pipe(duplex=False)
-        self._peak_bytes: int | None = None
-        arguments = (job, {**os.environ, **environment}, output, Path.cwd(), gin_state.callers_bindings(), theirs)
+        (self._news, news), (self._answer, answer) = context.Pipe(duplex=False), context.Pipe(duplex=False)
+        self._received: dict[object, Any] = {}
+        arguments = (job, {**os.environ, **environment}, output, Path.cwd(), gin_state.callers_bindings(), news, answer)
         self._process = context.Process(target=_main, args=arguments)
-        with signals.blocked(), theirs:
+        with signals.blocked(), news, answer:
             self._process.start()
 
     @property
@@ -48,10 +55,17 @@ class Child:
 
     def handed_over(self) -> int | None:
         """Returns its peak memory in bytes once it has called `handover.announce`, and until then None."""
-        if not self._news.closed and self._news.poll():
-            with self._news, contextlib.suppress(EOFError):
-                self._peak_bytes = self._news.recv()
-        return self._peak_bytes
+        return self._receive(self._news)
+
+    def result(self) -> Any:
+        """Returns what the job has returned, and until then None."""
+        return self._receive(self._answer)
+
+    def _receive(self, pipe: multiprocessing.connection.Connection) -> Any:
+        if not pipe.closed and pipe.poll():
+            with pipe, contextlib.suppress(EOFError, OSError):
+                self._received[pipe] = pipe.recv()
+        return self._received.get(pipe)
 
     def stop(self) -> None:
         """Asks it to save and exit."""
@@ -65,10 +79,25 @@ class Child:
 def wait(children: Sequence[Child], seconds: float) -> None:
     """Returns when one of the running `children` ends or hands over, or after `seconds`."""
     running = [child for child in children if child.code is None]
-    news = [child._news for child in running if not child._news.closed]
-    multiprocessing.connection.wait([*(child._process.sentinel for child in running), *news], seconds)
-    for child in running:
+    pipes = [pipe for child in running for pipe in (child._news, child._answer) if not pipe.closed]
+    multiprocessing.connection.wait([*(child._process.sentinel for child in running), *pipes], seconds)
+    for child in running:  # A child cannot end before a long message has been read.
         child.handed_over()
+        child.result()
+
+
+def call(function: Callable[..., T], *arguments: object, failure: str) -> T:
+    """Returns what the function returns in a child process. If it fails there, raises `RunError` with `failure`."""
+    child = Child(functools.partial(function, *arguments), {})
+    try:
+        while child.code is None:
+            wait([child], 0.5)
+            signals.check()
+    finally:
+        child.kill()
+    if child.code:
+        raise RunError(f"{failure} The reason is above.")
+    return child.result()
 
 
 def share_gpus(shares: int) -> list[dict[str, str]]:
@@ -87,6 +116,7 @@ def _main(
     directory: Path,
     bound: tuple[Key, ...],
     news: multiprocessing.connection.Connection,
+    answer: multiprocessing.connection.Connection,
 ) -> None:
     handover.connect(news)
     os.setpgid(0, 0)
@@ -101,7 +131,20 @@ def _main(
     console.reset()
     with _own_exit_hooks(), signals.inherited(), gin_state.suspended(bound):
         threading.Thread(target=_stop_when_orphaned, daemon=True).start()
-        sys.exit(console.exit_code(job))
+        sys.exit(console.exit_code(lambda: _send(answer, job())))
+
+
+def _send(pipe: multiprocessing.connection.Connection, value: object) -> None:
+    def send() -> None:
+        with contextlib.suppress(BrokenPipeError):
+            pipe.send(value)
+
+    # If the parent has died, nobody reads a long message, and writing it would never end.
+    sender = threading.Thread(target=send, daemon=True)
+    sender.start()
+    sender.join(1)
+    while sender.is_alive() and not signals.received():  # An orphan is sent a signal.
+        sender.join(0.1)
 
 
 @contextlib.contextmanager

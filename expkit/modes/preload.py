@@ -5,5 +5,7 @@ import importlib
 from expkit.runtime import startup
 
 startup.import_components()
-for name in ("expkit.commands.modes", "matplotlib.figure", "matplotlib.backends.backend_agg", "matplotlib.style"):
+for name in ("train", "evaluate", "export"):
+    importlib.import_module(f"expkit.modes.{name}")
+for name in ("matplotlib.figure", "matplotlib.backends.backend_agg", "matplotlib.style"):
     importlib.import_module(name)

@@ -2,12 +2,11 @@
 
 import pytest
 
-from expkit import UsageError, experiment, run
+from expkit import UsageError, experiment
 from expkit.config import modules, syntax
-from expkit.launch.slurm import Slurm
 from expkit.runs import naming
-from expkit.studies.plan import Plan
 from expkit.studies.search import Space
+from expkit.studies.sweep import SweepConfig
 from expkit.studies.trials import Expander
 from tests.runs_on_disk import TOY
 
@@ -16,10 +15,10 @@ from tests.runs_on_disk import TOY
 def expand(workdir):
     def expand(text, *flags):
         (workdir / "sweep.gin").write_text(f"include '{TOY}'\n{text}")
-        plan = Plan.of(syntax.read(["sweep.gin"], flags))
-        with modules.imported(plan.base.imports) as imported:
-            expander = Expander(plan, experiment.COMPONENT, imported)
-            trials = expander.check(Space(plan).corners() if plan.sweep.search else plan.points())
+        config = SweepConfig.of(syntax.read(["sweep.gin"], flags))
+        with modules.imported(config.base.imports) as imported:
+            expander = Expander(config, experiment.COMPONENT, imported)
+            trials = expander.check(Space(config).corners() if config.sweep.search else config.points())
             expand.directory = naming.default_directory(expander.base(), is_sweep=True).path
         return {trial.name: trial.spec for trial in trials}
 
@@ -86,6 +85,8 @@ SEARCH = "sweep.metric = 'loss'\nsweep.direction = 'min'\nsweep.search = "
         ("sweep.seeds = 2\nsweep.trials = 5", "no effect without sweep.search"),
         ("sweep.seeds = 1e12", "1,000,000,000,000 trials; the limit is 10,000"),
         (SEARCH + "{'LEARNING_RATE': ('log', 0, 1)}", "a log range lies above 0"),
+        (SEARCH + "{'toy.width': [1]}\nsweep.grid = {'LEARNING_RATE': [1]}", "takes no sweep.grid"),
+        (SEARCH + "{'toy.width': [1]}\nsweep.seeds = 2\nsweep.pruning = True", "compares single runs"),
         (SEARCH + "{'toy.dropout': ('uniform', 0, 2)}", "at most 1"),
     ],
 )
@@ -97,18 +98,3 @@ def test_a_wrong_sweep_is_refused(expand, text, message):
 def test_an_override_of_a_swept_setting_is_refused(expand):
     with pytest.raises(UsageError, match=r"LEARNING_RATE has no effect, since .*sweep.gin:2 sweeps it"):
         expand("sweep.grid = {'LEARNING_RATE': [1, 2]}", "LEARNING_RATE=3")
-
-
-def test_trials_are_submitted_with_their_own_slurm_settings(workdir, monkeypatch):
-    submitted = {}
-    monkeypatch.setattr("shutil.which", lambda program: program)
-    monkeypatch.setattr(Slurm, "launch_array", lambda self, jobs, *_: submitted.update({self.memory_gb: jobs}))
-    cases = "sweep.cases = [{'toy.width': 2}, {'toy.width': 4, 'slurm.memory_gb': 64}]"
-    with pytest.raises(UsageError, match="width=2 has none"):
-        run(TOY, cases, run_dir="sweep")
-    (workdir / "site.gin").write_text("slurm.memory_gb = 8")
-    run([TOY, "site.gin"], [cases, "sweep.seeds = 2"], run_dir="sweep")
-    assert {memory: [job.run_dir.name for job in jobs] for memory, jobs in submitted.items()} == {
-        8: ["width=2,seed=0", "width=2,seed=1"],
-        64: ["width=4,memory_gb=64,seed=0", "width=4,memory_gb=64,seed=1"],
-    }

@@ -1,0 +1,108 @@
+"""What each mode does with a single run: in this process, or through the launchers that its config names."""
+
+import dataclasses
+import datetime
+import logging
+import uuid
+
+from expkit.commands import clean, status
+from expkit.commands.request import Request
+from expkit.config import settings, syntax
+from expkit.config.spec import Spec
+from expkit.config.statements import Source
+from expkit.engines import slurm, workers
+from expkit.engines.engine import resources_of
+from expkit.errors import UsageError
+from expkit.jobs.job import Data, Job
+from expkit.modes import job, summary
+from expkit.modes.job import ExperimentJob
+from expkit.runs import configs, continuing, naming, origin, provenance
+from expkit.runs.directory import RunDirectory
+from expkit.runs.mirror import Mirror
+from expkit.runs.options import Options
+from expkit.runs.record import Record
+from expkit.runs.results import Outcome, Result, Results
+from expkit.storage import atomic
+from expkit.studies.sweep import SweepConfig
+
+log = logging.getLogger(__name__)
+
+
+def run(request: Request) -> Result:
+    if request.jobs > 1:
+        raise UsageError("--jobs has no effect, since this config is not a sweep.")
+    if request.watches:
+        syntax.read([], request.bindings)  # So that a mistake shows before the wait for a trainer.
+        return job.watch(request.options, lambda: _source(request), request.run, not request.gin_files)
+    with job.loaded(_source(request)) as checked:
+        if request.mode == "check":
+            from expkit.modes.check import check
+
+            return check(checked)
+        directory = job.locate(request.run, checked)
+        if request.mode == "status":
+            return status.of_run(directory, lambda: _is_finished(Options(), checked, directory)[0])
+        if request.mode == "clean" or request.checkpoint:
+            directory.require(naming.near_matches(checked, directory) if not directory.exists() else "")
+        if request.mode == "clean":
+            return clean.clean(request, directory)
+        carry_out = _launch if request.trains and checked.launchers else job.carry_out
+        result = carry_out(request.options, checked, directory)
+        if result and request.trains and request.gin_files:
+            configs.keep_report_settings(checked.report, directory)
+        return result
+
+
+def _source(request: Request) -> Source:
+    source = request.source()  # Before TensorFlow is loaded, so that a syntax error shows at once.
+    if SweepConfig.of(source):
+        raise UsageError("To sweep from a run's config, name it with --gin_file and choose another --run_dir.")
+    return source
+
+
+def _launch(options: Options, spec: Spec, run: RunDirectory) -> Result:
+    """Hands training to Slurm or to local workers, once it is clear that the job will not be refused."""
+    resources = resources_of(spec)
+    ExperimentJob.check(spec)
+    if "slurm" in resources:
+        slurm.check(resources)
+        slurm.require_sbatch()
+    else:
+        workers.check(resources)
+    with run.locked():
+        is_finished, data = _is_finished(options, spec, run)
+        if options.restart:  # Here, so that a job that is requeued does not start again.
+            continuing.restart(run, Mirror.of(spec, run))
+        frozen = None if is_finished else _freeze(options, spec, run)
+    if not frozen:
+        log.info("This run is complete, so there is nothing to launch.")
+        provenance.edits(run, spec.modules)
+        continuing.follow_move(run, spec)
+    elif "slurm" in resources:
+        engine = slurm.SlurmEngine(run)
+        engine.submit(frozen, resources)
+        engine.poll()
+        return {}
+    else:
+        workers.run(dataclasses.replace(frozen, prints_result=False), resources)
+    record, results = Record.read(run), Results(run)
+    doubts = [*origin.doubts(results, record.step, record), *(() if frozen else data.doubts)]
+    return summary.show(Outcome(origin.result_of(results, record) or {"global_step": record.step}, doubts=doubts), run)
+
+
+def _is_finished(options: Options, spec: Spec, run: RunDirectory) -> tuple[bool, Data]:
+    """Raises if training is sure to be refused. The data of an unfinished run is left to its trainer to check."""
+    mirror, data = Mirror.of(spec, run), Data({}, [])
+    record = mirror.record() if mirror and mirror.is_ahead() else Record.read(run) if run.exists() else None
+    if record and not options.restart:
+        changes = settings.changes(record.settings, spec.settings)
+        if record.status == "completed" or any(origin.is_data_path(change.key, spec.settings) for change in changes):
+            (data,) = ExperimentJob.data_of([spec], record.divided_by, {})
+    return continuing.is_finished(run, spec, options, data.inputs), data
+
+
+def _freeze(options: Options, spec: Spec, run: RunDirectory) -> Job:
+    config = run.logs / "launches" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}.gin"
+    configs.keep_code(spec, run)
+    atomic.write_text(config, configs.text(spec, defaults=False))
+    return ExperimentJob(run, options.for_job(), config, modules=provenance.hashes(spec.modules))

@@ -1,0 +1,189 @@
+"""What each mode does with a study, or with a sweep, which is a study of one stage."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from expkit import report
+from expkit.commands import clean, status, trained_runs
+from expkit.commands.request import Request
+from expkit.engines import slurm, workers
+from expkit.engines.engine import Engine, resources_of
+from expkit.engines.local import LocalEngine
+from expkit.errors import RunError, UsageError
+from expkit.jobs.job import isolated
+from expkit.modes import job
+from expkit.modes.job import ExperimentJob
+from expkit.runs import configs
+from expkit.runs.directory import RunDirectory
+from expkit.runs.options import Options
+from expkit.runs.results import Result
+from expkit.runs.sweep import StudyRecord, SweepRecord
+from expkit.runtime import console, signals
+from expkit.storage import locks
+from expkit.studies import hparams, scheduler, summary
+from expkit.studies import plan as planning
+from expkit.studies.files import Study
+from expkit.studies.plan import Plan, Planner
+from expkit.studies.scores import Scores
+from expkit.studies.stage import Stage
+
+log = logging.getLogger(__name__)
+
+
+def run(request: Request, study: Study | None, attempted: Mapping[Path, str] | None = None) -> Result:
+    """Carries out a request.
+
+    Args:
+        study: What the request's gin files describe. Without any, --run_dir names the sweep or study.
+        attempted: In a job that follows others in a queue, the runs that those have attempted. See `Scheduler`.
+    """
+    if request.mode == "export" and request.output:
+        raise UsageError("--output takes the export of one run. Name a trial's directory with --run_dir.")
+    if not study and request.uses_weights:
+        return trained_runs.of_directory(request)
+    with planning.imported(study, ExperimentJob) if study else contextlib.nullcontext() as planner:
+        folder = request.run or (planner and planner.default_folder())
+        assert folder
+        kind = "study" if (study.name if study else folder.study.exists()) else "sweep"
+
+        def plan(folder: RunDirectory = folder, uses_mirror: bool = True) -> Plan:
+            return planner.plan(request.options, folder, uses_mirror) if planner else _stored_plan(request, folder)
+
+        if request.mode == "check":
+            with tempfile.TemporaryDirectory() as scratch:
+                return _check(plan(RunDirectory(scratch), uses_mirror=False) if planner else plan(), request.jobs)
+        log.info("%s directory: %s", kind.capitalize(), folder)
+        if request.mode == "status":
+            return status.of_plan(plan())
+        if request.trains:
+            orphans = functools.partial(log.info, "Waiting for the runs of an earlier command to save and stop.")
+            with folder.locked(kind), locks.inherited(folder.internal / "children.lock", orphans):
+                return _train(request, plan(), planner, attempted)
+        if not (folder.sweep.exists() or folder.study.exists()):
+            raise UsageError(f"There is no {kind} at {folder}.")
+        return clean.clean(request, folder, plan) if request.mode == "clean" else trained_runs.of_plan(request, plan())
+
+
+def _stored_plan(request: Request, folder: RunDirectory) -> Plan:
+    for study in (folder, RunDirectory(folder.path.parent)):
+        if study.study.exists():
+            raise UsageError(f"A study is planned from its gin files. Add them: {StudyRecord.read(study).command}")
+    if SweepRecord.read(folder).is_search:
+        raise UsageError("To carry on or check a search, name its gin file too.")
+    return planning.of_frozen_configs(folder, ExperimentJob, request.options, request.bindings)
+
+
+def _train(request: Request, plan: Plan, planner: Planner | None, attempted: Mapping[Path, str] | None) -> Result:
+    is_submitted = _check_resources(plan, request.jobs)
+    if attempted is None:
+        slurm.require_none_queued(plan.folder)
+        if is_submitted:
+            slurm.require_sbatch()
+    plan.begin()
+    if planner:
+        configs.keep_report_settings(planner.study.report, plan.folder)
+    console.log_to_file(plan.folder.logs / ("study.log" if plan.folder.study.exists() else "sweep.log"))
+    done, later = sum(node.is_done for node in plan.nodes), [stage for stage in plan.stages if not stage.is_closed]
+    more = f" The runs of {' and '.join(stage.name or 'the search' for stage in later)} depend on results."
+    log.info("%d runs: %d to run, %d finished.%s", len(plan.nodes), len(plan.nodes) - done, done, more if later else "")
+    signals.check()
+
+    engine: Engine = LocalEngine(request.jobs)
+    if is_submitted:
+        again = dataclasses.replace(request, run=plan.folder, restart=False, checkpoint=None)
+        follow_up = functools.partial(_follow_up, again, planner.frozen(plan) if planner else None, attempted or {})
+        engine = slurm.SlurmEngine(plan.folder, request.jobs if request.jobs > 1 else None, follow_up)
+    running = scheduler.Scheduler(plan, engine, attempted)
+    return _finish(plan, running.failures, request.jobs) if running.run() else {}
+
+
+def _follow_up(request: Request, study: Study | None, earlier: Mapping[Path, str], ended: Mapping[Path, str]) -> None:
+    with isolated():
+        run(request, study, {**earlier, **ended})
+
+
+def _check_resources(plan: Plan, jobs: int) -> bool:
+    """Checks what each run asks for, and returns whether Slurm is to train them."""
+    asked = {node.name: resources_of(node.trial.spec) for node in plan.samples}
+    local = [name for name, resources in asked.items() if "slurm" not in resources]
+    if 0 < len(local) < len(asked):
+        raise UsageError(f"Some runs have slurm settings, and {local[0]} has none. Include slurm.gin for all.")
+    for node in plan.samples:
+        ExperimentJob.check(node.trial.spec)
+        if local:
+            workers.check(asked[node.name], jobs)
+        else:
+            slurm.check(asked[node.name])
+    return bool(asked) and not local
+
+
+def _finish(plan: Plan, failures: dict[str, str], jobs: int) -> Result:
+    """Exports the best settings, writes the report and prints the table. Returns the results as `<run>/<key>`."""
+    scores = {own: Scores(own.ledger.folder, own.ledger.record, own.ledger.record.current()) for own in plan.stages}
+    results = {node.name: trained_runs.stored_result(node.run) for node in plan.nodes if node.is_done}
+    files = {"study" if plan.folder.study.exists() else "sweep": str(plan.folder)}
+    for stage in plan.stages:
+        if tables := stage.ledger.join_folds():
+            files[f"{stage.name} out-of-fold predictions".strip()] = str(tables[0].parent.parent)
+    if any(own.runs for own in scores.values()):
+        hparams.describe_all(plan.folder, [stage.ledger.folder for stage in plan.stages], results.values())
+        files["report"] = str(report.refresh(plan.folder.path))
+    runs = {node.name: node.run for node in plan.nodes if node.is_done}
+    remarks = trained_runs.remarks(runs, results, [doubt for stage in plan.stages for doubt in stage.ledger.doubts])
+    console.show("\n" + "\n\n".join(summary.text(stage, own) for stage, own in scores.items()) + remarks)
+    try:
+        _export(plan.folder, _best_runs(scores), jobs, files)
+    finally:
+        console.show(f"\nFiles\n{console.columns(files)}")
+        if failures:
+            blocked = sum(node.state == "to do" for node in plan.nodes)
+            waiting = [f"{blocked} run(s)"] if blocked else []
+            waiting += [f"the stage {stage.name}" for stage in plan.stages if not stage.is_planned]
+            trained_runs.raise_failures(failures, f", so {' and '.join(waiting)} could not start" if waiting else "")
+    return {f"{name}/{key}": value for name, result in results.items() for key, value in result.items()}
+
+
+def _best_runs(scores: Mapping[Stage, Scores]) -> list[RunDirectory]:
+    """Returns the runs of the best setting of each finished stage that no other builds on."""
+    parents, found = {parent for stage in scores for _, parent in stage.needs}, list[RunDirectory]()
+    for stage in (stage for stage in scores if stage.is_done):
+        if stage.ledger.record.metric and stage.ledger.options.mode == "train_then_eval":
+            scores[stage].require_metric()
+        if stage not in parents:
+            best = scores[stage].best()
+            found += [node.run for node in stage.nodes if node.trial.name in best]
+    return found
+
+
+def _export(folder: RunDirectory, best: Sequence[RunDirectory], jobs: int, files: dict[str, str]) -> None:
+    missing = [ExperimentJob(own, Options("export")) for own in best if not own.saved_model.exists()]
+    for ended in scheduler.run_all(missing, LocalEngine(jobs), folder):
+        if ended.code:
+            raise RunError(f"{ended.handle.job.directory} could not be exported: {ended.failure}")
+    if best:
+        files["export"] = str(best[0].saved_model) + (f"  (and {len(best) - 1} more)" if best[1:] else "")
+
+
+def _check(plan: Plan, jobs: int) -> Result:
+    """Lists the runs of each stage, and tries the first of each stage that needs no parent's weights."""
+    from expkit.modes.check import check
+
+    _check_resources(plan, jobs)
+    result: Result = {}
+    for stage in plan.stages:
+        trials = [node.trial for node in stage.nodes or stage.examples]
+        kind = "corners of the search" if stage.space else "trials" if stage.is_planned else "trials for each parent"
+        rows = {own.name: "  ".join(f"{key} = {text}" for key, text in own.settings.items()) for own in trials}
+        console.show(f"{len(trials)} {kind}{stage.name and f' in {stage.name}'}\n{console.columns(rows)}")
+        if stage.needs:
+            log.info("Every config is valid. None is tried, since they need the runs of their parents.")
+            continue
+        log.info("Every config is valid. Trying %s.", trials[0].name)
+        with job.loaded(trials[0].spec.frozen()) as checked:
+            result |= {f"{stage.name}/{key}".removeprefix("/"): value for key, value in check(checked).items()}
+    return result

@@ -1,0 +1,138 @@
+"""`--mode=eval`, `export` and `predict` on the runs of a sweep or study."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn
+
+from expkit.commands.request import Request
+from expkit.engines.local import LocalEngine
+from expkit.errors import RunError, UsageError
+from expkit.jobs.job import Job
+from expkit.modes.job import ExperimentJob
+from expkit.runs import leaks, origin
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.runs.results import Result, Results
+from expkit.runs.sweep import FOLD, Entry, StudyRecord, SweepRecord
+from expkit.runtime import console
+from expkit.studies import scheduler
+from expkit.studies.plan import Plan
+from expkit.studies.scores import Scores
+
+log = logging.getLogger(__name__)
+
+
+def of_directory(request: Request) -> Result:
+    """Takes each current run with its own config, and then the bindings."""
+    folder = request.run
+    assert folder
+    names = StudyRecord.read(folder).stages if folder.study.exists() else [""]
+    stages = [stage for name in names if (stage := RunDirectory(folder.path / name)).sweep.exists()]
+    if request.mode == "predict":
+        if request.bindings:
+            raise UsageError("An ensemble predicts with each run's own config, so it takes no --gin_bindings.")
+        record = SweepRecord.read(_only(stages))
+        entries = [entry for entry in record.current() if not (record.is_search and entry.outcome)]
+        return _predict(request, stages[0], record, entries)
+    entries_of = {stage: SweepRecord.read(stage).current() for stage in stages}
+    runs = [RunDirectory(stage.path / e.name) for stage in stages for e in entries_of[stage] if e.outcome != "pruned"]
+    jobs = [ExperimentJob(run, request.options, bindings=tuple(request.bindings)) for run in runs]
+    return _run_all(request, folder, [own for own in jobs if _is_trained(request, folder, own.directory)])
+
+
+def of_plan(request: Request, plan: Plan) -> Result:
+    """Takes the runs that the gin files lead to, each with its config as the files have it now."""
+    if request.mode == "predict":
+        _only([stage.ledger.folder for stage in plan.stages])
+        ledger = plan.stages[0].ledger
+        if changed := next((node for node in plan.nodes if node.trial.is_changed), None):
+            raise UsageError(f"{changed.name} was trained otherwise ({ledger.reason(changed.trial)}). Train it first.")
+        return _predict(request, ledger.folder, ledger.record, [ledger.entry(node.trial) for node in plan.nodes])
+    for stage in (stage for stage in plan.stages if not stage.is_planned):
+        log.warning("The stage %s is left out, since it waits for %s.", stage.name, " and ".join(stage.awaited()))
+    nodes = [node for node in plan.nodes if _is_trained(request, plan.folder, node.run)]
+    return _run_all(request, plan.folder, [node.stage.ledger.freeze(node.trial) for node in nodes])
+
+
+def _is_trained(request: Request, folder: RunDirectory, run: RunDirectory) -> bool:
+    """A watcher also waits for the runs that a running command is about to train."""
+    if not (is_there := run.exists() or (request.watches and folder.has_trainer() and run.path.exists())):
+        log.warning("%s has not been trained, and is left out.", run.path.relative_to(folder.path))
+    return is_there
+
+
+def _run_all(request: Request, folder: RunDirectory, jobs: Sequence[Job]) -> Result:
+    if not jobs:
+        raise UsageError(f"No run of {folder} has been trained.")
+    names = {job.directory.path: job.directory.path.relative_to(folder.path).as_posix() for job in jobs}
+    results: dict[str, Result] = {name: {} for name in names.values()}
+    failures = {}
+    for ended in scheduler.run_all(jobs, LocalEngine(request.jobs), folder):
+        run = ended.handle.job.directory
+        if ended.code:
+            failures[names[run.path]] = ended.failure
+        else:  # An evaluation may have had overrides, or another checkpoint.
+            results[names[run.path]] = stored_result(run) if request.mode == "export" else ended.result
+    lines = {name: "failed" if name in failures else _headline(result) for name, result in results.items()}
+    runs = {name: RunDirectory(path) for path, name in names.items() if name not in failures}
+    console.show(f"\nRuns\n{console.columns(lines)}{remarks(runs, results)}")
+    if failures:
+        raise_failures(failures)
+    return {f"{name}/{key}": value for name, result in results.items() for key, value in result.items()}
+
+
+def _headline(result: Result) -> str:
+    return console.inline({key: value for key, value in console.headline(result).items() if not leaks.is_count(key)})
+
+
+def _only(stages: Sequence[RunDirectory]) -> RunDirectory:
+    if len(stages) != 1:
+        raise UsageError("--mode=predict takes one run, or one stage with folds. Name its directory with --run_dir.")
+    return stages[0]
+
+
+def _predict(request: Request, folder: RunDirectory, record: SweepRecord, entries: Sequence[Entry]) -> Result:
+    """Averages the models of all folds and seeds of the best setting."""
+    ExperimentJob.root()
+    from expkit import prediction
+    from expkit.export import trained
+
+    if not (entries and all(FOLD in entry.settings for entry in entries)):
+        raise UsageError(
+            "--mode=predict takes one run, or a sweep with folds. Name a trial's directory with --run_dir."
+        )
+    assert request.input and request.output
+    prediction.check_paths(request.input, request.output)
+    scores = Scores(folder, record, entries)
+    if unfinished := next((run.name for run in scores.runs if run.status != "completed"), None):
+        raise UsageError(
+            f"The trial {unfinished} is not finished, so the ensemble would be incomplete. Train it first."
+        )
+    runs = [RunDirectory(folder.path / name) for name in scores.best() or scores.require_best()]
+    log.info("Averaging %d runs: %s.", len(runs), ", ".join(run.path.name for run in runs))
+    model = trained.Ensemble.of([trained.load(run.path, request.checkpoint or "latest") for run in runs])
+    batch_size = int(Record.read(runs[0]).settings["Experiment.eval_batch_size"]["value"])
+    examples = prediction.predict(model, request.input, request.output, batch_size)
+    log.info("Wrote %s.", request.output.absolute())
+    return {"models": len(runs), "examples": examples}
+
+
+def stored_result(run: RunDirectory) -> Result:
+    return origin.result_of(Results(run), Record.read(run))
+
+
+def remarks(runs: Mapping[str, RunDirectory], results: Mapping[str, Result], doubts: Iterable[str] = ()) -> str:
+    """Returns the lines that a reader of these runs' results must see. What several runs share is said once."""
+    lines = [f"Not verified: {doubt}" for doubt in doubts]
+    for name, run in runs.items():
+        record = Record.read(run)
+        lines += [f"Not verified: {doubt}" for doubt in origin.doubts(Results(run), record.step, record)]
+        lines += [f"Mixed history: {name}: {change}" for change in origin.history(record)]
+        stage = name.rpartition("/")[0]
+        lines += [f"Note: {stage and f'{stage}: '}{note}" for note in leaks.notes(results[name])]
+    return "".join(f"\n  {line}" for line in dict.fromkeys(lines))
+
+
+def raise_failures(failures: Mapping[str, str], consequence: str = "") -> NoReturn:
+    listed = "".join(f"\n  {name}: {why}" for name, why in failures.items())
+    raise RunError(f"{len(failures)} run(s) failed{consequence}:{listed}")

@@ -1,0 +1,58 @@
+"""The interface of whatever runs jobs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from expkit.config.spec import Spec
+from expkit.jobs.job import Job
+from expkit.runs.results import Result
+
+# What a job asks for: the object that each launcher in its config makes, such as `slurm`, by that name.
+Resources = dict[str, Any]
+
+
+def resources_of(spec: Spec) -> Resources:
+    return {factory.component.selector: factory() for factory in spec.launchers}
+
+
+@dataclasses.dataclass(eq=False)
+class Handle:
+    """A submitted job. `id` is the queue's name for it, once it has one."""
+
+    job: Job
+    id: str | None = None
+
+
+class Ended(NamedTuple):
+    """A job's exit code, and either its result or why it failed."""
+
+    handle: Handle
+    code: int
+    result: Result
+    failure: str = ""
+
+
+class Engine(Protocol):
+    """Starts jobs and reports their ends. It knows nothing of sweeps, results or retries.
+
+    Attributes:
+        is_queue: Its jobs outlive this process. It then takes jobs whose parents have yet to end, and `poll` only
+            hands them over. A queue calls the command again when they have ended.
+        width: How many trials of a search should be under way at once.
+    """
+
+    is_queue: bool
+    width: int
+
+    def has_room(self) -> bool:
+        """Whether `submit` may be called now."""
+
+    def submit(self, job: Job, resources: Resources, after: Sequence[Handle] = ()) -> Handle:
+        """Runs the job once all of `after` have succeeded. Only a queue is given any."""
+
+    def poll(self) -> list[Ended]:
+        """Waits a moment, and returns the jobs that have ended since the last call."""
+
+    def cancel(self, handles: Sequence[Handle]) -> None:
+        """Has these jobs save and stop, or never start."""

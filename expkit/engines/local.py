@@ -1,0 +1,94 @@
+"""Runs jobs side by side on this machine."""
+
+import dataclasses
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from expkit.engines import processes, workers
+from expkit.engines.engine import Ended, Handle, Resources
+from expkit.errors import Preempted
+from expkit.jobs.job import Job
+from expkit.runtime import machine, memory_limit
+
+_POLL_SECONDS = 0.5
+_MEMORY_MARGIN = 4  # The export takes more, and the next job may be a larger one.
+
+
+@dataclasses.dataclass
+class _Running:
+    """`slot` is None once the job has handed over. Its console output begins at byte `start` of `output`."""
+
+    child: processes.Child
+    slot: int | None
+    output: Path
+    start: int
+
+
+class LocalEngine:
+    """Has `width` slots, each with its share of the cores and GPUs.
+
+    A job that has almost finished training gives its slot to the next, if there is memory for both.
+    """
+
+    is_queue = False
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        threads = os.environ.get("TF_NUM_INTRAOP_THREADS") or str(max(1, machine.cores() // width))
+        shares = [{**gpus, "TF_NUM_INTRAOP_THREADS": threads} for gpus in processes.share_gpus(width)]
+        self._environments = shares if width > 1 else [{}]
+        self._running: dict[Handle, _Running] = {}
+
+    def has_room(self) -> bool:
+        return bool(self._free_slots())
+
+    def submit(self, job: Job, resources: Resources, after: Sequence[Handle] = ()) -> Handle:
+        importlib.import_module(processes.PRELOAD)
+        job.directory.adopt()
+        slot, output, handle = min(self._free_slots()), job.directory.logs / "console.log", Handle(job)
+        start = output.stat().st_size if output.exists() else 0
+        child = processes.Child(functools.partial(workers.run, job, resources), self._environments[slot], output)
+        self._running[handle] = _Running(child, slot, output, start)
+        return handle
+
+    def poll(self) -> list[Ended]:
+        children = [running.child for running in self._running.values()]
+        if all(child.code is None for child in children):
+            processes.wait(children, _POLL_SECONDS)
+        ended = []
+        for handle, running in list(self._running.items()):
+            if (code := running.child.code) is not None:
+                del self._running[handle]
+                failure = f"{_cause(running, code)} (see {running.output})" if code else ""
+                ended.append(Ended(handle, code, running.child.result() or {}, failure))
+            elif running.slot is not None and self._may_overlap(running.child):
+                running.slot = None
+        return ended
+
+    def cancel(self, handles: Sequence[Handle]) -> None:
+        """Returns once they have saved and gone."""
+        children = [self._running.pop(handle).child for handle in handles if handle in self._running]
+        for child in children:
+            child.stop()
+        while any(child.code is None for child in children):
+            processes.wait(children, _POLL_SECONDS)
+
+    def _free_slots(self) -> set[int]:
+        return set(range(self.width)) - {running.slot for running in self._running.values()}
+
+    def _may_overlap(self, child: processes.Child) -> bool:
+        peak = child.handed_over()
+        if not peak or sum(running.slot is None for running in self._running.values()) >= self.width:
+            return False
+        return memory_limit.available_bytes() > _MEMORY_MARGIN * peak * self.width
+
+
+def _cause(running: _Running, code: int) -> str:
+    if code < 0 or code == Preempted.exit_code:
+        return "it was stopped by a signal" if code > 0 else f"it was killed by signal {-code}"
+    text = "\n" + running.output.read_bytes()[running.start :].decode(errors="replace").strip()
+    _, error, message = text.rpartition("\nError: ")
+    return message if error else text.rpartition("\n")[2]

@@ -1,0 +1,102 @@
+"""A piece of work in a run directory, which any process can carry out."""
+
+import abc
+import contextlib
+import dataclasses
+import io
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from expkit import registry
+from expkit.config import gin_state, reads, syntax
+from expkit.config.settings import Settings
+from expkit.config.spec import Spec
+from expkit.config.statements import Source
+from expkit.errors import RunError
+from expkit.jobs import pruning
+from expkit.runs import configs, provenance
+from expkit.runs.directory import RunDirectory
+from expkit.runs.options import Options
+from expkit.runs.record import DividedBy
+from expkit.runs.results import Result
+from expkit.runtime import console, process_state, signals
+
+
+class Data(NamedTuple):
+    """The inputs that describe a config's data, and a sentence about each part that could not be described."""
+
+    inputs: Settings
+    doubts: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(abc.ABC):
+    """What planners and engines know of any work. A subclass is one kind of work, such as training.
+
+    An engine may pickle a job, and importing its class must not load TensorFlow: the new process first chooses its
+    GPUs and threads.
+
+    Attributes:
+        config: A frozen config without sweep or launcher, which names a copy of the user's code. Editing the user's
+            files therefore changes nothing. None means the run's own stored config.
+        bindings: Apply after the config.
+        modules: The hash of each of the user's modules at launch. The run records it.
+        data: The data that the plan expects. The job fails if it has used other data.
+        fold: The fold that it holds out and predicts.
+        cutoff: The scores below which it gives up.
+    """
+
+    directory: RunDirectory
+    options: Options
+    config: Path | None = None
+    bindings: tuple[str, ...] = ()
+    modules: dict[str, str] | None = None
+    data: Settings = dataclasses.field(default_factory=dict)
+    fold: int | None = None
+    cutoff: pruning.Cutoff | None = None
+    prints_result: bool = True
+
+    @classmethod
+    @abc.abstractmethod
+    def root(cls) -> registry.Component:
+        """Returns the root of this kind's configs, once every built-in component is registered."""
+
+    @classmethod
+    @abc.abstractmethod
+    def data_of(cls, specs: Sequence[Spec], divided_by: DividedBy, known: dict[str, Data]) -> list[Data]:
+        """Describes the data that each config would read now. `known` has what earlier calls found, and gains more."""
+
+    @classmethod
+    @abc.abstractmethod
+    def check(cls, spec: Spec) -> None:
+        """Raises `UsageError` if the config cannot run on the resources that it asks for."""
+
+    @abc.abstractmethod
+    def run(self) -> Result:
+        """Does the work. Of several workers, all but the first return an empty result."""
+
+    def source(self) -> Source:
+        if self.config:
+            return syntax.read([self.config], self.bindings)
+        self.directory.require()
+        return configs.read_stored(self.directory.operative_config, self.bindings, self.options)
+
+    def __call__(self) -> Result:
+        output = contextlib.nullcontext() if self.prints_result else contextlib.redirect_stdout(io.StringIO())
+        with isolated(), output, pruning.applied(self.cutoff, self.directory):
+            process_state.set_environment(provenance.LAUNCHED_WITH, json.dumps(self.modules))
+            return self.run()
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Spans a command or a job, and then restores the process's logging, signals, bindings and generators."""
+    with console.logging_to_console(), signals.deferred(), process_state.restored(), gin_state.suspended():
+        process_state.preserve_generators()
+        try:
+            with reads.recording():
+                yield
+        except OSError as error:
+            raise RunError(f"A file could not be read or written: {error}") from error

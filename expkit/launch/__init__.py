@@ -1,1 +1,0 @@
-"""Starts runs in other processes and on Slurm. Nothing here loads TensorFlow."""

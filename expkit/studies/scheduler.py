@@ -1,0 +1,213 @@
+"""Carries out a plan on any engine."""
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import rich.live
+import rich.table
+import rich.text
+
+from expkit.engines.engine import Ended, Engine, Handle, resources_of
+from expkit.errors import ExpkitError
+from expkit.jobs.job import Job
+from expkit.runs import history
+from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.runtime import console, signals
+from expkit.studies.plan import Plan
+from expkit.studies.stage import Node, Stage
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+
+
+class Scheduler:
+    """Starts each run once its parents allow and the engine has room. No run that fails is started again.
+
+    Args:
+        attempted: For each run that an earlier round in a queue has attempted, what to say if it is not finished.
+
+    Attributes:
+        failures: Why each failed run has failed, by its name.
+    """
+
+    def __init__(self, plan: Plan, engine: Engine, attempted: Mapping[Path, str] | None = None) -> None:
+        self._plan, self._engine, self._attempted = plan, engine, dict(attempted or {})
+        self._running: dict[Node, Handle] = {}
+        self._elsewhere: set[Node] = set()  # Another process is training these, and they are waited for.
+        self.failures: dict[str, str] = {}
+        for stage in plan.stages:  # A search's trials that failed in an earlier round are no longer in the plan.
+            for entry in (entry for entry in stage.ledger.record.current() if entry.outcome == "failed"):
+                if why := self._attempted.get(stage.ledger.run(entry.name).path):
+                    self.failures[f"{stage.name}/{entry.name}".removeprefix("/")] = why
+
+    def run(self) -> bool:
+        """Returns True when no run can start any more, or False once a queue has taken over."""
+        with _Watching(self._engine, self._plan.folder, self._running.values()) as watching:
+            while True:
+                while self._start_what_can():
+                    self._plan.advance()
+                if self._running:
+                    waiting = sum(node.state == "to do" for node in self._plan.nodes) - len(self._running)
+                    for ended in watching.poll(waiting):
+                        self._end(next(node for node, own in self._running.items() if own is ended.handle), ended)
+                    if self._engine.is_queue:
+                        self._record_ids()
+                        return False
+                    self._plan.advance()
+                elif self._elsewhere:
+                    time.sleep(_POLL_SECONDS)
+                    signals.check()
+                elif self._plan.has_outdated_child():
+                    self._plan.renew()
+                    self._plan.begin()
+                else:
+                    return True
+
+    def _start_what_can(self) -> bool:
+        """Returns whether the plan has changed meanwhile, so that more may be able to start."""
+        has_changed = any([self._tell(stage) for stage in self._plan.stages])  # noqa: C419  Every stage is told.
+        # A queue must know a parent before its children. Otherwise children come first, to follow their parent closely.
+        for stage in self._plan.stages if self._engine.is_queue else self._plan.stages[::-1]:
+            for node in stage.nodes:
+                if not self._engine.has_room():
+                    return has_changed
+                if self._is_ready(node):
+                    has_changed |= not self._start(node)
+        return has_changed or (self._engine.has_room() and any(map(self._draw, self._plan.stages[::-1])))
+
+    def _is_ready(self, node: Node) -> bool:
+        if node.state != "to do" or node in self._running:
+            return False
+        if not all(own.is_done or (self._engine.is_queue and own in self._running) for own in node.ancestors()):
+            return False
+        if node.run.has_trainer():
+            self._elsewhere.add(node)
+            return False
+        return True
+
+    def _start(self, node: Node) -> bool:
+        """Returns False if the run turns out to have ended already."""
+        assert node.job
+        if node in self._elsewhere:
+            self._elsewhere.remove(node)
+            node.has_run = True
+            node.look_again()
+            if node.is_done:
+                return False
+        if why := self._attempted.get(node.run.path):
+            self._fail(node, why, None)
+            return False
+        node.run.pruned.unlink(missing_ok=True)
+        job, search = node.job, node.stage.search
+        if search and any(node in nodes for nodes in node.stage.open_trials.values()):
+            job = dataclasses.replace(job, cutoff=search.cutoff(node.stage.ledger.folder))
+        after = [self._running[own] for own in node.ancestors() if own in self._running]
+        self._running[node] = self._engine.submit(job, resources_of(node.trial.spec), after)
+        if not self._engine.is_queue:
+            log.info("Started %s.", node.name, extra={"file_only": console.errors.is_terminal})
+        return True
+
+    def _end(self, node: Node, ended: Ended) -> None:
+        del self._running[node]
+        node.has_run = True
+        if ended.code:
+            self._attempted[node.run.path] = ended.failure
+            self._fail(node, ended.failure, ended.code)
+        else:
+            node.state = "done"
+            log.info("Finished %s.", node.name)
+
+    def _fail(self, node: Node, why: str, code: int | None) -> None:
+        entry = node.stage.ledger.record.trials[node.trial.name]
+        if node.stage.search and node.run.pruned.exists():
+            entry.outcome = node.state = "pruned"
+            log.info("Pruned %s.", node.name)
+        else:
+            entry.outcome = node.state = "failed"
+            entry.code, self.failures[node.name] = code, why
+            log.warning("The run %s failed: %s", node.name, why)
+        node.stage.ledger.save()
+
+    def _draw(self, stage: Stage) -> bool:
+        """Adds the next trial of a search, and returns whether there was one."""
+        if not (stage.search and stage.search.undrawn and len(stage.open_trials) < self._engine.width):
+            return False
+        number, point = stage.search.draw(stage.ledger.folder)
+        stage.open_trials[number] = stage.add_trial(number, point)
+        self._plan.record(stage)
+        return True
+
+    def _tell(self, stage: Stage) -> bool:
+        """Tells a search about each trial whose runs have all ended, and returns whether there was one."""
+        ended = {n: nodes for n, nodes in stage.open_trials.items() if all(own.state != "to do" for own in nodes)}
+        for number, nodes in ended.items():
+            assert stage.search
+            state = next((node.state for node in nodes if not node.is_done), "done")
+            if not stage.search.tell(stage.ledger.folder, number, stage.scores(nodes), state):
+                # It counts towards the budget and stays in the report, but no later stage builds on it.
+                stage.nodes = [node for node in stage.nodes if node not in nodes]
+                for node in (node for node in nodes if node.is_done):
+                    stage.ledger.record.trials[node.trial.name].outcome = "unscored"
+            del stage.open_trials[number]
+            stage.ledger.save()  # A mirror gets the search's state with it.
+        return bool(ended)
+
+    def _record_ids(self) -> None:
+        for node, handle in self._running.items():
+            node.stage.ledger.record.trials[node.trial.name].job = handle.id
+        for stage in self._plan.stages:
+            stage.ledger.save()
+
+
+def run_all(jobs: Sequence[Job], engine: Engine, root: RunDirectory) -> Iterator[Ended]:
+    """Runs jobs that depend on nothing, such as exports, on an engine that is no queue. Yields each as it ends."""
+    waiting, running = collections.deque(jobs), set[Handle]()
+    with _Watching(engine, root, running) as watching:
+        while waiting or running:
+            while waiting and engine.has_room():
+                running.add(engine.submit(waiting.popleft(), {}))
+            for ended in watching.poll(len(waiting)):
+                running.remove(ended.handle)
+                yield ended
+
+
+class _Watching(contextlib.AbstractContextManager["_Watching"]):
+    """Shows the `running` jobs on a terminal, and cancels them if the block fails or a signal comes."""
+
+    def __init__(self, engine: Engine, root: RunDirectory, running: Collection[Handle]) -> None:
+        self._engine, self._root, self._running, self._ended = engine, root, running, 0
+        self._live = rich.live.Live(console=console.errors, auto_refresh=False, transient=True, redirect_stdout=False)
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if failure:
+            self._engine.cancel(list(self._running))
+        self._live.stop()
+
+    def poll(self, waiting: int) -> list[Ended]:
+        signals.check()
+        ended = self._engine.poll()
+        if self._engine.is_queue:
+            return ended
+        signals.check()  # Before the ends are looked at, since jobs that the same signal has stopped have not failed.
+        self._ended += len(ended)
+        if console.errors.is_terminal:
+            self._live.start()
+            self._live.update(self._table(waiting), refresh=True)
+        return ended
+
+    def _table(self, waiting: int) -> rich.table.Table:
+        table = rich.table.Table("run", "step", "loss", box=None, caption=f"{self._ended} ended, {waiting} waiting")
+        for run in (handle.job.directory for handle in self._running):
+            step, loss = "starting", ""
+            with contextlib.suppress(OSError, ExpkitError, LookupError):
+                row = history.read(run)[-1]
+                step, loss = f"{row['step']}/{Record.read(run).total_steps}", console.number(row["train/total_loss"])
+            table.add_row(rich.text.Text(str(run.path.relative_to(self._root.path))), step, loss)
+        return table

@@ -1,0 +1,3 @@
+from tests.studies.fakes import world
+
+__all__ = ["world"]
