@@ -38,6 +38,7 @@ def test_nan_never_wins_and_the_best_survives_a_restart(workdir):
     assert rows("run")[0]["eval/score"] is None
 
 
+@pytest.mark.slow
 def test_the_watcher_can_keep_the_lowest(workdir):
     bindings = [BEST[0], "action.keep_best.direction='min'", "action.keep_best.export=False"]
     scripted([3, 1, 2], ["keep_best"], *bindings, "Experiment.eval_every=None", "Experiment.checkpoint_every=1")
@@ -46,6 +47,7 @@ def test_the_watcher_can_keep_the_lowest(workdir):
     assert load("run/best/best.json")["step"] == 2
 
 
+@pytest.mark.slow
 def test_patience_survives_a_restart_and_an_early_stop_is_final(workdir):
     settings = ["metric='eval/score'", "direction='max'", "patience=3", "min_delta=0.1"]
     arguments = [0.5, 0.9, 0.7, 0.95, "nan", 2, 2], ["early_stopping"]
@@ -66,6 +68,7 @@ def test_a_plateau_lowers_the_rate_that_is_really_applied(workdir):
     assert tensors("run")["model:clocked/weight"] == pytest.approx(-sum(rates))
 
 
+@pytest.mark.slow
 def test_with_a_steering_action_the_evaluation_cadence_is_a_training_setting(workdir):
     bindings = ["action.early_stopping.metric='score'", "action.early_stopping.direction='max'"]
     with pytest.raises(expkit.Preempted):

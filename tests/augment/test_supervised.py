@@ -33,6 +33,7 @@ def test_without_a_crop_training_sees_what_evaluation_does():
     np.testing.assert_allclose(view(1, (40, 40), flip_probability=0) * 255, expected, atol=0.51)
 
 
+@pytest.mark.slow
 def test_xla_equals_eager():
     def everything():
         return view(8, min_area=0.5, max_shift=1, vertical_flip_probability=0.5, jitter_strength=0.5)

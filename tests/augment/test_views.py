@@ -42,6 +42,7 @@ def test_a_batch_large_enough_to_be_compiled_piece_by_piece_has_the_same_views()
         assert sum(op.type == "PartitionedCall" for op in ops) == pieces
 
 
+@pytest.mark.slow
 def test_a_large_batch_can_still_be_differentiated():
     def gradient(planes):
         with tf.GradientTape() as tape:
@@ -54,6 +55,7 @@ def test_a_large_batch_can_still_be_differentiated():
 
 
 @pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.slow
 def test_each_stage_changes_its_share_of_the_images(stage):
     images = pixels(1000, 20, 4, 3)
     views = SimclrViews(**NOTHING | {stage: 0.3}).view(images, (20, 4), Random(0, tf.range(1000))).numpy()

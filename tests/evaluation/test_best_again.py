@@ -37,6 +37,7 @@ def test_going_back_finds_the_best_before_that_step(workdir, every):
     assert (load("run/best/best.json")["step"], load("run/best/best.json")["value"]) == (3, 0.875)
 
 
+@pytest.mark.slow
 def test_a_former_best_is_kept_only_while_a_checkpoint_needs_it(workdir):
     settings = [*BEST, "action.keep_best.export=False", "Experiment.checkpoint_every=2"]
     scripted(SCORES, ["keep_best"], *settings, "Experiment.keep_checkpoints=2")
@@ -45,6 +46,7 @@ def test_a_former_best_is_kept_only_while_a_checkpoint_needs_it(workdir):
     assert not list(workdir.glob("run/former_best/*"))
 
 
+@pytest.mark.slow
 def test_a_watcher_without_keep_best_still_serves_the_runs(workdir):
     project = edit(START, keep_best=True, eval_every=None)
     run(mode="train")

@@ -8,6 +8,7 @@ import pytest
 
 from tests.processes import Process
 from tests.runs_on_disk import evaluated, load, rows, steps, toy
+from tests.training.short_runs import EAGER, line
 
 ALL = [5, 10, 15, 20]
 WATCH = ("--run_dir=run", "--mode=eval")
@@ -43,9 +44,9 @@ def test_a_late_watcher_scores_every_checkpoint_as_the_trainer_did(cli, run):
 
 @pytest.mark.slow
 def test_an_early_and_slow_watcher_keeps_its_checkpoints(start, cli, workdir):
-    watcher = start(*toy(mode="eval", run_dir=None)).until("No trainer is running")
+    watcher = start(*line(EAGER, mode="eval", run_dir=None)).until("No trainer is running")
     watcher.send(signal.SIGSTOP)
-    cli(*toy("Experiment.keep_checkpoints=1", run_dir=None))
+    cli(*line(EAGER, "Experiment.keep_checkpoints=1", run_dir=None))
     (run,) = workdir.glob("runs/*")
     assert steps(run) == ALL
     watcher.send(signal.SIGCONT)
@@ -56,7 +57,7 @@ def test_an_early_and_slow_watcher_keeps_its_checkpoints(start, cli, workdir):
 @pytest.mark.slow
 def test_beyond_the_cap_losses_are_recorded(start, cli, workdir):
     start(*WATCH).until("No trainer is running").kill()
-    cli(*toy("Experiment.keep_checkpoints=1", "Experiment.keep_for_watchers=1"))
+    cli(*line(EAGER, "Experiment.keep_checkpoints=1", "Experiment.keep_for_watchers=1"))
     watcher = cli(*WATCH)
     assert scored(watcher) == [15, 20]
     assert "No result for step(s) 5, 10" in watcher.stderr
@@ -67,7 +68,7 @@ def test_beyond_the_cap_losses_are_recorded(start, cli, workdir):
 def test_a_killed_watcher_and_its_two_successors_share_the_work(start, workdir):
     slow = ("Experiment.train_steps=100", "Experiment.keep_checkpoints=1", "Experiment.actions=[@action.pause]")
     first = start(*WATCH).until("No trainer is running")
-    trainer = start(*toy(*slow, "action.pause.seconds=0.1"))
+    trainer = start(*line(EAGER, *slow, "action.pause.seconds=0.1"))
     first.until("Evaluated step 10").kill()
     before = {path: path.stat().st_mtime_ns for path in workdir.glob("run/result_*.json")}
     successors = [process.wait(0) for process in (start(*WATCH), start(*WATCH))]
@@ -80,7 +81,7 @@ def test_a_killed_watcher_and_its_two_successors_share_the_work(start, workdir):
 @pytest.mark.slow
 def test_the_watcher_outwaits_a_living_trainer_but_not_a_dead_one(start, workdir):
     slow = ("Experiment.actions=[@action.pause]", "action.pause.seconds=600", "Experiment.log_every=6")
-    trainer = start(*toy(*slow)).until("step 6/")
+    trainer = start(*line(EAGER, *slow)).until("step 6/")
     watcher = start(*WATCH, "--eval_timeout=0").until("Waiting for a checkpoint after step 5")
     trainer.kill()
     assert "was killed after step 5 of 20" in watcher.wait(1).stderr
@@ -89,18 +90,20 @@ def test_the_watcher_outwaits_a_living_trainer_but_not_a_dead_one(start, workdir
 
 @pytest.mark.slow
 def test_the_watcher_ends_after_an_early_stop(cli, workdir):
-    stop = ["metric='accuracy'", "direction='max'", "patience=1", "min_delta=2"]
+    stop = ["metric='loss'", "direction='min'", "patience=1", "min_delta=99"]
     bindings = [f"action.early_stopping.{binding}" for binding in stop]
-    cli(*toy("Experiment.actions=[@action.early_stopping]", "Experiment.eval_every=4", *bindings))
+    cli(*line(EAGER, "Experiment.actions=[@action.early_stopping]", "Experiment.eval_every=4", *bindings))
     assert scored(cli(*WATCH, "--eval_timeout=0")) == [5, 8]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_recorded_and_the_rest_are_scored(cli, run):
     (run / "checkpoints/ckpt-10/variables.index").write_bytes(b"")
     assert scored(cli(*WATCH)) == [5, 15, 20]
     assert "damaged" in load(run / "missed.json")["10"]
 
 
+@pytest.mark.slow
 def test_overrides_get_their_own_results_and_leave_the_record_alone(cli, run):
     cli(*WATCH, "--checkpoint=latest")
     before = {path: path.read_bytes() for path in run.glob("*.*") if path.is_file()}

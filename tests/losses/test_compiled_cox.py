@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from expkit.losses import Cox
 
 
+@pytest.mark.slow
 def test_compiled_it_has_the_same_values_and_gradients():
     rng = np.random.default_rng(0)
     target = tf.constant(np.stack([rng.integers(-1, 2, 12), rng.integers(0, 5, 12)], axis=1), tf.float32)

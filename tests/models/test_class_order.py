@@ -14,6 +14,7 @@ from expkit.export.trained import Ensemble
 from expkit.models.class_order import class_order
 from tests.experiments.mt3 import tiny
 from tests.runs_on_disk import BLANK
+from tests.training.short_runs import EAGER
 
 # Not its own inverse, so that a permutation in the wrong direction shows.
 ROTATED = ("b", "c", "a")
@@ -26,7 +27,7 @@ def data(names):
 
 def untrained(folder, task, *bindings):
     model = [f"Experiment.task = @task.{task}", f"task.{task}.encoder = @model.mt3_tiny"]
-    expkit.run(BLANK, [*DATA, *model, *bindings], "train", folder)
+    expkit.run(BLANK, [*DATA, EAGER, *model, *bindings], "train", folder)
     return folder
 
 
@@ -42,6 +43,7 @@ def test_names_that_repeat_match_only_in_the_same_order():
         class_order("aab", "aba", "It")
 
 
+@pytest.mark.slow
 def test_a_teacher_gives_its_classes_in_the_students_order(classifier):
     theirs = expkit.load(classifier).predict(image=tiny.IMAGES)
     found = Teacher(data(ROTATED), classifier)({"image": tf.constant(tiny.IMAGES)})

@@ -34,6 +34,7 @@ def test_the_stem_follows_the_image_size_unless_forced(side, stem, after):
 
 
 @pytest.mark.parametrize("factory", [narrow_resnet, convnet, mlp])
+@pytest.mark.slow
 def test_paths_are_stable_and_models_round_trip(factory, tmp_path):
     model = factory(IMAGES.shape[1:])
     paths = [variable.path for variable in model.variables]

@@ -76,6 +76,7 @@ def test_second_derivatives_are_those_of_keras(settings):
     np.testing.assert_allclose(fused, curvature(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_resnet_learns_the_same_with_and_without():
     model, x = resnet((8, 8, 3), depth=18, width_multiplier=0.14), tf.constant(RNG.normal(size=(8, 8, 8, 3)), "float32")
     model.set_weights([weight + 0.5 * (weight.ndim == 1) for weight in model.get_weights()])  # No block is silent.

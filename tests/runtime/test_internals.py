@@ -25,6 +25,7 @@ NOT_TENSORFLOWS = re.compile(
 )
 
 
+@pytest.mark.slow
 def test_no_other_module_uses_a_private_name():
     found = []
     for path in [*(ROOT / "expkit").rglob("*.py"), *(ROOT / "experiments").rglob("*.py")]:

@@ -52,6 +52,7 @@ Experiment.batch_size = 8
 """
 
 
+@pytest.mark.slow
 def test_so_has_that_of_a_users_model(workdir, capsys):
     expkit.run(write("own.gin", CONFIG), [], "train", "run")
     pixels = IMAGES[:, ::2, ::2].reshape(-1, 3)
@@ -60,6 +61,7 @@ def test_so_has_that_of_a_users_model(workdir, capsys):
     assert "oneDNN" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_raw_op_draws_a_warning(workdir, capsys, monkeypatch):
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
     expkit.run(write("own.gin", CONFIG), ["task.pointwise.raw = True", "Experiment.train_steps = 0"], "train", "run")

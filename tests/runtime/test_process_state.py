@@ -114,6 +114,7 @@ def draws():
         ("interrupted", KeyboardInterrupt),
     ],
 )
+@pytest.mark.slow
 def test_everything_is_as_before(run, monkeypatch, how, error):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH", raising=False)
@@ -141,6 +142,7 @@ def test_everything_is_as_before(run, monkeypatch, how, error):
     assert all(SEEN[name] != before[name] for name in ("determinism", "environment", "autograph", "iterators", "gin"))
 
 
+@pytest.mark.slow
 def test_determinism_that_the_caller_turned_on_stays_on(run):
     tf.random.set_seed(0)
     tf.config.experimental.enable_op_determinism()
@@ -151,6 +153,7 @@ def test_determinism_that_the_caller_turned_on_stays_on(run):
         tf_config.disable_op_determinism()
 
 
+@pytest.mark.slow
 def test_loading_and_predicting_leave_it_alone_too(run):
     run()
     keras.utils.set_random_seed(7)
@@ -198,31 +201,25 @@ def in_new_process(code, **environment):
 
 
 @pytest.mark.slow
-def test_so_does_the_run_that_first_imports_tensorflow(workdir):
+def test_so_does_the_run_that_first_imports_tensorflow_and_a_run_records_whether_onednn_is_on(workdir):
     code = """
         import gc, os, random, gin, numpy as np
         gin.finalize()
         import expkit
         random.seed(1), np.random.seed(1)
-        expkit.run("classify.gin", ["Experiment.train_steps = 1"], "train")
+        short = ["Experiment.train_steps = 1", "Experiment.eager = True", "task.classification.encoder = @model.mlp"]
+        expkit.run("classify.gin", short, "train")
         assert (random.random(), np.random.rand()) == (random.Random(1).random(), np.random.RandomState(1).rand())
-        assert os.environ["KERAS_BACKEND"] == "jax" and "TF_ENABLE_ONEDNN_OPTS" not in os.environ
+        assert os.environ["KERAS_BACKEND"] == "jax" and "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ
         assert gc.get_freeze_count() == 0 and gin.config_is_locked()
         import tensorflow as tf
         assert tf.compat.v1.get_seed(None) == (None, None)
         tf.random.uniform([])  # With determinism on and no seed, this would raise.
-    """
-    in_new_process(code, KERAS_BACKEND="jax")
-
-
-@pytest.mark.slow
-def test_the_run_records_whether_onednn_is_really_on(workdir):
-    code = """
-        import os, tensorflow, expkit
         del os.environ["TF_ENABLE_ONEDNN_OPTS"]  # As where the processor's default is off.
-        expkit.run("classify.gin", ["Experiment.train_steps = 0"], "train", "run")
+        expkit.run("classify.gin", short, "train", "run")
+        assert "TF_ENABLE_ONEDNN_OPTS" not in os.environ
     """
-    in_new_process(code, TF_ENABLE_ONEDNN_OPTS="0")
+    in_new_process(code, KERAS_BACKEND="jax", TF_ENABLE_ONEDNN_OPTS="0")
     assert load("run/run.json")["attempts"][0]["onednn"] == "0"
 
 

@@ -12,9 +12,10 @@ from expkit.config import spec, syntax
 from expkit.runs import choosing, origin
 from expkit.session.sources import Sources
 from tests.runs_on_disk import csv_rows
+from tests.training.short_runs import EAGER
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-SMALL = ["Experiment.train_steps = 2", "Experiment.batch_size = 4", "Experiment.eval_batch_size = 64"]
+SMALL = [EAGER, "Experiment.train_steps = 2", "Experiment.batch_size = 4", "Experiment.eval_batch_size = 64"]
 CONFIG = """
 Experiment.task = @task.classification
 task.classification.encoder = @model.mlp
@@ -98,6 +99,7 @@ def test_a_lost_list_is_worked_out_again_or_else_the_score_is_marked(ancestors, 
     assert "may count seen examples" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_reference_set_counts_as_seen(workdir):
     reference = [
         "Experiment.reference_data = {'bank': @bank/dataset.digits}",
@@ -166,6 +168,7 @@ def test_no_action_watches_a_test_split(workdir, action):
         run("run", "train[:20]", ON_TEST, *bindings)
 
 
+@pytest.mark.slow
 def test_an_action_that_can_steer_is_not_shown_test_scores(workdir):
     Path("peek.py").write_text(
         "import expkit\n@expkit.register('action', 'peek')\nclass Peek(expkit.Action):\n"

@@ -18,6 +18,7 @@ from expkit.runs.files import Files
 from tests.runs.line import edit, expected, files, refusal, run, stopped_at
 from tests.runs_on_disk import csv_rows, load
 from tests.shrunk import BRIEF
+from tests.training.short_runs import EAGER
 
 OWN = """
 import functools, glob, json, os
@@ -154,6 +155,7 @@ def child(trained, workdir):
         yield trained[1]
 
 
+@pytest.mark.slow
 def test_the_files_of_data_sets_are_left_to_their_fingerprints(child):
     assert set(origin.files_of(load("run/run.json")["origin"]["inputs"])) == {
         "content of opened.txt",
@@ -179,6 +181,7 @@ def test_a_finished_run_refuses_other_contents(child, changes, named):
 
 
 @pytest.mark.parametrize("changes", [{"shift": 0.5}, {"scale": 2.0}])
+@pytest.mark.slow
 def test_what_only_evaluation_reads_is_evaluated_again(child, changes):
     new = edit(child, **changes)
     assert run()["eval/error"] == expected(new) != expected(child).expected
@@ -187,6 +190,7 @@ def test_what_only_evaluation_reads_is_evaluated_again(child, changes):
     assert not Path("run/evals").exists()
 
 
+@pytest.mark.slow
 def test_the_runs_copy_of_the_code_reads_the_files_of_the_copied_project(child):
     run()
     new = edit(child, weight=1.5, shift=0.5)
@@ -201,6 +205,7 @@ def test_an_export_names_a_file_that_has_changed_since_training(child, capsys):
     assert override.startswith("content of task.child.factor: ")
 
 
+@pytest.mark.slow
 def test_a_copy_is_current_and_a_deleted_parent_only_leaves_a_doubt(child, capsys):
     assert expkit.run("line.gin", mode="status", run_dir="run")["done"] == 1
     assert run()["eval/error"] == expected(child)
@@ -253,7 +258,12 @@ def test_a_replaced_pretrained_file_is_refused(workdir):
         layer = keras.layers.Conv2D(2, 1, kernel_initializer=keras.initializers.Constant(value))
         keras.Sequential([keras.Input([8, 8, 1]), layer]).save("own.keras")
 
-    bindings = [*BRIEF, "task.classification.encoder = None", "task.classification.pretrained = @model.from_file"]
+    bindings = [
+        *BRIEF,
+        EAGER,
+        "task.classification.encoder = None",
+        "task.classification.pretrained = @model.from_file",
+    ]
     bindings += ["model.from_file.path = 'own.keras'", "model.from_file.inputs = '0..1'"]
     save(1.0)
     expkit.run("classify.gin", bindings, "train", "run")

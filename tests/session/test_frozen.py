@@ -14,7 +14,8 @@ from expkit.models.vit import vit
 from expkit.protocols import FROZEN_FEATURES
 from expkit.session.frozen import FrozenFeatures
 from expkit.session.frozen_function import FrozenFunction
-from tests.runs_on_disk import assert_resumes_exactly, weights
+from tests.runs_on_disk import weights
+from tests.training.short_runs import EAGER, assert_repeats_from
 
 IMAGES = np.random.default_rng(0).integers(256, size=(150, 6, 6, 1), dtype="uint8")
 PROBE = [
@@ -47,6 +48,7 @@ def features(images=IMAGES, encoder=lambda shape: mlp(shape, [5]), seed=0, **set
     return cached.load(tf.range(len(images))).get(FROZEN_FEATURES), task.serve(model, {"image": images})["features"]
 
 
+@pytest.mark.slow
 def test_each_example_is_computed_once_in_whatever_set_or_order(computed):
     np.testing.assert_allclose(*features(IMAGES[:100]), atol=1e-6)
     assert sum(computed) == 100
@@ -100,17 +102,24 @@ def test_layers_that_act_in_training_are_not_cached(kind):
 @pytest.mark.slow
 def test_a_run_learns_and_scores_the_same_with_and_without(workdir, computed):
     two = ["Experiment.strategy=@strategy.mirrored", "strategy.mirrored.devices=['CPU:0', 'CPU:1']"]
-    settings = [*PROBE, *two, "Experiment.metrics=[@metric.knn]"]
-    plain = expkit.run("classify.gin", [*settings, "task.classification.cache_features=False"], run_dir="plain")
+    settings = [*PROBE, "task.classification.dropout=0", "Experiment.metrics=[@metric.knn]"]
+    plain = expkit.run("classify.gin", [*settings, EAGER, "task.classification.cache_features=False"], run_dir="plain")
     assert not computed
-    assert expkit.run("classify.gin", settings, run_dir="cached") == pytest.approx(plain, abs=1e-4)
+    assert expkit.run("classify.gin", [*settings, *two], run_dir="cached") == pytest.approx(plain, abs=1e-4)
     for ours, theirs in zip(weights("cached"), weights("plain"), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
-    expkit.run("classify.gin", [*settings, "LEARNING_RATE=0.1"], run_dir="second")
+    expkit.run("classify.gin", [*settings, EAGER, "Experiment.train_steps=1"], "train", "second")
     assert sum(computed) == 1797
 
 
 @pytest.mark.slow
 def test_a_cached_run_resumes_exactly(workdir, computed):
-    assert_resumes_exactly([*PROBE, "Experiment.checkpoint_every_epochs=None"], "classify.gin")
+    cadence = ["Experiment.checkpoint_every_epochs=None", "Experiment.checkpoint_every=5", "Experiment.log_every=1"]
+    assert_repeats_from(5, "classify.gin", [*PROBE, *cadence])
     assert computed
+
+
+@pytest.mark.slow
+def test_a_check_computes_no_features(workdir, computed):
+    assert expkit.run("classify.gin", [*PROBE, EAGER], "check")["global_step"] == 4
+    assert not computed

@@ -35,12 +35,14 @@ def mine(cli, workdir):
     return run
 
 
+@pytest.mark.slow
 def test_an_eager_task_can_print_the_values_of_every_step(mine):
     printed = mine("print('step is', int(step.number), output.numpy().shape)", "Experiment.eager = True").stdout
     assert [line for line in printed.splitlines() if "step is" in line] == [f"step is {n} (128, 1)" for n in range(6)]
 
 
 @pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_exception_shows_the_users_line_first(mine, eager):
     text = mine("loss += batch['pont']", f"Experiment.eager = {eager}", code=1).stderr
     error = text[text.index("Error") :].splitlines()
@@ -56,5 +58,6 @@ def test_an_exception_shows_the_users_line_first(mine, eager):
         ("loss += tf.sqrt((1 - late) * loss)", "the gradient or update of "),
     ],
 )
+@pytest.mark.slow
 def test_a_non_finite_loss_names_what_went_wrong_first(mine, line, cause):
     assert cause in mine(line, code=1).stderr

@@ -5,9 +5,11 @@ import shutil
 import pytest
 import tensorflow as tf
 
+import expkit
 from benchmarks import faults
 from tests.processes import Process
-from tests.runs_on_disk import assert_same_run, bits, evaluated, load, rows, steps, toy
+from tests.runs_on_disk import TOY, assert_same_run, bits, evaluated, load, rows, steps, toy
+from tests.training.short_runs import EAGER, LINE, line
 
 KILL_AT = """
     import os, signal
@@ -24,7 +26,7 @@ KILL_AT = """
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
-    Process(*toy(mode="train_then_eval"), cwd=folder).wait(0)
+    Process(*line(mode="train_then_eval"), cwd=folder).wait(0)
     return folder / "run"
 
 
@@ -47,7 +49,7 @@ def run(workdir, whole):
     ids=["written", "renamed", "pruning", "record", "export", "result"],
 )
 def test_a_kill_in_each_phase_of_writing(cli, workdir, whole, function, marker, condition):
-    command = toy("Experiment.keep_checkpoints=1", mode="train_then_eval")
+    command = line("Experiment.keep_checkpoints=1", mode="train_then_eval")
     cli(*command, setup=KILL_AT.format(function=function, marker=marker, condition=condition), code=-9)
     run = workdir / "run"
     assert steps(run)
@@ -83,9 +85,10 @@ DAMAGE = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_newest_checkpoint_falls_back_loudly(cli, run, whole, damage):
+def test_a_damaged_newest_checkpoint_falls_back_loudly(run, whole, damage, capsys):
     DAMAGE[damage](run / "checkpoints/ckpt-20")
-    stderr = cli(*toy()).stderr
+    expkit.run(TOY, LINE, "train", "run")
+    stderr = capsys.readouterr().err
     assert "ckpt-20 is damaged" in stderr
     assert "Resuming from step 15" in stderr
     assert_same_run(run, whole)
@@ -95,7 +98,7 @@ def test_a_damaged_newest_checkpoint_falls_back_loudly(cli, run, whole, damage):
 def test_without_a_sound_checkpoint_the_run_does_not_start_over(cli, run):
     for step in steps(run):
         DAMAGE["truncated"](run / f"checkpoints/ckpt-{step}")
-    assert "no sound checkpoint" in cli(*toy(), code=1).stderr
+    assert "no sound checkpoint" in cli(*line(), code=1).stderr
     assert steps(run) == [5, 10, 15, 20]
 
 
@@ -113,7 +116,7 @@ def test_a_failed_background_write_exits_1_and_deletes_nothing(cli, workdir):
             write(self, folder)
         Checkpoint.write = limited
     """
-    command = toy("Experiment.keep_checkpoints=1", "task.toy.width=4000")
+    command = toy(EAGER, "Experiment.keep_checkpoints=1", "Experiment.train_steps=10", "task.toy.width=4000")
     stderr = cli(*command, setup=setup, code=1).stderr
     assert "ckpt-10 could not be written" in stderr
     assert "Traceback" not in stderr
@@ -132,20 +135,21 @@ def test_a_failed_background_write_exits_1_and_deletes_nothing(cli, workdir):
 def test_non_finite_numbers_stop_the_run_and_spare_the_good_checkpoint(cli, workdir, poison, message):
     setup = f"""
         import tensorflow as tf
-        from tests.toy import Toy
-        sound = Toy.loss
+        from tests.training.linear import Linear
+        sound = Linear.loss
         def poisoned(self, model, batch, step):
             loss, logs = sound(self, model, batch, step)
             return {poison}, logs
-        Toy.loss = poisoned
+        Linear.loss = poisoned
     """
-    assert message in cli(*toy("Experiment.keep_checkpoints=1"), setup=setup, code=1).stderr
+    assert message in cli(*line("Experiment.keep_checkpoints=1"), setup=setup, code=1).stderr
     assert steps(workdir / "run") == [10]
     assert load(workdir / "run/run.json")["status"] == "failed"
 
 
-def test_going_back_sets_the_later_work_aside(cli, run, whole):
-    cli(*toy("LEARNING_RATE=0.5", "Experiment.train_steps=14"), "--checkpoint=10", "--allow_changes")
+def test_going_back_sets_the_later_work_aside(run, whole):
+    changed = [*LINE, EAGER, "LEARNING_RATE=0.5", "Experiment.train_steps=14"]
+    expkit.run(TOY, changed, "train", "run", checkpoint=10, allow_changes=True)
     aside = run / "set_aside/1-after-step-10"
     assert (steps(run), steps(aside)) == ([5, 10, 14], [15, 20])
     assert bits(aside) == bits(whole)
@@ -157,7 +161,7 @@ def test_going_back_sets_the_later_work_aside(cli, run, whole):
 
 @pytest.mark.slow
 def test_changed_settings_stop_a_resume_until_they_are_allowed(cli, run, whole):
-    command = toy("LEARNING_RATE=0.5", "Experiment.train_steps=24")
+    command = line(EAGER, "LEARNING_RATE=0.5", "Experiment.train_steps=24")
     stderr = cli(*command, code=2).stderr
     assert "Experiment.learning_rate: 0.02 -> 0.5" in stderr
     assert "Experiment.train_steps: 20 -> 24" in stderr
@@ -171,15 +175,18 @@ def test_changed_settings_stop_a_resume_until_they_are_allowed(cli, run, whole):
     assert "nothing to train" in cli(*command).stderr
 
 
-def test_a_changed_model_is_refused_with_the_variables_named(cli, run, whole):
-    stderr = cli(*toy("task.toy.width=9", "Experiment.train_steps=30"), "--allow_changes", code=2).stderr
-    assert "hidden/kernel is float32[4, 9], but was saved as float32[4, 8]" in stderr
-    assert load(run / "run.json") == load(whole / "run.json")
+@pytest.mark.slow
+def test_a_changed_model_is_refused_with_the_variables_named(workdir):
+    expkit.run(TOY, [EAGER, "Experiment.train_steps=1"], "train", "run")
+    before = load("run/run.json")
+    with pytest.raises(expkit.UsageError, match=r"hidden/kernel is float32\[4, 9\], but was saved as float32\[4, 8\]"):
+        expkit.run(TOY, "task.toy.width=9", "train", "run", allow_changes=True)
+    assert load("run/run.json") == before
 
 
 @pytest.mark.slow
 def test_a_second_trainer_is_refused(start, cli):
-    command = toy("Experiment.train_steps=100000", "Experiment.actions=[@action.pause]")
+    command = line(EAGER, "Experiment.train_steps=100000", "Experiment.actions=[@action.pause]")
     first = start(*command).until("step 2/")
     assert "Another trainer is running" in cli(*command, code=2).stderr
     assert first.code is None
@@ -187,7 +194,7 @@ def test_a_second_trainer_is_refused(start, cli):
 
 @pytest.mark.slow
 def test_eight_launches_at_once_get_eight_directories(start, workdir):
-    commands = [toy(f"Experiment.seed={seed}", "Experiment.train_steps=1", run_dir=None) for seed in range(8)]
+    commands = [line(EAGER, f"Experiment.seed={seed}", "Experiment.train_steps=1", run_dir=None) for seed in range(8)]
     for process in [start(*command) for command in commands]:
         process.wait(0)
     assert [steps(run) for run in workdir.glob("runs/toy-*")] == [[1]] * 8
@@ -196,14 +203,14 @@ def test_eight_launches_at_once_get_eight_directories(start, workdir):
 def test_a_folder_with_other_files_is_refused(cli, workdir):
     (workdir / "run").mkdir()
     (workdir / "run/thesis.tex").touch()
-    assert "is not a run directory" in cli(*toy(), code=2).stderr
+    assert "is not a run directory" in cli(*line(), code=2).stderr
     assert [path.name for path in (workdir / "run").iterdir()] == ["thesis.tex"]
 
 
 @pytest.mark.slow
 def test_saves_can_be_timed(cli, workdir):
     timed = ["checkpoint_every=None", "checkpoint_every_minutes=0.002", "keep_checkpoints=None"]
-    cli(*toy(*(f"Experiment.{binding}" for binding in timed), "Experiment.actions=[@action.pause]"))
+    cli(*line(EAGER, *(f"Experiment.{binding}" for binding in timed), "Experiment.actions=[@action.pause]"))
     assert len(steps(workdir / "run")) >= 3
 
 

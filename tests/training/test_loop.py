@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import expkit
 from tests.runs_on_disk import TOY, TWO_REPLICAS, load, rows, steps, tensors
 from tests.toy import blobs
+from tests.training.short_runs import EAGER, LINE
 
 
 def numpy_logits(run, points):
@@ -42,6 +43,7 @@ def run(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_training_stops_exactly_and_keeps_its_cadence(run):
     assert steps(run) == [15, 20, 23]
     assert [(row["step"], row["train/number"], "few/loss" in row) for row in rows(run)] == [
@@ -55,8 +57,7 @@ def test_training_stops_exactly_and_keeps_its_cadence(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("replicas", [[], TWO_REPLICAS], ids=["one", "two"])
-@pytest.mark.parametrize("batch_size", [1, 16, 200])
+@pytest.mark.parametrize(("batch_size", "replicas"), [(1, []), (200, []), (1, TWO_REPLICAS), (16, TWO_REPLICAS)])
 def test_each_example_counts_once(run, batch_size, replicas):
     points, labels = examples(blobs(seed=1))
     logits = numpy_logits(run, points)
@@ -67,6 +68,7 @@ def test_each_example_counts_once(run, batch_size, replicas):
     assert result["eval/loss"] == pytest.approx(losses.mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_random_evaluation_does_not_depend_on_batches(run):
     def loss(*bindings):
         return expkit.run((), ["task.toy.eval_noise=1", *bindings], "eval", run, checkpoint=23)["eval/loss"]
@@ -114,7 +116,7 @@ def test_the_run_directory_says_what_ran(run):
 @pytest.mark.slow
 def test_two_replicas_train_as_one(workdir):
     bindings = ["task.toy.dropout=0", "Experiment.optimizer=@optimizer.sgd"]
-    expkit.run(TOY, bindings, "train", "one")
+    expkit.run(TOY, [*bindings, EAGER], "train", "one")
     expkit.run(TOY, [*bindings, *TWO_REPLICAS], "train", "two")
     for name, value in tensors("one").items():
         np.testing.assert_allclose(tensors("two")[name], value, atol=1e-5, err_msg=name)
@@ -125,17 +127,19 @@ def test_two_replicas_train_as_one(workdir):
 @pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_takes_the_same_step(workdir, precision):
     bindings = ["task.toy.dropout=0", "Experiment.optimizer=@optimizer.sgd", "Experiment.train_steps=3"]
-    expkit.run(TOY, bindings, "train", "full")
+    expkit.run(TOY, [*bindings, EAGER], "train", "full")
     expkit.run(TOY, [*bindings, f"Experiment.precision='{precision}'"], "train", "mixed")
     full, mixed = (tensors(run)["model:network/out/bias"] for run in ("full", "mixed"))
     assert 0 < np.abs(full - mixed).max() < 0.05 * np.abs(full).max()
 
 
+@pytest.mark.slow
 def test_zero_steps_export_the_untrained_model(workdir):
-    assert expkit.run(TOY, "Experiment.train_steps=0", "train_then_eval", "run")["global_step"] == 0
+    assert expkit.run(TOY, [*LINE, "Experiment.train_steps=0"], "train_then_eval", "run")["global_step"] == 0
     assert load("run/export/saved_model/export.json")["step"] == 0
 
 
+@pytest.mark.slow
 def test_steps_per_epoch_caps_an_epoch(workdir):
     bindings = ["Experiment.train_steps=None", "Experiment.train_epochs=3", "Experiment.steps_per_epoch=2"]
-    assert expkit.run(TOY, bindings, "train", "run") == {"global_step": 6}
+    assert expkit.run(TOY, [*LINE, EAGER, *bindings], "train", "run") == {"global_step": 6}

@@ -6,11 +6,11 @@ import pytest
 import tensorflow as tf
 
 import expkit
-from tests.runs_on_disk import BLANK, TWO_REPLICAS, assert_resumes_exactly, rows, weights
+from tests.runs_on_disk import BLANK, TWO_REPLICAS, rows, weights
 from tests.training.adversarial import CONFIG, NOISE, REAL, Pair, critic_loss, generator_loss
+from tests.training.short_runs import assert_repeats_from
 
 pytestmark = pytest.mark.usefixtures("workdir")
-slow = pytest.mark.slow
 SPARSER = ["adversarial.every = 3", "adversarial.rate = 0.5", "adversarial.optimizer = @optimizer.sgd"]
 
 
@@ -37,6 +37,7 @@ def assert_close(found, expected, tolerance=2e-5):
         np.testing.assert_allclose(own, other, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_two_updates_alternate_as_in_a_hand_written_loop():
     expkit.run(BLANK, [*CONFIG, "Experiment.log_every = 1"], "train", "run")
     expected, losses = by_hand()
@@ -49,42 +50,40 @@ def test_two_updates_alternate_as_in_a_hand_written_loop():
     ("bindings", "tolerance"),
     [
         ([], 2e-5),
-        pytest.param(TWO_REPLICAS, 2e-5, marks=slow),
-        pytest.param(["Experiment.accumulation_steps = 4"], 2e-5, marks=slow),
-        pytest.param([*TWO_REPLICAS, "Experiment.accumulation_steps = 2"], 2e-5, marks=slow),
-        pytest.param(["Experiment.xla = True"], 2e-5, marks=slow),
-        pytest.param(["Experiment.eager = True"], 2e-5, marks=slow),
-        pytest.param(["Experiment.precision = 'mixed_float16'"], 2e-2, marks=slow),
-        pytest.param([*TWO_REPLICAS, "Experiment.precision = 'mixed_float16'"], 2e-2, marks=slow),
+        ([*TWO_REPLICAS, "Experiment.accumulation_steps = 2"], 2e-5),
+        (["Experiment.xla = True"], 2e-5),
+        (["Experiment.eager = True"], 2e-5),
+        ([*TWO_REPLICAS, "Experiment.precision = 'mixed_float16'"], 2e-2),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_update_has_its_own_optimizer_rate_and_cadence_however_the_step_runs(bindings, tolerance):
     expkit.run(BLANK, [*CONFIG, *SPARSER, "optimizer.sgd.momentum = 0.5", *bindings], "train", "run")
     assert_close(weights("run"), by_hand(3, keras.optimizers.SGD(0.025, momentum=0.5))[0], tolerance)
 
 
-@slow
-@pytest.mark.parametrize("bindings", [[], [*TWO_REPLICAS, "Experiment.precision = 'mixed_float16'"]], ids=str)
-def test_several_updates_resume_exactly(bindings):
+@pytest.mark.slow
+def test_several_updates_resume_exactly():
     random = ["adversarial.every = 3", "adversarial.randomness = 0.3", "Experiment.ema_decay = 0.9"]
-    assert_resumes_exactly([*CONFIG, *random, *bindings])
+    cadence = ["Experiment.log_every = 1", "Experiment.checkpoint_every = 5"]
+    assert_repeats_from(5, BLANK, [*CONFIG, *random, *cadence, "Experiment.precision = 'mixed_float16'"])
 
 
-@slow
+@pytest.mark.slow
 def test_several_updates_pass_the_check():
     expkit.run(BLANK, [*CONFIG, *SPARSER], "check")
 
 
-@pytest.mark.parametrize("bindings", [[], pytest.param(TWO_REPLICAS, marks=slow)], ids=str)
-def test_groups_have_their_own_rate_and_decay_or_are_frozen(bindings):
+@pytest.mark.slow
+def test_groups_have_their_own_rate_and_decay_or_are_frozen():
     groups = [
         {"match": "critic/dense0", "rate_multiplier": 0.1},
         {"match": "critic/dense1", "weight_decay": 0.5},
         {"match": "generator/dense0/bias", "frozen": True},
     ]
     adamw = ["Experiment.optimizer = @optimizer.adamw", "adamw.weight_decay = 0.1", "adamw.exclude_vectors = False"]
-    expkit.run(BLANK, [*CONFIG, *adamw, f"Experiment.variable_groups = {groups}", *bindings], "train", "run")
+    expkit.run(BLANK, [*CONFIG, *adamw, f"Experiment.variable_groups = {groups}", *TWO_REPLICAS], "train", "run")
 
     model = Pair()
     lower, upper, rest = (

@@ -6,8 +6,9 @@ import tensorflow as tf
 
 import expkit
 from expkit.session.devices import Devices
-from tests.runs_on_disk import TOY, TWO_REPLICAS, assert_same_run, load, rows, tensors
+from tests.runs_on_disk import TOY, TWO_REPLICAS, load, rows, tensors
 from tests.training.linear import POINTS
+from tests.training.short_runs import assert_repeats_from
 
 SGD = ["Experiment.optimizer=@optimizer.sgd", "optimizer.sgd.momentum=0"]
 LINEAR = [
@@ -49,6 +50,7 @@ def shrink(vector):
     [("global_clip_norm", shrink), ("clip_norm", lambda g: np.append(shrink(g[:4]), shrink(g[4:])))],
     ids=["global", "each"],
 )
+@pytest.mark.slow
 def test_clipping_acts_on_the_gradient_of_all_replicas(workdir, binding, clip):
     np.testing.assert_allclose(train(*SGD, *TWO_REPLICAS, f"Experiment.{binding}=0.3"), descend(4, clip)[-1], atol=1e-6)
 
@@ -77,6 +79,7 @@ def test_simclr_refuses_accumulation(workdir):
         expkit.run("simclr.gin", "Experiment.accumulation_steps=2", "train", "run")
 
 
+@pytest.mark.slow
 def test_the_average_is_evaluated_and_exported_but_not_trained(workdir):
     result = train(*SGD, "Experiment.ema_decay=0.15", "Experiment.eval_every=1", mode="train_then_eval")
     path, average = descend(4), 0
@@ -135,11 +138,13 @@ def test_xla_by_default_gives_way_to_what_it_cannot_compile(workdir, monkeypatch
     assert "XLA is off: the loss reads the string feature 'name'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_xla_is_refused_where_replicas_must_talk(workdir):
     with pytest.raises(expkit.UsageError, match=r"over all replicas.*global_batch_norm = False"):
         expkit.run(TOY, [*TWO_REPLICAS, "Experiment.xla=True"], "train", "run")
 
 
+@pytest.mark.slow
 def test_scaling_with_replicas_is_explicit_and_guarded_on_resume(workdir):
     scaled = ["Experiment.batch_size_per_replica=6", "Experiment.scale_rate_with_replicas=True", "LEARNING_RATE=0.05"]
     np.testing.assert_allclose(
@@ -157,10 +162,7 @@ def test_a_checkpoint_from_two_replicas_resumes_on_one(workdir):
 
 
 @pytest.mark.slow
-def test_all_of_it_resumes_exactly(workdir):
+def test_all_of_it_resumes_exactly_on_two_replicas(workdir):
     everything = ["precision='mixed_float16'", "accumulation_steps=2", "ema_decay=0.9", "clip_norm=0.5", "eval_every=5"]
     bindings = [f"Experiment.{binding}" for binding in everything]
-    expkit.run(TOY, bindings, "train", "whole")
-    expkit.run(TOY, bindings, "train", "run")
-    expkit.run(TOY, bindings, "train", "run", checkpoint=10)
-    assert_same_run("run", "whole")
+    assert_repeats_from(10, TOY, [*bindings, *TWO_REPLICAS])

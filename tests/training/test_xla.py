@@ -8,6 +8,7 @@ import pytest
 from expkit.session.session import Session
 from expkit.training.loop import Loop
 from tests.config.configs import loading
+from tests.training.short_runs import EAGER
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,7 @@ def test_the_whole_step_is_one_program(workdir, config, bindings, compute_type, 
     np.savez("images.npz", x_train=images, y_train=np.arange(12) % 3)
     losses = {}
     for xla in (False, True):
-        with loading(*COMMON, *bindings, f"Experiment.xla = {xla}", files=[config]) as spec:
+        with loading(*COMMON, *bindings, "Experiment.xla = True" if xla else EAGER, files=[config]) as spec:
             loop = Loop(Session.of(spec), None)
             losses[xla] = [loop.stepper.run(step, 1, 1.0)["train/total_loss"] for step in range(3)]
     assert losses[True] == pytest.approx(losses[False], rel=tolerance)

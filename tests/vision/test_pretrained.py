@@ -17,6 +17,7 @@ from expkit.models.small import convnet
 from expkit.vision import FromRun
 from expkit.vision.pretrained import FromFile, KerasApplication, TimmResnet, scaling
 from tests.runs_on_disk import bits, load, tensors
+from tests.training.short_runs import EAGER
 from tests.vision import timm_reference
 
 IMAGES = np.random.default_rng(0).integers(256, size=(2, 38, 45, 3), dtype="uint8")
@@ -118,6 +119,7 @@ def test_a_keras_file_survives_its_own_removal_with_its_adapted_statistics(tmp_p
     assert len(again.trainable_weights) == 4
 
 
+@pytest.mark.slow
 def test_a_weights_file_needs_to_cover_the_architecture(tmp_path):
     two, three = (functools.partial(convnet, widths=[4] * depth, strides=[2] * depth) for depth in (2, 3))
     source = randomised(two((8, 8, 3)))
@@ -158,7 +160,7 @@ def test_the_preprocessing_of_every_application_is_known():
     assert {name: scaling.identify(getattr(keras.applications, name).preprocess_input) for name in modes} == modes
 
 
-SHORT = ["Experiment.train_steps=4", "Experiment.batch_size=16", "Experiment.checkpoint_every=2"]
+SHORT = [EAGER, "Experiment.train_steps=4", "Experiment.batch_size=16", "Experiment.checkpoint_every=2"]
 
 
 @pytest.fixture(scope="module")

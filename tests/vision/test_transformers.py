@@ -10,6 +10,7 @@ from expkit import UsageError
 from expkit.vision.pretrained import HuggingFace
 from tests.runs_on_disk import BLANK, load
 from tests.shrunk import BRIEF, photos
+from tests.training.short_runs import EAGER
 from tests.vision import timm_reference, vit_reference
 from tests.vision.test_pretrained import build, served
 
@@ -80,11 +81,11 @@ def test_simclr_starts_from_a_transformer_and_hands_it_on_at_another_size(workdi
     unbound = ["Experiment.task=@task.simclr", "Experiment.learning_rate=1e-9"]
     expkit.run(
         [BLANK, "base/image_folder.gin"],
-        [*unbound, *BRIEF, *photos(workdir), "task.simclr.pretrained=@model.hugging_face", weights],
+        [*unbound, *BRIEF, EAGER, *photos(workdir), "task.simclr.pretrained=@model.hugging_face", weights],
         run_dir="ssl",
     )
     assert load("ssl/run.json")["attempts"][0]["parent"]["loaded"] == 34
-    child = [*BRIEF, *photos(workdir), "PRETRAINED='ssl'", "task.classification.image_size=(20, 12)"]
-    expkit.run(["simclr_linear_eval.gin", "base/image_folder.gin"], child, run_dir="linear")
+    child = [*BRIEF, EAGER, *photos(workdir), "PRETRAINED='ssl'", "task.classification.image_size=(20, 12)"]
+    expkit.run(["simclr_linear_eval.gin", "base/image_folder.gin"], child, "train", "linear")
     expected = vit_reference.forward("dinov2", vit_reference.random_weights("dinov2"), IMAGES / 255)[:, 0]
     np.testing.assert_allclose(expkit.load("linear").predict(image=IMAGES)["features"], expected, atol=1e-4)
