@@ -44,7 +44,8 @@ class HasFrozenPart(Protocol):
 
         Its result [batch, ...] is then computed once for each example, and kept in the disk cache. `loss`, `evaluate`
         and `embed` must accept batches that hold only `label` and, as `frozen_features`, that result. They still get
-        whole batches if the function draws random numbers or depends on `training`.
+        whole batches if the function draws random numbers or depends on `training`. The examples that it gets
+        are prepared as for evaluation.
         """
 
 

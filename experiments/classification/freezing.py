@@ -16,7 +16,7 @@ def freeze(encoder: keras.Layer, last: int | str) -> None:
     if last == "all":
         encoder.trainable = False
         return
-    layers = [layer for layer in leaves(encoder) if layer.name != BAND_MIXER]  # It is new, so it must train.
+    layers = [layer for layer in leaves(encoder) if layer.name != BAND_MIXER]  # The mixer has no trained weights.
     blocks = {int(block[1] or 0): i for i, layer in enumerate(layers) if (block := BLOCK_NAME.match(layer.name))}
     names = {layer.name: index for index, layer in enumerate(layers)}
     end = blocks.get(last) if isinstance(last, int) else names.get(last)

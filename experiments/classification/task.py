@@ -138,7 +138,7 @@ class Classification(ImageTask):
     def take_statistics(self, training: Source) -> None:
         if not self._class_weights or isinstance(self._class_weights, Mapping):
             return
-        # It is opened even if it is not counted, since the bindings of a factory that is never called are refused.
+        # A named set is always opened: the bindings of a factory that is never called are refused.
         named = training if isinstance(self._class_weights, str) else self._class_weights()
         # A named set would include the held-out fold, or labels that a subset does without.
         self._weights = weighting.balancing(training if isinstance(training, Selection) else named, self._class_names)

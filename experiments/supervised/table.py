@@ -18,7 +18,7 @@ from expkit.task import Metric
 
 
 @register("task", "table")
-class Table(Supervised):
+class TableTask(Supervised):
     """Predicts the target of dataset.table from its raw columns.
 
     Classes are trained with cross-entropy and scored by `accuracy`. A regression is trained with the squared error of

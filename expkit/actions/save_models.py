@@ -36,7 +36,7 @@ class KeepBest(Monitor):
 
     def __call__(self, results: Mapping[str, float], control: Control) -> None:
         run, step, score = control.run, control.step, results[self.metric]
-        # The score to beat lives beside the weights that earned it, so the two cannot part, whoever writes them.
+        # The best score is stored in best/ with its weights, so that the trainer and a watcher compare with the same.
         with run.lock("best"):
             atomic.recover(run.path, run.best.name)
             incumbent = Best.read(run.best)

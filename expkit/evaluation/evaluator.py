@@ -118,7 +118,7 @@ class Evaluator:
         if strangers := [metric for metric in metrics if not hasattr(metric, "inputs")]:
             raise UsageError(f"The metric {type(strangers[0]).__name__} must be an expkit.Metric that has `inputs`.")
         for metric in metrics:
-            vars(metric)["evaluation_set"] = set_name  # Also if it is a frozen dataclass.
+            vars(metric)["evaluation_set"] = set_name  # The metric may be a frozen dataclass.
         if idle := (experiment.reference_data or {}).keys() - {metric.reference_set for metric in metrics}:
             raise UsageError(
                 f"Experiment.reference_data: no metric reads '{min(idle)}'. For k-NN, set metric.knn.reference to it."

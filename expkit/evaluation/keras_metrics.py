@@ -15,10 +15,10 @@ from expkit.errors import UsageError, suggest
 from expkit.runtime import internals
 from expkit.task import Metric
 
-# What a metric is given of a classifier: the output as the model returns it, or that converted.
+# The form in which a metric receives a classifier's output. 'output' is as the model returns it.
 Form = Literal["output", "probabilities", "logits"]
 
-# Those of Keras's metrics, classes and functions alike, that threshold their input or take its logarithm.
+# Keras's metric classes and functions that threshold their input or take its logarithm.
 _TAKES_PROBABILITIES = re.compile(
     r"auc|precision|recall|positives|negatives|specificity|f1score|fbeta|binary|crossentropy|kl_?d", re.IGNORECASE
 )

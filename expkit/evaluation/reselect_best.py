@@ -56,14 +56,10 @@ def choose(
         atomic.recover(run.path, run.best.name)
         incumbent = Best.read(run.best)
         lacks_export = keeper and keeper.export and not (run.best / "saved_model").exists()
-        if (
-            incumbent
-            and not lacks_export
-            and (keeper or KeepBest(incumbent.metric, incumbent.direction)).can_compare(
-                incumbent, provenance.score_inputs
-            )
-        ):
-            return
+        if incumbent and not lacks_export:
+            judge = keeper or KeepBest(incumbent.metric, incumbent.direction)
+            if judge.can_compare(incumbent, provenance.score_inputs):
+                return
         if keeper:
             _Choice(run, provenance, record, keeper).make(incumbent, evaluates=is_new or bool(incumbent))
         elif incumbent:

@@ -100,7 +100,7 @@ class Scorer(contextlib.ExitStack):
         }
         stored |= {key: s for key, s in (Results(self._run).evaluation() or {}).items() if origin.is_data(key)}
         stored |= self._record.settings
-        # The checkpoint has what it took from a parent, whereas any other file may be read to build the model.
+        # A parent's weights are already in the checkpoint. Any other file may be read to build the model.
         files = {key for key, entry in origin.files_of(inputs).items() if not origin.is_parent(entry)}
         changes = {change.key: change for change in (*edits, *origin.differences(stored, inputs))}
         read = self._spec.keys_behind(*origin.MODEL_PARAMETERS, "eval_data", "reference_data", "metrics")
@@ -120,7 +120,7 @@ class Scorer(contextlib.ExitStack):
         return effective
 
     def _take_over(self, results: Results) -> bool:
-        """Makes this the evaluation of a folder. Returns False if the folder is a running trainer's, with another."""
+        """Sets aside the folder's results of other evaluations. Returns False if a running trainer still uses one."""
         with results.lock(), contextlib.ExitStack() as stack:
             if results.name == MAIN and not self._is_on_record(results):
                 try:
@@ -174,7 +174,7 @@ class Scorer(contextlib.ExitStack):
         self._events.scalars(step, scores)
         self._events.pictures(step, files)
         made_by = {"weights": writer.origin_of(step).as_json(), "evaluation": self._provenance.score_inputs}
-        # Files become known as they are read, so the folder's evaluation may lack some.
+        # This evaluation may have read files that the folder's stored inputs do not list yet.
         read = origin.for_evaluation(self._provenance.files.inputs())
         self.results.set_evaluation((self.results.evaluation() or self._evaluation) | read)
         result = self.results.write(step, scores, files, made_by)
@@ -200,7 +200,7 @@ class Scorer(contextlib.ExitStack):
         own = {name: action for name, action in self._configured.items() if action.follows_watcher}
         if any(isinstance(action, actions.KeepBest) for action in own.values()):
             return own
-        # The scores are the run's own, so its best checkpoint must follow them even if this command has no keep_best.
+        # These scores count as the run's own, so apply the run's stored keep_best even if this command has none.
         named = ((key.rpartition("action.keep_best."), setting) for key, setting in self._record.settings.items())
         stored = {name: ast.literal_eval(setting["value"]) for (_, prefix, name), setting in named if prefix}
         keeper = {"@action.keep_best": actions.KeepBest(**stored)} if stored else {}

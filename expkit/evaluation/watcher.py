@@ -42,7 +42,7 @@ def watch(run: RunDirectory, scorer: Scorer, timeout: float) -> Result:
         run.unwatch(EARLY)
         while True:
             with results.lock():
-                if not run.exists():  # It is being restarted.
+                if not run.exists():  # --restart has just set the run aside.
                     raise Reconfigured
                 # The record is read first: if it says completed, the list of checkpoints read after it is final.
                 idle, record = not run.has_trainer(), Record.read(run)

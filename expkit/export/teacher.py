@@ -60,7 +60,7 @@ class Teacher(keras.Layer):
         theirs, own = facts["blueprint"]["data"]["class_names"], list(data.class_names)
         is_reordered = theirs != own and sorted(theirs) == sorted(own)
         self._order = tuple(class_order(theirs, own, f"model.teacher: {run_dir}")) if is_reordered else None
-        if weights:  # Otherwise a checkpoint supplies them.
+        if weights:  # On a resume, the checkpoint has the weights.
             self.model.set_weights(weights)
         self.trainable, self.built = False, True
 

@@ -131,7 +131,7 @@ def rebuild(blueprint: dict[str, Any]) -> tuple[Task, keras.Model]:
 def _build(
     blueprint: dict[str, Any], run: RunDirectory | None = None, trained: Settings | None = None
 ) -> tuple[Task, keras.Model, Experiment]:
-    """It warns if the modules of `run`, or the files and packages among the inputs `trained`, have changed since."""
+    """Warns if the modules of `run`, or the files and packages among the inputs `trained`, have changed since."""
     # Restoring the generators also matters within a run. Keras seeds its initialisers from Python's generator, and a
     # task must get the same initial values whether or not it has had to load a parent's model first.
     with process_state.restored(), gin_state.suspended():

@@ -88,7 +88,7 @@ def _ops(definition: Any, library: dict[str, Any], is_compiled: bool) -> Iterato
             yield from _ops(library[name], library, is_compiled)
         inputs = [_node_name(name) for name in node.input if not name.startswith("^")]
         if node.op == "Const" or (inputs and not called and constants.issuperset(inputs)):
-            constants.add(node.name)  # It is computed once, before the first step.
+            constants.add(node.name)  # TensorFlow computes this node before the first step.
         elif not _STRUCTURE.fullmatch(node.op):
             yield Op(node, is_compiled)
 

@@ -70,7 +70,7 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
     """Returns a new task and its model, under the current strategy and dtype policy."""
     with fresh_names(), recalling(memory):
         task = instantiate(experiment.task, Task)
-        vars(task)["experiment_seed"] = experiment.seed  # Also if it is a frozen dataclass.
+        vars(task)["experiment_seed"] = experiment.seed  # The task may be a frozen dataclass.
         model = task.build(data)
     if not isinstance(model, keras.Model) or not model.built:
         raise UsageError(

@@ -65,7 +65,7 @@ class DataSets:
         if name != TRAINING_SET:
             hint = suggest(name, [*self._sources.reference, TRAINING_SET])
             raise UsageError(f"A metric reads the set '{name}', which Experiment.reference_data lacks.{hint}")
-        # Only the origin of the weights describes the training data, so no other data may stand in for it.
+        # A result records the training data that the weights saw, so a score on other data would be mislabelled.
         now, trained = self.training.info, self._built.data
         if (now.examples, now.fingerprint) != (trained.examples, trained.fingerprint):
             raise UsageError(
@@ -114,7 +114,7 @@ class DataSets:
         )
 
     def _prepare(self, source: Source) -> Prepare:
-        if self._frozen and FROZEN_FEATURES in source.info.features:  # They were computed from prepared examples.
+        if FROZEN_FEATURES in source.info.features and self._frozen:  # Cached features come from prepared examples.
             return lambda example, rng, training: example
         return user_code(self._built.task.prepare)
 

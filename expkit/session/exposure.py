@@ -101,7 +101,7 @@ class Exposure:
 
 
 def _has_targets(source: Source) -> bool:
-    """Any second feature may be one, whatever its name."""
+    """Any second feature may be a target, whatever its name."""
     return len(census.substance(source.info.features)) > 1
 
 

@@ -20,7 +20,7 @@ _BATCH = 16
 
 
 class FrozenFunction:
-    """Its batch size is fixed, so that an example's result does not depend on the run's.
+    """Runs on batches of a fixed size, so that an example's result does not depend on the run's batch size.
 
     Attributes:
         inputs: The names of the features that it takes.

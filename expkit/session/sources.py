@@ -70,7 +70,7 @@ class Sources:
         inputs: Settings = {}
         references = [(origin.REFERENCE + name, *found) for name, found in self.reference.items()]
         for name, source, factory in (*self.evaluation, *references):
-            # Settings such as an image size change the examples and not the files. They may be the training set's too.
+            # Settings such as an image size change the examples but not the files, and may be shared with training.
             behind = settings.flatten([factory]) if isinstance(factory, Factory) else {}
             chosen = [
                 (key.rpartition("/")[2], setting["value"])
@@ -87,7 +87,7 @@ class Sources:
         training = self._experiment.train_data
         shared = {s["value"] for s in settings.flatten([training]).values()} if isinstance(training, Factory) else set()
         for key, setting in behind.items():
-            # Of a list, the data set itself must say which entry gave which set.
+            # Lists are skipped: only the data set knows which entry gave which evaluation set.
             if setting["value"].startswith("'") and setting["role"] != "operating":
                 is_own_file = setting.get("is_path") and setting["value"] not in shared
                 if (key.endswith(".split") or is_own_file) and names_test(setting["value"].rpartition("/")[2]):

@@ -13,7 +13,8 @@ from expkit.session.builder import BuiltModel
 
 Gradients = Sequence[tf.Tensor | None]
 
-# Keras applies these to each replica's share of the gradient, or keeps their result where no export would see it.
+# Arguments of Keras's optimizers, and the settings of `Experiment` that replace them. Keras would clip each replica's
+# share of the gradient, and keep its average where no export would see it.
 _OURS_INSTEAD = {"use_ema": "ema_decay", "gradient_accumulation_steps": "accumulation_steps"}
 _OURS_ON_REPLICAS = {"clipnorm": "clip_norm", "clipvalue": "clip_norm", "global_clipnorm": "global_clip_norm"}
 

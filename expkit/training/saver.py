@@ -49,7 +49,7 @@ class Saver:
         history.flush(self._run)
         checkpoint.write(checkpoints.path(self._run, checkpoint.step))
         self._record.step = checkpoint.step
-        if checkpoint.origin:  # It has the files that were read since the attempt began.
+        if checkpoint.origin:  # The origin now lists the files that were read since the attempt began.
             self._record.origin = Training(**checkpoint.origin).as_json()
         self._record.write(self._run)
         log.info("Saved step %d.", checkpoint.step, extra={"file_only": True})

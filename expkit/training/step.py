@@ -68,7 +68,7 @@ class TrainStep:
                 outcomes.append(_if_due(number, part.descent.declared.every, run, before))
             if len(self.parts) > 1:
                 self._built.devices.strategy.run(self._finish, (number,))
-        self._require_separable_loss()  # A task may find it out only while its loss is traced.
+        self._require_separable_loss()  # A task may set `loss_spans_batch` only while its loss is traced.
         if len(set(self.names)) < len(self.names):
             twice = max(self.names, key=self.names.count).removeprefix("train/")
             raise UsageError(f"{type(self._built.task).__name__} logs '{twice}' twice. Give each log its own name.")

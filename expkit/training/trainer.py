@@ -95,7 +95,7 @@ class Trainer:
         if checkpoint:
             resume.require_same_class_order(checkpoint.data, data)
             moved = resume.hardware_changes(checkpoint.state["choices"], self.devices.choices)
-            # A setting that has changed is listed already.
+            # If a changed setting explains the new values, that change is listed already.
             is_explained = any(change.key.startswith(_CHOICES) for change in self._changes)
             continuing.require_consent(self.run, [] if is_explained else moved, self._allow_changes)
             self._changes += [] if is_explained else moved

@@ -89,7 +89,7 @@ def adopt_evaluation(run: RunDirectory, provenance: Provenance, record: Record) 
     """Makes the command's evaluation the run's own. `record` still has the earlier settings."""
     results = Results(run)
     evaluation = origin.for_evaluation(provenance.evaluation_inputs)
-    # A watcher holds the lock for a whole evaluation, so the usual case does without it.
+    # A watcher holds the lock for a whole evaluation, so take it only if results must be set aside.
     is_stale = any(origin.standing(results, step, record) is origin.Standing.STALE for step in results.steps()[-1:])
     if is_stale or evaluation != results.evaluation():
         with results.lock():

@@ -117,7 +117,7 @@ class UpdateStep:
 
     def _gradients(self, batch: Features, number: tf.Tensor, positions: tf.Tensor) -> tuple[tf.Tensor, Gradients]:
         model, descent, name = self._built.model, self.descent, self.descent.declared.name
-        if name:  # It may call only some submodels, and what the others hold is left from another update.
+        if name:  # This update may skip submodels, whose added losses would then be the previous update's.
             internals.clear_added_losses(model)
         with tf.GradientTape() as tape:
             returned = hook(descent.declared.loss)(model, batch, self.context(number, positions))

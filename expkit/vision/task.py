@@ -93,7 +93,7 @@ class ImageTask(Task):
         return keras.Input((height, width, spec.shape[2]), name="image")
 
     def pretrained_input(self, data: DataInfo, pretrained: Pretrained | None) -> keras.KerasTensor:
-        """Is `image_input` for an encoder that may be pretrained, whose size and window are then the defaults."""
+        """Like `image_input`, for an encoder that may be pretrained, whose size and window are the defaults."""
         image = self.image_input(data, pretrained.size if pretrained else None)
         if pretrained and self.window and not self.window["is_given"]:
             # Pretrained weights expect their own scale, however few of the images this run has.

@@ -51,7 +51,7 @@ def _onnx(file: str) -> Runner:
     names = [output.name for output in session.get_outputs()]
 
     def run(**inputs: np.ndarray) -> Arrays:
-        # It would turn bytes into the text "b'...'".
+        # ONNX Runtime would turn bytes into the text "b'...'".
         texts = {
             name: np.char.decode(v.astype(bytes)).astype(object) for name, v in inputs.items() if v.dtype == object
         }

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from expkit import remembered
 from expkit.augment.geometry import Size
+from expkit.build_facts import remembered
 from expkit.errors import UsageError
 from expkit.models import vit
 from expkit.models.layers import Dropout

@@ -15,8 +15,8 @@ import h5py
 import keras
 import numpy as np
 
-from expkit import remembered
 from expkit.augment.geometry import Size
+from expkit.build_facts import remembered
 from expkit.errors import UsageError, suggest
 from expkit.models import wiring
 from expkit.parameters import ModelFactory, PositiveInt
