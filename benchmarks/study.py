@@ -1,6 +1,6 @@
 """Times `--mode=status` and the training command on a finished study: python -m benchmarks.study --runs=1000
 
-Two runs are trained. The others are copies of them with their own settings, since nothing here reads their weights.
+Two runs are trained. The others are copies of them with their own settings.
 """
 
 import argparse
@@ -14,11 +14,15 @@ import time
 import uuid
 from pathlib import Path
 
+from expkit.jobs.job import isolated
+from expkit.modes.job import ExperimentJob
 from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
+from expkit.runs.options import Options
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.storage import atomic
+from expkit.studies import files, plan
 
 RUN = Path(__file__).resolve().parents[1] / "run.py"
 RATES = 9
@@ -47,25 +51,19 @@ def command(*flags: str) -> tuple[float, str]:
 
 
 def fill_with_copies() -> None:
-    from expkit.commands import runner
-    from expkit.commands.request import Request
-    from expkit.studies import files
-
-    with runner.guest():
-        opening = runner.sweeps().opening
-        request = Request(["linear.gin"], [], "train_then_eval", None, None, False, 0)
-        with opening.opened(request, files.read(["linear.gin"], [])) as opened:
-            planner = opened.planner()
-            planner.begin()
-    for stage in planner.stages:
+    with isolated(), plan.imported(files.read(["linear.gin"], []), ExperimentJob) as planner:
+        planned = planner.plan(Options(), planner.default_folder())
+        planned.begin()
+    for stage in planned.stages:
         for node in stage.nodes[1:]:
-            _copy(stage.nodes[0].run, node.run, origin.of_config(node.trial.spec) | node.trial.data)
+            _copy(stage.nodes[0].run, node.run, node.trial.inputs)
 
 
 def _copy(trained: RunDirectory, run: RunDirectory, inputs: dict) -> None:
-    unread = shutil.ignore_patterns("variables*", "export", "tensorboard")
+    unread = shutil.ignore_patterns("export", "tensorboard")
     shutil.copytree(trained.path, run.path, ignore=unread, dirs_exist_ok=True)
     record = Record.read(run)
+    inputs = inputs | origin.files_of(origin.Training.of_run(record).inputs)  # All parents have the same weights.
     weights = origin.Training(uuid.uuid4().hex, origin.for_training(inputs)).as_json()
     settings = {key: inputs[key] for key in record.settings}
     dataclasses.replace(record, id=weights["run_id"], settings=settings, origin=weights).write(run)
