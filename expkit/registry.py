@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import sys
+import types
 import typing
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
@@ -12,13 +13,14 @@ from typing import Any, TypeVar
 import gin
 
 from expkit.errors import UsageError, suggest
-from expkit.parameters import Role
+from expkit.parameters import OverriddenBy, Role
 
 KINDS = ("task", "model", "dataset", "augment", "optimizer", "schedule", "strategy", "loss", "metric", "action")
 
 # How many leading arguments the loop passes: the learning rate, and for a schedule also the budget.
 _PASSED_BY_LOOP = {"optimizer": 1, "schedule": 2}
 
+M = TypeVar("M")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -51,6 +53,17 @@ class Component:
             for name, parameter in self.signature.parameters.items()
             if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and name not in self.fixed
         }
+
+    @functools.cached_property
+    def roles(self) -> dict[str, Role]:
+        """The highest role that each parameter can have."""
+        marked = {name: marker(parameter, Role) for name, parameter in self.parameters.items()}
+        return {name: min(self.role, Role.TRAINING if role is None else role) for name, role in marked.items()}
+
+    @functools.cached_property
+    def overridden_by(self) -> dict[str, str]:
+        """For each parameter that another overrides, the name of that other."""
+        return {name: rule.name for name, own in self.parameters.items() if (rule := marker(own, OverriddenBy))}
 
     @property
     def summary(self) -> str:
@@ -137,6 +150,14 @@ def redefining() -> contextlib.AbstractContextManager[None]:
 def components() -> dict[str, Component]:
     """Returns everything registered so far, by selector."""
     return dict(_components)
+
+
+def marker(parameter: inspect.Parameter, kind: type[M]) -> M | None:
+    """Returns the `Annotated` metadata of this type, also from inside a union such as `Operating[int] | None`."""
+    annotation = parameter.annotation
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    options = typing.get_args(annotation) if is_union else [annotation]
+    return next((m for option in options for m in getattr(option, "__metadata__", ()) if isinstance(m, kind)), None)
 
 
 def _origin(component: Component) -> str:

@@ -38,7 +38,6 @@ from expkit.commands.request import MODES
 from expkit.config.factory import is_required
 from expkit.config.spec import as_written
 from expkit.config.statements import render
-from expkit.config.types import marker
 from expkit.parameters import Role
 from tests import shrunk
 from tools import api_page
@@ -187,7 +186,7 @@ def test_the_reference_has_every_flag_mode_and_setting():
         assert f"`{name}`" in text
     for name, parameter in experiment.COMPONENT.parameters.items():
         default = "required" if is_required(parameter) else f"`{render(as_written(parameter.default))}`"
-        role = marker(parameter, Role)
+        role = registry.marker(parameter, Role)
         assert f"| `{name}` | {default} | {'training' if role is None else role.name.lower()} |" in text
 
 

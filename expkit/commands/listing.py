@@ -59,7 +59,7 @@ def _of_kind(kind: str | None) -> list[registry.Component]:
 def _parameters(component: registry.Component) -> Iterator[_Parameter]:
     for name, parameter in component.parameters.items():
         default = None if is_required(parameter) else render(as_written(parameter.default))
-        role = types.marker(parameter, Role)
+        role = registry.marker(parameter, Role)
         yield _Parameter(
             name, default, types.describe(parameter.annotation), None if role is None else role.name.lower()
         )

@@ -110,10 +110,11 @@ def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) 
 
 def _caveats(run: RunDirectory) -> str:
     """Says what a reader of a finished run's result must know."""
-    record = Record.read(run)
+    record, results = Record.read(run), Results(run)
     mixed = [f"Mixed history: {change}" for change in origin.history(record)]
-    doubts = [f"Not verified: {doubt}" for doubt in origin.doubts(Results(run), record.step, record)]
-    return " ".join([*mixed, *doubts, *leaks.notes(origin.result_of(Results(run), record))])
+    doubts = [f"Not verified: {doubt}" for doubt in origin.doubts(results, record.step, record)]
+    notes = leaks.notes(results.read(record.step)) if results.path(record.step).exists() else []
+    return " ".join([*mixed, *doubts, *(notes if notes and origin.result_of(results, record) else [])])
 
 
 def show(rows: list[Row]) -> Result:

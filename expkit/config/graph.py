@@ -1,5 +1,6 @@
 """Follows references from the root component, to find which factories a config builds and which bindings it uses."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,8 @@ import gin
 from expkit.config import gin_state
 from expkit.config.factory import Argument, Factory, is_required
 from expkit.config.statements import Binding, Key, Macro, Origin, Reference, map_leaves
-from expkit.config.types import absolute, marker
+from expkit.config.types import absolute
 from expkit.errors import suggest
-from expkit.parameters import OverriddenBy
 from expkit.registry import Component
 
 
@@ -48,6 +48,10 @@ class Graph:
         ]
 
     def factories(self) -> list[Factory]:
+        return list(self._walked)
+
+    @functools.cached_property
+    def _walked(self) -> list[Factory]:
         seen: set[Factory] = set()
         return [factory for start in (self.root, *self.ambient) for factory in start.walk(seen)]
 
@@ -57,16 +61,17 @@ class Graph:
         factory = Factory(self._components[reference.selector], reference.scope, reference.evaluate, origin)
         if not self._enter(reference, origin):
             return factory
+        bound = self._bound(factory)
         for name, parameter in factory.component.parameters.items():
-            binding = self._lookup(factory.key(name))
-            rule = marker(parameter, OverriddenBy)
-            winner = self._lookup(factory.key(rule.name)) if rule else None
+            binding, winner = bound.get(name), bound.get(factory.component.overridden_by.get(name, ""))
             if winner and self._expand(winner.value, winner, factory.scope) is not None:
                 if binding:
                     self.outranked[binding] = winner
             elif binding:
                 self.used.add(binding)
                 factory.arguments[name] = Argument(self._expand(binding.value, binding, factory.scope), binding)
+            elif type(parameter.default) in (type(None), bool, int, float, str):
+                factory.arguments[name] = Argument(parameter.default, None, True)
             elif not is_required(parameter):
                 default = map_leaves(lambda leaf: self._default(leaf, factory.scope), parameter.default)
                 factory.arguments[name] = Argument(default, None, is_default=True)
@@ -74,11 +79,11 @@ class Graph:
         self._factories[reference] = factory
         return factory
 
-    def _lookup(self, key: Key) -> Binding | None:
-        """Returns the binding in the longest scope that encloses the key's, as gin does."""
-        parts = key.scope.split("/") if key.scope else []
-        keys = (key._replace(scope="/".join(parts[:length])) for length in range(len(parts), -1, -1))
-        return next((self.latest[candidate] for candidate in keys if candidate in self.latest), None)
+    def _bound(self, factory: Factory) -> dict[str, Binding]:
+        """Returns each parameter's binding in the longest scope that encloses the factory's, as gin does."""
+        keys = [key for key in self.latest if key.selector == factory.component.selector]
+        enclosing = [key for key in keys if not key.scope or f"{factory.scope}/".startswith(f"{key.scope}/")]
+        return {key.name: self.latest[key] for key in sorted(enclosing, key=lambda key: len(key.scope))}
 
     def _default(self, leaf: Any, scope: str) -> Any:
         """Resolves a default value. A registered component becomes a reference to it, so that its bindings apply."""

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,11 @@ from typing import Any, NotRequired, TypedDict
 from expkit.config import gin_state
 from expkit.config.factory import Factory
 from expkit.config.statements import Macro, leaves, map_leaves, render
-from expkit.config.types import marker
 from expkit.parameters import Role
+
+_ROLE_NAMES = {role: role.name.lower() for role in Role}
+_ROLES = {name: role for role, name in _ROLE_NAMES.items()}
+_WRITTEN_AS_IN_PYTHON = (type(None), bool, int, str)
 
 
 class Place(TypedDict):
@@ -65,15 +69,17 @@ def flatten(roots: Sequence[Factory]) -> Settings:
 
     def put(key: str, value: str, role: Role, default: bool) -> None:
         if key not in settings or role > role_of(settings[key]):
-            settings[key] = Setting(value=value, role=role.name.lower(), default=default)
+            settings[key] = {"value": value, "role": _ROLE_NAMES[role], "default": default}
 
     def visit(factory: Factory, inherited: Role) -> None:
+        component, prefix = factory.component, f"{factory.name}."
         for name, argument in factory.arguments.items():
-            parameter, key, value = factory.component.parameters[name], str(factory.key(name)), argument.value
+            key, value, role = prefix + name, argument.value, min(inherited, component.roles[name])
+            if type(value) in _WRITTEN_AS_IN_PYTHON or (type(value) is float and math.isfinite(value)):
+                put(key, repr(value), role, argument.is_default)  # Most are, and a sweep has this many times over.
+                continue
             if not is_literal(value) and not argument.binding:
                 continue
-            own = marker(parameter, Role)
-            role = min(inherited, factory.component.role, Role.TRAINING if own is None else own)
             for child in leaves(value):
                 if isinstance(child, Factory):
                     visit(child, role)
@@ -84,8 +90,8 @@ def flatten(roots: Sequence[Factory]) -> Settings:
                 value = [item for item in value if item not in lighter]
                 for item in lighter:
                     put(f"{key}[{item!r}]", "True", item.component.role, False)
-            is_default = argument.is_default or (bool(lighter) and not value and parameter.default in ((), []))
-            put(key, render(map_leaves(_named, value), canonical=True), role, is_default)
+            is_empty = bool(lighter) and not value and component.parameters[name].default in ((), [])
+            put(key, render(map_leaves(_named, value), canonical=True), role, argument.is_default or is_empty)
             if any(isinstance(leaf, Path) for leaf in leaves(value)):
                 settings[key]["is_path"] = True
 
@@ -95,7 +101,7 @@ def flatten(roots: Sequence[Factory]) -> Settings:
 
 
 def role_of(setting: Setting) -> Role:
-    return Role[setting["role"].upper()]
+    return _ROLES[setting["role"]]
 
 
 def is_literal(value: Any) -> bool:
@@ -122,11 +128,12 @@ def digest(settings: Settings, salt: str = "") -> str:
 def changes(old: Mapping[str, Setting], new: Mapping[str, Setting], at_least: Role = Role.OPERATING) -> list[Change]:
     """Lists the settings of this role and above that differ. A missing setting equals a default one."""
     found = []
-    for key in sorted({*old, *new}):
+    same = {key for key, setting in old.items() if key in new and new[key]["value"] == setting["value"]}
+    for key in sorted((old.keys() | new.keys()) - same):
         present = [side[key] for side in (old, new) if key in side]
         before, after = (side[key]["value"] if key in side else None for side in (old, new))
         role = max(map(role_of, present))
-        if before != after and role >= at_least and not (len(present) == 1 and present[0]["default"]):
+        if role >= at_least and not (len(present) == 1 and present[0]["default"]):
             found.append(Change(key, before, after, role))
     return found
 

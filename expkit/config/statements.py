@@ -114,8 +114,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
+    if type(value) not in (dict, list, tuple):
+        return [value]
     found: list[Any] = []
-    map_leaves(found.append, value)
+    for item in value.items() if type(value) is dict else value:
+        found += leaves(item) if type(item) in (dict, list, tuple) else [item]
     return found
 
 

@@ -6,15 +6,14 @@ import inspect
 import os
 import types
 import typing
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from expkit.config.factory import Factory
 from expkit.config.statements import leaves, map_leaves, render
 from expkit.errors import suggest
 from expkit.parameters import Kind, Range
-
-M = TypeVar("M")
 
 _NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: "text", Path: "a path", None: "None"}
 _SEQUENCES = (list, tuple, collections.abc.Sequence, collections.abc.Iterable, collections.abc.Collection)
@@ -24,13 +23,6 @@ _UNIONS = (typing.Union, types.UnionType)
 
 class Mismatch(Exception):
     """A value does not match its annotation. The message is written to follow the parameter's name."""
-
-
-def marker(parameter: inspect.Parameter, kind: type[M]) -> M | None:
-    """Returns the `Annotated` metadata of this type, also from inside a union such as `Operating[int] | None`."""
-    annotation = parameter.annotation
-    options = typing.get_args(annotation) if typing.get_origin(annotation) in _UNIONS else [annotation]
-    return next((m for option in options for m in getattr(option, "__metadata__", ()) if isinstance(m, kind)), None)
 
 
 def convert_argument(value: Any, parameter: inspect.Parameter) -> tuple[Any, bool]:
@@ -43,6 +35,8 @@ def convert_argument(value: Any, parameter: inspect.Parameter) -> tuple[Any, boo
     default = map_leaves(lambda leaf: absolute(leaf) if isinstance(leaf, Path) else leaf, parameter.default)
     if not _is_same(value, default):
         value = _convert_for(value, parameter)
+        if default is None or default is parameter.empty:  # Conversion gives neither, and leaves both as they are.
+            return value, False
         converted = default
         with contextlib.suppress(Mismatch):
             converted = _convert_for(default, parameter)
@@ -57,6 +51,9 @@ def absolute(path: str | Path) -> Path:
 
 
 def _is_same(value: Any, default: Any) -> bool:
+    if type(value) is type(default) and type(value) in (bool, int, str):
+        return value == default
+
     def as_python(leaf: Any) -> Any:
         is_plain = isinstance(leaf, Factory) and not leaf.scope and not leaf.evaluate
         return leaf.component.target if is_plain else leaf
@@ -79,42 +76,45 @@ def _convert(value: Any, annotation: Any) -> Any:
     base, metadata = _unwrap(annotation)
     origin, args = typing.get_origin(base) or base, typing.get_args(base)
     kind = next((item.name for item in metadata if isinstance(item, Kind)), None)
-    wrong = Mismatch(f"must be {describe(annotation)}, not {render(value)}.")
+    written = value
+
+    def wrong() -> Mismatch:
+        return Mismatch(f"must be {describe(annotation)}, not {render(written)}.")
 
     if kind and isinstance(value, Factory):
         if value.evaluate:
             raise Mismatch(f"takes @{value.name} without parentheses: it is called later, in the strategy's scope.")
         if value.component.kind not in (kind, None):
-            raise wrong
+            raise wrong()
     if origin in _UNIONS:
         value = _convert_union(value, args, wrong)
     elif isinstance(value, Factory) and value.evaluate:
         return value  # The type of the result is unknown until it is called.
     elif origin is Literal:
         if not any(type(value) is type(choice) and value == choice for choice in args):
-            raise Mismatch(f"{wrong}{suggest(str(value), map(str, args))}")
+            raise Mismatch(f"{wrong()}{suggest(str(value), map(str, args))}")
     elif origin in _SEQUENCES:
         if not isinstance(value, list | tuple):
-            raise wrong
+            raise wrong()
         is_record = origin is tuple and args and args[-1] is not Ellipsis
         items = args if is_record else [args[0] if args else Any] * len(value)
         if len(items) != len(value):
-            raise wrong
+            raise wrong()
         value = (list if origin is list else tuple)(map(_convert_item, value, items))
     elif origin in _MAPPINGS:
         if not isinstance(value, dict):
-            raise wrong
+            raise wrong()
         keys, items = args or (Any, Any)
         value = {_convert_item(key, keys): _convert_item(item, items) for key, item in value.items()}
     elif origin is collections.abc.Callable:
         if not callable(value):
-            raise wrong
+            raise wrong()
     elif origin in _NAMES:
         value = _convert_scalar(value, origin, wrong)
 
     for bounds in metadata:
         if isinstance(bounds, Range) and isinstance(value, int | float) and value not in bounds:
-            raise wrong
+            raise wrong()
     return value
 
 
@@ -125,7 +125,7 @@ def _convert_item(value: Any, annotation: Any) -> Any:
         raise Mismatch(f"has an item that {error}") from None
 
 
-def _convert_union(value: Any, options: tuple[Any, ...], wrong: Mismatch) -> Any:
+def _convert_union(value: Any, options: tuple[Any, ...], wrong: Callable[[], Mismatch]) -> Any:
     errors = []
     # The value's own type goes first: `int | float` must keep 1.0 a float, as it may mean "all" where 1 means "one".
     for option in sorted(options, key=lambda option: not (type(value) is _unwrap(option)[0] is not str)):
@@ -134,10 +134,10 @@ def _convert_union(value: Any, options: tuple[Any, ...], wrong: Mismatch) -> Any
         except Mismatch as error:
             errors.append(error)
     # An error about an item, a misspelling or parentheses is more informative than the list of options.
-    raise next((error for error in errors if not str(error).endswith(f", not {render(value)}.")), wrong)
+    raise next((error for error in errors if not str(error).endswith(f", not {render(value)}.")), wrong())
 
 
-def _convert_scalar(value: Any, scalar: Any, wrong: Mismatch) -> Any:
+def _convert_scalar(value: Any, scalar: Any, wrong: Callable[[], Mismatch]) -> Any:
     if scalar is Path and isinstance(value, str | Path) and value and "\0" not in str(value):
         if "://" in str(value):
             raise Mismatch(f"must be a local path, not the URL {value!r}.")
@@ -148,7 +148,7 @@ def _convert_scalar(value: Any, scalar: Any, wrong: Mismatch) -> Any:
         return float(value)
     if value is None if scalar is None else type(value) is scalar:
         return value
-    raise wrong
+    raise wrong()
 
 
 def describe(annotation: Any) -> str:

@@ -57,7 +57,7 @@ def accepted_changes(
     return changes
 
 
-def is_finished(run: RunDirectory, spec: Spec, options: Options, data: Settings | None = None) -> bool:
+def is_finished(run: RunDirectory, spec: Spec, options: Options, data: Settings, files: Files | None = None) -> bool:
     """Whether a command with `options` would find nothing to do. Raises if it is sure to be refused.
 
     Args:
@@ -69,12 +69,13 @@ def is_finished(run: RunDirectory, spec: Spec, options: Options, data: Settings 
     copy = mirror.record() if mirror and mirror.is_ahead() else None
     if not (copy or (run.exists() and checkpoints.steps(run))):
         return False
-    record, inputs = copy or Record.read(run), origin.of_config(spec) | (data or {})
+    record, inputs = copy or Record.read(run), origin.of_config(spec) | data
     weights = mirror.weights() if mirror and copy else Training.of_run(record).at(record.step)
     if not copy and origin.TRAINING_DATA not in weights.inputs:
         weights = dataclasses.replace(weights, inputs=weights.inputs | checkpoints.training_data(run))
-    files = Files(spec)
-    inputs |= files.recall(Results(run).evaluation()) | files.recall(weights.inputs)
+    results, files = Results(run), files or Files(spec)
+    stored_evaluation = results.evaluation()
+    inputs |= files.recall(stored_evaluation) | files.recall(weights.inputs)
     # The length in epochs is left to the trainer, which knows the number of examples and of replicas.
     keys = [change.key for change in origin.differences(weights.inputs, origin.for_training(inputs))]
     total = spec.root.arguments["train_steps"].value
@@ -86,12 +87,12 @@ def is_finished(run: RunDirectory, spec: Spec, options: Options, data: Settings 
     changes = accepted_changes(run, record, weights, inputs, has_steps_left, options.allow_changes)
     if copy or changes or options.checkpoint or record.status != "completed":
         return False
-    results, evaluation = Results(run), origin.for_evaluation(inputs)
-    on_record = set_aside.evaluation_on_record(results, record) or {}
+    evaluation = origin.for_evaluation(inputs)
+    on_record = stored_evaluation or set_aside.evaluation_on_record(results, record) or {}
     has_only_moved = all(change in moves(record, spec) for change in settings.changes(record.settings, spec.settings))
     if not has_only_moved or origin.differences(on_record, evaluation):
         return False
-    has_data = any(map(origin.is_data, results.evaluation() or [origin.TRAINING_DATA]))
+    has_data = any(map(origin.is_data, stored_evaluation or [origin.TRAINING_DATA]))
     wants_result = options.mode == "train_then_eval" and bool(spec.root.arguments["eval_data"].value) and has_data
     return not wants_result or bool(origin.result_of(results, record))
 

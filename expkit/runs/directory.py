@@ -1,6 +1,7 @@
 """Where everything in a run directory is, and who may write there."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -18,8 +19,36 @@ _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", "
 _LOCK_PATIENCE_SECONDS = 2
 
 
+def _below(name: str) -> "functools.cached_property[Path]":
+    """Joins a path when it is first needed, since a plan makes thousands of run directories."""
+    return functools.cached_property(lambda run: run.path / name)
+
+
 class RunDirectory:
     """The paths of one run. Constructing it creates no files."""
+
+    config = _below("config.gin")
+    operative_config = _below("operative_config.gin")
+    record = _below("run.json")
+    sweep = _below("sweep.json")
+    study = _below("study.json")
+    metrics = _below("metrics.jsonl")
+    logs = _below("logs")
+    tensorboard = _below("tensorboard")
+    checkpoints = _below("checkpoints")
+    best = _below("best")
+    former_best = _below("former_best")
+    seen = _below("seen")
+    code = _below("code")
+    evals = _below("evals")
+    export = _below("export")
+    saved_model = _below("export/saved_model")
+    set_aside = _below("set_aside")
+    internal = _below(".expkit")
+    incoming = _below(".expkit/incoming")  # A download from the mirror, until it has been checked.
+    report_settings = _below(".expkit/report.gin")  # Those of the last launch.
+    pruned = _below(".expkit/pruned")  # A search's trial has stopped itself.
+    watchers = _below(".expkit/watchers")
 
     def __init__(self, path: str | Path) -> None:
         if "://" in str(path):
@@ -27,29 +56,7 @@ class RunDirectory:
                 f"--run_dir={path} is a URL, but a run needs a local or mounted folder for its locks and atomic "
                 f"renames. To keep a copy there, use mirroring: --gin_bindings=\"Experiment.mirror='{path}'\""
             )
-        self.path = Path(os.path.normpath(Path(path).expanduser().absolute()))
-        self.config = self.path / "config.gin"
-        self.operative_config = self.path / "operative_config.gin"
-        self.record = self.path / "run.json"
-        self.sweep = self.path / "sweep.json"
-        self.study = self.path / "study.json"
-        self.metrics = self.path / "metrics.jsonl"
-        self.logs = self.path / "logs"
-        self.tensorboard = self.path / "tensorboard"
-        self.checkpoints = self.path / "checkpoints"
-        self.best = self.path / "best"
-        self.former_best = self.path / "former_best"
-        self.seen = self.path / "seen"
-        self.code = self.path / "code"
-        self.evals = self.path / "evals"
-        self.export = self.path / "export"
-        self.saved_model = self.export / "saved_model"
-        self.set_aside = self.path / "set_aside"
-        self.internal = self.path / ".expkit"
-        self.incoming = self.internal / "incoming"  # A download from the mirror, until it has been checked.
-        self.report_settings = self.internal / "report.gin"  # Those of the last launch.
-        self.pruned = self.internal / "pruned"  # A search's trial has stopped itself.
-        self.watchers = self.internal / "watchers"
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111  Links stay as they are.
 
     def __str__(self) -> str:
         return str(self.path)

@@ -30,14 +30,17 @@ _EDITED = "edited while it was in use"
 class Files:
     """Hashes each file once, when it is first asked for.
 
+    Args:
+        digests: The hashes that are known, which several configs may share while no file changes.
+
     Attributes:
         doubts: A sentence about each recalled file that is gone.
     """
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, digests: dict[Target, str | None] | None = None) -> None:
         self._spec, self._recording = spec, reads.current()
         self._recalled: Settings = {}
-        self._digests: dict[Target, str | None] = {}
+        self._digests = {} if digests is None else digests
         self.doubts: list[str] = []
         self._recording.data.update(path for key, _, path in self._named() if origin.is_dataset_setting(key))
 

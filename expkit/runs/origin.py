@@ -146,6 +146,8 @@ def for_scores(inputs: Settings, spec: Spec) -> Settings:
 
 def differences(old: Settings, new: Settings) -> list[Change]:
     """Lists what has changed. It leaves out what one side does not know, and the new path of what has only moved."""
+    if not (found := settings.changes(old, new)):
+        return []
     signs = {
         TRAINING_DATA: TRAINING_DATA,
         _EVALUATION_DATA: _EVALUATION_DATA,
@@ -156,7 +158,7 @@ def differences(old: Settings, new: Settings) -> list[Change]:
         for prefix, sign in signs.items()
         if not all(any(key == sign or (is_data(key) and key.startswith(sign)) for key in side) for side in (old, new))
     )
-    found = [change for change in settings.changes(old, new) if not change.key.startswith(unknown)]
+    found = [change for change in found if not change.key.startswith(unknown)]
     found = [change for change in found if not _is_same(change.key, old, new)]
     keys = {change.key for change in found}
     found = [change for change in found if not (change.key.endswith(_CONTENT) and change.key[: -len(_CONTENT)] in keys)]
@@ -337,13 +339,13 @@ def standing(results: Results, step: int, record: Record) -> Standing:
 
 def result_of(results: Results, record: Record) -> Result:
     """Returns the result of the run's latest checkpoint, or nothing if it has none that belongs to it."""
-    has_one = record.step in results.steps() and standing(results, record.step, record) is not Standing.STALE
+    has_one = results.path(record.step).exists() and standing(results, record.step, record) is not Standing.STALE
     return results.read(record.step) if has_one else {}
 
 
 def doubts(results: Results, step: int, record: Record) -> list[str]:
     """Says why a stored result is not verified, if it is not."""
-    if step not in results.steps() or standing(results, step, record) is not Standing.UNVERIFIED:
+    if not results.path(step).exists() or standing(results, step, record) is not Standing.UNVERIFIED:
         return []
     stored = results.origin(step)
     own = Training(**stored["weights"]).doubts() if stored else [NOT_RECORDED]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from expkit.config import settings
+from expkit.config.reads import Target
 from expkit.config.settings import Change
 from expkit.errors import UsageError
 from expkit.jobs.job import Data, Job
@@ -57,11 +58,15 @@ class Ledger:
             self.record.trials = own.trials | self.record.trials
         self._current = {repr(entry.settings): entry.name for entry in self.record.current()}
         self._by_identity = {entry.identity: entry.name for entry in self.record.trials.values()}
+        self._runs: dict[str, RunDirectory] = {}
         self._records: dict[str, Record] = {}
+        self._digests: dict[Target, str | None] = {}  # Of parents and files, for the length of one call.
         self._placed: dict[str, str] = {}  # The identity that each new directory is given to.
 
     def run(self, name: str) -> RunDirectory:
-        return RunDirectory(self.folder.path / name)
+        if name not in self._runs:
+            self._runs[name] = RunDirectory(self.folder.path / name)
+        return self._runs[name]
 
     def identify(self, trials: Sequence[Trial]) -> list[Trial]:
         """Returns the trials with their `data` and `identity`. Refuses a metric of one of their test splits."""
@@ -91,9 +96,10 @@ class Ledger:
     def has_finished(self, trials: Sequence[Trial], rebuild: Rebuild) -> bool:
         """Whether each of these trials would repeat a finished run. It places none of them."""
         claimed = self._claim_all(self.identify(trials), self._started(), rebuild)
-        return all(trial and self.is_finished(trial) for trial in claimed)
+        return all(claimed) and all(self.finished(list(filter(None, claimed))))
 
     def _claim_all(self, trials: list[Trial], unclaimed: dict[str, Training], rebuild: Rebuild) -> list[Trial | None]:
+        self._digests.clear()
         alike: dict[str, list[str]] = {}
         for name in unclaimed:
             alike.setdefault(repr(self.record.trials[name].settings), []).append(name)
@@ -176,12 +182,19 @@ class Ledger:
         if problem and not (is_submitted or self.options.uses_weights):
             raise UsageError(f"{trial.spec.origin}: {problem}")
 
-    def is_finished(self, trial: Trial) -> bool:
-        """Whether training would find nothing to do for a placed trial."""
-        run, options = self.run(trial.name), self.options if self.options.trains else Options()
-        if trial.is_changed or not continuing.is_finished(run, trial.spec, options, trial.data.inputs):
-            return False
-        return FOLD not in trial.settings or bool(out_of_fold.stored(run))
+    def finished(self, trials: Sequence[Trial]) -> list[bool]:
+        """Says for each placed trial whether training would find nothing to do."""
+        options = self.options if self.options.trains else Options()
+        self._digests.clear()
+
+        def is_finished(run: RunDirectory, trial: Trial) -> bool:
+            files = Files(trial.spec, self._digests)
+            if trial.is_changed or not continuing.is_finished(run, trial.spec, options, trial.data.inputs, files):
+                return False
+            self.doubts += files.doubts
+            return FOLD not in trial.settings or bool(out_of_fold.stored(run))
+
+        return [is_finished(self.run(trial.name), trial) for trial in trials]
 
     def reason(self, trial: Trial) -> str:
         """Says why an unfinished trial that has not failed is to do."""
@@ -198,10 +211,8 @@ class Ledger:
 
     def _changes(self, stored: Training, trial: Trial) -> list[Change]:
         """Returns how the trial's settings, data, code and files differ from those that trained a run."""
-        files = Files(trial.spec)
-        changes = origin.differences(stored.inputs, origin.for_training(trial.inputs) | files.recall(stored.inputs))
-        self.doubts += [] if changes else files.doubts
-        return changes
+        files = Files(trial.spec, self._digests).recall(stored.inputs)
+        return origin.differences(stored.inputs, origin.for_training(trial.inputs) | files)
 
     def has_other_parent(self, trial: Trial) -> bool:
         """True if a finished run started from other weights than its parent has now."""

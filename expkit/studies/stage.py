@@ -53,7 +53,7 @@ class Node:
         return self.state == "done"
 
     def look_again(self) -> None:
-        self.state = "done" if self.stage.ledger.is_finished(self.trial) else "to do"
+        self.state = "done" if all(self.stage.ledger.finished([self.trial])) else "to do"
 
     def ancestors(self) -> set[Node]:
         return set(self.parents).union(*(parent.ancestors() for parent in self.parents))
@@ -161,8 +161,8 @@ class Stage:
 
     def _placed(self, trials: Sequence[Trial]) -> list[Node]:
         nodes = self._nodes(self.ledger.place(trials, lambda *arguments: self.expander.trial(*arguments)))
-        for node in nodes:
-            node.look_again()
+        for node, is_done in zip(nodes, self.ledger.finished([node.trial for node in nodes]), strict=True):
+            node.state = "done" if is_done else "to do"
         return nodes
 
     def _plan_search(self, space: Space) -> None:
