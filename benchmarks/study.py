@@ -63,7 +63,7 @@ def _copy(trained: RunDirectory, run: RunDirectory, inputs: dict) -> None:
     unread = shutil.ignore_patterns("export", "tensorboard")
     shutil.copytree(trained.path, run.path, ignore=unread, dirs_exist_ok=True)
     record = Record.read(run)
-    inputs = inputs | origin.files_of(origin.Training.of_run(record).inputs)  # All parents have the same weights.
+    inputs = inputs | origin.files_of(record.training.inputs)  # All parents have the same weights.
     weights = origin.Training(uuid.uuid4().hex, origin.for_training(inputs)).as_json()
     settings = {key: inputs[key] for key in record.settings}
     dataclasses.replace(record, id=weights["run_id"], settings=settings, origin=weights).write(run)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from expkit.build_facts import remembered
 from expkit.errors import ExpkitError, Preempted, RunError, UsageError
 from expkit.registry import register
+from expkit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from expkit.actions import Action
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from expkit.report.frames import results
     from expkit.task import Metric, Step, Task, Update
 
-__version__ = "0.2.0"
 
 __all__ = [
     "Action",

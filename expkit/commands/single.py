@@ -86,8 +86,8 @@ def _launch(options: Options, spec: Spec, run: RunDirectory) -> Result:
     else:
         workers.run(dataclasses.replace(frozen, prints_result=False), resources)
     record, results = Record.read(run), Results(run)
-    doubts = [*origin.doubts(results, record.step, record), *(() if frozen else data.doubts)]
-    return summary.show(Outcome(origin.result_of(results, record) or {"global_step": record.step}, doubts=doubts), run)
+    doubts = [*results.doubts(record.step, record), *(() if frozen else data.doubts)]
+    return summary.show(Outcome(results.current(record) or {"global_step": record.step}, doubts=doubts), run)
 
 
 def _is_finished(options: Options, spec: Spec, run: RunDirectory) -> tuple[bool, Data]:

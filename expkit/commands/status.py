@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from expkit.engines import slurm
 from expkit.errors import UsageError
-from expkit.runs import leaks, origin
+from expkit.runs import leaks
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -111,10 +111,10 @@ def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) 
 def _caveats(run: RunDirectory) -> str:
     """Says what a reader of a finished run's result must know."""
     record, results = Record.read(run), Results(run)
-    mixed = [f"Mixed history: {change}" for change in origin.history(record)]
-    doubts = [f"Not verified: {doubt}" for doubt in origin.doubts(results, record.step, record)]
+    mixed = [f"Mixed history: {change}" for change in record.history()]
+    doubts = [f"Not verified: {doubt}" for doubt in results.doubts(record.step, record)]
     notes = leaks.notes(results.read(record.step)) if results.path(record.step).exists() else []
-    return " ".join([*mixed, *doubts, *(notes if notes and origin.result_of(results, record) else [])])
+    return " ".join([*mixed, *doubts, *(notes if notes and results.current(record) else [])])
 
 
 def show(rows: list[Row]) -> Result:

@@ -9,7 +9,7 @@ from expkit.engines.local import LocalEngine
 from expkit.errors import RunError, UsageError
 from expkit.jobs.job import Job
 from expkit.modes.job import ExperimentJob
-from expkit.runs import leaks, origin
+from expkit.runs import leaks
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -118,7 +118,7 @@ def _predict(request: Request, folder: RunDirectory, record: SweepRecord, entrie
 
 
 def stored_result(run: RunDirectory) -> Result:
-    return origin.result_of(Results(run), Record.read(run))
+    return Results(run).current(Record.read(run))
 
 
 def remarks(runs: Mapping[str, RunDirectory], results: Mapping[str, Result], doubts: Iterable[str] = ()) -> str:
@@ -126,8 +126,8 @@ def remarks(runs: Mapping[str, RunDirectory], results: Mapping[str, Result], dou
     lines = [f"Not verified: {doubt}" for doubt in doubts]
     for name, run in runs.items():
         record = Record.read(run)
-        lines += [f"Not verified: {doubt}" for doubt in origin.doubts(Results(run), record.step, record)]
-        lines += [f"Mixed history: {name}: {change}" for change in origin.history(record)]
+        lines += [f"Not verified: {doubt}" for doubt in Results(run).doubts(record.step, record)]
+        lines += [f"Mixed history: {name}: {change}" for change in record.history()]
         stage = name.rpartition("/")[0]
         lines += [f"Note: {stage and f'{stage}: '}{note}" for note in leaks.notes(results[name])]
     return "".join(f"\n  {line}" for line in dict.fromkeys(lines))

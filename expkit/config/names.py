@@ -1,13 +1,34 @@
 """Expands the selectors in a config to their full names, and rejects unknown components and parameters."""
 
 import dataclasses
-from collections.abc import Mapping
+import importlib
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from expkit.config import types
-from expkit.config.statements import Binding, Origin, Reference, map_leaves
+from expkit.config.statements import Binding, Origin, Reference, leaves, map_leaves
 from expkit.errors import UsageError, suggest
 from expkit.registry import Component
+
+_KERAS_KINDS = {"keras.losses": "loss", "keras.metrics": "metric"}
+_KERAS_SELECTOR = re.compile(r"(keras\.losses|keras\.metrics)\.(\w+)")
+
+
+def keras_components(bindings: Iterable[Binding], known: Mapping[str, Component]) -> dict[str, Component]:
+    """Returns the losses and metrics of Keras that `bindings` name, unless the user has registered that name."""
+    found = {}
+    for binding in bindings:
+        references = [leaf.selector for leaf in leaves(binding.value) if isinstance(leaf, Reference)]
+        for match in filter(None, map(_KERAS_SELECTOR.fullmatch, [binding.key.selector, *references])):
+            selector, package, name = match.group(0, 1, 2)
+            if any(f".{full}".endswith(f".{selector}") for full in known):
+                continue
+            module = importlib.import_module(package)  # Only now, since other configs are read without TensorFlow.
+            if not callable(getattr(module, name, None)):
+                raise UsageError(f"{binding.origin}: {package} has no {name}.{suggest(name, dir(module))}")
+            found[selector] = Component(selector, getattr(module, name), _KERAS_KINDS[package])
+    return found
 
 
 def complete(binding: Binding, components: Mapping[str, Component]) -> Binding:

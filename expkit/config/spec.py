@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from expkit import registry
-from expkit.config import effect, gin_state, library_names, modules, names, report_settings, settings, syntax, types
+from expkit.config import effect, gin_state, modules, names, report_settings, settings, syntax, types
 from expkit.config.factory import Factory
 from expkit.config.graph import Graph
 from expkit.config.statements import Binding, Key, Macro, Reference, Source, leaves, map_leaves, render
@@ -56,7 +56,7 @@ class Spec:
         report_settings.read(for_report)
         source = dataclasses.replace(source, bindings=[b for b in source.bindings if b not in for_report])
         self._for_report, self.report = for_report, report_settings.text(for_report)
-        self._components |= library_names.components(source.bindings, self._components)
+        self._components |= names.keras_components(source.bindings, self._components)
         self._completed = {binding: names.complete(binding, self._components) for binding in source.bindings}
         bindings = list(self._completed.values())
         self._follow = follow = functools.partial(Graph, root, components=self._components)

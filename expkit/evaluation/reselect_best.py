@@ -121,7 +121,7 @@ class _Choice:
     def _on_record(self, earlier: list[Best]) -> dict[int, float]:
         """Returns the values of the metric, by step, that were measured as it would be measured now."""
         run, keeper, now, results = self._run, self._keeper, self._provenance.score_inputs, Results(self._run)
-        changes = origin.Training.of_run(self._record).changes
+        changes = self._record.training.changes
         model_changed = max(
             (c["step"] for c in changes if c["key"] in now and not origin.is_data(c["key"])), default=-1
         )

@@ -67,7 +67,7 @@ class Scorer(contextlib.ExitStack):
         self._restored: tuple[ModelWriter, Evaluator] | None = None
         self._record = Record.read(run)
         splits.follow(self._record.divided_by)
-        provenance.files.recall(origin.Training.of_run(self._record).inputs)
+        provenance.files.recall(self._record.training.inputs)
         provenance.files.recall(Results(run).evaluation())
         self._evaluation = origin.for_evaluation(provenance.evaluation_inputs)
         if not any(map(origin.is_data, self._evaluation)):
@@ -92,7 +92,7 @@ class Scorer(contextlib.ExitStack):
 
     def _changes(self, edits: Sequence[settings.Change]) -> list[settings.Change]:
         """Returns how this evaluation differs from the run's own, and warns of differences that cannot affect it."""
-        inputs, trained = self._provenance.evaluation_inputs, origin.Training.of_run(self._record).inputs
+        inputs, trained = self._provenance.evaluation_inputs, self._record.training.inputs
         stored = {
             key: setting
             for key, setting in (trained | (Results(self._run).evaluation() or {})).items()
@@ -137,7 +137,7 @@ class Scorer(contextlib.ExitStack):
         """Whether the run or this folder has other settings, code or data than when the scorer was made."""
         if record.id != self._record.id or not self._is_on_record(self.results):
             return True
-        before, now = (origin.Training.of_run(one) for one in (self._record, record))
+        before, now = (one.training for one in (self._record, record))
         has_other_settings = settings.changes(self._record.settings, record.settings, Role.EVALUATION)
         return bool(
             has_other_settings or before.changes != now.changes or origin.differences(before.inputs, now.inputs)

@@ -119,7 +119,7 @@ def restore(run: RunDirectory, checkpoint: str, config: str | None) -> Trained:
 def earlier_config(checkpoint: Checkpoint, record: Record) -> str | None:
     """Returns the config that trained a checkpoint, if the run has gone on with other settings or code."""
     weights = checkpoint.training(record)
-    has_changed = origin.differences(weights.inputs, origin.Training.of_run(record).inputs)
+    has_changed = origin.differences(weights.inputs, record.training.inputs)
     return weights.config if has_changed and weights.config else None
 
 

@@ -4,7 +4,7 @@ from expkit.actions import during_command
 from expkit.config.spec import Spec
 from expkit.evaluation import watcher
 from expkit.evaluation.scorer import Scorer
-from expkit.runs import checkpoints, origin, provenance
+from expkit.runs import checkpoints, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.runs.record import Record
@@ -25,4 +25,4 @@ def evaluate(options: Options, spec: Spec, run: RunDirectory) -> Result:
                 result = scorer.score(folder)
         else:
             result = watcher.watch(run, scorer, options.eval_timeout)
-    return Outcome(result, scorer.results, origin.doubts(scorer.results, int(result["global_step"]), Record.read(run)))
+    return Outcome(result, scorer.results, scorer.results.doubts(int(result["global_step"]), Record.read(run)))

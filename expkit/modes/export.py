@@ -82,7 +82,7 @@ def needs_own_config(spec: Spec, checkpoint: Checkpoint, record: Record) -> bool
             for change in origin.differences(stored.inputs, inputs)
             if change.key in model or origin.is_code(change.key)
         ]
-        for stored in (origin.Training.of_run(record), checkpoint.training(record))
+        for stored in (record.training, checkpoint.training(record))
     )
     return bool(from_weights and not from_run)
 

@@ -64,7 +64,7 @@ class ExperimentJob(Job):
         return result
 
     def _require_planned_data(self) -> None:
-        used = origin.Training.of_run(Record.read(self.directory)).inputs
+        used = Record.read(self.directory).training.inputs
         used = {key: entry for key, entry in used.items() if origin.is_data(key)}
         if changes := origin.differences(origin.for_training(self.data), used):
             raise RunError(f"The data changed after this run was planned ({changes[0]}). Run the same command again.")

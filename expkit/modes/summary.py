@@ -2,7 +2,7 @@
 
 import shlex
 
-from expkit.runs import leaks, origin
+from expkit.runs import leaks
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result, Results
@@ -33,7 +33,7 @@ def show(result: Result, run: RunDirectory) -> Result:
         rows["export"] += f"  (of step {exported})"
     figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
     doubts = "".join(f"\n  Not verified: {doubt}" for doubt in outcome.doubts)
-    doubts += "".join(f"\n  Mixed history: {change}" for change in origin.history(Record.read(run), step))
+    doubts += "".join(f"\n  Mixed history: {change}" for change in Record.read(run).history(step))
     doubts += "".join(f"\n  Note: {note}" for note in leaks.notes(result))
     console.show(f"\nResult\n{figures}{doubts}\n\nFiles\n{console.columns(rows)}")
     return dict(result)

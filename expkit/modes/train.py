@@ -68,7 +68,7 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
         trainer.train(trainer.prepare(evaluates))
     result: Result = _evaluate_last_step(trainer) if evaluates else {"global_step": trainer.step}
     trainer.push()
-    doubts = origin.doubts(Results(run), trainer.step, trainer.record) if evaluates else []
+    doubts = Results(run).doubts(trainer.step, trainer.record) if evaluates else []
     return Outcome(result, doubts=doubts if trainer.loop else [*doubts, *trainer.doubts])
 
 
@@ -100,14 +100,14 @@ def _export_if_needed(run: RunDirectory, spec: Spec, record: Record, is_outdated
 
 def _evaluate_last_step(trainer: Trainer) -> Result:
     run, devices, loop = trainer.run, trainer.devices, trainer.loop
-    if not loop and (stored := origin.result_of(Results(run), trainer.record)):
+    if not loop and (stored := Results(run).current(trainer.record)):
         return stored
     try:
         # The other workers take no part in a finished run.
         own = devices if loop or devices.workers.count == 1 else None
         with Scorer(trainer.provenance, run, own) as scorer, scorer.results.lock():
             scorer.printed_step = trainer.step
-            stored = origin.result_of(scorer.results, trainer.record)
+            stored = scorer.results.current(trainer.record)
             if loop:
                 devices.workers.from_chief(not stored and not loop.evaluation)
             if stored:

@@ -10,8 +10,7 @@ from expkit.report import reading
 from expkit.report.ranking import BY_SWEEP
 from expkit.report.run import Goal, Run
 from expkit.runs.directory import RunDirectory
-from expkit.runs.sweep import SEED, Entry, StudyRecord, SweepRecord, is_repeat
-from expkit.runs.swept_values import Resolver
+from expkit.runs.sweep import SEED, Entry, Resolver, StudyRecord, SweepRecord, is_repeat
 from expkit.runtime import signals
 
 

@@ -16,7 +16,7 @@ from expkit.report.run import Curve, Goal, Point, Run
 from expkit.runs import directions, leaks, origin
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record, Status
-from expkit.runs.results import Results
+from expkit.runs.results import Results, Standing
 from expkit.runs.sweep import FOLD, Entry
 
 # What reading raises for a file that cannot be opened or parsed, or that holds JSON of another shape.
@@ -53,7 +53,7 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         evaluation = Results(folder).evaluation() or {}
         run.data |= {key: entry["value"] for key, entry in evaluation.items() if origin.is_data(key)}
         run.sources |= _sources(evaluation)
-        run.is_verified = not origin.Training.of_run(record).doubts()
+        run.is_verified = not record.training.doubts()
         run.test_splits = origin.sets_of(evaluation)
         run.directions = directions.read(folder)
     with reading(folder.metrics):
@@ -65,11 +65,11 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         with reading(results.path(step)):
             scores = _checked(results.read(step))
             del scores["global_step"]
-            standing = origin.standing(results, step, record) if record else origin.Standing.UNVERIFIED
-            if standing is origin.Standing.STALE:
+            standing = results.standing(step, record) if record else Standing.UNVERIFIED
+            if standing is Standing.STALE:
                 run.notes.append(f"{results.path(step).name} is from other weights or data, and is left out.")
                 continue
-            run.is_verified &= standing is origin.Standing.CURRENT
+            run.is_verified &= standing is Standing.CURRENT
             prefix = "" if results.name == MAIN else f"{results.name}:"
             if prefix:
                 run.test_splits |= {
@@ -168,7 +168,7 @@ def _take_record(run: Run, folder: RunDirectory) -> Record:
 
 
 def _take_origin(run: Run, record: Record) -> None:
-    training = origin.Training.of_run(record)
+    training = record.training
     if record.status == "completed":
         training = training.at(record.step)
     run.changes = tuple((int(change["step"]), str(change["key"]), str(change["old"])) for change in training.changes)

@@ -4,12 +4,12 @@ import inspect
 import re
 import weakref
 
-import expkit
 from expkit import registry
 from expkit.config import reach, settings
 from expkit.config.settings import Setting, Settings
 from expkit.config.spec import Spec
 from expkit.parameters import Role
+from expkit.version import __version__
 
 TRAINING, EVALUATION = "code of ", "evaluation code of "
 # Tells inputs without code of the user's from those that do not know their code.
@@ -41,7 +41,7 @@ def _of(spec: Spec) -> Settings:
         elif registered & evaluated:
             scoring |= set(module.files)
 
-    inputs = {KNOWN: _entry("recorded"), RELEASE: _entry(expkit.__version__)}
+    inputs = {KNOWN: _entry("recorded"), RELEASE: _entry(__version__)}
     for name, parts in _divided(spec, trained, evaluated).items():
         whole = spec.code.files[name].digest
         if name in scoring - essential:

@@ -29,11 +29,6 @@ LENGTH_SETTINGS = tuple(
 PATH = re.compile(r"'/[^'\n]*'")
 
 
-def training_changes(record: Record, spec: Spec) -> list[Change]:
-    """Returns the changes to the settings that would alter the weights."""
-    return origin.differences(origin.for_training(record.settings), origin.for_training(spec.settings))
-
-
 def accepted_changes(
     run: RunDirectory,
     record: Record,
@@ -50,7 +45,7 @@ def accepted_changes(
         raise no_steps_left(run, changes)
     if changes or record.status != "completed":
         # Skip changes that the latest attempt already accepted with --allow_changes.
-        accepted = Training.of_run(record).inputs
+        accepted = record.training.inputs
         if origin.TRAINING_DATA not in accepted:
             accepted = {key: setting for key, setting in weights.inputs.items() if origin.is_data(key)} | accepted
         require_consent(run, origin.differences(accepted, wanted), allowed, advice)
@@ -70,7 +65,7 @@ def is_finished(run: RunDirectory, spec: Spec, options: Options, data: Settings,
     if not (copy or (run.exists() and checkpoints.steps(run))):
         return False
     record, inputs = copy or Record.read(run), origin.of_config(spec) | data
-    weights = mirror.weights() if mirror and copy else Training.of_run(record).at(record.step)
+    weights = mirror.weights() if mirror and copy else record.training.at(record.step)
     if not copy and origin.TRAINING_DATA not in weights.inputs:
         weights = dataclasses.replace(weights, inputs=weights.inputs | checkpoints.training_data(run))
     results, files = Results(run), files or Files(spec)
@@ -94,7 +89,7 @@ def is_finished(run: RunDirectory, spec: Spec, options: Options, data: Settings,
         return False
     has_data = any(map(origin.is_data, stored_evaluation or [origin.TRAINING_DATA]))
     wants_result = options.mode == "train_then_eval" and bool(spec.root.arguments["eval_data"].value) and has_data
-    return not wants_result or bool(origin.result_of(results, record))
+    return not wants_result or bool(results.current(record))
 
 
 def moves(record: Record, spec: Spec) -> list[Change]:

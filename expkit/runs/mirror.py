@@ -59,7 +59,7 @@ class Mirror(_Configured):
         """Returns what produced the newest checkpoint of the copy, without fetching that."""
         record = self.record()
         assert record
-        weights = origin.Training.of_run(record).at(record.step)
+        weights = record.training.at(record.step)
         manifest = f"checkpoints/ckpt-{record.step}/{checkpoints.MANIFEST}"
         if origin.TRAINING_DATA in weights.inputs or manifest not in self._index["files"]:
             return weights

@@ -7,21 +7,16 @@ it has "training data", "evaluation data '<set>'", the entries of `code_inputs`,
 from __future__ import annotations
 
 import dataclasses
-import enum
 import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from expkit.config import reads, settings
 from expkit.config.settings import Change, Place, Setting, Settings
+from expkit.config.spec import Spec
 from expkit.parameters import Role
 from expkit.runs import code_inputs
-
-if TYPE_CHECKING:
-    from expkit.config.spec import Spec
-    from expkit.runs.record import Record
-    from expkit.runs.results import Result, Results
 
 TRAINING_DATA = "training data"
 # A reference set counts as evaluation data, under a name with this prefix.
@@ -257,21 +252,10 @@ class Training:
     config: str = ""
     gaps: Sequence[str] = ()
 
-    @classmethod
-    def of_run(cls, record: Record) -> Training:
-        """Returns what the run's latest attempt trains with."""
-        return cls(**record.origin) if record.origin else cls(record.id, for_training(record.settings))
-
-    @classmethod
-    def of_weights(cls, stored: Mapping[str, Any] | None, record: Record, step: int) -> Training:
-        """Returns what a checkpoint has `stored`, or without that what the run's record tells."""
-        run = cls.of_run(record)
-        if not stored:
-            return run.at(step)
-        own = cls(**stored)
-        # The run may have read or written further files after this checkpoint.
-        is_same_history = own.run_id == run.run_id and _history(own) == _history(run)
-        return own.having_read(files_of(run.inputs)) if is_same_history else own
+    def is_same_line(self, other: Training) -> bool:
+        """Whether both are of one run, and went through the same changes."""
+        ours, theirs = ([(own["step"], own["key"], own["new"]) for own in side.changes] for side in (self, other))
+        return self.run_id == other.run_id and ours == theirs
 
     def having_read(self, files: Settings) -> Training:
         return dataclasses.replace(self, inputs=for_training(self.inputs | files))
@@ -314,48 +298,3 @@ class Training:
 
     def as_json(self, with_config: bool = False) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if with_config or name != "config"}
-
-
-class Standing(enum.Enum):
-    """Whether a stored result belongs to its run as that is now."""
-
-    CURRENT = enum.auto()
-    UNVERIFIED = enum.auto()  # Its origin is missing or incomplete. It counts, and is marked.
-    STALE = enum.auto()
-
-
-def standing(results: Results, step: int, record: Record) -> Standing:
-    """Compares the origin of a result with the run's weights at that step, and with its folder's evaluation."""
-    if not (stored := results.origin(step)):
-        return Standing.UNVERIFIED
-    weights, expected = Training(**stored["weights"]), Training.of_run(record).at(step)
-    evaluation = results.evaluation()
-    if weights.run_id != record.id or _history(weights) != _history(expected):
-        return Standing.STALE
-    if evaluation is not None and differences(for_evaluation(stored["evaluation"]), evaluation):
-        return Standing.STALE
-    return Standing.UNVERIFIED if weights.doubts() else Standing.CURRENT
-
-
-def result_of(results: Results, record: Record) -> Result:
-    """Returns the result of the run's latest checkpoint, or nothing if it has none that belongs to it."""
-    has_one = results.path(record.step).exists() and standing(results, record.step, record) is not Standing.STALE
-    return results.read(record.step) if has_one else {}
-
-
-def doubts(results: Results, step: int, record: Record) -> list[str]:
-    """Says why a stored result is not verified, if it is not."""
-    if not results.path(step).exists() or standing(results, step, record) is not Standing.UNVERIFIED:
-        return []
-    stored = results.origin(step)
-    own = Training(**stored["weights"]).doubts() if stored else [NOT_RECORDED]
-    return list(dict.fromkeys([*own, *Training.of_run(record).gaps]))
-
-
-def history(record: Record, step: int | None = None) -> list[str]:
-    """Says what changed on the way to the weights of `step`, by default the latest."""
-    return Training.of_run(record).at(record.step if step is None else step).history()
-
-
-def _history(training: Training) -> list[tuple[Any, ...]]:
-    return [(change["step"], change["key"], change["new"]) for change in training.changes]

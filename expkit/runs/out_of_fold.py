@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.sweep import FOLD, SweepRecord
@@ -51,5 +50,5 @@ def _file(run: RunDirectory) -> Path:
 
 def _weights(run: RunDirectory) -> str:
     record = Record.read(run)
-    weights = record.id, record.status, record.step, origin.Training.of_run(record).changes
+    weights = record.id, record.status, record.step, record.training.changes
     return hashlib.sha256(repr(weights).encode()).hexdigest()[:16]

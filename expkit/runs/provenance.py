@@ -12,13 +12,13 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import expkit
 from expkit.config.modules import Module
 from expkit.config.settings import Change
 from expkit.parameters import Role
-from expkit.runs import code_inputs, origin
+from expkit.runs import code_inputs
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
+from expkit.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def describe(modules: Sequence[Module], packages: Collection[str] = ()) -> dict[
         "pid": os.getpid(),
         "versions": {
             "python": platform.python_version(),
-            "expkit": expkit.__version__,  # A checkout need not be installed, and may have been pulled since it was.
+            "expkit": __version__,  # A checkout need not be installed, and may have been pulled since it was.
             **{name: _version(name) for name in (*_PACKAGES, *_distributions(packages))},
         },
         "modules": hashes(modules),
@@ -54,7 +54,7 @@ def hashes(modules: Sequence[Module]) -> dict[str, str]:
 
 def edits(run: RunDirectory, modules: Sequence[Module]) -> list[Change]:
     """Returns the user's modules that have been edited since the run was last trained, and warns of them."""
-    trained, of_bytes = origin.Training.of_run(Record.read(run)).inputs, hashes(modules)
+    trained, of_bytes = Record.read(run).training.inputs, hashes(modules)
     found = []
     for name, file in {name: file for module in modules for name, file in module.files.items()}.items():
         key = code_inputs.TRAINING + name

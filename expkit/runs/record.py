@@ -3,13 +3,14 @@
 import dataclasses
 import datetime
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from expkit.config.settings import Change, Settings
 from expkit.errors import UsageError
 from expkit.runs import migration
 from expkit.runs.directory import RunDirectory
+from expkit.runs.origin import Training, files_of, for_training
 from expkit.storage import atomic
 
 FORMAT_VERSION = 2
@@ -57,6 +58,23 @@ class Record:
 
     def write(self, run: RunDirectory) -> None:
         atomic.write_json(run.record, dataclasses.asdict(self))
+
+    @property
+    def training(self) -> Training:
+        """What the latest attempt trains with."""
+        return Training(**self.origin) if self.origin else Training(self.id, for_training(self.settings))
+
+    def training_of(self, step: int, stored: Mapping[str, Any] | None) -> Training:
+        """Returns the origin that a checkpoint has `stored`, or without one what this record tells of its step."""
+        if not stored:
+            return self.training.at(step)
+        own = Training(**stored)
+        # The run may have read or written further files after this checkpoint.
+        return own.having_read(files_of(self.training.inputs)) if own.is_same_line(self.training) else own
+
+    def history(self, step: int | None = None) -> list[str]:
+        """Says what changed on the way to the weights of `step`, by default the latest."""
+        return self.training.at(self.step if step is None else step).history()
 
     def begin_attempt(self, step: int, details: dict[str, Any]) -> None:
         if self.attempts and self.attempts[-1]["status"] == "running":

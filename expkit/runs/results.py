@@ -1,5 +1,6 @@
 """The result files of one evaluation: the run's own, or one with overrides."""
 
+import enum
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -9,10 +10,19 @@ from typing import Any
 from expkit.config.settings import Settings
 from expkit.runs import migration
 from expkit.runs.directory import MAIN, RunDirectory
-from expkit.runs.record import FORMAT_VERSION
+from expkit.runs.origin import NOT_RECORDED, Training, differences, for_evaluation
+from expkit.runs.record import FORMAT_VERSION, Record
 from expkit.storage import atomic, locks
 
 Result = dict[str, float]
+
+
+class Standing(enum.Enum):
+    """Whether a stored result belongs to its run as that is now."""
+
+    CURRENT = enum.auto()
+    UNVERIFIED = enum.auto()  # Its origin is missing or incomplete. It counts, and is marked.
+    STALE = enum.auto()
 
 
 class Outcome(dict[str, float]):
@@ -98,6 +108,30 @@ class Results:
         """Returns the evaluation settings and data that all results in this folder share, if they are on record."""
         path = self.origins / "evaluation.json"
         return migration.evaluation(atomic.read_json(path)) if path.exists() else None
+
+    def standing(self, step: int, record: Record) -> Standing:
+        """Compares the origin of a result with the run's weights at that step, and with this folder's evaluation."""
+        if not (stored := self.origin(step)):
+            return Standing.UNVERIFIED
+        weights, evaluation = Training(**stored["weights"]), self.evaluation()
+        if not weights.is_same_line(record.training.at(step)):
+            return Standing.STALE
+        if evaluation is not None and differences(for_evaluation(stored["evaluation"]), evaluation):
+            return Standing.STALE
+        return Standing.UNVERIFIED if weights.doubts() else Standing.CURRENT
+
+    def current(self, record: Record) -> Result:
+        """Returns the result of the run's latest checkpoint, or nothing if it has none that belongs to it."""
+        has_one = self.path(record.step).exists() and self.standing(record.step, record) is not Standing.STALE
+        return self.read(record.step) if has_one else {}
+
+    def doubts(self, step: int, record: Record) -> list[str]:
+        """Says why a stored result is not verified, if it is not."""
+        if not self.path(step).exists() or self.standing(step, record) is not Standing.UNVERIFIED:
+            return []
+        stored = self.origin(step)
+        own = Training(**stored["weights"]).doubts() if stored else [NOT_RECORDED]
+        return list(dict.fromkeys([*own, *record.training.gaps]))
 
     def set_evaluation(self, inputs: Settings) -> None:
         if inputs != self.evaluation():

@@ -10,7 +10,7 @@ from expkit.config.settings import Settings
 from expkit.runs import best, checkpoints, history, origin
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record
-from expkit.runs.results import Results
+from expkit.runs.results import Results, Standing
 from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
@@ -123,9 +123,7 @@ def other_evaluations(results: Results, evaluation: Settings, record: Record | N
     run, earlier = results.run, evaluation_on_record(results, record)
     changes = origin.differences(earlier, evaluation) if earlier is not None else []
     steps = [
-        step
-        for step in results.steps()
-        if changes or (record and origin.standing(results, step, record) is origin.Standing.STALE)
+        step for step in results.steps() if changes or (record and results.standing(step, record) is Standing.STALE)
     ]
     logged = {name for row in history.read(run) for name in row} if changes and results.name == MAIN else set()
     outdated = {name for name in logged if not origin.are_comparable(earlier or {}, evaluation, name)}

@@ -148,7 +148,7 @@ class Checkpoint:
 
     def training(self, run_record: record.Record) -> Training:
         """Returns what produced these weights, given the record of their run."""
-        training = Training.of_weights(self.origin, run_record, self.step)
+        training = run_record.training_of(self.step, self.origin)
         seen = of_data(None, self.data.examples, self.data.fingerprint)
         return dataclasses.replace(training, inputs=training.inputs | seen)
 

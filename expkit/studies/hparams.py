@@ -11,8 +11,7 @@ from expkit.report import ranking
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import write_alone
 from expkit.runs.results import Result
-from expkit.runs.sweep import Entry, SweepRecord
-from expkit.runs.swept_values import Resolver
+from expkit.runs.sweep import Entry, Resolver, SweepRecord
 from expkit.runtime import console
 
 _MOST_SCORES = 5  # The view opens with its first five metrics.

@@ -116,7 +116,7 @@ class Ledger:
             if (run := self.run(name)).exists():
                 self._records[name] = Record.read(run)
         entries = sorted(self.record.trials.values(), key=lambda entry: entry.is_superseded)
-        return {own.name: Training.of_run(self._records[own.name]) for own in entries if own.name in self._records}
+        return {own.name: self._records[own.name].training for own in entries if own.name in self._records}
 
     def _claim(
         self, trial: Trial, names: Iterable[str], unclaimed: dict[str, Training], rebuild: Rebuild
@@ -206,7 +206,7 @@ class Ledger:
         if not (earlier := self._records.get(self._current.get(repr(trial.settings), ""))):
             return "it is new"
         paths = [repr(path) for path in trial.lineage.parents.values()]
-        changes = self._changes(Training.of_run(earlier), trial)
+        changes = self._changes(earlier.training, trial)
         return _listed([change for change in changes if change.new not in paths]) or "its parent has changed"
 
     def _changes(self, stored: Training, trial: Trial) -> list[Change]:
@@ -216,7 +216,7 @@ class Ledger:
 
     def has_other_parent(self, trial: Trial) -> bool:
         """True if a finished run started from other weights than its parent has now."""
-        stored = Training.of_run(Record.read(self.run(trial.name))).inputs
+        stored = Record.read(self.run(trial.name)).training.inputs
         parents = {key: entry for key, entry in stored.items() if origin.is_parent(entry)}
         return bool(origin.differences(parents, Files(trial.spec).recall(parents)))
 

@@ -69,7 +69,7 @@ class ResumePoint:
         if self.checkpoint:
             self.changes = self._compare(self.record, self.weights, self.checkpoint.step, self.checkpoint)
         elif self.record.attempts:  # Nothing was saved, but a best checkpoint may have been kept.
-            trained = Training.of_run(self.record).inputs
+            trained = self.record.training.inputs
             self.changes = origin.differences(trained, origin.for_training(provenance.inputs))
 
     def _read(self, choice: str | None) -> None:

@@ -13,7 +13,7 @@ from expkit.parameters import Role
 from expkit.runs import checkpoints, code_inputs, configs, continuing, origin, set_aside
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
-from expkit.runs.results import Results
+from expkit.runs.results import Results, Standing
 from expkit.session.checkpoint import Checkpoint
 from expkit.session.devices import Devices
 from expkit.session.provenance import Provenance
@@ -57,7 +57,7 @@ def apply(
     if changes:
         record.amend(changes)
     record.settings = spec.settings
-    write_configs(run, spec, has_changed=True, with_code=code_inputs.KNOWN in origin.Training.of_run(record).inputs)
+    write_configs(run, spec, has_changed=True, with_code=code_inputs.KNOWN in record.training.inputs)
     record.write(run)
     if any(change.key in _RETENTION for change in changes):
         checkpoints.prune(run, experiment.keep_checkpoints, experiment.keep_for_watchers)
@@ -65,7 +65,7 @@ def apply(
 
 def _adopt_code(run: RunDirectory, record: Record, provenance: Provenance) -> bool:
     """Notes in `record` the edits to code that training does not reach, and returns whether there were any."""
-    trained, now = origin.Training.of_run(record), provenance.config_inputs
+    trained, now = record.training, provenance.config_inputs
     if code_inputs.KNOWN not in trained.inputs:
         return False
     record.origin = dataclasses.replace(
@@ -90,7 +90,7 @@ def adopt_evaluation(run: RunDirectory, provenance: Provenance, record: Record) 
     results = Results(run)
     evaluation = origin.for_evaluation(provenance.evaluation_inputs)
     # A watcher holds the lock for a whole evaluation, so take it only if results must be set aside.
-    is_stale = any(origin.standing(results, step, record) is origin.Standing.STALE for step in results.steps()[-1:])
+    is_stale = any(results.standing(step, record) is Standing.STALE for step in results.steps()[-1:])
     if is_stale or evaluation != results.evaluation():
         with results.lock():
             set_aside.other_evaluations(results, evaluation, record)

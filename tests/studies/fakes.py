@@ -170,7 +170,7 @@ class Adding(Job):
         record = Record.read(run) if run.exists() else Record()
         parents = {key: entry for key, entry in Files(checked).inputs().items() if origin.is_parent(entry)}
         inputs = origin.of_config(checked) | _data(checked).inputs | parents
-        weights, changes = origin.Training.of_run(record), []
+        weights, changes = record.training, []
         if record.step:
             has_steps_left = record.step < settings.train_steps
             changes = continuing.accepted_changes(
