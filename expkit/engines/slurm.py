@@ -31,6 +31,8 @@ _TIME_LIMIT_SIGNAL = "SIGUSR2"  # submitit's choice.
 # These say where the cluster is, and what the user's jobs get by default. submitit would drop them too.
 _USERS_OWN = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 _TRIALS_AT_ONCE = 5
+_LONGEST_ARRAY = 1000  # Slurm's MaxArraySize is 1001 by default.
+_FOR_TRAINING = ("gres", "exclusive", "gpus", "gpus-per-task", "gpus-per-node", "ntasks")
 
 # What a job calls at its first start, and after a requeue.
 _Work = tuple[Callable[[], object], Callable[[], object]]
@@ -67,8 +69,10 @@ class Slurm:
 
     def beside(self, **options: str) -> "Slurm":
         """Returns the settings for a job of one task that does not train."""
-        small = dataclasses.replace(self, nodes=1, tasks_per_node=1, gpus_per_node=self.watcher_gpus, watcher=False)
-        return small.with_options(**options)
+        kept = {key: value for key, value in (self.options or {}).items() if key.lstrip("-") not in _FOR_TRAINING}
+        return dataclasses.replace(
+            self, nodes=1, tasks_per_node=1, gpus_per_node=self.watcher_gpus, watcher=False, options=kept | options
+        )
 
     def parameters(self, name: str) -> dict[str, Any]:
         """Returns what submitit calls these settings."""
@@ -118,7 +122,7 @@ class SlurmEngine:
         self._folder, self._at_once, self._follow_up = folder, at_once, follow_up
         self.width = at_once or _TRIALS_AT_ONCE
         # The jobs of an array share their folder, their resources and their dependencies.
-        self._arrays: dict[tuple[Path, str, frozenset[Handle]], tuple[Resources, list[Handle]]] = {}
+        self._alike: dict[tuple[Path, str, frozenset[Handle]], tuple[Resources, list[Handle]]] = {}
 
     def has_room(self) -> bool:
         return True
@@ -126,21 +130,23 @@ class SlurmEngine:
     def submit(self, job: Job, resources: Resources, after: Sequence[Handle] = ()) -> Handle:
         run, handle = job.directory.path, Handle(job)
         key = (run if run == self._folder.path else run.parent, repr(resources), frozenset(after))
-        self._arrays.setdefault(key, (resources, []))[1].append(handle)
+        self._alike.setdefault(key, (resources, []))[1].append(handle)
         return handle
 
     def poll(self) -> list[Ended]:
         tag = {"comment": _tag(self._folder)} if self._follow_up else {}
         attempted: dict[Path, str] = {}
-        for (folder, _, after), (resources, handles) in self._arrays.items():
+        arrays = []
+        for (folder, _, after), (resources, handles) in self._alike.items():
             parents = ":".join(sorted(f"{handle.id}" for handle in after))
             # Without the second option, the children of a failed run would stay in the queue for ever.
             waits = {"dependency": f"afterok:{parents}", "kill-on-invalid-dep": "yes"} if after else {}
-            self._submit_array(handles, resources, RunDirectory(folder), **tag, **waits)
+            for start in range(0, len(handles), _LONGEST_ARRAY):
+                part = handles[start : start + _LONGEST_ARRAY]
+                arrays.append(self._submit_array(part, resources, RunDirectory(folder), **tag, **waits))
             why = f"its job did not finish it (see {_output(RunDirectory(folder))})"
             attempted |= {handle.job.directory.path: why for handle in handles}
-        if self._follow_up and self._arrays:
-            arrays = [f"{handles[0].id}".partition("_")[0] for _, handles in self._arrays.values()]
+        if self._follow_up and arrays:
             settings = resources["slurm"].beside(**tag, dependency=f"afterany:{':'.join(arrays)}")
             work = functools.partial(self._follow_up, attempted)
             last = _sbatch(settings, [(work, work)], _output(self._folder), self._folder.path.name)
@@ -148,14 +154,15 @@ class SlurmEngine:
                 "The last job submits what depends on results, and writes the report. Stop all with: scancel %s",
                 " ".join([*last, *arrays]),
             )
-        self._arrays.clear()
+        self._alike.clear()
         return []
 
     def cancel(self, handles: Sequence[Handle]) -> None:
         if ids := [handle.id for handle in handles if handle.id]:
             subprocess.run(["scancel", *ids], check=False)
 
-    def _submit_array(self, handles: list[Handle], resources: Resources, folder: RunDirectory, **options: str) -> None:
+    def _submit_array(self, handles: list[Handle], resources: Resources, folder: RunDirectory, **options: str) -> str:
+        """Returns the array's id, and gives each handle its own."""
         settings, output, name = resources["slurm"].with_options(**options), _output(folder), folder.path.name
 
         def work(job: Job, checkpoint: str | None) -> Callable[[], object]:
@@ -174,6 +181,7 @@ class SlurmEngine:
             watch = dataclasses.replace(handle.job, options=watching, cutoff=None)
             alone = settings.beside(dependency=f"after:{handle.id}")
             log.info("Submitted a watcher, job %s.", *_sbatch(alone, [(watch, watch)], output, f"watch-{name}"))
+        return array
 
 
 def check(resources: Resources) -> None:

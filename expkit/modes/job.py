@@ -67,7 +67,10 @@ class ExperimentJob(Job):
         used = Record.read(self.directory).training.inputs
         used = {key: entry for key, entry in used.items() if origin.is_data(key)}
         if changes := origin.differences(origin.for_training(self.data), used):
-            raise RunError(f"The data changed after this run was planned ({changes[0]}). Run the same command again.")
+            raise RunError(
+                f"The data changed after this run was planned ({changes[0]}). Run the same command again. If your "
+                "data set draws random numbers, give it a fixed seed."
+            )
 
 
 @contextlib.contextmanager

@@ -42,10 +42,13 @@ class Scheduler:
         self._running: dict[Node, Handle] = {}
         self._elsewhere: set[Node] = set()  # Another process is training these, and they are waited for.
         self.failures: dict[str, str] = {}
-        for stage in plan.stages:  # A search's trials that failed in an earlier round are no longer in the plan.
-            for entry in (entry for entry in stage.ledger.record.current() if entry.outcome == "failed"):
+        self._rounds = collections.Counter[tuple[str, str]]()
+        for stage in plan.stages if attempted else ():
+            for entry in stage.ledger.record.trials.values():
                 if why := self._attempted.get(stage.ledger.run(entry.name).path):
-                    self.failures[f"{stage.name}/{entry.name}".removeprefix("/")] = why
+                    self._rounds[stage.name, repr(entry.settings)] += 1
+                    if entry.outcome == "failed":  # A search has heard of it, so it is no longer in the plan.
+                        self.failures[f"{stage.name}/{entry.name}".removeprefix("/")] = why
 
     def run(self) -> bool:
         """Returns True when no run can start any more, or False once a queue has taken over."""
@@ -101,7 +104,11 @@ class Scheduler:
             node.look_again()
             if node.is_done:
                 return False
-        if why := self._attempted.get(node.run.path):
+        why = self._attempted.get(node.run.path)
+        # Each stage above it can outdate a run once. Any more, and a queue would go on with new runs for ever.
+        if not why and self._rounds[node.stage.name, repr(node.trial.settings)] >= len(self._plan.stages):
+            why = "its data or files changed while it was in the queue"
+        if why:
             self._fail(node, why, None)
             return False
         node.run.pruned.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import shutil
 import stat
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import expkit
+from expkit.config import reads
 from tests.config.configs import load, refusal, write
 from tests.runs.line import START, edit, expected, run
 
@@ -120,3 +122,8 @@ def test_a_run_that_was_moved_and_made_read_only_reports_exports_and_predicts(ed
     cli(f"--run_dir={moved}", "--mode=export", "--checkpoint=4", "--output=served", **options)
     assert (workdir / "served/saved_model/saved_model.pb").exists()
     assert "new or empty folder" in cli(f"--run_dir={moved}", "--mode=export", "--output=served", code=2).stderr
+
+
+def test_every_caller_that_gives_a_read_its_role_exists():
+    for name in (*reads._CALLERS, reads._SHIPPED_READERS):
+        assert pkgutil.resolve_name(name)

@@ -8,6 +8,7 @@ import pytest
 
 import expkit
 from expkit import report
+from expkit.engines import slurm
 from expkit.runs.directory import RunDirectory
 from expkit.studies import scheduler, search
 from tests.runs_on_disk import csv_rows, load
@@ -233,6 +234,40 @@ def test_jobs_with_the_same_resources_and_parents_share_an_array(world):
     found = [(settings.memory_gb, count, settings.options.get("dependency")) for settings, count in world.submitted]
     assert found == [(8, 2, None), (64, 2, None), (64, 1, "afterany:1:2")]
     assert [entry["job"] for entry in load("runs/it/sweep.json")["trials"]] == ["1_0", "1_1", "2_0", "2_1"]
+
+
+def test_a_long_array_is_divided_and_the_last_job_asks_for_no_gpu(world, monkeypatch):
+    monkeypatch.setattr(slurm, "_LONGEST_ARRAY", 2)
+    write(first="sweep.seeds = 3\nslurm.options = {'gres': 'gpu:a100:4', 'qos': 'long'}")
+    expkit.run("first.gin")
+    assert [(count, sorted(settings.options)) for settings, count in world.submitted] == [
+        (2, ["comment", "gres", "qos"]),
+        (1, ["comment", "gres", "qos"]),
+        (1, ["comment", "dependency", "qos"]),
+    ]
+
+
+def test_the_jobs_of_a_submission_that_slurm_refuses_midway_are_cancelled(world, monkeypatch):
+    def sbatch(*arguments):
+        if world.submitted:
+            raise expkit.UsageError("Slurm refused the job")
+        return world.sbatch(*arguments)
+
+    commands = []
+    monkeypatch.setattr(slurm, "_sbatch", sbatch)
+    monkeypatch.setattr(slurm.subprocess, "run", lambda command, **_: commands.append(command))
+    write(**PAPER)
+    with pytest.raises(expkit.UsageError, match="refused"):
+        expkit.run(["second.gin", "slurm.gin"])
+    assert commands == [["scancel", "1_0", "1_1", "1_2"]]
+
+
+def test_a_queue_does_not_chase_data_that_keeps_changing(world):
+    write(first="sweep.seeds = 1")
+    world.fails = lambda path: Path("train.txt").write_text(str(len(world.steps))) < 0
+    expkit.run(["first.gin", "slurm.gin"], run_dir="runs/it")
+    assert "its data or files changed while it was in the queue" in str(world.drain())
+    assert len(world.trained()) == 1
 
 
 def test_a_queue_runs_the_files_and_the_code_that_were_launched(world):
