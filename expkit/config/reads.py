@@ -138,7 +138,7 @@ def _install_hook() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _recordings:
+    if not _recordings or event not in _EVENTS:  # In this order, since Python sets both to None as it exits.
         return
     name = arguments[1] if event == "os.rename" else arguments[0]
     if not isinstance(name, str | bytes | os.PathLike):  # A file descriptor.
