@@ -33,11 +33,19 @@ def of_plan(plan: Plan) -> Result:
     jobs, rows = slurm.queued(plan.folder), []
     for stage in plan.stages:
         rows += [_of_node(node, jobs) for node in stage.nodes]
+        ledger, planned = stage.ledger, {node.trial.name for node in stage.nodes}
+        for entry in ledger.record.trials.values():  # A search's trials that ended without a score.
+            if stage.search and entry.search == stage.search.database and entry.outcome and entry.name not in planned:
+                name = f"{stage.name}/{entry.name}".removeprefix("/")
+                rows.append(Row(name, *_on_record(ledger.run(entry.name), entry, jobs)))
         if not stage.is_planned:
             rows.append(Row(stage.name, WAITING, f"its runs depend on the results of {' and '.join(stage.awaited())}"))
         elif stage.search and stage.search.undrawn:
             rows.append(Row(stage.name or "search", TO_DO, f"{stage.search.undrawn} trial(s) are still to be drawn"))
-    return show(rows)
+    counts = show(rows)
+    for doubt in dict.fromkeys(doubt for stage in plan.stages for doubt in stage.ledger.doubts):
+        console.show(f"Not verified: {doubt}")
+    return counts
 
 
 def _of_node(node: Node, jobs: Mapping[str, str]) -> Row:

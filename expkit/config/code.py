@@ -17,6 +17,8 @@ MANIFEST = "modules.json"
 
 _NOT_THE_USERS = ("expkit", "__main__")
 
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+
 
 @dataclasses.dataclass(frozen=True)
 class File:
@@ -134,7 +136,7 @@ def source_in(folder: Path, module: str) -> Path | None:
 
 def is_installed(path: Path) -> bool:
     in_packages = bool({"site-packages", "dist-packages"} & set(path.parts))
-    return in_packages or path.name in ("built-in", "frozen") or path.is_relative_to(sysconfig.get_path("stdlib"))
+    return in_packages or path.name in ("built-in", "frozen") or path.is_relative_to(_STANDARD_LIBRARY)
 
 
 def syntax_tree(content: bytes) -> ast.Module | None:

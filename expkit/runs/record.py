@@ -57,7 +57,7 @@ class Record:
         return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored})
 
     def write(self, run: RunDirectory) -> None:
-        atomic.write_json(run.record, dataclasses.asdict(self))
+        atomic.write_json(run.record, vars(self))
 
     @property
     def training(self) -> Training:

@@ -6,7 +6,6 @@ The job stores real records, origins and results, so everything above it works a
 import dataclasses
 import json
 import math
-import os
 import pickle
 import random
 from pathlib import Path
@@ -262,7 +261,7 @@ def world(workdir, monkeypatch):
     monkeypatch.setattr(slurm, "require_sbatch", lambda: None)
     # The slow parts, which tests of real runs cover.
     monkeypatch.setattr(search, "_storage", own.database)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(atomic, "write_json", lambda path, value: atomic.write_text(path, f"{json.dumps(value)}\n"))
     monkeypatch.setattr(report, "refresh", lambda folder: folder / "report.html")
     monkeypatch.setattr(hparams, "describe_all", lambda *arguments: None)
     monkeypatch.setattr(hparams, "write_alone", lambda *arguments: None)

@@ -35,7 +35,7 @@ class Command:
         return [value for key, value in self(*bindings, **options).items() if key.endswith("eval/loss")]
 
 
-@pytest.fixture(params=["sweep", "study"])
+@pytest.fixture(params=["sweep", pytest.param("study", marks=pytest.mark.slow)])
 def command(request, world):
     return Command(request.param == "study")
 
@@ -116,7 +116,8 @@ def test_finished_runs_outlive_their_data_and_new_ones_need_it(world, command, c
     command()
     Path("train.txt").unlink()
     assert command.losses() == [3, 1]
-    assert "Not verified: The training data cannot be read" in capsys.readouterr().out
+    assert command(mode="status")["done"] == 2
+    assert capsys.readouterr().out.count("Not verified: The training data cannot be read") == 2
     with pytest.raises(expkit.UsageError, match=r"rates\.gin: The training data cannot be read"):
         command("sweep.seeds = 2")
 
@@ -252,6 +253,7 @@ def test_planning_writes_nothing(world):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_the_planner_and_the_engines_load_no_tensorflow():
     code = "import sys, expkit.commands.study; assert not {'tensorflow', 'keras'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

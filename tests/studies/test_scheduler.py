@@ -22,7 +22,7 @@ SEARCH = "sweep.search = {'RATE': ('uniform', 0, 5)}\nsweep.metric = 'loss'\nswe
 PAPER = {"first": RANKED, "second": CHILD, "final": FINAL, "paper": "study.parts = ['second.gin', 'final.gin']"}
 
 
-@pytest.fixture(params=["local", "slurm"])
+@pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.slow)])
 def run(request, world):
     """Runs a gin file to its end, in runs/it, and raises what the last job of a queue has raised."""
 
@@ -206,6 +206,8 @@ def test_failed_and_diverged_trials_count_towards_the_budget_and_are_no_parents(
     world.trained()
     run("second.gin", "first:sweep.trials = 9")
     assert (world.trained(), len(weights())) == ([], 3)
+    counts = expkit.run("second.gin", "first:sweep.trials = 9", "status", "runs/it")
+    assert (counts["done"], counts["failed"], counts["to do"]) == (3, 1, 0)
 
 
 def test_pruning_stops_the_trials_that_optunas_median_pruner_would(run):
