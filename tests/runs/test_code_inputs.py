@@ -153,6 +153,5 @@ def test_an_installed_package_counts_with_all_its_files(workdir, monkeypatch, ki
     assert changed(first, installed("2")) == [key]
 
 
-def test_a_config_that_names_a_module_by_an_earlier_path_is_read_with_the_present_one():
-    (statement,) = syntax.read([], ["import expkit.data.corruptions"]).imports
-    assert statement.module == "expkit.data.images.corruptions"
+def test_a_config_does_not_depend_on_where_expkit_defines_a_component():
+    assert not syntax.read([], ["import expkit.data.corruptions"]).imports

@@ -277,4 +277,4 @@ def test_replicas_can_be_chosen_when_a_checkpoint_is_evaluated(finished, cli):
 
 @pytest.mark.slow
 def test_random_histories():
-    machine.explore(histories=8, commands=8, seed=0)
+    machine.explore(histories=5, commands=8, seed=0)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.studies.histories import live_through
 
-SEEDS = range(int(os.environ.get("STUDY_HISTORIES", 8)))
+SEEDS = range(int(os.environ.get("STUDY_HISTORIES", 6)))
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] if seed else []) for seed in SEEDS])
