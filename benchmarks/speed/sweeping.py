@@ -1,6 +1,5 @@
 """Sixteen short trials, from the command line to the last file."""
 
-import functools
 import os
 import subprocess
 import sys
@@ -26,11 +25,10 @@ def _time(commands: list[list[str]], trials: int, folder: Path, lap: Lap) -> Non
 def _write_configs(folder: Path) -> None:
     (folder / "trial.gin").write_text("\n".join(_TRIAL))
     (folder / "sweep.gin").write_text("\n".join([*_TRIAL, f"sweep.seeds = {_TRIALS}"]))
-    (folder / "study.gin").write_text("study.parts = ['sweep.gin']")
 
 
-def _ours(file: str, folder: Path, lap: Lap) -> None:
-    _time([[*_RUN, f"--gin_file={folder / file}"]], _TRIALS, folder, lap)
+def _ours(folder: Path, lap: Lap) -> None:
+    _time([[*_RUN, f"--gin_file={folder / 'sweep.gin'}"]], _TRIALS, folder, lap)
 
 
 def _shell_loop(folder: Path, lap: Lap, trials: int = 4) -> None:
@@ -50,13 +48,5 @@ _BASELINES = [
 ]
 
 CONTESTS = {
-    kind: Contest(
-        f"A {kind} of sixteen 20-step trials",
-        "trials/s",
-        functools.partial(_ours, f"{kind}.gin"),
-        _BASELINES,
-        _write_configs,
-        warms_up=False,
-    )
-    for kind in ("sweep", "study")
+    "sweep": Contest("A sweep of sixteen 20-step trials", "trials/s", _ours, _BASELINES, _write_configs, warms_up=False)
 }

@@ -89,7 +89,7 @@ def _train(request: Request, plan: Plan, planner: Planner | None, attempted: Map
         configs.keep_report_settings(planner.study.report, plan.folder)
     console.log_to_file(plan.folder.logs / ("study.log" if plan.folder.study.exists() else "sweep.log"))
     done, later = sum(node.is_done for node in plan.nodes), [stage for stage in plan.stages if not stage.is_closed]
-    more = f" The runs of {' and '.join(stage.name or 'the search' for stage in later)} depend on results."
+    more = f" Further runs of {' and '.join(stage.name or 'the search' for stage in later)} depend on results."
     log.info("%d runs: %d to run, %d finished.%s", len(plan.nodes), len(plan.nodes) - done, done, more if later else "")
     signals.check()
 
@@ -137,7 +137,7 @@ def _finish(plan: Plan, failures: dict[str, str], jobs: int) -> Result:
     remarks = trained_runs.remarks(runs, results, [doubt for stage in plan.stages for doubt in stage.ledger.doubts])
     console.show("\n" + "\n\n".join(summary.text(stage, own) for stage, own in scores.items()) + remarks)
     try:
-        _export(plan.folder, _best_runs(scores), jobs, files)
+        _export(plan.folder, _best_runs(plan, scores), jobs, files)
     finally:
         console.show(f"\nFiles\n{console.columns(files)}")
         if failures:
@@ -148,13 +148,13 @@ def _finish(plan: Plan, failures: dict[str, str], jobs: int) -> Result:
     return {f"{name}/{key}": value for name, result in results.items() for key, value in result.items()}
 
 
-def _best_runs(scores: Mapping[Stage, Scores]) -> list[RunDirectory]:
+def _best_runs(plan: Plan, scores: Mapping[Stage, Scores]) -> list[RunDirectory]:
     """Returns the runs of the best setting of each finished stage that no other builds on."""
-    parents, found = {parent for stage in scores for _, parent in stage.needs}, list[RunDirectory]()
+    found = []
     for stage in (stage for stage in scores if stage.is_done):
         if stage.ledger.record.metric and stage.ledger.options.mode == "train_then_eval":
             scores[stage].require_metric()
-        if stage not in parents:
+        if plan.is_final(stage):
             best = scores[stage].best()
             found += [node.run for node in stage.nodes if node.trial.name in best]
     return found

@@ -13,7 +13,7 @@ from expkit.runs import leaks
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
-from expkit.runs.sweep import FOLD, Entry, StudyRecord, SweepRecord
+from expkit.runs.sweep import FOLD, Entry, StudyRecord, SweepRecord, setting
 from expkit.runtime import console
 from expkit.studies import scheduler
 from expkit.studies.plan import Plan
@@ -108,7 +108,8 @@ def _predict(request: Request, folder: RunDirectory, record: SweepRecord, entrie
         raise UsageError(
             f"The trial {unfinished} is not finished, so the ensemble would be incomplete. Train it first."
         )
-    runs = [RunDirectory(folder.path / name) for name in scores.best() or scores.require_best()]
+    has_choice = len({setting(run.swept) for run in scores.runs}) > 1
+    runs = [RunDirectory(folder.path / name) for name in (scores.require_best() if has_choice else scores.best())]
     log.info("Averaging %d runs: %s.", len(runs), ", ".join(run.path.name for run in runs))
     model = trained.Ensemble.of([trained.load(run.path, request.checkpoint or "latest") for run in runs])
     batch_size = int(Record.read(runs[0]).settings["Experiment.eval_batch_size"]["value"])

@@ -12,6 +12,7 @@ from expkit.config.spec import Spec
 from expkit.errors import RunError
 from expkit.modes import allocation, contact_sheet, gpu_check
 from expkit.runs.directory import RunDirectory
+from expkit.runs.options import Options
 from expkit.runs.results import Result
 from expkit.runtime import batch_norm, console, replica
 from expkit.session.builder import BuiltModel
@@ -79,7 +80,7 @@ def _train(spec: Spec, folder: Path, last_step: int) -> Loop:
     run = RunDirectory(folder)
     with run.locked(), console.muted():
         provenance = Provenance.of(spec)
-        trainer = Trainer(provenance, Devices.configure(provenance.experiment), run, rehearsal=True)
+        trainer = Trainer(provenance, Devices.configure(provenance.experiment), run, Options(), rehearsal=True)
         loop = trainer.prepare(will_evaluate=True)
         trainer.train(loop, min(last_step, loop.session.built.budget.total_steps))
     return loop

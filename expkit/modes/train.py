@@ -45,9 +45,7 @@ def train(options: Options, spec: Spec, run: RunDirectory) -> Result:
                 _follow(provenance, devices, run, evaluates)
             return {}
         with run.locked():
-            trainer = Trainer(
-                provenance, devices, run, options.allow_changes, options.checkpoint, restart=options.restart
-            )
+            trainer = Trainer(provenance, devices, run, options)
             with during_command(spec, run):
                 return _lead(trainer, evaluates)
 
@@ -60,7 +58,7 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
         changed = {change.key for change in settings.changes(trainer.record.settings, spec.settings)}
         trainer.update_finished_run()
         edits(run, spec.modules)
-        if not sweep.is_trial(run) or run.saved_model.exists():
+        if trainer.exports:
             # A task's evaluation settings, such as MT3's adapt_rate, can change what its export computes.
             is_outdated = bool(changed & spec.keys_behind(*origin.MODEL_PARAMETERS))
             _export_if_needed(run, spec, trainer.record, is_outdated)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from expkit.report import differences
 from expkit.report.run import SEED, Goal, Run
 from expkit.runs import choosing, directions, leaks
-from expkit.runs.sweep import is_repeat
+from expkit.runs.sweep import is_repeat, setting
 
 BY_SWEEP, BY_METRIC, BY_NAME = "the sweep", "the metric", "its name"
 
@@ -91,7 +91,7 @@ def groups(runs: Sequence[Run], differing: Sequence[str]) -> list[Group]:
         return run.sweep, values, run.changes, repr((parent.get("run_id"), parent.get("step")))
 
     def point(run: Run) -> tuple:
-        return run.sweep, frozenset(item for item in run.swept.items() if not is_repeat(item[0]))
+        return run.sweep, setting(run.swept)
 
     # A trial without a record joins the others of its point, so that their mean shows as incomplete.
     known = {point(run): identity(run) for run in runs if run.settings}

@@ -9,7 +9,11 @@ SAVED_MODEL = "saved_model"
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The flags of the same names. They apply to each run of a sweep or study as they do to a single one."""
+    """The flags of the same names. They apply to each run of a sweep or study as they do to a single one.
+
+    Attributes:
+        exports: Whether training ends with an export. It is no flag: a sweep turns it off for most of its trials.
+    """
 
     mode: str = "train_then_eval"
     checkpoint: str | None = None
@@ -19,6 +23,7 @@ class Options:
     input: Path | None = None
     output: Path | None = None
     format: str = SAVED_MODEL
+    exports: bool = True
 
     @property
     def trains(self) -> bool:
@@ -33,6 +38,6 @@ class Options:
         """Whether the mode takes trained runs as they are."""
         return self.mode in ("eval", "continuous_eval", "export", "predict")
 
-    def for_job(self) -> "Options":
+    def for_job(self, exports: bool = True) -> "Options":
         """Whoever launches a job has set the run aside already, and a job that starts again must not repeat that."""
-        return dataclasses.replace(self, restart=False)
+        return dataclasses.replace(self, restart=False, exports=exports)

@@ -22,6 +22,11 @@ def is_repeat(key: str) -> bool:
     return key.rpartition(":")[2] in (SEED, FOLD)
 
 
+def setting(swept: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    """Returns what the repeats of one setting have in common."""
+    return frozenset(item for item in swept.items() if not is_repeat(item[0]))
+
+
 @dataclasses.dataclass
 class Entry:
     """One trial.
@@ -95,12 +100,6 @@ class SweepRecord:
 
     def write(self, folder: RunDirectory) -> None:
         _write_if_changed(folder.sweep, {**vars(self), "trials": [vars(entry) for entry in self.trials.values()]})
-
-
-def is_trial(run: RunDirectory) -> bool:
-    """Whether the run is a trial of the sweep around it."""
-    folder = RunDirectory(run.path.parent)
-    return folder.sweep.exists() and run.path.name in SweepRecord.read(folder).trials
 
 
 def division_for(run: RunDirectory) -> DividedBy:

@@ -239,7 +239,7 @@ class Ledger:
         elif self.mirror:
             self.mirror.pull()
 
-    def freeze(self, trial: Trial) -> Job:
+    def freeze(self, trial: Trial, exports: bool = False) -> Job:
         """Stores a trial's config and code, and returns the job that runs them."""
         configs.keep_code(trial.spec, self.folder)
         path = self.folder.path / self.entry(trial).config
@@ -247,7 +247,7 @@ class Ledger:
             atomic.write_text(path, trial.text)
         return self.kind(
             self.run(trial.name),
-            self.options.for_job(),
+            self.options.for_job(exports),
             path,
             modules=provenance.hashes(trial.spec.modules),
             data=trial.data.inputs,

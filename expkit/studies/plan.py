@@ -13,7 +13,7 @@ from expkit.runs import configs, continuing, naming
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import SweepMirror
 from expkit.runs.options import Options
-from expkit.runs.sweep import StudyRecord, SweepRecord
+from expkit.runs.sweep import StudyRecord, SweepRecord, setting
 from expkit.studies import hparams
 from expkit.studies.files import Study
 from expkit.studies.ledger import Ledger
@@ -46,6 +46,10 @@ class Plan:
     def samples(self) -> list[Node]:
         """The runs, or for a stage that has none yet, its examples."""
         return [node for stage in self.stages for node in stage.nodes or stage.examples]
+
+    def is_final(self, stage: Stage) -> bool:
+        """Whether no other stage builds on it."""
+        return not any(parent is stage for own in self.stages for _, parent in own.needs)
 
     def renew(self) -> None:
         """Plans against the directory as it is now."""
@@ -91,8 +95,10 @@ class Plan:
         """Enters a stage's runs in its ledger, and gives each its job. Any other run of the stage is superseded."""
         ledger, database = stage.ledger, stage.search.database if stage.search else None
         new = [node for node in stage.nodes if not node.job]
+        # Where there is nothing to choose, each run exports itself, which is quicker than a job of its own.
+        exports = self.is_final(stage) and not database and len({setting(n.trial.settings) for n in stage.nodes}) == 1
         for node in new:
-            node.job = ledger.freeze(node.trial)
+            node.job = ledger.freeze(node.trial, exports)
             ledger.record.trials[node.trial.name] = dataclasses.replace(ledger.entry(node.trial), search=database)
         ledger.supersede_all_but({node.trial.name for node in stage.nodes}, database)
         ledger.save()

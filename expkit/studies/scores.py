@@ -6,24 +6,26 @@ from collections.abc import Sequence
 from expkit.errors import UsageError
 from expkit.report import finding, ranking
 from expkit.report.comparison import Comparison
-from expkit.report.run import Goal, Run
+from expkit.report.run import Goal
 from expkit.runs import choosing
 from expkit.runs.directory import RunDirectory
-from expkit.runs.sweep import Entry, SweepRecord, is_repeat
+from expkit.runs.sweep import Entry, SweepRecord, setting
 
 
 class Scores:
     """The scores of some `entries` of the sweep in `folder`, as they are on disk.
 
     Attributes:
-        goal: `sweep.metric` with its full name and direction, if both are known.
+        goal: `sweep.metric` with its full name and direction, if both are known. Without that setting, it is the
+            metric by which the report ranks them.
     """
 
     def __init__(self, folder: RunDirectory, record: SweepRecord, entries: Sequence[Entry]) -> None:
         self._folder, self._metric = folder, record.metric
         self.runs = finding.trials(folder, record, entries, lambda path: path.name)
-        self.groups = Comparison(self.runs, []).groups
-        self.goal = ranking.sweep_goal(self.runs)
+        comparison = Comparison(self.runs, [])
+        self.groups = comparison.groups
+        self.goal = ranking.sweep_goal(self.runs) if self._metric else next((r.goal for r in comparison.rankings), None)
 
     def require_metric(self) -> None:
         """Raises unless every complete run has a final `sweep.metric`, and that is not from a test split."""
@@ -51,20 +53,17 @@ class Scores:
         return statistics.fmean(run.last[metric].value for run in self.runs)
 
     def best(self) -> list[str]:
-        """Names the runs of the only setting, or else of the best by `sweep.metric`, if there is one."""
-        settings = [_setting(run) for run in self.runs]
+        """Names the runs of the only setting, or else of the best by `goal`, if there is one."""
+        settings = [setting(run.swept) for run in self.runs]
         if len(set(settings)) > 1:
             order = ranking.by_merit(self.groups, self.goal) if self.goal else []
-            settings = [_setting(group.runs[0]) for group in order]
-        return [run.name for run in self.runs if [_setting(run)] == settings[:1]]
+            settings = [setting(group.runs[0].swept) for group in order]
+        return [run.name for run in self.runs if [setting(run.swept)] == settings[:1]]
 
     def require_best(self) -> list[str]:
-        if self._metric and not ranking.by_merit(self.groups, self.require_goal()):
-            raise UsageError(f"No setting of {self._folder} has a finite {self._metric}, so none is the best.")
-        if not (names := self.best()):
+        """Names the runs of the best setting by `sweep.metric`, or raises."""
+        if not self._metric:
             raise UsageError(f"{self._folder} has several settings. Train it with sweep.metric to rank them.")
-        return names
-
-
-def _setting(run: Run) -> frozenset[tuple[str, str]]:
-    return frozenset(item for item in run.swept.items() if not is_repeat(item[0]))
+        if not ranking.by_merit(self.groups, self.require_goal()):
+            raise UsageError(f"No setting of {self._folder} has a finite {self._metric}, so none is the best.")
+        return self.best()

@@ -11,9 +11,10 @@ from expkit.config import settings
 from expkit.config.settings import Change, Settings
 from expkit.errors import ExpkitError, Preempted, UsageError
 from expkit.evaluation import reselect_best
-from expkit.runs import configs, continuing, directions, history, origin, sweep
+from expkit.runs import configs, continuing, directions, history, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
+from expkit.runs.options import Options
 from expkit.runs.origin import Training
 from expkit.runs.provenance import describe
 from expkit.runs.record import Status, as_json
@@ -37,35 +38,26 @@ class Trainer:
     """Reads the state of `run`, whose trainer's lock the caller holds. Nothing changes until it trains or updates.
 
     Args:
-        choice: A step to go back to.
         rehearsal: The run is thrown away, so it must stay out of the mirror and of the log file.
-        restart: Set the run aside, and train from the start.
     """
 
     def __init__(
-        self,
-        provenance: Provenance,
-        devices: Devices,
-        run: RunDirectory,
-        allow_changes: bool = False,
-        choice: str | None = None,
-        rehearsal: bool = False,
-        restart: bool = False,
+        self, provenance: Provenance, devices: Devices, run: RunDirectory, options: Options, rehearsal: bool = False
     ) -> None:
         self.run, self.provenance, self.devices = run, provenance, devices
-        self._rehearsal, self._restart, self._allow_changes = rehearsal, restart, allow_changes
+        self._options, self._rehearsal, choice = options, rehearsal, options.checkpoint
         self.mirror = None if rehearsal else Mirror.of(provenance.spec, run)
         self.loop: Loop | None = None
         self._will_evaluate = False
         self._directions: directions.Declared = {}
         point = resume.ResumePoint(
-            provenance, devices, run, self.mirror, None if restart else choice, allow_changes, restart
+            provenance, devices, run, self.mirror, choice, options.allow_changes, options.restart
         )
         self._resume, self._origin = point, point.weights
         self.record, self._checkpoint, self._changes = point.record, point.checkpoint, point.changes
         self._goes_back = choice is not None and bool(self._checkpoint) and self.step < self.record.step
         self._resumed_step = self._checkpoint.step if self._checkpoint else None
-        if devices.workers.count > 1 and not restart:  # The others read the checkpoint from the run directory.
+        if devices.workers.count > 1 and not options.restart:  # The others read the checkpoint from the run directory.
             point.take_from_mirror()
 
     @property
@@ -76,6 +68,11 @@ class Trainer:
     def doubts(self) -> list[str]:
         """Why the data of a finished run could not be compared with what trained and scored it."""
         return self._resume.doubts
+
+    @property
+    def exports(self) -> bool:
+        """A run that has been exported must not keep older weights there, even if the options ask for no export."""
+        return self._options.exports or self.run.saved_model.exists()
 
     def is_finished(self) -> bool:
         return self.record.status == "completed" and self.step == self.record.step and not self._changes
@@ -97,7 +94,7 @@ class Trainer:
             moved = resume.hardware_changes(checkpoint.state["choices"], self.devices.choices)
             # If a changed setting explains the new values, that change is listed already.
             is_explained = any(change.key.startswith(_CHOICES) for change in self._changes)
-            continuing.require_consent(self.run, [] if is_explained else moved, self._allow_changes)
+            continuing.require_consent(self.run, [] if is_explained else moved, self._options.allow_changes)
             self._changes += [] if is_explained else moved
         if self.step > (total := self.devices.budget(data).total_steps):
             raise UsageError(
@@ -150,8 +147,7 @@ class Trainer:
                 log.info("Stopped early at step %d: %s.", loop.step, control.stop_reason)
             with run.lock("export"):
                 atomic.recover(run.export, run.saved_model.name)
-                # A sweep's runs are exported on demand. One that has been must not keep older weights.
-                if not sweep.is_trial(run) or run.saved_model.exists():
+                if self.exports:
                     loop.writer.exporter.write(run.saved_model, loop.step)
             self._write_configs()  # Again: by now every component has been called.
             self._end("completed", control.stop_reason and f"Stopped early: {control.stop_reason}")
@@ -188,7 +184,7 @@ class Trainer:
 
     def _begin(self, loop: Loop) -> None:
         run, spec, record = self.run, self.provenance.spec, self.record
-        if self._restart:
+        if self._options.restart:
             continuing.restart(run, self.mirror)
         self._resume.take_from_mirror()
         if not self._rehearsal:

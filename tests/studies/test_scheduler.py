@@ -49,7 +49,7 @@ def drawn(database="runs/it/search.db"):
     return optuna.load_study(study_name="sweep", storage=storage).trials
 
 
-def test_a_study_builds_on_each_parent_or_on_the_best_and_exports_only_a_final_setting(run):
+def test_a_study_builds_on_each_parent_or_on_the_best_and_exports_the_best_of_its_final_stages(run):
     write(**PAPER)
     run("paper.gin", jobs=2)
     assert weights() == {
@@ -57,7 +57,7 @@ def test_a_study_builds_on_each_parent_or_on_the_best_and_exports_only_a_final_s
         **{f"second/RATE={rate}": weight_after(1, weight_after(rate)) for rate in (1, 2, 4)},
         "final/RATE=2": weight_after(1, weight_after(2)),
     }
-    assert exported() == ["final/RATE=2"]
+    assert exported() == ["final/RATE=2", "second/RATE=1"]  # The first of two with a loss of 1.
 
 
 def test_a_child_follows_its_parent_and_no_more_than_the_jobs_run_at_once(world):
@@ -109,7 +109,7 @@ def test_running_jobs_are_cancelled_if_the_command_fails(world, monkeypatch):
     [
         (["sweep.seeds = 2"], ["RATE=2,seed=0", "RATE=2,seed=1"]),
         (["sweep.direction = 'max'", "sweep.grid = {'RATE': [1, 2, 900]}"], ["RATE=1"]),
-        (["sweep.metric = None"], []),
+        (["sweep.metric = None"], ["RATE=2"]),
         (["sweep.metric = None", "sweep.grid = None", "sweep.folds = 2"], ["fold=0", "fold=1"]),
     ],
 )

@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-import expkit
 from tests.runs_on_disk import assert_same_run, csv_rows, flags, load
 from tests.studies import project
 from tests.studies.project import attempts, exact_error, expected, replace
@@ -52,14 +51,15 @@ def test_a_study_waits_fails_goes_on_and_equals_its_runs_alone(start, cli, workd
     Path(f"fail-{HIGH}").unlink()
     assert started_by(cli) == [RUNS[0], RUNS[2], RUNS[4]]
     assert_right()
-    assert [path.parents[2] for path in Path("runs/paper").rglob("saved_model.pb")] == [Path("runs/paper", RUNS[0])]
+    exported = sorted(path.parents[2] for path in Path("runs/paper").rglob("saved_model.pb"))
+    assert exported == [Path("runs/paper", RUNS[0])]  # Nothing says whether a lower `error` is better in `second`.
 
     parent = workdir / "runs/paper/first" / LOW
     cli("--gin_file=child.gin", *flags(f"PARENT = '{parent}'", "LEARNING_RATE = 0.03"), "--run_dir=alone")
     assert_same_run("alone", f"runs/paper/second/{LOW}")
 
     # An export must not be left with older weights.
-    expkit.run(bindings="Experiment.train_steps = 7", run_dir=f"runs/paper/{RUNS[0]}", allow_changes=True)
+    cli(*PAPER, "--gin_bindings=final:Experiment.train_steps=7", "--allow_changes")
     assert load(f"runs/paper/{RUNS[0]}/export/saved_model/export.json")["step"] == 7
 
 
