@@ -9,6 +9,7 @@ import json
 import os
 import select
 import sys
+import time
 import traceback
 from collections.abc import Callable
 
@@ -20,17 +21,20 @@ from expkit.tracking.to_wandb import Wandb
 
 _TRACKERS: dict[str, Callable[..., snapshot.Tracker]] = {"mlflow": Mlflow, "wandb": Wandb}
 _PAUSE, _LAST_WAIT_FOR_LOCK = 10, 20
+_PAUSES_BEFORE_LAST_TRIES = (0, 1, 3)
 
 
 def main(name: str, destination: str, path: str, options: str) -> int:
     os.nice(10)
-    folder, is_last = RunDirectory(path), False
+    folder = RunDirectory(path)
     lock, tracker = folder.lock(destination), _TRACKERS[name](folder, **json.loads(options))
-    while not is_last:
-        is_last = bool(select.select([sys.stdin], [], [], _PAUSE)[0])
+
+    def upload(wait_for_lock: float) -> bool:
+        """Returns False if it failed, or if the run still has a trainer."""
+        current = None
         try:
             if not lock.is_locked:
-                lock.acquire(timeout=_LAST_WAIT_FOR_LOCK if is_last else 0)
+                lock.acquire(timeout=wait_for_lock)
             if current := snapshot.take(folder):
                 tracker.send(current)
             folder.tracker_fault(destination).unlink(missing_ok=True)
@@ -40,6 +44,16 @@ def main(name: str, destination: str, path: str, options: str) -> int:
             traceback.print_exception(error, limit=-1, chain=False)
             if folder.exists():
                 atomic.write_text(folder.tracker_fault(destination), str(error).strip()[:300] or type(error).__name__)
+            return False
+        return not (current and current.status == "running")
+
+    while not select.select([sys.stdin], [], [], _PAUSE)[0]:
+        upload(wait_for_lock=0)
+    # A killed trainer's pipe can close a moment before its lock is freed, and no later upload corrects the last one.
+    for pause in _PAUSES_BEFORE_LAST_TRIES:
+        time.sleep(pause)
+        if upload(_LAST_WAIT_FOR_LOCK):
+            break
     tracker.close()
     return 0
 
