@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from expkit.runtime import startup
+
 ROOT = Path(__file__).parent.parent
 
 # Before TensorFlow loads: no test may look for cloud credentials.
@@ -15,10 +17,23 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # For the fork server, which does not inherit sys.path.
 os.environ["PYTHONPATH"] = str(ROOT)
+# Now, since the conftest.py of a folder on the command line may import TensorFlow before tests/fixtures.py does.
+startup.configure_environment()
 
 # These test TensorFlow's kernels, or compare bits: with stored runs, with a Slurm job's, and after a resume.
 _REAL_DEFAULTS = ("tests/runtime/", "tests/release/", "tests/launch/test_slurm.py", "tests/training/test_resume.py")
-_LONGEST = ("docs", "shipped_configs", "workers", "slurm", "examples", "gpu_check", "install", "formats")
+_LONGEST = (
+    "docs",
+    "shipped_configs",
+    "examples",
+    "shipped_studies",
+    "gpu_check",
+    "workers",
+    "slurm",
+    "quickstart",
+    "formats",
+    "install",
+)
 
 
 def pytest_configure(config):

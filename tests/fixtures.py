@@ -12,7 +12,7 @@ startup.load()
 import tensorflow as tf  # noqa: E402
 
 from expkit.runtime import internals, process_state  # noqa: E402
-from tests import shortcuts  # noqa: E402
+from tests import once, shortcuts  # noqa: E402
 from tests.processes import Process  # noqa: E402
 
 # Two logical CPUs, so that any test can mirror. This cannot be changed once TensorFlow has run an op.
@@ -36,6 +36,14 @@ def pytest_runtest_setup(item):
 def own_cache(tmp_path_factory):
     """Keeps remembered example counts out of the user's cache folder."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_folder(tmp_path_factory):
+    """Each of xdist's workers has its own temporary folder, inside the session's."""
+    own = tmp_path_factory.getbasetemp()
+    (folder := (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "shared").mkdir(exist_ok=True)
+    os.environ[once.FOLDER] = str(folder)
 
 
 @pytest.fixture(autouse=True)

@@ -18,9 +18,12 @@ multiprocessing.forkserver.set_forkserver_preload = lambda names: _set_preload([
 
 
 class Process:
-    """One command line. `setup` is Python that runs in the process first, to plant a fault."""
+    """One command line. `setup` is Python that runs in the process first, to plant a fault.
 
-    def __init__(self, *arguments, cwd, environment=None, setup=None):
+    It takes the shortcuts of tests/shortcuts.py if the test does, unless `real_defaults` decides that.
+    """
+
+    def __init__(self, *arguments, cwd, environment=None, setup=None, real_defaults=None):
         self._folder = tempfile.TemporaryDirectory(prefix="expkit-test-")
         self._out, self._err, script = (Path(self._folder.name, name) for name in ("out", "err", "setup.py"))
         self._out.touch()
@@ -29,7 +32,7 @@ class Process:
         self._process = _context.Process(
             target=warm.main,
             args=(list(map(str, arguments)), cwd, self._out, self._err, environment or {}, setup and str(script)),
-            kwargs={"takes_shortcuts": shortcuts.are_taken},
+            kwargs={"takes_shortcuts": shortcuts.are_taken if real_defaults is None else not real_defaults},
         )
         self._process.start()
         self.pid = self._process.pid

@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import pytest
 import tensorflow as tf
 
 import expkit
@@ -33,6 +32,19 @@ def load(path):
 def csv_rows(path):
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def settings(run):
+    return {key: setting["value"] for key, setting in load(Path(run, "run.json"))["settings"].items()}
+
+
+def trials(sweep):
+    return [Path(sweep, entry["name"]) for entry in load(Path(sweep, "sweep.json"))["trials"]]
+
+
+def exported(folder):
+    """Returns the runs below `folder` that have an export."""
+    return sorted(path.parent.parent for path in Path(folder).glob("**/export/saved_model"))
 
 
 def steps(run):
@@ -68,17 +80,21 @@ def assert_same_run(run, reference):
     assert Path(run, "metrics.jsonl").read_text() == Path(reference, "metrics.jsonl").read_text()
 
 
-def assert_resumes_exactly(bindings, files=BLANK, step=7):
-    """Trains in the working directory without a stop as `whole`, and with a crash after `step` as `resumed`."""
+def assert_resumes_from(step, run, copy, files=(), bindings=()):
+    """Takes a `copy` of a finished run back to its checkpoint at `step`, from where it must end with the same bits."""
+    shutil.copytree(run, copy)
+    for later in steps(copy)[steps(copy).index(step) + 1 :]:
+        shutil.rmtree(Path(copy, "checkpoints", f"ckpt-{later}"))
+    expkit.run(files, bindings, "train", copy)
+    assert load(Path(copy, "run.json"))["attempts"][-1]["first_step"] == step < steps(copy)[-1]
+    assert_same_run(copy, run)
+
+
+def assert_resumes_exactly(bindings, files=BLANK):
+    """Trains in the working directory without a stop as `whole`, and from its step 5 again as `resumed`."""
     bindings = ["import tests.toy", *bindings, "Experiment.log_every = 1", "Experiment.checkpoint_every = 5"]
-    expkit.run(files, bindings, "train", "whole")
-    with pytest.raises(expkit.RunError, match="power"):
-        expkit.run(
-            files, [*bindings, "Experiment.actions = [@action.crash]", f"crash.step = {step}"], "train", "resumed"
-        )
-    assert 0 < steps("resumed")[-1] < steps("whole")[-1]
-    expkit.run(files, bindings, "train", "resumed")
-    assert_same_run("resumed", "whole")
+    expkit.run(files, [*bindings, "Experiment.keep_checkpoints = None"], "train", "whole")
+    assert_resumes_from(5, "whole", "resumed", files, bindings)
 
 
 def weights(run):

@@ -1,20 +1,23 @@
-"""How to run each shipped config in seconds. A new config needs a row in `SHRUNK`."""
+"""How to run each shipped config in seconds, and a finished run of each. A new config needs a row in `SHRUNK`."""
 
 import dataclasses
+import json
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 import expkit
-from expkit.commands.runner import run as run_unshrunk
 from expkit.config import syntax
 from expkit.experiments.medical import phantoms
 from expkit.experiments.medical.example import write_file as write_scan
 from expkit.experiments.restoration.example import write_example as write_tiles
+from tests import once
 from tests.data import pictures
 from tests.data.cifar10_c_fixture import write_cifar10, write_cifar10_c
 from tests.data.tfds_fixture import write_tfds
+from tests.processes import Process
 from tests.vision import timm_reference, vit_reference
 
 BRIEF = [
@@ -23,6 +26,8 @@ BRIEF = [
     "Experiment.eval_batch_size=4",
     "Experiment.eval_steps=2",
 ]
+# For a run of a step or two whose traced step another test covers. Tracing takes longer than those steps do.
+UNTRACED = "Experiment.eager=True"
 SLICES = ["train/dataset.tfds.split='train[:75%]'", "eval/dataset.tfds.split='train[75%:]'"]
 
 
@@ -42,10 +47,10 @@ class Shrunk:
 
 def tfds(name, evaluation_split, image_shape):
     """Data with a test split validates on a slice of its training split."""
+    splits = {"train": 12, evaluation_split: 6}
 
     def write(folder):
-        if not (folder / name).exists():
-            write_tfds(folder, name, {"train": 12, evaluation_split: 6}, image_shape, classes=10)
+        once.copied(name, lambda new: write_tfds(new, name, splits, image_shape, classes=10), folder)
         return [f"DATA_DIR={str(folder)!r}", "dataset.tfds.download=False", *SLICES * (evaluation_split == "test")]
 
     return write
@@ -65,13 +70,11 @@ def photos_and_dinov2(folder):
 
 
 def simclr_run(folder):
-    run_unshrunk("simclr.gin", [*BRIEF, *CONVNET], "train", folder / "simclr")
-    return [f"PRETRAINED={str(folder / 'simclr')!r}"]
+    return [f"PRETRAINED={str(finished('simclr.gin').run)!r}"]
 
 
 def tiles(folder):
-    if not (folder / "tiles").exists():
-        write_tiles(folder / "tiles", tile=16, counts=(8, 4, 4))
+    once.copied("tiles", lambda new: write_tiles(new, tile=16, counts=(8, 4, 4)), folder / "tiles")
     return [f"DATA_DIR={str(folder / 'tiles')!r}"]
 
 
@@ -85,17 +88,18 @@ def scans(folder):
 
 def niftis(inner):
     def write(folder):
-        if not (folder / "phantoms").exists():
-            phantoms.write(folder / "phantoms", cases=20, side=10)
+        once.copied("phantoms", lambda new: phantoms.write(new, cases=20, side=10), folder / "phantoms")
         return [f"DATA_DIR={str(folder / 'phantoms' / inner)!r}"]
 
     return write
 
 
 def cifar10_and_fog(folder):
-    if not (folder / "named").exists():
-        write_cifar10(folder / "named")
-        write_cifar10_c(folder / "named", ["fog_5"])
+    def write(new):
+        write_cifar10(new)
+        write_cifar10_c(new, ["fog_5"])
+
+    once.copied("cifar10-and-fog", write, folder / "named")
     offline = ["dataset.tfds.download=False", "dataset.cifar10_c.download=False", *SLICES]
     return [f"DATA_DIR={str(folder / 'named')!r}", "dataset.cifar10_c.corruptions=['fog']", *offline]
 
@@ -115,6 +119,10 @@ def adapting(task):
 MT3 = [*adapting("mt3"), "task.mt3.task_size=4"]
 ONE_CORRUPTION = "dataset.corruption_suite.corruptions=['contrast']"
 CONVNET = ["model.convnet.widths=[4, 4]", "model.convnet.strides=[2, 2]"]
+ONE_LAYER = ["model.convnet.widths=[4]", "model.convnet.strides=[2]"]
+NO_JITTER = "augment.simclr_views.jitter_strength=0.0"  # Its random numbers take a fifth of a step's tracing.
+# In place of a ResNet-18's eight blocks: one with a stride and a projection, and one without.
+FEW_BLOCKS = (0, 2, 0, 0)
 RESNET = ["model.resnet.depth=18", "model.resnet.width_multiplier=0.0625"]
 UNET = ["task.medical.network=@model.unet", "model.unet.depth=2", "model.unet.width=2"]
 
@@ -123,12 +131,9 @@ SHRUNK = {
         ["model.preact_resnet.units=1", "model.preact_resnet.width=4", "model.preact_resnet.groups=2"],
         tfds("cifar10", "test", (32, 32, 3)),
     ),
-    "classify.gin": Shrunk(CONVNET),
-    "classify_fashion_mnist.gin": Shrunk(
-        CONVNET,
-        tfds("fashion_mnist", "test", (28, 28, 1)),
-    ),
-    "classify_folder.gin": Shrunk(CONVNET, photos),
+    "classify.gin": Shrunk(ONE_LAYER),
+    "classify_fashion_mnist.gin": Shrunk(ONE_LAYER, tfds("fashion_mnist", "test", (28, 28, 1))),
+    "classify_folder.gin": Shrunk(ONE_LAYER, photos),
     "classify_scans.gin": Shrunk([*UNET, "model.unet.depth=1"], niftis("cases.csv")),
     "finetune.gin": Shrunk([], photos_and_timm_weights),
     "medical.gin": Shrunk(UNET, scans),
@@ -140,11 +145,11 @@ SHRUNK = {
         tfds("fashion_mnist", "test", (28, 28, 1)),
     ),
     "probe.gin": Shrunk([], photos_and_dinov2),
-    "restoration.gin": Shrunk([], tiles),
-    "segment.gin": Shrunk(["model.planned_unet.width=2"], niftis("")),
-    "simclr.gin": Shrunk(CONVNET),
+    "restoration.gin": Shrunk(["model.multi_date_unet.widths=[4, 4]"], tiles),
+    "segment.gin": Shrunk(["model.planned_unet.width=2", "task.segment.depth=2"], niftis("")),
+    "simclr.gin": Shrunk([*ONE_LAYER, NO_JITTER]),
     "simclr_cifar10.gin": Shrunk(RESNET, tfds("cifar10", "test", (32, 32, 3))),
-    "simclr_fashion_mnist.gin": Shrunk(CONVNET, tfds("fashion_mnist", "test", (28, 28, 1))),
+    "simclr_fashion_mnist.gin": Shrunk(ONE_LAYER, tfds("fashion_mnist", "test", (28, 28, 1))),
     "simclr_finetune.gin": Shrunk([], simclr_run),
     "simclr_linear_eval.gin": Shrunk([], simclr_run),
     "simclr_imagenet.gin": Shrunk([*RESNET, "task.simclr.image_size=32"], tfds("imagenet2012", "validation", None)),
@@ -152,16 +157,54 @@ SHRUNK = {
 }
 
 
+# These are run with TensorFlow's real defaults.
+ONE_PER_METHOD = ("simclr.gin", "classify.gin", "mt3.gin", "medical.gin", "restoration.gin")
+
+
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    """A shipped config's run, which the whole suite shares. `bindings` are those that it was made with."""
+
+    run: Path
+    bindings: list[str]
+    stdout: str
+    stderr: str
+
+    def copy(self, target):
+        """Returns a copy of the run, for a test that writes to it."""
+        return Path(shutil.copytree(self.run, target))
+
+
+def finished(name):
+    """Trains, evaluates and exports the shipped config `name` from the command line, unless a test has already."""
+
+    def train(folder):
+        bindings = SHRUNK[name].bindings(folder / "data")
+        process = Process(
+            f"--gin_file={name}",
+            "--mode=train_then_eval",
+            *(f"--gin_bindings={binding}" for binding in bindings),
+            cwd=folder,
+            setup=f"from expkit.models.resnet import _BLOCKS_PER_GROUP; _BLOCKS_PER_GROUP[18] = {FEW_BLOCKS}",
+            real_defaults=name in ONE_PER_METHOD,
+        ).wait(0)
+        (folder / "command.json").write_text(json.dumps([bindings, process.stdout, process.stderr]))
+
+    folder = once.made(name, train)
+    (run,) = folder.glob(f"runs/{name.removesuffix('.gin')}-*")
+    return Finished(run, *json.loads((folder / "command.json").read_text()))
+
+
 def bindings_for(files):
     """Returns the bindings that shrink whichever shipped config `files` are or include."""
     bindings = syntax.read(files).bindings
     if any(binding.key.selector == "study" for binding in bindings):
-        return [f"*:{binding}" for binding in (*BRIEF, *CONVNET)]
+        return [f"*:{binding}" for binding in (*BRIEF, *ONE_LAYER, NO_JITTER)]
     read = {binding.origin.file for binding in bindings}
     rows = [row for name, row in SHRUNK.items() if syntax.SHIPPED / name in read]
     found = rows[-1].bindings(Path.cwd() / "shrunk-data") if rows else []
     has_own_encoder = any(b.key.name == "encoder" and syntax.SHIPPED not in b.origin.file.parents for b in bindings)
-    return [binding for binding in found if not (has_own_encoder and binding in CONVNET)]
+    return [binding for binding in found if not (has_own_encoder and binding in ONE_LAYER)]
 
 
 def apply_to_run():

@@ -1,4 +1,4 @@
-"""Runs the examples in README.md and docs/, and checks their links.
+"""Runs the examples in README.md and docs/, and checks what comes of them, and their links.
 
 Each page starts in an empty directory, and its fenced blocks are taken in order:
 
@@ -7,12 +7,16 @@ Each page starts in an empty directory, and its fenced blocks are taken in order
   it, to the end of the block. Commands that install, or that start other programs (`SKIPPED`), are left out. Any other,
   such as `cp` or `rm`, runs in bash. So `python run.py` fails, as it does for a reader who has no checkout.
 - A `python` block is executed in a process of its own, after the page's earlier `python` blocks.
-- Other blocks, such as gin fragments and sample output, are not run.
+- A `text` block that directly follows a `bash` block is its sample output. Each line but `...` must have been printed.
+- Other blocks, such as gin fragments, are not run.
+
+The page's function in tests/doc_outcomes.py then checks the files and the numbers that the page promises.
 
 A page fails if it has no example and is not listed in `WITHOUT_EXAMPLES`, or has one in a form that would be missed.
 
 A config that is or includes a shipped one is made small by its row in tests/shrunk.py, in commands and in `expkit.run`.
-The row's bindings come first, so the example's own win.
+The row's bindings come first, so the example's own win. A command that only trains a shipped config as it is finds a
+copy of the suite's shared run in its directory, since tests/test_shipped_configs.py has started that from nothing.
 
 An HTML comment on the line before a block changes this:
 
@@ -39,7 +43,7 @@ from expkit.config.factory import is_required
 from expkit.config.spec import as_written
 from expkit.config.statements import render
 from expkit.parameters import Role
-from tests import shrunk
+from tests import doc_outcomes, shrunk
 from tools import api_page
 
 ROOT = Path(__file__).parent.parent
@@ -58,6 +62,22 @@ import os, sys
 sys.stdout.flush()
 os._exit(0)
 """
+MODULE = "import runpy, sys; sys.argv = {arguments!r}; runpy.run_module(sys.argv[0], run_name='__main__')"
+
+# What a command needs back of its full size, to print what its page shows.
+AS_PRINTED = {
+    "expkit --gin_file=overlap.gin --mode=train_then_eval --run_dir=runs/overlap": [
+        "Experiment.eval_steps=None",
+        "Experiment.eval_batch_size=100",
+    ],
+    "expkit --gin_file=simclr.gin --mode=check": [
+        "Experiment.batch_size=8",
+        "model.convnet.widths=[4, 4, 4]",
+        "model.convnet.strides=[1, 2, 2]",
+    ],
+}
+# docs/gpus.md has the same command, and shows its output.
+RUN_ELSEWHERE = {("docs/runs.md", "expkit --gin_file=simclr.gin --mode=check")}
 
 
 @dataclasses.dataclass
@@ -65,6 +85,7 @@ class Block:
     language: str
     text: str
     failure: str | None
+    follows_directly: bool = False  # No prose stands between it and the block before.
 
     @property
     def file(self):
@@ -82,34 +103,54 @@ class Block:
 
 
 def blocks(page):
-    for comment, language, text in BLOCK.findall((ROOT / page).read_text("utf-8")):
+    for found in BLOCK.finditer((ROOT / page).read_text("utf-8")):
+        comment, language, text = found.groups("")
         note, _, detail = comment.partition(": ")
         assert not comment or (note in ("fails", "not run") and detail), f"{page}: unknown comment {comment!r}"
         if note != "not run":
-            yield Block(language, text, detail or None)
+            yield Block(language, text, detail or None, found.string[: found.start()].rstrip().endswith("```"))
 
 
-def run_commands(block, start):
-    beside = []
+def run_commands(page, block, start):
+    """Returns what the commands have printed."""
+    beside, ended = [], []
     for command in block.commands:
-        program = EXPKIT.match(command)
-        if not program:
+        if (page, command) in RUN_ELSEWHERE:
+            continue
+        words = shlex.split(command, comments=True)
+        if command.startswith("python -m expkit."):
+            ended.append(run_python(MODULE.format(arguments=words[2:]), page, start))
+        elif not EXPKIT.match(command):
             path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
             subprocess.run(["bash", "-ec", command], check=True, timeout=240, env={**os.environ, "PATH": path})
-            continue
-        arguments = shlex.split(command[program.end() :], comments=True)
-        in_background = arguments[-1] == "&"
-        files = [argument.partition("=")[2] for argument in arguments if argument.startswith("--gin_file=")]
-        small = [f"--gin_bindings={binding}" for binding in shrunk.bindings_for(files)]
-        process = start(*small, *arguments[: -1 if in_background else None])
-        if in_background:
-            beside.append(process)
-        elif block.failure:
-            assert block.failure in process.wait(2).stderr
+        elif words[-1] == "&":
+            beside.append(start_expkit(words[1:-1], AS_PRINTED.get(command, ()), start))
         else:
-            process.wait(0)
-    for process in beside:
-        process.wait(0)
+            ended.append(start_expkit(words[1:], AS_PRINTED.get(command, ()), start).wait(2 if block.failure else 0))
+            assert (block.failure or "") in ended[-1].stderr
+    return "".join(process.stderr + process.stdout for process in [*ended, *(own.wait(0) for own in beside)])
+
+
+def start_expkit(arguments, full_size, start):
+    flags = dict(argument.removeprefix("--").partition("=")[::2] for argument in arguments)
+    files = [argument.partition("=")[2] for argument in arguments if argument.startswith("--gin_file=")]
+    is_as_shipped = (
+        len(files) == 1 and files[0] in shrunk.ONE_PER_METHOD and flags.keys() <= {"gin_file", "mode", "run_dir"}
+    )
+    if is_as_shipped and flags.get("mode", "train").startswith("train"):
+        shared = shrunk.finished(files[0])
+        if not (folder := Path(flags.get("run_dir", f"runs/{shared.run.name}"))).exists():
+            shared.copy(folder)
+    small = [*shrunk.bindings_for(files), *full_size]
+    return start(*(f"--gin_bindings={binding}" for binding in small), *arguments)
+
+
+def run_python(code, page, start):
+    return start(setup=PYTHON.format(code=code, page=page)).wait(0)
+
+
+def plain_lines(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
 
 
 def missed_examples(text):
@@ -153,16 +194,20 @@ def test_an_example_in_another_form_is_noticed(text):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in WITHOUT_EXAMPLES])
 def test_the_examples_work(page, start):
-    code = ""
+    code, printed, before = "", [], None
     for block in blocks(page):
         if block.file:
             block.file.parent.mkdir(parents=True, exist_ok=True)
             block.file.write_text(block.text, "utf-8")
         elif block.language == "bash":
-            run_commands(block, start)
+            printed.append(run_commands(page, block, start))
         elif block.language == "python":
             code += block.text
-            start(setup=PYTHON.format(code=code, page=page)).wait(0)
+            printed.append(run_python(code, page, start).stdout)
+        elif block.language == "text" and before and before.language == "bash" and block.follows_directly:
+            assert set(plain_lines(block.text)) - {"..."} <= set(plain_lines(printed[-1])), printed[-1]
+        before = block
+    doc_outcomes.of(page)(printed)
 
 
 def anchors(path):

@@ -11,11 +11,13 @@ from PIL import Image
 from scipy.special import softmax
 
 import expkit
-from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, bits
+from tests.runs_on_disk import TWO_REPLICAS, bits
+from tests.shrunk import NO_JITTER, ONE_LAYER, UNTRACED
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 NAMES = ["dcgan", "diabetes", "distillation", "moco", "text"]
+TEACHER = ["model.convnet.widths = [16]", "model.convnet.strides = [2]", "model.convnet.pooling = 'flatten'"]
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -23,7 +25,9 @@ pytestmark = pytest.mark.usefixtures("workdir")
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
     folder = tmp_path_factory.mktemp("teacher")
-    scores = expkit.run("classify.gin", ["Experiment.train_epochs = 8"], run_dir=folder)
+    scores = expkit.run(
+        "classify.gin", ["Experiment.train_epochs = 8", "task.classification.augment = None", *TEACHER], run_dir=folder
+    )
     return folder, scores["test/label_top_1_accuracy"]
 
 
@@ -46,21 +50,37 @@ def test_an_example_is_short_and_uses_only_documented_names(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_an_example_passes_the_check_on_two_replicas_in_mixed_precision(name, teacher):
-    needs = [f"TEACHER = {str(teacher[0])!r}"] if name == "distillation" else []
+def test_an_example_resumes_exactly_on_two_replicas_in_mixed_precision(name, request, monkeypatch, capsys):
+    """The check compares every variable, MoCo's queue and the teacher's weights among them."""
+    own = {"moco": [*ONE_LAYER, NO_JITTER], "text": ["causal_convnet.width = 4", "causal_convnet.depth = 2"]}.get(
+        name, []
+    )
+    if name == "distillation":
+        own = [f"TEACHER = {str(request.getfixturevalue('teacher')[0])!r}"]
+    if name != "dcgan":  # The forecast for GPUs takes as long as the rest. Only this example has several updates.
+        monkeypatch.setattr("expkit.modes.gpu_check.report", lambda *built: None)
     small = ["Experiment.batch_size = 4", "Experiment.eval_batch_size = 4"]  # A CPU only emulates float16.
-    run(name, *needs, *small, *TWO_REPLICAS, "Experiment.precision = 'mixed_float16'", mode="check")
+    run(name, *own, *small, *TWO_REPLICAS, "Experiment.precision = 'mixed_float16'", mode="check")
+    printed = capsys.readouterr().err
+    assert "interrupted at step 2 equals the uninterrupted one at step 4" in printed and "would fail" not in printed
+
+
+def before_and_after(name, steps, *bindings):
+    untrained = run(name, *bindings, "Experiment.train_steps = 0", UNTRACED, run_dir="0")
+    return untrained, run(name, *bindings, f"Experiment.train_steps = {steps}", run_dir=f"{steps}")
 
 
 @pytest.mark.slow
+@pytest.mark.real_defaults
 def test_moco_improves_on_its_untrained_encoder():
-    before, after = (run("moco", f"Experiment.train_steps = {steps}", run_dir=f"{steps}") for steps in (0, 400))
+    before, after = before_and_after("moco", 400, "Experiment.batch_size = 64")
     assert 1 - after["eval/knn_accuracy"] < (1 - before["eval/knn_accuracy"]) / 2
 
 
 @pytest.mark.slow
+@pytest.mark.real_defaults
 def test_the_gan_approaches_the_digits_and_draws_them():
-    before, after = (run("dcgan", f"Experiment.train_steps = {steps}", run_dir=f"{steps}") for steps in (0, 800))
+    before, after = before_and_after("dcgan", 800)
     assert after["eval/pixel_frechet"] < before["eval/pixel_frechet"] / 4
     (picture,) = Path("800/details/step-800").rglob("samples.png")
     assert np.asarray(Image.open(picture)).shape == (256, 256)
@@ -84,18 +104,21 @@ def test_the_student_learns_from_a_frozen_teacher_that_is_needed_only_at_the_sta
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distillation", "moco"])
-def test_a_teacher_and_a_queue_resume_exactly(name, teacher):
-    needs = [f"TEACHER = {str(teacher[0])!r}"] if name == "distillation" else TWO_REPLICAS
-    assert_resumes_exactly([*needs, "Experiment.train_steps = 10"], EXAMPLES / f"{name}.gin")
-
-
-@pytest.mark.slow
 def test_the_regression_explains_part_of_the_variance():
     assert run("diabetes", run_dir="run")["eval/r2_score"] > 0.3
 
 
 @pytest.mark.slow
+@pytest.mark.real_defaults
 def test_the_text_model_beats_the_frequencies_of_bytes():
     """Those alone give about 3.1 nats per byte."""
-    assert run("text", "Experiment.train_steps = 150", run_dir="run")["eval/loss"] < 2.4
+    assert (
+        run(
+            "text",
+            "Experiment.train_steps = 150",
+            "causal_convnet.width = 32",
+            "causal_convnet.depth = 2",
+            run_dir="run",
+        )["eval/loss"]
+        < 2.4
+    )

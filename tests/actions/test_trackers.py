@@ -1,5 +1,6 @@
 """MLflow against its real server on loopback, and W&B offline."""
 
+import contextlib
 import json
 import os
 import signal
@@ -7,15 +8,17 @@ import socket
 import subprocess
 import sys
 import time
+import types
 import urllib.request
+from pathlib import Path
 
 import pytest
 
 import expkit
+from expkit.tracking import __main__ as uploader
+from tests.report import written
 from tests.runs_on_disk import TOY, load, rows, steps, toy
-from tests.shrunk import BRIEF, CONVNET
-
-pytestmark = pytest.mark.slow
+from tests.shrunk import BRIEF, ONE_LAYER, UNTRACED
 
 # Neither library may report to its maker.
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
@@ -77,6 +80,7 @@ def mlflow(url):
     return [f"action.mlflow.uri={url!r}", "action.mlflow.patience=120"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_in_mlflow_without_duplicates(start, cli, workdir, server):
     command = toy("Experiment.actions=[@action.gate, @action.mlflow]", *mlflow(server), mode="train_then_eval")
     (workdir / "gate").write_text("8")
@@ -104,6 +108,7 @@ def test_a_killed_run_goes_on_in_mlflow_without_duplicates(start, cli, workdir, 
     assert [run["tags"]["expkit.superseded"] for run in tracked(server, "expkit")] == ["true", "false"]
 
 
+@pytest.mark.slow
 def test_trials_group_under_their_study_with_their_pictures(cli, workdir, server):
     (workdir / "paper.gin").write_text("study.parts = ['stage.gin']")
     (workdir / "stage.gin").write_text(
@@ -113,7 +118,8 @@ def test_trials_group_under_their_study_with_their_pictures(cli, workdir, server
                 "sweep.seeds = 2",
                 "Experiment.actions = [@action.mlflow]",
                 *BRIEF,
-                *CONVNET,
+                *ONE_LAYER,
+                UNTRACED,
                 *mlflow(server),
             ]
         )
@@ -126,6 +132,7 @@ def test_trials_group_under_their_study_with_their_pictures(cli, workdir, server
     assert "eval/recall/0" in runs[0]["metrics"]
 
 
+@pytest.mark.slow
 def test_a_tracker_that_is_down_or_silent_only_warns_and_can_catch_up(workdir, server, capsys):
     def train(url, *more):
         return expkit.run(
@@ -145,6 +152,28 @@ def test_a_tracker_that_is_down_or_silent_only_warns_and_can_catch_up(workdir, s
     assert [run["metrics"]["eval/accuracy"] for run in tracked(server, "late")] == [result["eval/accuracy"]]
 
 
+@pytest.mark.parametrize("mishap", ["lock", "error"])
+def test_the_last_upload_is_repeated_if_it_fails_or_a_killed_trainers_lock_lingers(tmp_path, monkeypatch, mishap):
+    run, sent, trainer = written.run(tmp_path / "run", 0.5, status="running"), [], contextlib.ExitStack()
+
+    def send(snapshot):
+        trainer.close()
+        sent.append(snapshot.status)
+        if mishap == "error" and len(sent) == 1:
+            raise ConnectionResetError
+
+    monkeypatch.setitem(uploader._TRACKERS, "fake", lambda folder: types.SimpleNamespace(send=send, close=list))
+    monkeypatch.setattr(uploader, "_PAUSES_BEFORE_LAST_TRIES", (0, 0, 0))
+    monkeypatch.setattr("os.nice", lambda increment: 0)
+    if mishap == "lock":
+        trainer.enter_context(run.locked())
+    with Path(os.devnull).open() as closed_pipe:
+        monkeypatch.setattr("sys.stdin", closed_pipe)
+        uploader.main("fake", "fake", str(run), "{}")
+    assert sent == ["running" if mishap == "lock" else "killed", "killed"]
+    assert not run.tracker_fault("fake").exists()
+
+
 def wandb_records(file):
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -160,10 +189,12 @@ def wandb_records(file):
             parts = b""
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_in_wandb_without_duplicates(workdir):
     settings = [
         *BRIEF,
-        *CONVNET,
+        *ONE_LAYER,
+        UNTRACED,
         "Experiment.train_steps=6",
         "Experiment.log_every=1",
         "Experiment.checkpoint_every=2",
@@ -196,8 +227,9 @@ def test_a_resumed_run_goes_on_in_wandb_without_duplicates(workdir):
     assert {item.key: item.value_json for item in config.update}["Experiment.batch_size"] == "4"
 
 
+@pytest.mark.slow
 def test_a_check_sends_nothing(workdir, monkeypatch):
     monkeypatch.setattr("expkit.actions.trackers._Tracker.during", None)
-    assert expkit.run(TOY, "Experiment.actions=[@action.wandb]", "check")
+    assert expkit.run(TOY, ["Experiment.actions=[@action.wandb]", UNTRACED], "check")
     with pytest.raises(expkit.UsageError, match="MLFLOW_TRACKING_URI"):
         expkit.run(TOY, "Experiment.actions=[@action.mlflow]", "check")

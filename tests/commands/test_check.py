@@ -6,6 +6,7 @@ import pytest
 
 import expkit
 from tests.runs_on_disk import TOY, toy
+from tests.shrunk import UNTRACED
 
 
 def with_component(workdir, code, binding, mode):
@@ -64,7 +65,7 @@ FORGETFUL_ACTION = """
     ("component", "cause"),
     [
         (loss_plus("tf.random.uniform([])"), "@task.faulty uses the stateful random op RandomUniform"),
-        ((NOISY_DATA, "Experiment.train_data=@dataset.noisy"), "@dataset.noisy.* gives another 'point'"),
+        ((NOISY_DATA, f"Experiment.train_data=@dataset.noisy;{UNTRACED}"), "@dataset.noisy.* gives another 'point'"),
         ((FORGETFUL_ACTION, "Experiment.actions=[@action.forgetful];Experiment.log_every=1"), "@action.forgetful"),
         (
             task(
@@ -114,7 +115,8 @@ def test_a_wrong_training_flag_draws_a_warning(workdir, capsys):
     with_component(workdir, *task(evaluate), "train_then_eval")
     assert "Faulty.evaluate changes the model (network/norm/moving_mean)" in capsys.readouterr().err
     loss = "def loss(self, model, batch, step):\n    return tf.reduce_mean(model(batch['point'])), {}"
-    with_component(workdir, *task(loss), "check")
+    code, binding = task(loss)
+    with_component(workdir, code, f"{binding};{UNTRACED}", "check")
     assert "never updates its averages" in capsys.readouterr().err
 
 

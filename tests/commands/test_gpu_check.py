@@ -8,13 +8,14 @@ import pytest
 import tensorflow as tf
 
 import expkit
+from expkit.models.resnet import _BLOCKS_PER_GROUP
 from expkit.modes.gpu_check import forecast
 from expkit.runtime import process_state
 from expkit.session.provenance import Provenance
 from expkit.training.compiling import Extent
 from tests.config.configs import SHIPPED_EXPERIMENTS, loading
 from tests.runs_on_disk import TOY
-from tests.shrunk import BRIEF, CONVNET, RESNET, SHRUNK
+from tests.shrunk import BRIEF, CONVNET, FEW_BLOCKS, NO_JITTER, ONE_LAYER, SHRUNK
 from tests.toy import Toy
 
 pytestmark = pytest.mark.slow
@@ -39,6 +40,11 @@ class Awkward(Toy):
         return keras.Model(point, keras.layers.Dense(3)(hidden))
 
 
+@pytest.fixture(autouse=True)
+def shallow_resnet(monkeypatch):
+    monkeypatch.setitem(_BLOCKS_PER_GROUP, 18, FEW_BLOCKS)
+
+
 def foreseen(*bindings, gpus=1, files=(TOY,)):
     with process_state.restored(), loading(*bindings, files=files) as spec:
         return forecast(Provenance.of(spec), gpus, {})
@@ -49,11 +55,14 @@ def awkward(op):
 
 
 def as_shipped(name, folder):
-    """Narrows a config's model, and keeps every kind of layer that it has."""
+    """Narrows a config's model, and keeps every kind of layer that it has.
+
+    MT3's ResNet is slow to differentiate twice, so only mt3.gin has it here. baseline_cifar10.gin has its first
+    derivatives on colour images.
+    """
     row = SHRUNK[name]
-    model = [binding for binding in row.model if "model.mlp" not in binding and "image_size" not in binding]
-    narrow = SHRUNK["baseline_cifar10.gin"].model if name in ("joint_cifar10.gin", "mt3_cifar10.gin") else []
-    return [*BRIEF, *model, *narrow, *row.data(folder)]
+    dropped = ("image_size", NO_JITTER, *(["model.mlp"] if name == "mt3.gin" else []))
+    return [*BRIEF, *(own for own in row.model if not any(word in own for word in dropped)), *row.data(folder)]
 
 
 def test_a_table_with_strings_is_left_uncompiled(workdir):
@@ -78,9 +87,9 @@ def test_uncompiled_and_accumulated_every_op_has_a_deterministic_gpu_kernel(work
     assert (found.is_compiled, found.on_cpu, found.refusing) == (False, [], [])
 
 
-def test_the_collectives_of_a_resnet_18():
-    headless = ["task.simclr.projection_layers = 0", "task.simclr.projection_hidden_width = None"]
-    bindings = [*BRIEF, "task.simclr.encoder = @model.resnet", *RESNET, *headless]
+def test_batch_norm_over_all_replicas_costs_two_collectives_in_each_layer():
+    headless = ["task.simclr.projection_layers = 0", "task.simclr.projection_hidden_width = None", NO_JITTER]
+    bindings = [*BRIEF, *CONVNET, *headless]
     synchronized, own = (
         foreseen(*bindings, f"Experiment.global_batch_norm = {value}", gpus=2, files=["simclr.gin"])
         for value in (True, False)
@@ -90,11 +99,11 @@ def test_the_collectives_of_a_resnet_18():
     assert (own.verdict.extent, own.is_compiled, own.on_cpu) == (Extent.MODEL, True, [])
     without_any = foreseen(*BRIEF, "task.simclr.encoder = @model.mlp", *headless, gpus=2, files=["simclr.gin"])
     assert own.collectives == without_any.collectives
-    assert synchronized.collectives == without_any.collectives + 2 * 21  # The stem, 16 convolutions and 4 shortcuts.
+    assert synchronized.collectives == without_any.collectives + 2 * 2
 
 
 def test_with_its_own_batch_norm_a_classifier_compiles_each_replicas_gradients():
-    found = foreseen(*CONVNET, "Experiment.global_batch_norm = False", gpus=2, files=["classify.gin"])
+    found = foreseen(*ONE_LAYER, "Experiment.global_batch_norm = False", gpus=2, files=["classify.gin"])
     assert (found.verdict.extent, found.is_compiled, found.collectives) == (Extent.GRADIENTS, True, 2)
 
 

@@ -12,7 +12,7 @@ import expkit
 from expkit.export.formats import Onnx, isolated
 from expkit.export.formats.format import Unconvertible, differences
 from tests.runs_on_disk import TOY, load
-from tests.shrunk import BRIEF, SHRUNK
+from tests.shrunk import BRIEF, UNTRACED, finished, photos
 from tests.toy import Toy
 
 VIT = ["task.classification.encoder=@model.vit", "model.vit.patch_size=4", "model.vit.width=6", "model.vit.depth=1"]
@@ -65,19 +65,17 @@ def test_a_classifier_runs_in_both_runtimes_and_no_file_outlives_its_weights(wor
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["simclr.gin", "mt3.gin", "medical.gin", "restoration.gin", "segment.gin"])
 def test_every_method_converts_and_scores_as_its_checkpoint(workdir, name):
-    result = expkit.run(name, SHRUNK[name].bindings(workdir), run_dir="run")
+    result = load(finished(name).copy("run") / "result.json")
     export("onnx")
     export("litert_int8")
     scores = load("run/export/model_int8.tflite.json")["scores"]["float32"]
-    assert scores and scores == pytest.approx(
-        {key: None if np.isnan(result[key]) else result[key] for key in scores}, rel=1e-3
-    )
+    assert scores and scores == pytest.approx({key: result[key] for key in scores}, rel=1e-3)
     assert max(load("run/export/model.onnx.json")["differences"].values()) < 1e-4
 
 
 @pytest.mark.slow
 def test_a_transformer_converts_without_its_training_data(workdir):
-    expkit.run("classify_folder.gin", [*BRIEF, *SHRUNK["classify_folder.gin"].data(workdir), *VIT], run_dir="run")
+    expkit.run("classify_folder.gin", [*BRIEF, *photos(workdir), *VIT], "train", "run")
     shutil.rmtree("photos")
     for format, file in {"onnx": "model.onnx", "litert": "model.tflite"}.items():
         export(format, output=format)
@@ -88,7 +86,7 @@ def test_a_transformer_converts_without_its_training_data(workdir):
 
 @pytest.mark.slow
 def test_a_table_goes_to_onnx_and_names_the_op_that_litert_lacks(workdir):
-    expkit.run("table.gin", SHRUNK["table.gin"].bindings(workdir), run_dir="run")
+    finished("table.gin").copy("run")
     export("onnx")
     with pytest.raises(expkit.RunError, match="no built-in op for DenseBincount"):
         export("litert")
@@ -97,11 +95,11 @@ def test_a_table_goes_to_onnx_and_names_the_op_that_litert_lacks(workdir):
 
 @pytest.mark.slow
 def test_nothing_is_published_if_an_op_is_missing_or_the_outputs_differ(workdir, monkeypatch):
-    expkit.run(TOY, ["Experiment.task=@task.exotic", "Experiment.train_steps=1"], "train", "exotic")
+    expkit.run(TOY, ["Experiment.task=@task.exotic", "Experiment.train_steps=1", UNTRACED], "train", "exotic")
     with pytest.raises(expkit.RunError, match="cannot convert the op Lgamma"):
         export("onnx", "exotic")
     for run, seed in (("other", 1), ("run", 0)):
-        expkit.run(TOY, [f"Experiment.seed={seed}", "Experiment.train_steps=1"], "train", run)
+        expkit.run(TOY, [f"Experiment.seed={seed}", "Experiment.train_steps=1", UNTRACED], "train", run)
     export("onnx", "other")
     monkeypatch.setattr(Onnx, "convert", lambda *_: Path("other/export/model.onnx").read_bytes())
     with pytest.raises(expkit.RunError, match="differs from the checkpoint's by"):

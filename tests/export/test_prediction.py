@@ -37,6 +37,7 @@ def trained(folder):
     return model_for(image_folder(folder, "all", size=8, channels=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"size": (10, 8), "channels": 1}, {}], ids=["one size", "mixed sizes"])
 def test_predictions_are_those_of_evaluation(folder, tmp_path, options):
     source = image_folder(folder, "all", **options)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import expkit
 from tests.runs_on_disk import load, tensors
+from tests.shrunk import NO_JITTER, ONE_LAYER
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +21,8 @@ def run(tmp_path_factory):
     images, labels = rng.integers(256, size=(40, 8, 8, 1), dtype="uint8"), rng.choice(["cat", "dög"], 40)
     np.savez(folder / "data.npz", x_train=images, y_train=labels)
     bindings = [
+        *ONE_LAYER,
+        NO_JITTER,
         "Experiment.train_data=@dataset.npz",
         "Experiment.eval_data={'eval': @dataset.npz}",
         f"dataset.npz.path='{folder}/data.npz'",

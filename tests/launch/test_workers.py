@@ -15,11 +15,13 @@ from expkit.runtime.topology import Topology
 from expkit.runtime.workers import Workers
 from tests.processes import Process
 from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, steps, tensors, toy
+from tests.shrunk import NO_JITTER
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 
+LOCAL = "--gin_file=local_workers.gin"
 SLOW = ("Experiment.train_steps=40", "Experiment.eval_every=10", "Experiment.actions=[@action.pause]")
-PATIENT = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=10")
+PATIENT = ("Experiment.strategy=@strategy.multi_worker", "strategy.multi_worker.timeout_seconds=6")
 
 
 def environments():
@@ -35,15 +37,16 @@ def pair(start):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
-    Process(*toy(*SLOW), "--gin_file=local_workers.gin", cwd=folder).wait(0)
+    Process(*toy(*SLOW), LOCAL, cwd=folder).wait(0)
     return folder / "run"
 
 
 @pytest.mark.parametrize("config", ["simclr.gin", "classify.gin"])
+@slow
 def test_one_replica_two_replicas_and_two_workers_agree(cli, workdir, config):
     bindings = [
-        "model.convnet.widths=[8, 8]",
-        "model.convnet.strides=[1, 2]",
+        "model.convnet.widths=[8]",
+        "model.convnet.strides=[2]",
         "Experiment.optimizer=@optimizer.sgd",
         "Experiment.schedule=@schedule.constant",
         "Experiment.train_steps=4",
@@ -52,11 +55,15 @@ def test_one_replica_two_replicas_and_two_workers_agree(cli, workdir, config):
         "Experiment.global_clip_norm=0.5",
     ]
     if config == "simclr.gin":  # In the batches of its own split, one ReLU's input is 0 up to rounding.
-        bindings += ["train/dataset.digits.split='train'", "Experiment.eval_data={'test': @test/dataset.digits}"]
+        bindings += [
+            NO_JITTER,
+            "train/dataset.digits.split='train'",
+            "Experiment.eval_data={'test': @test/dataset.digits}",
+        ]
     expkit.run(config, bindings, "train_then_eval", "one")
     expkit.run(config, bindings + TWO_REPLICAS, "train_then_eval", "replicas")
     flags = [f"--gin_bindings={binding}" for binding in bindings]
-    cli(f"--gin_file={config}", "--gin_file=local_workers.gin", "--run_dir=workers", *flags)
+    cli(f"--gin_file={config}", LOCAL, "--run_dir=workers", *flags)
     assert load("workers/run.json")["attempts"][0]["workers"] == 2
     for run in ("replicas", "workers"):
         assert rows(run)[-1] == pytest.approx(rows("one")[-1], abs=1e-5)
@@ -65,6 +72,7 @@ def test_one_replica_two_replicas_and_two_workers_agree(cli, workdir, config):
             np.testing.assert_allclose(tensors(run)[name], value, atol=1e-5, err_msg=name)
 
 
+@slow
 def test_after_a_kill_and_a_signal_the_run_ends_as_an_uninterrupted_one(pair, workdir, whole):
     chief, other = pair(*toy(*SLOW))
     chief.until("step 8/")
@@ -84,6 +92,7 @@ def test_after_a_kill_and_a_signal_the_run_ends_as_an_uninterrupted_one(pair, wo
     assert len(list(workdir.glob("run/tensorboard/train/events*"))) == 3
 
 
+@slow
 def test_actions_steer_every_worker(pair, workdir):
     watch = ["metric='accuracy'", "direction='max'", "min_delta=2"]
     bindings = [
@@ -97,65 +106,69 @@ def test_actions_steer_every_worker(pair, workdir):
     assert [row["learning_rate"] for row in rows("run")] == pytest.approx([0.02, 0.02, 0.002, 0.0002])
 
 
-def test_a_stuck_or_absent_peer_cannot_hang_the_job(start, workdir):
+@slow
+def test_a_stuck_or_absent_peer_cannot_hang_the_job(start, pair, workdir):
+    """The three jobs run side by side, since each of them mostly waits."""
     stuck = "import time; from expkit.training.stepper import Stepper; Stepper.run = lambda *_: time.sleep(600)"
-    lonely = start(*toy(*PATIENT, run_dir="other"), environment=environments()[0])
+    lonely = start(*toy(*PATIENT, run_dir="lonely"), environment=environments()[0])
     first, second = environments()
     start(*toy(*PATIENT), environment=second, setup=stuck)
-    message = start(*toy(*PATIENT), environment=first).wait(1, timeout=120).stderr.partition("\nError: ")[2]
-    assert "stopped answering" in message and "timeout_seconds = 10" in message
-    assert "unless all join within 10 s" in lonely.wait(1).stderr
+    with_stuck_worker = start(*toy(*PATIENT), environment=first)
+    (workdir / "gate").write_text("2")  # This chief is stuck between two steps.
+    _, with_stuck_chief = pair(*toy(*PATIENT, "Experiment.actions=[@action.gate]", run_dir="gated"))
+
+    message = with_stuck_worker.wait(1, timeout=120).stderr.partition("\nError: ")[2]
+    assert "stopped answering" in message and "timeout_seconds = 6" in message
+    assert "timeout_seconds = 6" in with_stuck_chief.wait(1, timeout=120).stderr
+    assert rows("gated")[-1]["step"] == 2
+    assert "unless all join within 6 s" in lonely.wait(1).stderr
 
 
-def test_a_chief_that_is_stuck_between_steps_cannot_hang_the_others(pair, workdir):
-    (workdir / "gate").write_text("2")
-    _, other = pair(*toy(*PATIENT, "Experiment.actions=[@action.gate]"))
-    assert "timeout_seconds = 10" in other.wait(1, timeout=120).stderr
+@pytest.fixture
+def aborts(monkeypatch):
+    """The reasons for which collective ops would have been aborted."""
+    monkeypatch.setattr("expkit.runtime.internals.abort_collectives", (reasons := []).append)
+    return reasons
 
 
-def test_a_step_may_compute_for_longer_than_the_timeout(start, workdir):
-    slow = """
-        import time
-        from expkit.training.stepper import Stepper
-
-        def slowly(stepper, step, *rest, run=Stepper.run):
-            end = time.monotonic() + (0 if step else 12)
-            while time.monotonic() < end:
-                pass
-            return run(stepper, step, *rest)
-
-        Stepper.run = slowly
-    """
-    workers = [start(*toy(*PATIENT), environment=environment, setup=slow) for environment in environments()]
-    assert [worker.wait().code for worker in workers] == [0, 0]
+def keep_busy(timeout, until):
+    strategy = tf.distribute.OneDeviceStrategy("CPU")
+    strategy.timeout_seconds = timeout
+    with Workers(strategy).timed():
+        while not until():
+            pass
 
 
-def test_a_wait_that_keeps_a_core_busy_ends_too(monkeypatch):
-    reasons, strategy = [], tf.distribute.OneDeviceStrategy("CPU")
-    strategy.timeout_seconds = 0.1
-    monkeypatch.setattr("expkit.runtime.internals.abort_collectives", reasons.append)
+@slow
+def test_a_step_may_compute_for_longer_than_the_timeout(aborts):
+    end = time.monotonic() + 1.2
+    keep_busy(timeout=0.5, until=lambda: time.monotonic() > end)
+    assert aborts == []
+
+
+@slow
+def test_a_wait_that_keeps_a_core_busy_ends_too(aborts, monkeypatch):
     monkeypatch.setattr("expkit.runtime.workers._MOST_BUSY_SECONDS", 0.3)
     end = time.monotonic() + 60
-    with Workers(strategy).timed():
-        while not reasons and time.monotonic() < end:
-            pass
-    assert len(reasons) == 1 and "timeout_seconds = 0.1" in reasons[0]
+    keep_busy(timeout=0.1, until=lambda: aborts or time.monotonic() > end)
+    assert len(aborts) == 1 and "timeout_seconds = 0.1" in aborts[0]
 
 
-def test_threads_do_not_pile_up_with_the_steps(pair, workdir):
+@slow
+def test_threads_do_not_pile_up_with_the_steps_and_ctrl_c_saves_and_leaves_no_worker(start, workdir):
     (workdir / "gate").write_text("4")
-    chief, _ = pair(*toy("Experiment.train_steps=100", "Experiment.actions=[@action.gate]"))
-    early = psutil.Process(chief.until("step 4/").pid).num_threads()
+    launcher = start(*toy("Experiment.train_steps=100", "Experiment.actions=[@action.gate]"), LOCAL).until("step 4/")
+    chief, workers = psutil.Process(load("run/run.json")["attempts"][0]["pid"]), psutil.Process(launcher.pid).children()
+    early = chief.num_threads()
     (workdir / "later").write_text("90")
     (workdir / "later").replace(workdir / "gate")
-    assert psutil.Process(chief.until("step 90/").pid).num_threads() < early + 50
+    launcher.until("step 90/")
+    assert chief.num_threads() < early + 50
 
-
-def test_ctrl_c_saves_and_leaves_no_worker(start, workdir):
-    launcher = start(*toy(*SLOW), "--gin_file=local_workers.gin").until("step 4/")
     launcher.send(signal.SIGINT)
     launcher.wait(75)
     assert load("run/run.json")["status"] == "preempted"
+    assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +179,8 @@ def test_gpus_are_dealt_out(monkeypatch, visible, shares, expected):
     assert [environment.get("CUDA_VISIBLE_DEVICES") for environment in share_gpus(shares)] == expected
 
 
+@slow
 def test_local_workers_never_share_a_gpu(cli, workdir):
-    refused = cli(*toy(), "--gin_file=local_workers.gin", environment={"CUDA_VISIBLE_DEVICES": "0"}, code=2)
+    refused = cli(*toy(), LOCAL, environment={"CUDA_VISIBLE_DEVICES": "0"}, code=2)
     assert "NCCL refuses two workers on one" in refused.stderr
     assert not (workdir / "run").exists()

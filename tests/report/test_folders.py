@@ -28,6 +28,7 @@ def test_a_run_is_running_only_while_its_trainer_lives(tmp_path, compare):
     assert compare()[1]["one"]["status"] == "killed"
 
 
+@pytest.mark.slow
 def test_the_command_loads_no_tensorflow_and_writes_only_its_own_files(tmp_path):
     run(tmp_path / "runs/one", 0.5, status="running")
     before = files(tmp_path)

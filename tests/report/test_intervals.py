@@ -80,6 +80,7 @@ DESIGNS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "shape", "other"), DESIGNS, ids=str)
 def test_intervals_cover_the_truth_whichever_effect_dominates(key, shape, other):
     found = [coverage(key, shape, deviations, other) for deviations in DEVIATIONS]

@@ -16,8 +16,8 @@ from expkit.experiments.classification import Classification
 from expkit.experiments.classification.report import LabelReport
 from tests.data.images.layouts import pixels, write
 from tests.evaluation.scores import ranking
-from tests.runs_on_disk import assert_resumes_exactly, csv_rows
-from tests.shrunk import BRIEF, CONVNET
+from tests.runs_on_disk import assert_resumes_from, csv_rows
+from tests.shrunk import BRIEF, NO_JITTER, ONE_LAYER, UNTRACED
 from tests.vision import timm_reference
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -32,6 +32,7 @@ SMALL = [
     "Experiment.eval_every_epochs = None",
     "Experiment.checkpoint_every_epochs = None",
 ]
+PLAIN = [*SMALL, "task.classification.augment = None"]
 
 
 def with_tables(header, row):
@@ -76,7 +77,7 @@ def test_the_scores_of_several_labels_agree_with_their_references(seed):
 @slow
 def test_several_labels_are_learnt_exported_and_predicted():
     with_tables("path,label", lambda n: f"{n}.png,{['top', 'middle|low', 'bottom|low'][n % 3]}")
-    scores = expkit.run("classify_folder.gin", SMALL, run_dir="run")
+    scores = expkit.run("classify_folder.gin", PLAIN, run_dir="run")
     truth, outputs = image_folder(Path("data"), "test").labels(), served(TEST_IMAGES)
     assert scores["test/micro_f1"] == pytest.approx(metrics.f1_score(truth, outputs["present"], average="micro"))
     assert scores["test/exact_match"] > 0.9
@@ -86,7 +87,7 @@ def test_several_labels_are_learnt_exported_and_predicted():
 @slow
 def test_values_are_learnt_exported_and_predicted_in_their_own_units():
     with_tables("path,height,mass", lambda n: f"{n}.png,{n % 3 + 0.5},{1e5 - 300.5 * (n % 3)}")
-    scores = expkit.run("classify_folder.gin", SMALL, run_dir="run")
+    scores = expkit.run("classify_folder.gin", PLAIN, run_dir="run")
     truth, values = image_folder(Path("data"), "test").labels().astype(float), served(TEST_IMAGES)["values"]
     assert scores["test/r2"] == pytest.approx(metrics.r2_score(truth, values), abs=1e-4)
     assert scores["test/mae/mass"] == pytest.approx(metrics.mean_absolute_error(truth[:, 1], values[:, 1]), abs=0.01)
@@ -123,9 +124,10 @@ def test_the_network_sees_every_level_within_the_window_of_the_training_split(wi
 
 @slow
 @pytest.mark.parametrize("size", [None, 12])
-def test_thirteen_bands_are_augmented_learnt_and_exported_raw(size):
+def test_thirteen_bands_are_augmented_learnt_exported_raw_and_resumed(size):
     write_bands()
-    scores = expkit.run("classify_folder.gin", [*SMALL, f"image_folder.size = {size}"], run_dir="run")
+    own = [f"image_folder.size = {size}", "Experiment.checkpoint_every = 10"]
+    scores = expkit.run("classify_folder.gin", [*SMALL, *own], run_dir="run")
     assert scores["eval/label_top_1_accuracy"] > 0.9
     outputs = served(np.stack([bands(number) for number in (60, 61, 62)]).astype(np.float32))
     assert outputs["class_id"].tolist() == [0, 1, 2]
@@ -135,12 +137,8 @@ def test_thirteen_bands_are_augmented_learnt_and_exported_raw(size):
     Image.fromarray(pixels(0)).save("photo.png")
     with pytest.raises(expkit.UsageError, match=r"photo\.png cannot be read: it has uint8 values, unlike"):
         predicted_rows("photo.png")
-
-
-@slow
-def test_deep_images_resume_exactly():
-    write_bands(2)
-    assert_resumes_exactly([*SMALL, "Experiment.train_steps = 10"], "classify_folder.gin")
+    if size is None:
+        assert_resumes_from(10, "run", "resumed")
 
 
 @slow
@@ -149,7 +147,7 @@ def test_an_rgb_network_is_fine_tuned_on_many_bands_through_a_new_layer(workdir)
     weights = timm_reference.write(workdir / "resnet.safetensors")
     expkit.run(
         "finetune.gin",
-        [*BRIEF, "DATA_DIR = 'data'", f"PRETRAINED = {weights!r}", "Experiment.train_steps = 4"],
+        [*BRIEF, UNTRACED, "DATA_DIR = 'data'", f"PRETRAINED = {weights!r}", "Experiment.train_steps = 4"],
         "train",
         "run",
     )
@@ -167,14 +165,15 @@ def test_a_child_run_keeps_the_window_of_its_parent():
         "Experiment.eval_data = None",
         "image_folder.path = 'data'",
     ]
-    expkit.run("simclr.gin", [*BRIEF[:2], *CONVNET, *own, "task.simclr.image_size = 12"], "train", "parent")
+    parent = [*BRIEF[:2], *ONE_LAYER, NO_JITTER, UNTRACED, *own, "task.simclr.image_size = 12"]
+    expkit.run("simclr.gin", parent, "train", "parent")
     child = [*SMALL[:2], "task.classification.pretrained = @model.from_run", "from_run.run_dir = 'parent'", *BRIEF]
     few = [
         "Experiment.train_data = @dataset.subset",
         "subset.source = @train/dataset.image_folder",
         "subset.fraction = 0.05",
     ]
-    expkit.run("classify_folder.gin", [*child, *few], "train", "child")
+    expkit.run("classify_folder.gin", [*child, *few, UNTRACED], "train", "child")
     parent, child = expkit.load("parent"), expkit.load("child")
     assert child.task.window == parent.task.window != child.data.facts["window"]
 
@@ -190,7 +189,10 @@ def test_copies_of_training_images_are_left_out_and_named(cli):
         "--gin_file=classify_folder.gin",
         "--mode=train_then_eval",
         "--run_dir=run",
-        *(f"--gin_bindings={b}" for b in (*SMALL, "image_folder.validation_fraction = 0")),
+        *(
+            f"--gin_bindings={b}"
+            for b in (*PLAIN, "image_folder.validation_fraction = 0", "Experiment.train_steps = 1")
+        ),
     ]
     done = cli(*flags)
     assert "train: 61 examples; 12×12 pixels, 3 channel(s) of 8 bits; values from 0 to" in done.stderr
@@ -210,7 +212,7 @@ def test_copies_of_training_images_are_left_out_and_named(cli):
 @slow
 def test_the_check_keeps_a_contact_sheet(cli):
     with_tables("path,label", lambda n: f"{n}.png,$a^{n % 2}|b")
-    whole = [*SMALL, "image_folder.validation_fraction = 0"]
+    whole = [*SMALL, UNTRACED, "image_folder.validation_fraction = 0"]
     done = cli("--gin_file=classify_folder.gin", "--mode=check", *(f"--gin_bindings={binding}" for binding in whole))
     (sheet,) = Path("runs/checks").glob("classify_folder-*.png")
     assert str(sheet) in done.stderr

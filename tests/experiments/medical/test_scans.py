@@ -11,8 +11,8 @@ import pytest
 import expkit
 from expkit.experiments.medical import phantoms
 from tests.data.scans import files
-from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, csv_rows
-from tests.shrunk import SHRUNK
+from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_from, csv_rows
+from tests.shrunk import finished
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +39,7 @@ def scans(tmp_path_factory):
 def trained(scans, tmp_path_factory):
     run = tmp_path_factory.mktemp("segment") / "run"
     bindings = [f"DATA_DIR = '{scans}'", *SMALL, "Experiment.train_steps = 250", "LEARNING_RATE = 0.03"]
+    bindings.append("Experiment.checkpoint_every = 230")
     return run, expkit.run("segment.gin", bindings, "train_then_eval", run)
 
 
@@ -93,12 +94,8 @@ def test_two_replicas_share_the_windows_and_give_the_same_scores(trained, workdi
     assert again["eval/dice"] == pytest.approx(trained[1]["eval/dice"], abs=1e-3)
 
 
-def test_a_resume_is_exact(scans, workdir):
-    settings = [
-        "Experiment.train_steps = 10",
-        "augment.scan_patches.spatial_probability = 0.5",
-    ]
-    assert_resumes_exactly([f"DATA_DIR = '{scans}'", *SMALL, *settings], "segment.gin")
+def test_a_resume_is_exact(trained, workdir):
+    assert_resumes_from(230, trained[0], "resumed")
 
 
 def test_folds_give_each_case_a_score_and_an_ensemble_averages_their_probabilities(scans, workdir):
@@ -146,7 +143,7 @@ def test_classes_and_survival_are_learnt_and_predicted_by_name(scans, workdir):
 
 
 def test_hdf5_samples_are_predicted_without_labels(workdir):
-    expkit.run("medical.gin", SHRUNK["medical.gin"].bindings(workdir), "train", "run")
+    finished("medical.gin").copy("run")
     images = np.random.default_rng(0).random((5, 6, 6, 1))
     Path("new").mkdir()
     for number, image in enumerate(images):

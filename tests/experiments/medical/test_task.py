@@ -267,6 +267,7 @@ def test_values_are_learnt_and_scored_where_they_are_known(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_keeps_float32_outputs_and_the_loss(samples, precision):
     source = hdf5(samples)
@@ -281,6 +282,7 @@ def test_mixed_precision_keeps_float32_outputs_and_the_loss(samples, precision):
     assert losses[1].dtype == tf.float32 and float(losses[1]) == pytest.approx(float(losses[0]), rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_example_is_in_the_layout_and_overwrites_nothing(tmp_path):
     assert example.main([str(tmp_path)]) is None
     assert [(output.name, output.kind) for output in outputs_of(hdf5(tmp_path).info, {})] == [

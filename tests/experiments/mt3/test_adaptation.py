@@ -39,6 +39,7 @@ def test_it_matches_plain_steps_on_a_copy_and_leaves_the_model_alone(adapted):
     assert np.abs(np.diff(found, axis=1)).max(axis=(0, 2)).min() > 0.1
 
 
+@pytest.mark.slow
 def test_an_images_result_does_not_depend_on_its_place_or_its_neighbours(adapted):
     *_, logits = adapted
     np.testing.assert_array_equal(logits([5, 2, 7, 0])[[3, 1], 1:], logits([0, 2])[:, 1:])

@@ -26,9 +26,6 @@ task.{task}.batch_augment = None
 augment.mt3_views.jitter_strength = 0.0
 task.{task}.augment = @augment.mt3_views
 Experiment.train_data = @dataset.mt3_noise
-Experiment.eval_data = {{'corrupted': @dataset.corruption_suite}}
-dataset.corruption_suite.source = @dataset.mt3_noise
-dataset.corruption_suite.corruptions = ['contrast', 'brightness']
 Experiment.score_seen = 'all'
 Experiment.optimizer = @optimizer.sgd
 Experiment.learning_rate = 0.05
@@ -38,7 +35,22 @@ Experiment.eval_batch_size = 4
 Experiment.train_steps = 4
 Experiment.checkpoint_every = 2
 """
-OWN = {"mt3": "task.mt3.task_size = 2\ntask.mt3.inner_rate = 0.02", "joint": "task.joint.target_momentum = 0.5"}
+OWN = {
+    "mt3": """
+task.mt3.task_size = 2
+task.mt3.inner_rate = 0.02
+task.mt3.adapt_rate = 1.0
+task.mt3.adapt_steps = 2
+Experiment.eval_data = {'eval': @dataset.mt3_noise}
+Experiment.seed = 3
+""",
+    "joint": """
+task.joint.target_momentum = 0.5
+Experiment.eval_data = {'corrupted': @dataset.corruption_suite}
+dataset.corruption_suite.source = @dataset.mt3_noise
+dataset.corruption_suite.corruptions = ['contrast', 'brightness']
+""",
+}
 
 
 def run(task, run_dir, *bindings, mode="train", **options):
@@ -94,14 +106,14 @@ def test_adaptation_is_overridden_on_a_finished_run(finished, tmp_path):
     assert scores["corrupted.brightness/accuracy_after_0"] == np.mean(guesses == tiny.LABELS)
 
 
-def test_the_exports_adapt_as_evaluation_does_or_say_that_they_cannot(tmp_path, capfd):
-    folder, rows = tmp_path / "run", range(len(tiny.IMAGES))
-    own = ["Experiment.eval_data = {'eval': @dataset.mt3_noise}", "task.mt3.adapt_rate = 1.0", "Experiment.seed = 3"]
-    scores = run("mt3", folder, *own, "task.mt3.adapt_steps = 2", mode="train_then_eval")
+def test_the_exports_adapt_as_evaluation_does_or_say_that_they_cannot(finished, tmp_path, capfd):
+    folder, rows = shutil.copytree(finished("mt3"), tmp_path / "run"), range(len(tiny.IMAGES))
+    scores = run("mt3", folder, mode="train_then_eval")
     assert scores["eval/accuracy_after_2"] != scores["eval/accuracy_after_0"]
 
     # The reference takes plain steps on a copy, on the views that evaluation's streams give.
     trained, expected = expkit.load(folder), []
+    assert trained.task.experiment_seed == 3
     _, copy = tiny.build(Meta)
     for row in rows:
         streams = expkit.Random(fold(trained.task.experiment_seed, Purpose.EVALUATION), tf.constant([row], tf.int64))
@@ -130,3 +142,9 @@ def test_the_exports_adapt_as_evaluation_does_or_say_that_they_cannot(tmp_path, 
     assert described["scores"]["float32"]["eval/accuracy_after_0"] == scores["eval/accuracy_after_0"]
     expkit.run(mode="export", run_dir=folder)
     assert (folder / "export/model.onnx").exists()  # The same weights, so it is still current.
+
+    run("mt3", folder, "task.mt3.adapt_rate = 0.1", mode="train_then_eval")
+    exported = tf.saved_model.load(folder / "export/saved_model")
+    gentler = exported.serve(image=tiny.IMAGES)["probabilities"]
+    np.testing.assert_allclose(gentler, expkit.load(folder).predict(image=tiny.IMAGES)["probabilities"], atol=1e-5)
+    assert not np.allclose(gentler, expected, atol=1e-2)

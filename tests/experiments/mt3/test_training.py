@@ -90,6 +90,7 @@ def test_first_order_has_the_same_loss_and_another_gradient(reference):
     assert not np.allclose(directions @ gradient, slopes, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_mixed_precision_follows_float32():
     settings = {"task_size": 4, "inner_rate": 0.02, "inner_clip_norm": 1.0}
     expected, logs, direction = loss_and_gradient(*build(Meta, **settings))
@@ -100,6 +101,7 @@ def test_mixed_precision_follows_float32():
         assert np.linalg.norm(gradient - direction) < tolerance * np.linalg.norm(direction)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"), [(Meta, {"task_size": 2}), (Meta, {"task_size": 3, "repeat_image": True}), (Joint, {})]
 )
@@ -109,6 +111,7 @@ def test_inputs_do_not_depend_on_how_replicas_divide_the_batch(kind, settings):
     np.testing.assert_allclose(np.concatenate(halves, axis=1), whole, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_task_shares_one_draw_of_the_batch_augmentation():
     grey = {"image": tf.fill([4, 6, 6, 3], np.uint8(128)), "label": tf.range(4)}
 

@@ -10,7 +10,8 @@ import expkit
 from expkit.data.source import examples_of
 from expkit.experiments.restoration import scenes
 from expkit.experiments.restoration.records import tensor_records
-from tests.shrunk import SHRUNK
+from tests.shrunk import finished
+from tests.shrunk import tiles as write_tiles
 
 PLACE = rasterio.Affine(10, 0, 500_000, 0, -10, 4_800_000)
 
@@ -101,7 +102,8 @@ def test_only_an_earlier_prediction_is_replaced(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_predicts_records_and_a_scene(workdir):
-    expkit.run("restoration.gin", SHRUNK["restoration.gin"].bindings(workdir), "train", "run")
+    finished("restoration.gin").copy("run")
+    write_tiles(workdir)
     model = expkit.load("run")
     tiles = [
         {key: example[key] for key in model.inputs}

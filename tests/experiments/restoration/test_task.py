@@ -224,6 +224,7 @@ def test_previews_show_red_first_and_a_prediction_on_its_targets_range():
     assert reds == {"target_s2_target.png": [64, 191], "prediction_s2_target.png": [128, 255]}
 
 
+@pytest.mark.slow
 def test_the_splits_of_the_example_share_no_pixel(tmp_path, monkeypatch):
     columns = np.broadcast_to(np.arange(640)[None, :, None] // 4, (64, 640, 3)).astype(np.uint8)
     monkeypatch.setattr("sklearn.datasets.load_sample_images", lambda: type("Photos", (), {"images": [columns]}))

@@ -7,19 +7,20 @@ import tensorflow as tf
 
 from expkit import DataInfo
 from expkit.experiments.simclr import SimCLR
-from expkit.export.saved_model import Exporter
-from expkit.models.resnet import resnet
+from expkit.export.saved_model import Exporter, Stamp
+from expkit.models.resnet import _BLOCKS_PER_GROUP, resnet
 
 
 @pytest.mark.slow
-def test_the_export_is_callable_as_the_references_is(tmp_path):
+def test_the_export_is_callable_as_the_references_is(tmp_path, monkeypatch):
+    monkeypatch.setitem(_BLOCKS_PER_GROUP, 18, (1, 1, 1, 1))
     keras.utils.set_random_seed(0)
     features = {"image": tf.TensorSpec([16, 16, 3], tf.uint8), "label": tf.TensorSpec([], tf.int32)}
     data = DataInfo(4, features, ("a", "b", "c"))
     encoder = functools.partial(resnet, depth=18, width_multiplier=1 / 16)
     task = SimCLR(encoder, projection_layers=2, feature_layer=1)
     model = task.build(data)
-    Exporter(task, model, model, data, "").write(tmp_path / "saved_model", 0)
+    Exporter(task, model, model, data, lambda step: Stamp("", {})).write(tmp_path / "saved_model", 0)
     loaded = tf.saved_model.load(tmp_path / "saved_model")
     images = np.random.default_rng(0).random((4, 16, 16, 3), "float32")
 

@@ -37,6 +37,7 @@ def step(positions=range(8)):
     return Step(tf.constant(0, tf.int64), 1, Random(0, tf.convert_to_tensor(positions)))
 
 
+@pytest.mark.slow
 def test_resnet18_parameter_counts_match_the_reference():
     # Counted in google-research/simclr.
     model = SimCLR(functools.partial(resnet, depth=18)).build(info((32, 32, 3), 10))
@@ -121,6 +122,7 @@ def test_xla_equals_eager():
     assert_same(compiled(BATCH, tf.range(8)), compute(BATCH, tf.range(8)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
 def test_mixed_precision_keeps_losses_and_outputs_in_float32(policy):
     task, model = build(feature_layer=1, temperature=1.0)
@@ -135,6 +137,7 @@ def test_mixed_precision_keeps_losses_and_outputs_in_float32(policy):
     assert loss.numpy() == pytest.approx(expected.numpy(), rel=0.02)
 
 
+@pytest.mark.slow
 def test_images_of_varying_size_train_and_the_export_equals_evaluation():
     data = info((None, None, 3))
     task, model = build(data, image_size=(36, 34))

@@ -74,6 +74,7 @@ ENTROPIES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "data"), ENTROPIES)
 def test_each_cross_entropy_of_keras_in_each_form(name, data):
     kind = getattr(losses, name)
@@ -133,6 +134,7 @@ def test_a_softmax_in_half_precision_is_not_applied_twice():
     assert_probabilities(outputs, "sparse", atol=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["flat", "binary", "one_hot"])
 def test_regressions_and_margins_give_no_probabilities(data):
     others = "mse mae mape msle huber log_cosh poisson cosine_similarity hinge squared_hinge categorical_hinge dice"
@@ -169,6 +171,7 @@ def test_keras_metrics_get_what_they_take(metric, expected, activation):
     assert score("binary", loss, activation, metric) == pytest.approx(expected, abs=2e-4)
 
 
+@pytest.mark.slow
 def test_functions_whose_from_logits_is_bound_in_gin():
     bindings = [
         "Experiment.task = @task.supervised",

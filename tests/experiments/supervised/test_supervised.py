@@ -1,5 +1,6 @@
 """`task.supervised` against `model.fit` and `model.evaluate` on the same model and data."""
 
+import functools
 import itertools
 
 import keras
@@ -9,10 +10,10 @@ import tensorflow as tf
 from keras import layers
 
 import expkit
-from tests.runs_on_disk import BLANK, TWO_REPLICAS, assert_resumes_exactly, weights
+from tests import once
+from tests.runs_on_disk import BLANK, TWO_REPLICAS, assert_resumes_exactly, load, weights
 
-pytestmark = pytest.mark.usefixtures("workdir")
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
 
 rng = np.random.default_rng(0)
 X, Z = rng.normal(size=(2, 24, 3)).astype("float32")
@@ -142,32 +143,42 @@ def config(case):
     ]
 
 
+def finished(case, bindings=()):
+    """Returns the run, which tests share."""
+    name = "-".join(["supervised", case, *(binding.split()[0] for binding in bindings)])
+    return once.made(name, lambda folder: expkit.run(BLANK, [*config(case), *bindings], run_dir=folder / "run")) / "run"
+
+
+@functools.cache
+def fitted(case):
+    """Returns the weights and the scores that Keras reaches."""
+    make, _, arguments, _ = CASES[case]
+    model = make()
+    model.compile(keras.optimizers.Adam(0.05), run_eagerly=True, **arguments)
+    model.fit(case_data(case).repeat(), steps_per_epoch=10, verbose=0, shuffle=False)
+    if case == "scalar":  # It is scored one example at a time.
+        return model.get_weights(), {"loss": np.abs(model(X)[:, 0] - AMOUNT).mean()}
+    return model.get_weights(), model.evaluate(case_data(case), verbose=0, return_dict=True)
+
+
 @pytest.mark.parametrize(
     ("case", "bindings"),
     [
-        *((case, []) for case in ("names", "dicts")),
-        *(pytest.param(case, [], marks=slow) for case in ("weighted", "lists", "masked", "scalar", "text")),
-        *(pytest.param(case, TWO_REPLICAS, marks=slow) for case in ("dicts", "masked", "scalar", "text")),
-        pytest.param("weighted", ["Experiment.accumulation_steps = 3"], marks=slow),
+        *((case, []) for case in ("names", "dicts", "weighted", "lists", "masked", "scalar", "text")),
+        *((case, TWO_REPLICAS) for case in ("dicts", "masked", "scalar", "text")),
+        ("weighted", ["Experiment.accumulation_steps = 3"]),
     ],
     ids=str,
 )
 def test_it_trains_and_scores_as_keras_does(case, bindings):
-    scores = expkit.run(BLANK, [*config(case), *bindings], run_dir="run")
-    make, _, arguments, _ = CASES[case]
-    model = make()
-    model.compile(keras.optimizers.Adam(0.05), **arguments)
-    model.fit(case_data(case), epochs=10, verbose=0, shuffle=False)
-    for own, other in zip(weights("run"), model.get_weights(), strict=True):
+    run, (reached, expected) = finished(case, bindings), fitted(case)
+    for own, other in zip(weights(run), reached, strict=True):
         np.testing.assert_allclose(own, other, atol=3e-5)
-    expected = model.evaluate(case_data(case), verbose=0, return_dict=True)
-    if case == "scalar":  # It is scored one example at a time.
-        expected = {"loss": np.abs(model(X)[:, 0] - AMOUNT).mean()}
+    scores = load(run / "result.json")
     found = {name.removeprefix("eval/").replace("/", "_"): scores[name] for name in scores if name.startswith("eval/")}
     assert found == pytest.approx({**expected, "examples": 24, "left_out": 0, "seen": 24}, abs=1e-4)
 
 
-@slow
 def test_mixed_precision_resumes_exactly():
     assert_resumes_exactly([*config("dicts"), "Experiment.precision = 'mixed_float16'", *TWO_REPLICAS])
 
@@ -178,15 +189,13 @@ def test_accumulation_is_refused_where_it_would_change_the_loss(case):
         expkit.run(BLANK, [*config(case), "Experiment.accumulation_steps = 2"], "check")
 
 
-@slow
 def test_the_export_has_the_vocabulary_and_gives_probabilities():
-    expkit.run(BLANK, config("text"), run_dir="run")
-    served = tf.saved_model.load("run/export/saved_model").signatures["serving_default"](input=tf.constant(WORDS[:4]))
+    run = finished("text")
+    served = tf.saved_model.load(run / "export/saved_model").signatures["serving_default"](input=tf.constant(WORDS[:4]))
     assert served["class_id"].numpy().tolist() == [0, 1, 0, 1]
-    np.testing.assert_allclose(served["probabilities"][:, 1:], expkit.load("run").predict(input=WORDS[:4])["output"])
+    np.testing.assert_allclose(served["probabilities"][:, 1:], expkit.load(run).predict(input=WORDS[:4])["output"])
 
 
-@slow
 def test_adapted_statistics_stay_those_that_were_trained_with():
     scores = expkit.run(BLANK, config("adapted"), run_dir="run")
     served = tf.saved_model.load("run/export/saved_model").signatures["serving_default"](input=tf.constant(X))
@@ -194,10 +203,9 @@ def test_adapted_statistics_stay_those_that_were_trained_with():
         assert np.square(outputs["output"][:, 0] - AMOUNT).mean() == pytest.approx(scores["eval/loss"], rel=1e-5)
 
 
-@slow
 def test_a_stored_config_with_keras_references_runs_again():
-    scores = expkit.run(BLANK, config("dicts"), run_dir="run")
-    assert expkit.run("run/operative_config.gin", run_dir="again") == scores
+    run = finished("dicts")
+    assert expkit.run(run / "operative_config.gin", run_dir="again") == load(run / "result.json")
 
 
 @pytest.mark.parametrize(
