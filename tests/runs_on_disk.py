@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import tensorflow as tf
 
@@ -80,12 +81,18 @@ def assert_same_run(run, reference):
     assert Path(run, "metrics.jsonl").read_text() == Path(reference, "metrics.jsonl").read_text()
 
 
+def without_export():
+    """Returns a context in which training in this process skips the export, which takes a fifth of a short run."""
+    return mock.patch("expkit.training.trainer.Trainer.exports", False)
+
+
 def assert_resumes_from(step, run, copy, files=(), bindings=()):
     """Takes a `copy` of a finished run back to its checkpoint at `step`, from where it must end with the same bits."""
     shutil.copytree(run, copy)
     for later in steps(copy)[steps(copy).index(step) + 1 :]:
         shutil.rmtree(Path(copy, "checkpoints", f"ckpt-{later}"))
-    expkit.run(files, bindings, "train", copy)
+    with without_export():
+        expkit.run(files, bindings, "train", copy)
     assert load(Path(copy, "run.json"))["attempts"][-1]["first_step"] == step < steps(copy)[-1]
     assert_same_run(copy, run)
 

@@ -237,7 +237,7 @@ def test_the_reference_has_every_flag_mode_and_setting():
 
 def test_the_architecture_page_names_every_part_of_the_tree_and_no_other():
     text = (ROOT / "docs/architecture.md").read_text("utf-8")
-    named = set(re.findall(r"^\| `.*?` \|", text, re.MULTILINE))
+    named = set(re.findall(r"^\| `[^|]*\|", text, re.MULTILINE))
     parts = {name for row in named for name in re.findall(r"`expkit/(\w+(?:\.py|/))`", row)}
     present = {path.name for path in ROOT.glob("expkit/*.py")} - {"__init__.py"}
     present |= {f"{path.parent.name}/" for path in ROOT.glob("expkit/*/__init__.py") if not path.parent.is_symlink()}

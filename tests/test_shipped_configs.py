@@ -7,7 +7,7 @@ import pytest
 import expkit
 from tests.config.configs import SHIPPED_EXPERIMENTS, placeholders
 from tests.config.configs import load as load_config
-from tests.runs_on_disk import assert_same_run, load
+from tests.runs_on_disk import assert_same_run, load, without_export
 from tests.shrunk import ONE_PER_METHOD, SHRUNK, finished
 
 
@@ -39,5 +39,6 @@ def test_it_trains_evaluates_and_exports(name):
 @pytest.mark.parametrize("name", ONE_PER_METHOD)
 def test_the_stored_config_alone_repeats_the_run(workdir, name):
     run = finished(name).run
-    expkit.run(run / "operative_config.gin", mode="train", run_dir="again")
+    with without_export():
+        expkit.run(run / "operative_config.gin", mode="train", run_dir="again")
     assert_same_run("again", run)

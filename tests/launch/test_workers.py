@@ -14,7 +14,7 @@ from expkit.engines.workers import _free_addresses
 from expkit.runtime.topology import Topology
 from expkit.runtime.workers import Workers
 from tests.processes import Process
-from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, steps, tensors, toy
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, steps, tensors, toy, without_export
 from tests.shrunk import NO_JITTER
 
 slow = pytest.mark.slow
@@ -60,8 +60,9 @@ def test_one_replica_two_replicas_and_two_workers_agree(cli, workdir, config):
             "train/dataset.digits.split='train'",
             "Experiment.eval_data={'test': @test/dataset.digits}",
         ]
-    expkit.run(config, bindings, "train_then_eval", "one")
-    expkit.run(config, bindings + TWO_REPLICAS, "train_then_eval", "replicas")
+    with without_export():
+        expkit.run(config, bindings, "train_then_eval", "one")
+        expkit.run(config, bindings + TWO_REPLICAS, "train_then_eval", "replicas")
     flags = [f"--gin_bindings={binding}" for binding in bindings]
     cli(f"--gin_file={config}", LOCAL, "--run_dir=workers", *flags)
     assert load("workers/run.json")["attempts"][0]["workers"] == 2

@@ -18,7 +18,7 @@ from expkit.experiments.medical.outputs import outputs_of
 from expkit.losses import CrossEntropy, SoftDice
 from expkit.models.unet import unet
 from expkit.session.builder import policy
-from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, csv_rows, load, tensors
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, csv_rows, load, tensors, without_export
 
 SPACE = (5, 5, 5)
 STEP = Step(tf.constant(0, tf.int64), 1, Random(0, tf.range(12)))
@@ -120,14 +120,16 @@ def test_scores_and_tables_agree_with_the_export(trained):
 def test_a_resume_is_exact_without_the_cache_and_from_scratch_storage(samples, trained, tmp_path):
     copy = shutil.copytree(trained, tmp_path / "run")
     shutil.rmtree(copy / "checkpoints/ckpt-4")
-    run(samples, copy, "dataset.hdf5.cache=False", f"dataset.hdf5.scratch={str(tmp_path)!r}")
+    with without_export():
+        run(samples, copy, "dataset.hdf5.cache=False", f"dataset.hdf5.scratch={str(tmp_path)!r}")
     assert_same_run(copy, trained)
 
 
 @pytest.mark.slow
 def test_two_replicas_train_and_score_as_one(samples, trained, tmp_path):
     two = [*TWO_REPLICAS, "Experiment.eval_batch_size=6"]
-    result = run(samples, tmp_path / "run", *two, mode="train_then_eval")
+    with without_export():
+        result = run(samples, tmp_path / "run", *two, mode="train_then_eval")
     assert result == pytest.approx(load(trained / "result.json"), rel=1e-4)
     reference = tensors(trained)
     for name, values in tensors(tmp_path / "run").items():

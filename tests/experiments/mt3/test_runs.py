@@ -12,7 +12,7 @@ import expkit
 from expkit.experiments.mt3 import Meta
 from expkit.randomness import Purpose, fold
 from tests.experiments.mt3 import tiny
-from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, bits, csv_rows, load, tensors
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, bits, csv_rows, load, tensors, without_export
 
 pytestmark = pytest.mark.slow
 
@@ -74,7 +74,8 @@ def finished(tmp_path_factory):
 
 @pytest.mark.parametrize("task", OWN)
 def test_two_replicas_agree_with_one(task, finished, tmp_path):
-    run(task, tmp_path / "two", *TWO_REPLICAS)
+    with without_export():
+        run(task, tmp_path / "two", *TWO_REPLICAS)
     found = tensors(tmp_path / "two")
     for name, expected in tensors(finished(task)).items():
         np.testing.assert_allclose(found[name], expected, atol=2e-5, err_msg=name)
@@ -83,7 +84,8 @@ def test_two_replicas_agree_with_one(task, finished, tmp_path):
 def test_a_resume_is_exact_target_included(finished, tmp_path):
     resumed = shutil.copytree(finished("joint"), tmp_path / "resumed")
     shutil.rmtree(resumed / "checkpoints/ckpt-4")
-    run("joint", resumed)
+    with without_export():
+        run("joint", resumed)
     assert_same_run(resumed, finished("joint"))
     moved = {name for name, values in bits(resumed, 2).items() if values != bits(resumed)[name]}
     assert any("target/conv/kernel" in name for name in moved)

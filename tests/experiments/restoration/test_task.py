@@ -23,7 +23,7 @@ from expkit.models.single_date import single_date_resnet
 from expkit.randomness import Random
 from expkit.session import builder
 from tests.data import batches
-from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, tensors
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, tensors, without_export
 
 SMALL = [
     "model.multi_date_unet.widths=[4, 4]",
@@ -104,14 +104,16 @@ def test_a_resume_mid_epoch_ends_with_the_same_bits(data, whole, tmp_path):
     record = (resumed / "run.json").read_text()
     (resumed / "run.json").write_text(record.replace('"completed"', '"preempted"'))
     shutil.rmtree(resumed / "checkpoints/ckpt-6")
-    run(data, resumed)
+    with without_export():
+        run(data, resumed)
     assert load(resumed / "run.json")["attempts"][-1]["first_step"] == 5
     assert_same_run(resumed, whole)
 
 
 @pytest.mark.slow
 def test_two_replicas_equal_one(data, whole, tmp_path):
-    run(data, tmp_path / "run", *TWO_REPLICAS)
+    with without_export():
+        run(data, tmp_path / "run", *TWO_REPLICAS)
     for one, two in zip(tensors(whole).values(), tensors(tmp_path / "run").values(), strict=True):
         np.testing.assert_allclose(two, one, atol=1e-6)
     assert rows(tmp_path / "run")[-1] == pytest.approx(rows(whole)[-1], rel=1e-5)
