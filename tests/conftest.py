@@ -21,7 +21,7 @@ os.environ["PYTHONPATH"] = str(ROOT)
 startup.configure_environment()
 
 # These test TensorFlow's kernels, or compare bits: with stored runs, with a Slurm job's, and after a resume.
-_REAL_DEFAULTS = ("tests/runtime/", "tests/release/", "tests/launch/test_slurm.py", "tests/training/test_resume.py")
+_REAL_DEFAULTS = ("tests/runtime/", "tests/release/", "tests/engines/test_slurm.py", "tests/training/test_resume.py")
 _LONGEST = (
     "docs",
     "shipped_configs",
