@@ -226,7 +226,8 @@ def studies(printed):
     reported = {row["run"]: float(row[ACCURACY]) for row in csv_rows("runs/paper/report.csv")}
     everything = [*pretrained, *linear, *baseline]
     assert reported == pytest.approx({f"{run.parent.name}/{run.name}": result(run)[ACCURACY] for run in everything})
-    assert exported("runs/paper") == baseline  # No metric ranks the linear classifiers.
+    best = max(linear, key=lambda run: result(run)[ACCURACY])
+    assert sorted(exported("runs/paper")) == sorted([*baseline, best])
 
 
 def sweeps(printed):

@@ -129,10 +129,11 @@ class Search:
         sign = -1 if goal and goal.direction == "max" and not self._sweep.direction else 1
         if goal and self._sweep.pruning:
             study.set_user_attr("scores", [goal.metric, goal.direction, sign])
-            trial = self._optuna.Trial(study, study.trials[number]._trial_id)
+            trial = study.trials[number]
+            reporter = self._optuna.Trial(study, trial._trial_id)  # Optuna has no public way to reopen a trial.
             for step, score in history.curve(RunDirectory(f"{scores.runs[0].path}"), goal.metric).items():
-                if step not in study.trials[number].intermediate_values:
-                    trial.report(sign * score, step)
+                if step not in trial.intermediate_values:
+                    reporter.report(sign * score, step)
         if state == "done" and not math.isnan(value := scores.mean()):
             study.tell(number, sign * value)
             return True

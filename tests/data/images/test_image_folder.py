@@ -191,7 +191,7 @@ def test_resume_is_exact_and_notices_changed_data(workdir):
     root = classes(workdir / "data", a=9, b=8, shape=lambda place: (9 + place % 3, 12))
     (root / "a/bad.png").write_text("<html>")
     (workdir / "folder.gin").write_text(CONFIG)
-    assert_resumes_exactly([], "folder.gin", step=6)
+    assert_resumes_exactly([], "folder.gin")
     write(root, "b/new.png", "b/newer.png")
     with pytest.raises(UsageError, match="fingerprint"):
         expkit.run("folder.gin", mode="train", run_dir="resumed")
