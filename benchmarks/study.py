@@ -82,7 +82,11 @@ def main() -> None:
         write_files(seeds=arguments.runs // (1 + RATES), rates=RATES)
         fill_with_copies()
         for name, flags, proof in (
-            ("The same command, which has to write the report", ["--gin_file=linear.gin"], ": 0 to run"),
+            (
+                "The same command, which has to write the report and the exports",
+                ["--gin_file=linear.gin"],
+                ": 0 to run",
+            ),
             ("The same command again", ["--gin_file=linear.gin"], ": 0 to run"),
             ("--mode=status with the gin file", ["--gin_file=linear.gin", "--mode=status"], " done.\n"),
             ("--mode=status with --run_dir alone", ["--run_dir=runs/linear", "--mode=status"], " done.\n"),
