@@ -36,8 +36,7 @@ def of_plan(plan: Plan) -> Result:
         ledger, planned = stage.ledger, {node.trial.name for node in stage.nodes}
         for entry in ledger.record.trials.values():  # A search's trials that ended without a score.
             if stage.search and entry.search == stage.search.database and entry.outcome and entry.name not in planned:
-                name = f"{stage.name}/{entry.name}".removeprefix("/")
-                rows.append(Row(name, *_on_record(ledger.run(entry.name), entry, jobs)))
+                rows.append(Row(stage.qualified(entry.name), *_on_record(ledger.run(entry.name), entry, jobs)))
         if not stage.is_planned:
             rows.append(Row(stage.name, WAITING, f"its runs depend on the results of {' and '.join(stage.awaited())}"))
         elif stage.search and stage.search.undrawn:

@@ -185,5 +185,5 @@ def _check(plan: Plan, jobs: int) -> Result:
             continue
         log.info("Every config is valid. Trying %s.", trials[0].name)
         with job.loaded(trials[0].spec.frozen()) as checked:
-            result |= {f"{stage.name}/{key}".removeprefix("/"): value for key, value in check(checked).items()}
+            result |= {stage.qualified(key): value for key, value in check(checked).items()}
     return result

@@ -48,7 +48,7 @@ class Scheduler:
                 if why := self._attempted.get(stage.ledger.run(entry.name).path):
                     self._rounds[stage.name, repr(entry.settings)] += 1
                     if entry.outcome == "failed":  # A search has heard of it, so it is no longer in the plan.
-                        self.failures[f"{stage.name}/{entry.name}".removeprefix("/")] = why
+                        self.failures[stage.qualified(entry.name)] = why
 
     def run(self) -> bool:
         """Returns True when no run can start any more, or False once a queue has taken over."""

@@ -46,7 +46,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        return "/".join(filter(None, [self.stage.name, self.trial.name]))
+        return self.stage.qualified(self.trial.name)
 
     @property
     def is_done(self) -> bool:
@@ -102,6 +102,10 @@ class Stage:
     @property
     def is_done(self) -> bool:
         return self.is_closed and all(node.is_done for node in self.nodes)
+
+    def qualified(self, name: str) -> str:
+        """Returns a name with the stage before it. A sweep's one stage has no name of its own."""
+        return f"{self.name}/{name}" if self.name else name
 
     def awaited(self) -> list[str]:
         """Names the parents that keep it from being planned."""
