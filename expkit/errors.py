@@ -18,6 +18,10 @@ class UsageError(ExpkitError):
     exit_code = 2
 
 
+class TooManyFolds(UsageError):
+    """The data can be read, but not divided so. It would fail every trial of a sweep, wherever that runs."""
+
+
 class RunError(ExpkitError):
     """The run failed although the request was valid, as when the loss is NaN or the disk is full."""
 

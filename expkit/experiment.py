@@ -36,6 +36,8 @@ T = TypeVar("T")
 MAIN_SET = "eval"
 TRAINING_SET = "train"
 
+_BATCH = Range(at_least=1, at_most=2**24)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experiment:
@@ -50,10 +52,10 @@ class Experiment:
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "auto"] = "float32"
     tensor_float_32: bool = True
     seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
-    batch_size: Annotated[PositiveInt, OverriddenBy("batch_size_per_replica")] = 128
-    batch_size_per_replica: PositiveInt | None = None
+    batch_size: Annotated[int, _BATCH, OverriddenBy("batch_size_per_replica")] = 128
+    batch_size_per_replica: Annotated[int | None, _BATCH] = None
     scale_rate_with_replicas: bool = False
-    accumulation_steps: PositiveInt = 1
+    accumulation_steps: Annotated[int, _BATCH] = 1
     global_batch_norm: bool = True
     batch_norm_momentum: Annotated[float | None, Range(at_least=0, below=1)] = None
     clip_norm: PositiveFloat | None = None
@@ -72,6 +74,7 @@ class Experiment:
     score_seen: Evaluation[Literal["nothing", "unlabelled", "all"]] = "nothing"
 
     strategy: Operating[StrategyFactory] = strategies.auto
+    trusted_network: Operating[bool] = False
     xla: Operating[bool | Literal["auto"]] = "auto"
     eager: Operating[bool] = False
     deterministic_ops: Operating[bool] = True

@@ -10,6 +10,7 @@ from absl import flags
 import expkit
 from expkit.commands import runner
 from expkit.commands.request import FORMATS
+from expkit.engines import processes
 from expkit.errors import UsageError, suggest
 from expkit.runs.options import DEFAULT_EVAL_TIMEOUT, SAVED_MODEL
 from expkit.runtime import console, signals, startup
@@ -117,5 +118,5 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A job's locale may be ASCII. stderr does this already.
     startup.owns_process = True
-    signals.leave_on_second_interrupt()
+    signals.leave_on_second_interrupt(processes.kill_all)
     sys.exit(execute(sys.argv[1:]))

@@ -26,6 +26,7 @@ MODES = (
     "clean",
 )
 FORMATS = (SAVED_MODEL, *converted.FILES)
+_MOST_JOBS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +62,8 @@ class Request(Options):
             raise UsageError("--yes confirms --mode=clean, and has no effect otherwise.")
         if self.mode in ("status", "clean") and self.bindings and not self.gin_files:
             raise UsageError(f"With --mode={self.mode}, --gin_bindings needs --gin_file.")
-        if self.jobs < 1:
-            raise UsageError("--jobs must be at least 1.")
+        if not 1 <= self.jobs <= _MOST_JOBS:
+            raise UsageError(f"--jobs must be at least 1, and at most {_MOST_JOBS:,}.")
         if not self.eval_timeout >= 0:
             raise UsageError("--eval_timeout must be a number of seconds, at least 0.")
         if not (self.gin_files or self.run or self.mode in ("list", "report")):

@@ -64,7 +64,7 @@ def run(
         yes=yes,
         format=format,
     )
-    with isolated():
+    with isolated(request.run):
         return _dispatch(request)
 
 

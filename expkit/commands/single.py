@@ -16,7 +16,7 @@ from expkit.errors import UsageError
 from expkit.jobs.job import Data, Job
 from expkit.modes import job, summary
 from expkit.modes.job import ExperimentJob
-from expkit.runs import configs, continuing, naming, origin, provenance
+from expkit.runs import configs, continuing, naming, origin, provenance, requeue
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.options import Options
@@ -70,9 +70,12 @@ def _launch(options: Options, spec: Spec, run: RunDirectory) -> Result:
     else:
         workers.check(resources)
     with run.locked():
+        options = requeue.remaining(options, run, Mirror.of(spec, run))
         is_finished, data = _is_finished(options, spec, run)
         if options.restart:  # Here, so that a job that is requeued does not start again.
             continuing.restart(run, Mirror.of(spec, run))
+        if options.restart or "slurm" in resources:  # Local workers note for themselves that they have gone back.
+            requeue.note_applied(options, run)
         frozen = None if is_finished else _freeze(options, spec, run)
     if not frozen:
         log.info("This run is complete, so there is nothing to launch.")

@@ -104,6 +104,8 @@ def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) 
         return WAITING, f"in Slurm's queue, as job {job}"
     if entry and entry.outcome == "pruned":
         return DONE, "pruned"
+    if run.timed_out.exists() and not (record and record.status == "completed"):
+        return FAILED, run.timed_out.read_text()
     if (record and record.status == "failed") or (entry and entry.outcome == "failed"):
         return FAILED, ((record and record.message) or f"see {run.logs}").strip().partition("\n")[0]
     if not record:

@@ -18,7 +18,7 @@ from expkit.errors import RunError, UsageError
 from expkit.jobs.job import isolated
 from expkit.modes import job
 from expkit.modes.job import ExperimentJob
-from expkit.runs import configs
+from expkit.runs import configs, requeue
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.runs.results import Result
@@ -61,7 +61,8 @@ def run(request: Request, study: Study | None, attempted: Mapping[Path, str] | N
         if request.mode == "status":
             return status.of_plan(plan())
         if request.trains:
-            orphans = functools.partial(log.info, "Waiting for the runs of an earlier command to save and stop.")
+            orphans = functools.partial(log.info, "Waiting for the runs of an earlier command to save and stop: %s.")
+            request = requeue.remaining(request, folder)
             with folder.locked(kind), locks.inherited(folder.internal / "children.lock", orphans):
                 return _train(request, plan(), planner, attempted)
         if not (folder.sweep.exists() or folder.study.exists()):
@@ -85,6 +86,8 @@ def _train(request: Request, plan: Plan, planner: Planner | None, attempted: Map
         if is_submitted:
             slurm.require_sbatch()
     plan.begin()
+    if request.restart or is_submitted:  # Trials on this machine note for themselves that they have gone back.
+        requeue.note_applied(request, plan.folder)
     if planner:
         configs.keep_report_settings(planner.study.report, plan.folder)
     console.log_to_file(plan.folder.logs / ("study.log" if plan.folder.study.exists() else "sweep.log"))

@@ -11,7 +11,7 @@ from expkit.data import splits
 from expkit.data.faults import reading
 from expkit.data.parts import Selection
 from expkit.data.source import Source
-from expkit.errors import UsageError
+from expkit.errors import TooManyFolds, UsageError
 from expkit.parameters import DatasetFactory, NonNegativeInt, Range
 from expkit.registry import register
 
@@ -50,7 +50,7 @@ def cross_validation(
             units = full.identities().units().tolist()
         if (count := len(set(units))) < folds:
             kind = "different examples" if groups is None else "groups"
-            raise UsageError(f"{source!r} has only {count} {kind}, which cannot fill {folds} folds.")
+            raise TooManyFolds(f"{source!r} has only {count} {kind}, which cannot fill {folds} folds.")
         mask = (assign(units, [0] * len(units) if strata is None else strata, folds, seed) == fold) == held_out
         if held_out:  # A source may repeat its examples for training.
             is_first = np.zeros(len(names), bool)

@@ -11,7 +11,7 @@ from expkit.engines import processes, workers
 from expkit.engines.engine import Ended, Handle, Resources
 from expkit.errors import Preempted
 from expkit.jobs.job import Job
-from expkit.runtime import machine, memory_limit
+from expkit.runtime import full_disk, machine, memory_limit
 
 _POLL_SECONDS = 0.5
 _MEMORY_MARGIN = 4  # The export takes more, and the next job may be a larger one.
@@ -50,7 +50,9 @@ class LocalEngine:
         job.directory.adopt()
         slot, output, handle = min(self._free_slots()), job.directory.logs / "console.log", Handle(job)
         start = output.stat().st_size if output.exists() else 0
-        child = processes.Child(functools.partial(workers.run, job, resources), self._environments[slot], output)
+        child = processes.Child(
+            functools.partial(workers.run, job, resources), self._environments[slot], output, job.timeout
+        )
         self._running[handle] = _Running(child, slot, output, start)
         return handle
 
@@ -62,19 +64,16 @@ class LocalEngine:
         for handle, running in list(self._running.items()):
             if (code := running.child.code) is not None:
                 del self._running[handle]
-                failure = f"{_cause(running, code)} (see {running.output})" if code else ""
+                cause = handle.job.note_timeout() if running.child.has_timed_out else code and _cause(running, code)
+                failure = f"{cause} (see {running.output})" if code else ""
                 ended.append(Ended(handle, code, running.child.result() or {}, failure))
             elif running.slot is not None and self._may_overlap(running.child):
                 running.slot = None
         return ended
 
     def cancel(self, handles: Sequence[Handle]) -> None:
-        """Returns once they have saved and gone."""
-        children = [self._running.pop(handle).child for handle in handles if handle in self._running]
-        for child in children:
-            child.stop()
-        while any(child.code is None for child in children):
-            processes.wait(children, _POLL_SECONDS)
+        """Returns once they have saved and gone. A second Ctrl-C kills them."""
+        processes.finish(*(self._running.pop(handle).child for handle in handles if handle in self._running), stop=True)
 
     def _free_slots(self) -> set[int]:
         return set(range(self.width)) - {running.slot for running in self._running.values()}
@@ -89,6 +88,8 @@ class LocalEngine:
 def _cause(running: _Running, code: int) -> str:
     if code < 0 or code == Preempted.exit_code:
         return "it was stopped by a signal" if code > 0 else f"it was killed by signal {-code}"
+    if full_disk.is_full(running.output):  # It could not say so itself.
+        return str(full_disk.DiskFull.at(running.output.parent.parent))
     text = "\n" + running.output.read_bytes()[running.start :].decode(errors="replace").strip()
     _, error, message = text.rpartition("\nError: ")
     return message if error else text.rpartition("\n")[2]

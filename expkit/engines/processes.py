@@ -3,23 +3,31 @@
 import atexit
 import contextlib
 import functools
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 from expkit.config import gin_state
 from expkit.config.statements import Key
-from expkit.errors import RunError
+from expkit.errors import RunError, UsageError
 from expkit.runtime import console, gpus, handover, signals, startup
 
 # Imported before jobs are forked, so that each starts with TensorFlow loaded.
 PRELOAD = "expkit.modes.preload"
+_NAME = "expkit job"
+
+# How long a child has to save before it is killed. After a timeout it has a tenth of that, within these bounds.
+_LEAST_GRACE_SECONDS, _GRACE_SECONDS = 5.0, 60.0
 
 T = TypeVar("T")
 
@@ -28,14 +36,21 @@ class Child:
     """Calls `job` in a new process, whose exit code is what the command line's would be.
 
     The child is in a process group of its own, so Ctrl-C reaches it only through `stop`. If this process dies, the
-    child saves and stops.
+    child saves and stops, or is killed if it hangs.
 
     Args:
         environment: Added to the child's.
         output: A file to which its console is appended. None shares this process's.
+        timeout: After these seconds, `wait` has it save and stop, and a little later kills it.
     """
 
-    def __init__(self, job: Callable[[], object], environment: Mapping[str, str], output: Path | None = None) -> None:
+    def __init__(
+        self,
+        job: Callable[[], object],
+        environment: Mapping[str, str],
+        output: Path | None = None,
+        timeout: float | None = None,
+    ) -> None:
         # A fork is unsafe once TensorFlow has started threads or a GPU, as it usually has in a notebook.
         context: Any = multiprocessing.get_context("forkserver" if startup.runtime_started() else "fork")
         if context.get_start_method() == "forkserver":
@@ -44,14 +59,22 @@ class Child:
         (self._news, news), (self._answer, answer) = context.Pipe(duplex=False), context.Pipe(duplex=False)
         self._received: dict[object, Any] = {}
         arguments = (job, {**os.environ, **environment}, output, Path.cwd(), gin_state.callers_bindings(), news, answer)
-        self._process = context.Process(target=_main, args=arguments)
+        self._process = context.Process(target=_main, name=_NAME, args=arguments)
         with signals.blocked(), news, answer:
             self._process.start()
+        self._deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        self._grace = min(max((timeout or 0) / 10, _LEAST_GRACE_SECONDS), _GRACE_SECONDS)
+        self._is_late = False
 
     @property
     def code(self) -> int | None:
         """None while it runs; minus the signal's number if it was killed."""
         return self._process.exitcode
+
+    @property
+    def has_timed_out(self) -> bool:
+        """False for one that has finished while it was being stopped."""
+        return self._is_late and bool(self.code)
 
     def handed_over(self) -> int | None:
         """Returns its peak memory in bytes once it has called `handover.announce`, and until then None."""
@@ -72,8 +95,40 @@ class Child:
         self._process.terminate()
 
     def kill(self) -> None:
-        self._process.kill()
+        """Ends it at once, with its workers and their children."""
+        if self.code is None:
+            _kill_family(self._process.pid)
         self._process.join()
+
+    def _enforce_timeout(self) -> None:
+        if self.code is not None or time.monotonic() < self._deadline:
+            return
+        if self._is_late:
+            self.kill()
+        else:
+            self._is_late, self._deadline = True, time.monotonic() + self._grace
+            self.stop()
+
+
+def kill_all() -> None:
+    """Ends every `Child` of this process at once, with its workers and their children."""
+    for process in multiprocessing.active_children():
+        if process.name == _NAME and process.pid:
+            _kill_family(process.pid)
+
+
+def _kill_family(pid: int) -> None:
+    """Spares what has a session of its own, such as a tracker's uploader, which has yet to report the end."""
+    groups = []
+    with contextlib.suppress(psutil.Error):
+        for member in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(member.pid) == os.getsid(0) and os.getpgid(member.pid) == member.pid:
+                    groups.append(member.pid)
+    # Its own group comes last, since the caller may be in it. A child that has only just started has none yet.
+    for kill, target in [*((os.killpg, group) for group in (*groups, pid)), (os.kill, pid)]:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(target, signal.SIGKILL)
 
 
 def wait(children: Sequence[Child], seconds: float) -> None:
@@ -84,10 +139,26 @@ def wait(children: Sequence[Child], seconds: float) -> None:
     for child in running:  # A child cannot end before a long message has been read.
         child.handed_over()
         child.result()
+        child._enforce_timeout()
+
+
+def finish(*children: Child, stop: bool = False) -> None:
+    """Waits for all to end. They save and stop if `stop` or a signal says so, and a second Ctrl-C kills them."""
+    is_stopping = False
+    try:
+        while any(child.code is None for child in children) and not signals.is_aborted():
+            if (stop or signals.received()) and not is_stopping:
+                is_stopping = True
+                for child in children:
+                    child.stop()
+            wait(children, 0.5)
+    finally:
+        for child in children:
+            child.kill()
 
 
 def call(function: Callable[..., T], *arguments: object, failure: str) -> T:
-    """Returns what the function returns in a child process. If it fails there, raises `RunError` with `failure`."""
+    """Returns what the function returns in a child process. If it fails there, the error says `failure`."""
     child = Child(functools.partial(function, *arguments), {})
     try:
         while child.code is None:
@@ -96,7 +167,7 @@ def call(function: Callable[..., T], *arguments: object, failure: str) -> T:
     finally:
         child.kill()
     if child.code:
-        raise RunError(f"{failure} The reason is above.")
+        raise (UsageError if child.code == UsageError.exit_code else RunError)(f"{failure} The reason is above.")
     return child.result()
 
 
@@ -163,5 +234,12 @@ def _own_exit_hooks() -> Iterator[None]:
 def _stop_when_orphaned() -> None:
     parent = multiprocessing.parent_process()
     assert parent
-    parent.join()
+    # A sibling that was forked later holds the pipe by which `is_alive` knows, so the parent's id is watched too.
+    first = os.getppid()
+    while parent.is_alive() and os.getppid() == first:
+        parent.join(0.5)
     os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    with contextlib.suppress(OSError):
+        os.write(2, f"Error: Its command has gone, and it did not stop within {_GRACE_SECONDS:g} s.\n".encode())
+    _kill_family(os.getpid())

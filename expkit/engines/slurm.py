@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,11 @@ from expkit.engines.engine import Ended, Handle, Resources
 from expkit.errors import Preempted, RunError, UsageError
 from expkit.jobs.job import Job
 from expkit.parameters import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Role
+from expkit.runs import requeue
 from expkit.runs.directory import EARLY, RunDirectory
 from expkit.runs.options import Options
-from expkit.runtime import console, gpus
+from expkit.runtime import console, gpus, signals
+from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +37,7 @@ _TRIALS_AT_ONCE = 5
 _LONGEST_ARRAY = 1000  # Slurm's MaxArraySize is 1001 by default.
 _FOR_TRAINING = ("gres", "exclusive", "gpus", "gpus-per-task", "gpus-per-node", "ntasks")
 
-# What a job calls at its first start, and after a requeue.
-_Work = tuple[Callable[[], object], Callable[[], object]]
+_Work = Callable[[], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +151,7 @@ class SlurmEngine:
         if self._follow_up and arrays:
             settings = resources["slurm"].beside(**tag, dependency=f"afterany:{':'.join(arrays)}")
             work = functools.partial(self._follow_up, attempted)
-            last = _sbatch(settings, [(work, work)], _output(self._folder), self._folder.path.name)
+            last = _sbatch(settings, [work], _output(self._folder), self._folder.path.name)
             log.info(
                 "The last job submits what depends on results, and writes the report. Stop all with: scancel %s",
                 " ".join([*last, *arrays]),
@@ -164,23 +166,17 @@ class SlurmEngine:
     def _submit_array(self, handles: list[Handle], resources: Resources, folder: RunDirectory, **options: str) -> str:
         """Returns the array's id, and gives each handle its own."""
         settings, output, name = resources["slurm"].with_options(**options), _output(folder), folder.path.name
-
-        def work(job: Job, checkpoint: str | None) -> Callable[[], object]:
-            chosen = dataclasses.replace(job.options, checkpoint=checkpoint)
-            return functools.partial(workers.run, dataclasses.replace(job, options=chosen), resources)
-
-        # A run goes back to a chosen step once, not after every requeue.
-        pairs = [(work(own.job, own.job.options.checkpoint), work(own.job, None)) for own in handles]
-        for handle, own_id in zip(handles, _sbatch(settings, pairs, output, name, self._at_once), strict=True):
+        work = [functools.partial(_run_in_time, own.job, resources) for own in handles]
+        for handle, own_id in zip(handles, _sbatch(settings, work, output, name, self._at_once), strict=True):
             handle.id = own_id
         array = f"{handles[0].id}".partition("_")[0]
         log.info("Submitted job %s. Its output goes to %s. Stop it with: scancel %s", array, output, array)
         for handle in handles if settings.watcher else ():
             handle.job.directory.watch(EARLY)  # It may be queued for longer than checkpoints are kept.
             watching = Options("eval", eval_timeout=settings.watcher_timeout)
-            watch = dataclasses.replace(handle.job, options=watching, cutoff=None)
+            watch = dataclasses.replace(handle.job, options=watching, cutoff=None, timeout=None)
             alone = settings.beside(dependency=f"after:{handle.id}")
-            log.info("Submitted a watcher, job %s.", *_sbatch(alone, [(watch, watch)], output, f"watch-{name}"))
+            log.info("Submitted a watcher, job %s.", *_sbatch(alone, [watch], output, f"watch-{name}"))
         return array
 
 
@@ -232,7 +228,7 @@ def _sbatch(settings: Slurm, work: Sequence[_Work], output: Path, name: str, at_
     try:
         with _outside_any_job(), executor.batch():
             sharing = settings.tasks_per_node if settings.gpus_per_node else 1
-            submitted = [executor.submit(_InSlurm(*own, settings.most_requeues, sharing)) for own in work]
+            submitted = [executor.submit(_InSlurm(own, settings.most_requeues, sharing)) for own in work]
     except submitit.core.utils.FailedJobError as error:
         raise UsageError(f"Slurm refused the job: {str(error).strip()}") from None
     return [job.job_id for job in submitted]
@@ -252,12 +248,33 @@ def _outside_any_job() -> Iterator[None]:
         yield
 
 
+def _run_in_time(job: Job, resources: Resources) -> None:
+    """Runs a job that has a timeout in a child, which can be ended even if it hangs. All its starts count."""
+    if not job.timeout:
+        workers.run(job, resources)
+        return
+    run, is_first_task = job.directory, os.environ.get("SLURM_PROCID", "0") == "0"
+    run.adopt()
+    used = atomic.read_json(run.seconds_used) if requeue.starts_before() and run.seconds_used.exists() else 0
+    began = time.monotonic() - used
+    with signals.deferred():
+        child = processes.Child(functools.partial(workers.run, job, resources), {}, timeout=job.timeout - used)
+        processes.finish(child)
+        if is_first_task:
+            atomic.write_json(run.seconds_used, time.monotonic() - began)
+        if child.has_timed_out:
+            raise RunError(f"The run failed: {job.note_timeout()}.")
+        if child.code == Preempted.exit_code:
+            raise Preempted(stop.name if (stop := signals.received()) else "SIGTERM")
+        if child.code:
+            raise RunError(f"The run ended with code {child.code}.")
+
+
 @dataclasses.dataclass(frozen=True)
 class _InSlurm:
     """`sharing` is the number of tasks that divide a node's GPUs among them."""
 
-    first: Callable[[], object]
-    after_requeue: Callable[[], object]
+    work: _Work
     most_requeues: int
     sharing: int = 1
 
@@ -274,15 +291,14 @@ class _InSlurm:
         return submitit.helpers.DelayedSubmission(self)
 
     def _run(self) -> None:
-        restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         try:
-            (self.after_requeue if restarts else self.first)()
+            self.work()
         except Preempted as stop:
             # SIGTERM is scancel, or a preemption after which Slurm requeues the job itself.
             if (
                 stop.signal == _TIME_LIMIT_SIGNAL
                 and os.environ["SLURM_PROCID"] == "0"
-                and restarts < self.most_requeues
+                and requeue.starts_before() < self.most_requeues
             ):
                 print("Saved before the time limit. Requeueing.", flush=True)
                 array = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
@@ -291,14 +307,14 @@ class _InSlurm:
             raise
 
 
-def _seconds(time: int | str) -> int:
+def _seconds(limit: int | str) -> int:
     """Reads minutes, or Slurm's [days-]hours:minutes:seconds."""
-    if parts := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(time)):
+    if parts := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(limit)):
         return sum(int(part or 0) * unit for part, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True))
-    if not str(time).isdecimal():
+    if not str(limit).isdecimal():
         # Slurm reads '12:00' as twelve minutes, which is rarely what was meant.
-        raise UsageError(f"slurm.time must be a number of minutes, or like '12:00:00' or '2-00:00:00', not {time!r}.")
-    return 60 * int(time)
+        raise UsageError(f"slurm.time must be a number of minutes, or like '12:00:00' or '2-00:00:00', not {limit!r}.")
+    return 60 * int(limit)
 
 
 registry.add(registry.Component("slurm", Slurm, role=Role.LAUNCH))

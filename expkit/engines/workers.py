@@ -4,25 +4,28 @@ import contextlib
 import dataclasses
 import logging
 import socket
+from typing import Annotated
 
 from expkit import registry
 from expkit.engines import processes
 from expkit.engines.engine import Resources
 from expkit.errors import Preempted, RunError, UsageError
 from expkit.jobs.job import Job, isolated
-from expkit.parameters import PositiveInt, Role
+from expkit.parameters import Range, Role
 from expkit.runs.results import Result
-from expkit.runtime import gpus, signals
+from expkit.runtime import gpus, memory_limit, signals
 from expkit.runtime.topology import Topology
 
 log = logging.getLogger(__name__)
+
+_LEAST_WORKER_BYTES = 100 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
 class LocalWorkers:
     """Starts `count` workers on this machine, which share out its GPUs, and waits for them."""
 
-    count: PositiveInt = 2
+    count: Annotated[int, Range(at_least=1, at_most=256)] = 2
 
 
 def run(job: Job, resources: Resources) -> Result:
@@ -30,13 +33,15 @@ def run(job: Job, resources: Resources) -> Result:
     if "local_workers" not in resources:
         return job()
     check(resources)
-    with isolated():
+    with isolated(job.directory):
         return _on_workers(job, resources["local_workers"].count)
 
 
 def check(resources: Resources, jobs: int = 1) -> None:
-    """Refuses more workers than a run has GPUs, if this machine's GPUs are divided among `jobs` runs."""
+    """Refuses more workers than the memory holds, or than a run has GPUs if they are divided among `jobs` runs."""
     count = resources["local_workers"].count if "local_workers" in resources else 1
+    if count > 1 and 0 < (free := memory_limit.shared_bytes()) < count * _LEAST_WORKER_BYTES:
+        raise UsageError(f"local_workers.count is {count}, but {free / 2**30:.1f} GiB of memory cannot hold so many.")
     if gpus.visible() and (present := max(1, len(gpus.visible()) // jobs)) < count:
         raise UsageError(
             f"local_workers.count is {count}, but there are only {present} GPU(s) for this run, and NCCL refuses two "

@@ -59,12 +59,7 @@ class Evaluator:
         if not self._datasets.evaluation and (experiment.metrics or experiment.reference_data):
             setting = "metrics" if experiment.metrics else "reference_data"
             raise UsageError(f"Experiment.{setting} has no effect without Experiment.eval_data.")
-        # Rounded up, since padding never changes a result.
-        self._share = math.ceil(experiment.eval_batch_size / built.devices.replicas)
-        self._batch_size = self._share * built.devices.replicas
-        # TensorFlow counts the traces of a method over all instances, and would warn after a few runs in one process.
-        step = functools.partial(Evaluator._global_step, self)
-        self._step: Any = step if experiment.eager else graph(step)
+        self._steps: dict[int, Any] = {}
         self._directions: dict[str, Direction] = {}
         self._batches: dict[tuple[int, int], Iterable[data.Features]] = {}
 
@@ -100,7 +95,7 @@ class Evaluator:
     def sample(self) -> Evaluation:
         """Evaluates one batch of each set, which shows the names of the scores and any error."""
         with console.muted():
-            return self.run(1 if self._serve else self._batch_size)
+            return self.run(1 if self._serve else self._batch_size())
 
     def traced(self, name: str) -> Any:
         """Returns the concrete function of one step on the set `name`, without running it."""
@@ -108,8 +103,21 @@ class Evaluator:
             return self._serve.step.get_concrete_function()
         source = self._datasets.scored(name).source
         context = tf.distribute.InputContext(num_replicas_in_sync=self._built.devices.replicas)
-        specs = self._datasets.evaluation_batches(source, source.info.examples, self._batch_size, context).element_spec
-        return self._step.get_concrete_function(specs, tf.constant(0, tf.int64), None)
+        size = self._batch_size(source.info.examples)
+        specs = self._datasets.evaluation_batches(source, source.info.examples, size, context).element_spec
+        return self._step(size).get_concrete_function(specs, tf.constant(0, tf.int64), None)
+
+    def _batch_size(self, examples: int | None = None) -> int:
+        """Is no larger than the examples need, and rounded up for the replicas. Padding never changes a result."""
+        wanted, replicas = self._built.experiment.eval_batch_size, self._built.devices.replicas
+        return math.ceil(min(wanted, examples or wanted) / replicas) * replicas
+
+    def _step(self, batch_size: int) -> Any:
+        if batch_size not in self._steps:
+            # TensorFlow counts a method's traces over all instances, and would warn after a few runs in one process.
+            step = functools.partial(Evaluator._global_step, self, batch_size // self._built.devices.replicas)
+            self._steps[batch_size] = step if self._built.experiment.eager else graph(step)
+        return self._steps[batch_size]
 
     def _metrics(self, set_name: str = "") -> list[Metric]:
         """Returns fresh metrics: the task's, and then those that the config adds."""
@@ -154,7 +162,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _reading(self, source: data.Source) -> Iterator[None]:
-        work = f"evaluating batches of {self._batch_size}"
+        work = f"evaluating batches of {self._batch_size(None if self._serve else source.info.examples)}"
         with data.reading(source), device_memory.explained(work, "Lower Experiment.eval_batch_size."):
             yield
 
@@ -163,13 +171,13 @@ class Evaluator:
     ) -> Iterator[Results]:
         built, done = self._built, 0
         if self._serve and isinstance(built.task, EvaluatesWhole):
-            batches = unbatched.results_of(built.task, source, examples, self._serve, self._batch_size)
+            batches = unbatched.results_of(built.task, source, examples, self._serve, self._batch_size())
         else:
             batches = self._batch_results(self._fastest(name, source, examples), examples, reference)
         with console.progress(f"Evaluating {name}", 0, examples, shown=not built.experiment.eager) as show:
             for results in batches:
                 yield results
-                done += 1 if self._serve else self._batch_size
+                done += 1 if self._serve else self._batch_size(examples)
                 show(completed=min(examples, done))
 
     def _fastest(self, name: str, source: data.Source, examples: int) -> data.Source:
@@ -182,30 +190,30 @@ class Evaluator:
         )
 
     def _batch_results(self, source: data.Source, examples: int, reference: str | None) -> Iterator[Results]:
-        built = self._built
+        built, size = self._built, self._batch_size(examples)
         if (id(source), examples) not in self._batches:
             self._batches[id(source), examples] = built.devices.distribute(
-                functools.partial(self._datasets.evaluation_batches, source, examples, self._batch_size)
+                functools.partial(self._datasets.evaluation_batches, source, examples, size), "eval_batch_size"
             )
         for index, batch in enumerate(self._batches[id(source), examples]):
             built.devices.workers.check_signals()
-            first = index * self._batch_size
+            first = index * size
             with built.devices.workers.timed():
-                results = self._step(batch, tf.constant(first, tf.int64), reference)
+                results = self._step(size)(batch, tf.constant(first, tf.int64), reference)
                 arrays = {key: values.numpy()[: examples - first] for key, values in results.items()}
             yield arrays
 
-    def _global_step(self, batch: data.Features, first: tf.Tensor, reference: str | None) -> data.Features:
+    def _global_step(self, share: int, batch: data.Features, first: tf.Tensor, reference: str | None) -> data.Features:
         strategy = self._built.devices.strategy
-        results = strategy.run(functools.partial(self._replica_step, reference), (batch, first))
+        results = strategy.run(functools.partial(self._replica_step, share, reference), (batch, first))
         return {name: replica.gather(strategy, values) for name, values in results.items()}
 
-    def _replica_step(self, reference: str | None, batch: data.Features, first: tf.Tensor) -> data.Features:
+    def _replica_step(self, share: int, reference: str | None, batch: data.Features, first: tf.Tensor) -> data.Features:
         """For a `reference` set, it computes only what that set's metrics read."""
         task, model, seed = self._built.task, self._built.model, self._built.experiment.seed
-        batch = {name: tf.ensure_shape(values, [self._share, *values.shape[1:]]) for name, values in batch.items()}
+        batch = {name: tf.ensure_shape(values, [share, *values.shape[1:]]) for name, values in batch.items()}
         replica.reseed_layers(model, seed, Purpose.EVALUATION, first)
-        random = Random(fold(seed, Purpose.EVALUATION), replica.positions(first, self._share))
+        random = Random(fold(seed, Purpose.EVALUATION), replica.positions(first, share))
         metrics = [metric for metric in self._metrics() if reference in (None, metric.reference_set)]
         read = {name for metric in metrics for name in metric.inputs}
         results: data.Features = {}
@@ -219,11 +227,11 @@ class Evaluator:
             )
         results = {name: values for name, values in results.items() if name in read or not reference}
         for name, values in results.items():
-            expected = [self._share, *values.shape[1:]] if name in read and values.shape.rank else [self._share]
+            expected = [share, *values.shape[1:]] if name in read and values.shape.rank else [share]
             if not values.shape.is_compatible_with(expected):
                 raise UsageError(
                     f"{type(task).__name__}.evaluate must return one number per example, but '{name}' has shape "
-                    f"{values.shape} for {self._share} examples. A mean over the batch would count the padding."
+                    f"{values.shape} for {share} examples. A mean over the batch would count the padding."
                 )
             results[name] = tf.identity(tf.ensure_shape(values, expected))
         return results

@@ -21,7 +21,8 @@ from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.runs.record import DividedBy
 from expkit.runs.results import Result
-from expkit.runtime import console, process_state, signals
+from expkit.runtime import console, full_disk, process_state, signals
+from expkit.storage import atomic
 
 
 class Data(NamedTuple):
@@ -46,6 +47,7 @@ class Job(abc.ABC):
         data: The data that the plan expects. The job fails if it has used other data.
         fold: The fold that it holds out and predicts.
         cutoff: The scores below which it gives up.
+        timeout: The seconds after which its engine ends it.
     """
 
     directory: RunDirectory
@@ -56,6 +58,7 @@ class Job(abc.ABC):
     data: Settings = dataclasses.field(default_factory=dict)
     fold: int | None = None
     cutoff: pruning.Cutoff | None = None
+    timeout: float | None = None
     prints_result: bool = True
 
     @classmethod
@@ -83,20 +86,34 @@ class Job(abc.ABC):
         self.directory.require()
         return configs.read_stored(self.directory.operative_config, self.bindings, self.options)
 
+    def note_timeout(self) -> str:
+        """Marks the run as having timed out, and returns that as the reason of a failure."""
+        reason = f"it timed out after sweep.timeout = {self.timeout:g} s"
+        atomic.write_text(self.directory.timed_out, reason)
+        return reason
+
     def __call__(self) -> Result:
         output = contextlib.nullcontext() if self.prints_result else contextlib.redirect_stdout(io.StringIO())
-        with isolated(), output, pruning.applied(self.cutoff, self.directory):
+        with isolated(self.directory), output, pruning.applied(self.cutoff, self.directory):
             process_state.set_environment(provenance.LAUNCHED_WITH, json.dumps(self.modules))
             return self.run()
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    """Spans a command or a job, and then restores the process's logging, signals, bindings and generators."""
+def isolated(run: RunDirectory | None = None) -> Iterator[None]:
+    """Spans a command or a job, and then restores the process's logging, signals, bindings and generators.
+
+    Args:
+        run: Where it writes, if that is known. It helps to tell which disk is full.
+    """
     with console.logging_to_console(), signals.deferred(), process_state.restored(), gin_state.suspended():
         process_state.preserve_generators()
         try:
             with reads.recording():
                 yield
-        except OSError as error:
+        except Exception as error:
+            if full := full_disk.behind(error, [run.path] if run else console.log_folders()):
+                raise full from None
+            if not isinstance(error, OSError):
+                raise
             raise RunError(f"A file could not be read or written: {error}") from error

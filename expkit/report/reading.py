@@ -87,6 +87,8 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
     has_recovered = run.status == "running" or (run.status == "completed" and run.step in scored)
     if entry and entry.outcome == "pruned":
         run.status, run.notes = "pruned", []
+    elif folder.timed_out.exists() and not has_recovered:
+        run.status, run.notes = "timed out", ["It took longer than sweep.timeout."]
     elif entry and entry.outcome == "failed" and not has_recovered:
         run.status, run.notes = "failed", run.notes or [f"It exited with {entry.code or 'an error'}."]
     if run.status == "failed":

@@ -47,7 +47,7 @@ class Run:
 
     Attributes:
         name: Its path below the report's folder.
-        status: That of run.json, or 'not started', 'killed', 'pruned' or 'damaged'.
+        status: That of run.json, or 'not started', 'killed', 'pruned', 'timed out' or 'damaged'.
         step: The latest that was saved or logged.
         sweep: The path of its sweep below the report's folder, if it is a trial.
         swept: The gin text of its swept values, by the sweep's names for them, which may be macros.
@@ -119,7 +119,7 @@ class Run:
 
     def has_failed(self, metric: str) -> bool:
         """Whether it crashed, or ended on a value that is not finite."""
-        return self.status == "failed" or (self.is_final(metric) and math.isnan(self.last[metric].value))
+        return self.status in ("failed", "timed out") or (self.is_final(metric) and math.isnan(self.last[metric].value))
 
     def best(self, goal: Goal) -> Point | None:
         """Returns the earliest of the best finite values."""

@@ -48,6 +48,9 @@ class RunDirectory:
     incoming = _below(".expkit/incoming")  # A download from the mirror, until it has been checked.
     report_settings = _below(".expkit/report.gin")  # Those of the last launch.
     pruned = _below(".expkit/pruned")  # A search's trial has stopped itself.
+    timed_out = _below(".expkit/timed_out")  # Says that `sweep.timeout` has ended the trial's last attempt.
+    seconds_used = _below(".expkit/seconds_used")  # Of that timeout, by the earlier starts of its Slurm job.
+    applied_flags = _below(".expkit/applied_flags.json")
     watchers = _below(".expkit/watchers")
 
     def __init__(self, path: str | Path) -> None:
@@ -116,7 +119,8 @@ class RunDirectory:
             held = self.lock("trainer").acquire(timeout=_LOCK_PATIENCE_SECONDS)
         except locks.Busy:
             raise UsageError(
-                f"Another trainer is running in {self}. Stop it, or choose another --run_dir or Experiment.seed."
+                f"Another trainer is running in {self}: {self.trainer()}. Stop it, or choose another --run_dir or "
+                "Experiment.seed."
             ) from None
         with held:
             try:
@@ -128,6 +132,10 @@ class RunDirectory:
     def has_trainer(self) -> bool:
         """Needs no write permission."""
         return locks.is_held(self._lock_file("trainer"))
+
+    def trainer(self) -> str:
+        """Names the process, given that `has_trainer`."""
+        return locks.holder(self._lock_file("trainer"))
 
     def watch(self, name: str) -> None:
         """Asks the trainer to keep checkpoints until the evaluation `name` has scored them, even after a kill."""

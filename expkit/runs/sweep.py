@@ -66,6 +66,7 @@ class SweepRecord:
     Attributes:
         searches: The database of each search that has been made here, by a hash of all that its scores depend on.
         divided_by: As in `Record`, for its new trials, so that all are scored on the same examples.
+        timeout: `sweep.timeout`, as the last command had it.
     """
 
     format_version: int = FORMAT_VERSION
@@ -75,6 +76,7 @@ class SweepRecord:
     trials: dict[str, Entry] = dataclasses.field(default_factory=dict)
     searches: dict[str, str] = dataclasses.field(default_factory=dict)
     divided_by: DividedBy = "content"
+    timeout: float | None = None
 
     @classmethod
     def read(cls, folder: RunDirectory) -> "SweepRecord":

@@ -20,6 +20,8 @@ from expkit.runtime import blame, signals
 
 log = logging.getLogger("expkit")
 
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
 
 class _Lenient:
     """A stream that discards its output once nobody reads it, so that the run can still save its state.
@@ -38,10 +40,15 @@ class _Lenient:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
+            if error.errno in _NO_SPACE and self._stream is not sys.stdout:  # A result must not be lost in silence.
+                return
             if error.errno not in (errno.EPIPE, errno.EIO):
                 raise
             with Path(os.devnull).open("w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def flush(self) -> None:
+        """`write` has done so."""
 
 
 class _Console(rich.console.Console):
@@ -98,6 +105,18 @@ class _ConsoleHandler(logging.Handler):
             errors.print(record.getMessage())
 
 
+class _FileHandler(logging.FileHandler):
+    """Is silent about a full disk, which the next write that matters reports."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if getattr(sys.exception(), "errno", None) not in _NO_SPACE:
+            super().handleError(record)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
 @contextlib.contextmanager
 def logging_to_console() -> Iterator[None]:
     """Shows expkit's log, and buffers it until `log_to_file` names a file."""
@@ -132,10 +151,16 @@ def log_to_file(path: Path) -> None:
     for memory in log.handlers:
         if isinstance(memory, logging.handlers.MemoryHandler) and not memory.target:
             path.parent.mkdir(parents=True, exist_ok=True)
-            file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+            file = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
             file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
             memory.setTarget(file)
             memory.flush()
+
+
+def log_folders() -> list[Path]:
+    """Returns the folder of the file that `log_to_file` has named, if it has."""
+    targets = (getattr(handler, "target", None) for handler in log.handlers)
+    return [Path(target.baseFilename).parent for target in targets if isinstance(target, _FileHandler)]
 
 
 @contextlib.contextmanager

@@ -1,13 +1,31 @@
 """The memory of the devices: its peak, and what to say when it runs out."""
 
 import contextlib
+import math
 import re
 import resource
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from expkit.errors import RunError
+from expkit.errors import RunError, UsageError
+from expkit.runtime import memory_limit
+
+_BYTES_PER_ROW = 32  # For its index, its position and its random key.
+_COPIES = 2  # At least: one is in use while the next is put together.
+
+
+def require_room(specs: Any, replicas: int, setting: str) -> None:
+    """Refuses batches, of which `specs` describes one replica's share, that the host's memory cannot hold."""
+    shapes = [([side or 1 for side in spec.shape], spec.dtype.size) for spec in tf.nest.flatten(specs)]
+    rows = replicas * max((shape[0] for shape, _ in shapes if shape), default=1)
+    needed = _COPIES * (replicas * sum(math.prod(shape) * size for shape, size in shapes) + rows * _BYTES_PER_ROW)
+    if 0 < (available := memory_limit.available_bytes()) < needed:
+        raise UsageError(
+            f"Batches of {rows:,} examples need at least {needed / 2**30:,.1f} GiB of memory, and "
+            f"{available / 2**30:,.1f} GiB are free. Lower {setting}."
+        )
 
 
 def reset_peaks(devices: Sequence[str]) -> None:

@@ -63,6 +63,12 @@ def is_op_determinism_enabled() -> bool:
     return config.is_op_determinism_enabled()
 
 
+def has_computed() -> bool:
+    """Whether TensorFlow has set up its devices, after which it cannot join other workers."""
+    current = context.context_safe()
+    return bool(current and current._initialized)
+
+
 def runtime_started() -> bool:
     """Whether TensorFlow has looked for devices or run an op. Every public way of asking would start it."""
     current = context.context_safe()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,17 +12,27 @@ _VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """Returns the least that the machine, the process's control groups and its Slurm job have left; 0 if unknown.
+    """Returns the least that the machine, the process's limit, control groups and Slurm job have left; 0 if unknown.
 
     Args:
         root: The folder that holds proc/ and sys/.
     """
+    return max(0, min([*_machine(root), *_address_space(root), *_control_groups(root), *_slurm(root)], default=0))
+
+
+def shared_bytes(root: Path = Path("/")) -> int:
+    """Returns what this process and its children have left together; 0 if unknown."""
     return max(0, min([*_machine(root), *_control_groups(root), *_slurm(root)], default=0))
 
 
 def _machine(root: Path) -> Iterator[int]:
     if (free := _number(root / "proc/meminfo", "MemAvailable:")) is not None:
         yield 1024 * free
+
+
+def _address_space(root: Path) -> Iterator[int]:
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        yield limit - 1024 * (_number(root / "proc/self/status", "VmSize:") or 0)
 
 
 def _control_groups(root: Path) -> Iterator[int]:

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from expkit.errors import Preempted
@@ -19,6 +19,11 @@ _received: list[signal.Signals] = []
 def received() -> signal.Signals | None:
     """Returns the signal that asked this process to stop, if one did."""
     return _received[0] if _received else None
+
+
+def is_aborted() -> bool:
+    """Whether Ctrl-C has been pressed twice."""
+    return _received.count(signal.SIGINT) > 1
 
 
 def check() -> None:
@@ -35,9 +40,9 @@ def deferred() -> Iterator[None]:
         return
 
     def note(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and signal.SIGINT in _received:
-            raise KeyboardInterrupt
         _received.append(signal.Signals(number))
+        if number == signal.SIGINT and is_aborted():
+            raise KeyboardInterrupt
 
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     handled = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
@@ -77,8 +82,8 @@ def inherited() -> Iterator[None]:
         yield
 
 
-def leave_on_second_interrupt() -> None:
-    """Ends the process at a second Ctrl-C, even while TensorFlow keeps Python's handlers from running."""
+def leave_on_second_interrupt(before: Callable[[], object] = lambda: None) -> None:
+    """Calls `before` and ends the process at a second Ctrl-C, even while TensorFlow holds up Python's handlers."""
     listener, announcer = socket.socketpair()
     announcer.setblocking(False)
     signal.set_wakeup_fd(announcer.detach())
@@ -94,6 +99,9 @@ def leave_on_second_interrupt() -> None:
         while listener.recv(1)[0] != signal.SIGINT:
             pass
         tell(b"\x1b[?25h\n" if os.isatty(2) else b"")  # The progress bar has hidden the cursor.
-        os._exit(ABORTED)
+        try:
+            before()
+        finally:
+            os._exit(ABORTED)
 
     threading.Thread(target=listen, daemon=True).start()

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import errno
 import faulthandler
 import functools
 import importlib.util
@@ -9,19 +10,21 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import tensorflow as tf
 
 from expkit.errors import UsageError
-from expkit.parameters import PositiveFloat, PositiveInt
+from expkit.parameters import PositiveFloat, Range
 from expkit.registry import register
-from expkit.runtime import gpus, internals, signals, topology
+from expkit.runtime import gpus, internals, loopback, process_state, signals, topology
 
 log = logging.getLogger(__name__)
 
 
 _TPU_FILES = Path("/dev")
 _alone = contextvars.ContextVar("alone", default=False)
+_is_trusted = contextvars.ContextVar("is_trusted", default=False)
 
 
 @contextlib.contextmanager
@@ -32,6 +35,16 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _alone.reset(token)
+
+
+@contextlib.contextmanager
+def joining(trusted_network: bool) -> Iterator[None]:
+    """Has strategies join the other workers: over the network if that is trusted, and else only on loopback."""
+    token = _is_trusted.set(trusted_network)
+    try:
+        yield
+    finally:
+        _is_trusted.reset(token)
 
 
 @register("strategy")
@@ -52,7 +65,9 @@ def one_device(device: str | None = None) -> tf.distribute.Strategy:
 
 
 @register("strategy")
-def mirrored(devices: tuple[str, ...] = (), cpu_replicas: PositiveInt | None = None) -> tf.distribute.Strategy:
+def mirrored(
+    devices: tuple[str, ...] = (), cpu_replicas: Annotated[int | None, Range(at_least=1, at_most=256)] = None
+) -> tf.distribute.Strategy:
     """Splits each batch over `devices` (by default all GPUs), or over `cpu_replicas` to try that without GPUs."""
     if devices and cpu_replicas:
         raise UsageError("Set strategy.mirrored.devices or strategy.mirrored.cpu_replicas, not both.")
@@ -93,6 +108,8 @@ def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strate
             "Experiment.strategy is @strategy.multi_worker, but neither TF_CONFIG nor srun lists several workers. To "
             "start some on this machine, add --gin_file=local_workers.gin."
         )
+    if not _is_trusted.get():
+        _stay_on_loopback(workers)
     log.info(
         "%s lists %d workers. Joining as worker %d; exiting with code 1 unless all join within %g s.",
         workers.source,
@@ -125,6 +142,21 @@ def multi_worker(timeout_seconds: PositiveFloat = 900.0) -> tf.distribute.Strate
             signals.reclaim()
     strategy.timeout_seconds = timeout_seconds
     return strategy
+
+
+def _stay_on_loopback(workers: topology.Topology) -> None:
+    if not workers.is_local:
+        raise topology.untrusted(f"{workers.source} lists workers at other addresses than localhost")
+    if internals.has_computed():
+        raise UsageError("A process can join others only before TensorFlow has computed anything.")
+    process_state.set_environment("NCCL_SOCKET_IFNAME", "lo")
+    try:
+        with signals.blocked():  # The helper inherits that, and so outlasts a signal to save and stop.
+            loopback.confine_next_server(*workers.loopback)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UsageError(f"{workers.source}: {workers.addresses[workers.index]} is in use.") from None
+        raise topology.untrusted(f"This system cannot keep a worker on loopback ({error.strerror})") from None
 
 
 @register("strategy")

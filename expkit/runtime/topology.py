@@ -1,6 +1,7 @@
 """Which workers a job has, as TF_CONFIG or Slurm describes them."""
 
 import dataclasses
+import ipaddress
 import json
 import os
 import re
@@ -20,6 +21,17 @@ class Topology:
     index: int
     source: str
 
+    @property
+    def is_local(self) -> bool:
+        """Whether every worker has a loopback address."""
+        return all(_loopback_host(address) for address in self.addresses)
+
+    @property
+    def loopback(self) -> tuple[str, int]:
+        """This worker's IP address and port, given that `is_local`."""
+        address = self.addresses[self.index]
+        return _loopback_host(address), int(address.rpartition(":")[2])
+
     def tf_config(self) -> str:
         return json.dumps({"cluster": {"worker": self.addresses}, "task": {"type": "worker", "index": self.index}})
 
@@ -32,6 +44,22 @@ def detect(environment: Mapping[str, str] = os.environ) -> Topology | None:
         # The step's variables, not the job's: a batch script that asked for four tasks is itself one process.
         topology = _from_slurm(environment) if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
     return topology if topology and len(topology.addresses) > 1 else None
+
+
+def untrusted(reason: str) -> UsageError:
+    """Returns the refusal of workers that would listen on the network."""
+    return UsageError(
+        f"{reason}, so TensorFlow would listen on all interfaces, where anyone who reaches the port can run code as "
+        "you. If you trust everyone on this network, set Experiment.trusted_network = True."
+    )
+
+
+def _loopback_host(address: str) -> str:
+    host = address.rpartition(":")[0].strip("[]").lower()
+    try:
+        return host if ipaddress.ip_address(host).is_loopback else ""
+    except ValueError:
+        return "127.0.0.1" if host == "localhost" else ""
 
 
 def _from_tf_config(text: str) -> Topology | None:
@@ -56,6 +84,7 @@ def _from_tf_config(text: str) -> Topology | None:
 def _from_slurm(environment: Mapping[str, str]) -> Topology:
     command = ["scontrol", "show", "hostnames", environment["SLURM_STEP_NODELIST"]]
     hosts = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    hosts = hosts if len(hosts) > 1 else ["127.0.0.1"]  # The tasks of one node need no network.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
     counts = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
     # Jobs that share a node need ports of their own, below the range that the kernel hands out.

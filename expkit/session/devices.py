@@ -1,6 +1,5 @@
 """The devices that an experiment runs on, and the settings whose values depend on them."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -13,7 +12,7 @@ from expkit.data import DataInfo
 from expkit.errors import UsageError
 from expkit.experiment import Experiment, instantiate
 from expkit.optimizers.budget import Budget
-from expkit.runtime import internals, machine, patches, precision, startup, strategies
+from expkit.runtime import device_memory, internals, machine, patches, precision, startup, strategies
 from expkit.runtime.workers import Workers
 
 
@@ -34,7 +33,7 @@ class Devices:
             strategy: Replaces the config's, whose hardware then need not be present.
         """
         startup.load()
-        with contextlib.nullcontext() if trains else strategies.alone():
+        with strategies.joining(experiment.trusted_network) if trains else strategies.alone():
             made = instantiate(strategy or experiment.strategy, tf.distribute.Strategy)
         if experiment.eager and (made.num_replicas_in_sync > 1 or experiment.xla is True):
             raise UsageError(
@@ -90,13 +89,25 @@ class Devices:
         e = self.experiment
         return Budget.plan(data.examples, self.batch_size, e.train_steps, e.train_epochs, e.steps_per_epoch)
 
-    def distribute(self, batches: Callable[[tf.distribute.InputContext], tf.data.Dataset]) -> Iterable[Any]:
-        """Returns what `strategy.run` takes, from a function that gives one input pipeline's per-replica batches."""
+    def distribute(
+        self, batches: Callable[[tf.distribute.InputContext], tf.data.Dataset], setting: str = "batch_size"
+    ) -> Iterable[Any]:
+        """Returns what `strategy.run` takes, from a function that gives one input pipeline's per-replica batches.
+
+        Batches that the memory cannot hold are refused, with the advice to lower the experiment's `setting`.
+        """
+
+        def checked(context: tf.distribute.InputContext) -> tf.data.Dataset:
+            dataset = batches(context)
+            if self.kind != "GPU" or tf.config.get_visible_devices("GPU"):  # Imagined GPUs never get a batch.
+                device_memory.require_room(dataset.element_spec, len(self.names), f"Experiment.{setting}")
+            return dataset
+
         on_cpu = all("CPU" in name for name in self.names)
         if on_cpu and self.replicas == 1:  # The strategy's own iterator would halve a small model's speed.
-            return batches(tf.distribute.InputContext())
+            return checked(tf.distribute.InputContext())
         options = tf.distribute.InputOptions(experimental_fetch_to_device=not on_cpu)
-        return self.strategy.distribute_datasets_from_function(batches, options)
+        return self.strategy.distribute_datasets_from_function(checked, options)
 
     def describe(self) -> dict[str, Any]:
         """Returns the facts besides the config on which bit-identical results depend."""

@@ -11,7 +11,7 @@ from expkit.config.factory import Factory
 from expkit.config.settings import Settings
 from expkit.data import Source
 from expkit.data.splits import names_test
-from expkit.errors import UsageError
+from expkit.errors import TooManyFolds, UsageError
 from expkit.experiment import Experiment, instantiate
 from expkit.runs import origin
 from expkit.session.checkpoint import Checkpoint, collecting_parents
@@ -101,6 +101,8 @@ class Sources:
         for kind in ("training", "evaluation"):
             try:
                 inputs |= getattr(self, f"{kind}_inputs")
+            except TooManyFolds:
+                raise
             except (UsageError, OSError) as error:
                 doubts.append(f"The {kind} data cannot be read: {error}")
         if unknown := origin.without_checksum(inputs):

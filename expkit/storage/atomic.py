@@ -30,6 +30,10 @@ def staged(target: Path) -> Iterator[Path]:
         else:
             draft.replace(target)
         _flush(target.parent)
+    except OSError as error:
+        if error.errno and not error.filename:  # A failed write names no file.
+            error.filename = str(target)
+        raise
     finally:
         _delete(draft)
 

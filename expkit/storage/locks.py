@@ -3,30 +3,47 @@
 import contextlib
 import errno
 import fcntl
+import logging
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+import psutil
 
 from expkit.errors import UsageError
 from expkit.runtime import signals
+
+log = logging.getLogger(__name__)
 
 # What `Lock.acquire` raises if it may not wait, or has waited for its `timeout`.
 Busy = filelock.Timeout
 
 _PAUSE_SECONDS = 0.1
+_SILENT_SECONDS = 2.0
 _ATTEMPTS = 20
 
 
 class Lock(filelock.UnixFileLock):
     """An exclusive lock. `acquire` raises `UsageError` on a file system without `flock`."""
 
-    def acquire(self, *arguments: Any, **options: Any) -> Any:
+    def acquire(self, timeout: float | None = None, *arguments: Any, **options: Any) -> Any:
+        """Says for which process it waits, if that takes more than a moment."""
+        path, is_endless = Path(self.lock_file), timeout is None or timeout < 0
         try:
-            return super().acquire(*arguments, **options)
+            if options.get("blocking") is False or not (is_endless or (timeout or 0) > _SILENT_SECONDS):
+                held = super().acquire(timeout, *arguments, **options)
+            else:
+                try:
+                    held = super().acquire(_SILENT_SECONDS, *arguments, **options)
+                except Busy:
+                    log.warning("Waiting for %s, which holds %s.", holder(path), path)
+                    held = super().acquire(
+                        -1 if is_endless else (timeout or 0) - _SILENT_SECONDS, *arguments, **options
+                    )
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
@@ -35,6 +52,29 @@ class Lock(filelock.UnixFileLock):
                 "processes could write there at once. Use a folder on another one, and Experiment.mirror for a copy "
                 "of the run on this one. Lustre supports flock with the mount option of that name."
             ) from None
+        _sign(path)
+        return held
+
+
+def holder(path: Path) -> str:
+    """Names the process that last took the lock, with its host."""
+    with contextlib.suppress(OSError):
+        if name := path.read_text(errors="replace").strip():
+            return name
+    return "another process"
+
+
+def _sign(path: Path) -> None:
+    with contextlib.suppress(OSError):  # A full disk must not keep anyone from locking.
+        path.write_text(f"process {os.getpid()} on {socket.gethostname()}\n")
+
+
+def _heirs(path: Path) -> str:
+    """Names the other processes that have the file open. Of another machine's, only their parent is known."""
+    name = os.path.realpath(path)
+    others = (own for own in psutil.process_iter(["open_files"]) if own.pid != os.getpid())
+    pids = [str(own.pid) for own in others if any(file.path == name for file in own.info["open_files"] or ())]
+    return f"process {', '.join(pids)} on {socket.gethostname()}" if pids else f"the children of {holder(path)}"
 
 
 def lock(path: Path) -> Lock:
@@ -59,21 +99,22 @@ def is_held(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def inherited(path: Path, on_wait: Callable[[], object]) -> Iterator[None]:
+def inherited(path: Path, on_wait: Callable[[str], object]) -> Iterator[None]:
     """Holds an exclusive lock together with every child that is forked within the block.
 
     If this process is killed, the lock stays held until the last of those children has ended. Leaving the block frees
     it for all of them.
 
     Args:
-        on_wait: Is called once if the lock is taken. The wait then has no limit, but a signal to stop ends it.
+        on_wait: Is told who has the lock, if it is taken. The wait then has no limit, but a signal to stop ends it.
     """
     with path.open("a") as file:
         if not _try_exclusive(file.fileno()):
-            on_wait()
+            on_wait(_heirs(path))
             while not _try_exclusive(file.fileno()):
                 signals.check()
                 time.sleep(_PAUSE_SECONDS)
+        _sign(path)
         try:
             yield
         finally:

@@ -155,7 +155,7 @@ class Planner:
             mirror = SweepMirror.of(expander.base(), own) if uses_mirror else None
             ledger = Ledger(own, self._kind, chosen, mirror, self._known_data)
             ledger.record.metric, ledger.record.direction = sweep.metric, sweep.direction
-            ledger.record.is_search = bool(sweep.search)
+            ledger.record.is_search, ledger.record.timeout = bool(sweep.search), sweep.timeout
             stages[file.name] = Stage(file.name, ledger, expander, [(need, stages[need.stage]) for need in file.needs])
         return list(stages.values())
 
@@ -193,6 +193,7 @@ def of_frozen_configs(folder: RunDirectory, kind: type[Job], options: Options, b
     def stages(options: Options) -> list[Stage]:
         ledger = Ledger(folder, kind, options, SweepMirror.of(trials[0].spec, folder) if trials else None, {})
         ledger.record.metric, ledger.record.direction = record.metric, record.direction
+        ledger.record.timeout = record.timeout
         return [Stage("", ledger, None, stored=trials)]
 
     return Plan(stages, options, folder, None)

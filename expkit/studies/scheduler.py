@@ -19,6 +19,7 @@ from expkit.runs import history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runtime import console, signals
+from expkit.runtime.full_disk import DiskFull
 from expkit.studies.plan import Plan
 from expkit.studies.stage import Node, Stage
 
@@ -45,7 +46,7 @@ class Scheduler:
         self._rounds = collections.Counter[tuple[str, str]]()
         for stage in plan.stages if attempted else ():
             for entry in stage.ledger.record.trials.values():
-                if why := self._attempted.get(stage.ledger.run(entry.name).path):
+                if why := self._why_unfinished(stage.ledger.run(entry.name)):
                     self._rounds[stage.name, repr(entry.settings)] += 1
                     if entry.outcome == "failed":  # A search has heard of it, so it is no longer in the plan.
                         self.failures[stage.qualified(entry.name)] = why
@@ -73,6 +74,11 @@ class Scheduler:
                 else:
                     return True
 
+    def _why_unfinished(self, run: RunDirectory) -> str | None:
+        """Returns None unless the run has been attempted."""
+        why = self._attempted.get(run.path)
+        return run.timed_out.read_text() if why and run.timed_out.exists() else why
+
     def _start_what_can(self) -> bool:
         """Returns whether the plan has changed meanwhile, so that more may be able to start."""
         has_changed = any([self._tell(stage) for stage in self._plan.stages])  # noqa: C419  Every stage is told.
@@ -91,6 +97,8 @@ class Scheduler:
         if not all(own.is_done or (self._engine.is_queue and own in self._running) for own in node.ancestors()):
             return False
         if node.run.has_trainer():
+            if node not in self._elsewhere:
+                log.info("Waiting for %s, which is training %s.", node.run.trainer(), node.name)
             self._elsewhere.add(node)
             return False
         return True
@@ -104,7 +112,7 @@ class Scheduler:
             node.look_again()
             if node.is_done:
                 return False
-        why = self._attempted.get(node.run.path)
+        why = self._why_unfinished(node.run)
         # Each stage above it can outdate a run once. Any more, and a queue would go on with new runs for ever.
         if not why and self._rounds[node.stage.name, repr(node.trial.settings)] >= len(self._plan.stages):
             why = "its data or files changed while it was in the queue"
@@ -112,7 +120,8 @@ class Scheduler:
             self._fail(node, why, None)
             return False
         node.run.pruned.unlink(missing_ok=True)
-        job, search = node.job, node.stage.search
+        node.run.timed_out.unlink(missing_ok=True)
+        job, search = dataclasses.replace(node.job, timeout=node.stage.ledger.record.timeout), node.stage.search
         if search and any(node in nodes for nodes in node.stage.open_trials.values()):
             job = dataclasses.replace(job, cutoff=search.cutoff(node.stage.ledger.folder))
         after = [self._running[own] for own in node.ancestors() if own in self._running]
@@ -124,6 +133,8 @@ class Scheduler:
     def _end(self, node: Node, ended: Ended) -> None:
         del self._running[node]
         node.has_run = True
+        if ended.failure.startswith(DiskFull.START):  # It is no fault of the trial, and the others would meet it too.
+            raise DiskFull(ended.failure.partition(" (see ")[0])
         if ended.code:
             self._attempted[node.run.path] = ended.failure
             self._fail(node, ended.failure, ended.code)

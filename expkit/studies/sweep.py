@@ -11,7 +11,7 @@ from expkit import registry
 from expkit.config import names, syntax
 from expkit.config.statements import Binding, Key, Macro, Origin, Reference, Source, leaves, render
 from expkit.errors import UsageError
-from expkit.parameters import NonNegativeInt, PositiveInt, Range, Role
+from expkit.parameters import NonNegativeInt, PositiveFloat, PositiveInt, Range, Role
 from expkit.runs.sweep import CASE, FOLD, SEED
 
 MOST_TRIALS = 10_000
@@ -35,6 +35,7 @@ class Sweep:
     direction: Literal["max", "min"] | None = None
     folds: Annotated[int, Range(at_least=2)] | None = None
     fold_seed: NonNegativeInt = 0
+    timeout: PositiveFloat | None = None
 
 
 COMPONENT = registry.Component("sweep", Sweep, role=Role.LAUNCH)

@@ -11,7 +11,7 @@ from expkit.config import settings
 from expkit.config.settings import Change, Settings
 from expkit.errors import ExpkitError, Preempted, UsageError
 from expkit.evaluation import reselect_best
-from expkit.runs import configs, continuing, directions, history, origin
+from expkit.runs import configs, continuing, directions, history, origin, requeue
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.options import Options
@@ -45,8 +45,9 @@ class Trainer:
         self, provenance: Provenance, devices: Devices, run: RunDirectory, options: Options, rehearsal: bool = False
     ) -> None:
         self.run, self.provenance, self.devices = run, provenance, devices
-        self._options, self._rehearsal, choice = options, rehearsal, options.checkpoint
         self.mirror = None if rehearsal else Mirror.of(provenance.spec, run)
+        options = requeue.remaining(options, run, self.mirror)
+        self._options, self._rehearsal, choice = options, rehearsal, options.checkpoint
         self.loop: Loop | None = None
         self._will_evaluate = False
         self._directions: directions.Declared = {}
@@ -206,6 +207,7 @@ class Trainer:
         record.settings, record.origin = spec.settings, self._origin.as_json()
         self._write_configs()
         record.write(run)
+        requeue.note_applied(self._options, run)
 
     def _write_configs(self) -> None:
         update_finished_run.write_configs(

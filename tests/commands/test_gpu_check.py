@@ -130,7 +130,9 @@ def test_check_prints_the_forecast_and_warns_of_what_would_fail(workdir, capsys)
 
 def test_check_refuses_a_batch_that_the_jobs_gpus_cannot_share(workdir):
     with pytest.raises(expkit.UsageError, match=r"among 6 replica.*Set it to 12 or 18, or use 4 replica"):
-        expkit.run(TOY, ["slurm.nodes = 2", "slurm.gpus_per_node = 3"], "check")
+        expkit.run(TOY, ["slurm.nodes = 2", "slurm.gpus_per_node = 3", "Experiment.trusted_network = True"], "check")
+    with pytest.raises(expkit.UsageError, match=r"slurm.nodes is 2.*trusted_network"):
+        expkit.run(TOY, ["slurm.nodes = 2"], "train")
 
 
 def test_xla_true_names_the_obstacle_instead_of_crashing(workdir):

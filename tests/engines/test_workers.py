@@ -185,3 +185,14 @@ def test_local_workers_never_share_a_gpu(cli, workdir):
     refused = cli(*toy(), LOCAL, environment={"CUDA_VISIBLE_DEVICES": "0"}, code=2)
     assert "NCCL refuses two workers on one" in refused.stderr
     assert not (workdir / "run").exists()
+
+
+@slow
+def test_local_workers_listen_on_loopback_alone(start, workdir):
+    (workdir / "gate").write_text("2")
+    job = start(*toy("Experiment.train_steps=4", "Experiment.actions=[@action.gate]"), LOCAL)
+    job.until((workdir / "run/metrics.jsonl").exists)
+    sockets = [own for child in psutil.Process(job.pid).children(recursive=True) for own in child.net_connections()]
+    (workdir / "gate").write_text("1000")
+    job.wait(0)
+    assert [own.laddr.ip for own in sockets if own.status == psutil.CONN_LISTEN] == ["127.0.0.1"] * 2

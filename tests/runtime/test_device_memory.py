@@ -33,7 +33,7 @@ def test_running_out_of_memory_names_the_batch_and_the_remedies(workdir):
     (attempt,) = load("run/run.json")["attempts"]
     assert "OOM when allocating" in attempt["message"]
     assert 2**27 < attempt["peak_memory"]["host"] < 2**35
-    with pytest.raises(expkit.RunError, match=r"evaluating batches of 256\. Lower Experiment.eval_batch_size"):
+    with pytest.raises(expkit.RunError, match=r"evaluating batches of 103\. Lower Experiment.eval_batch_size"):
         expkit.run(TOY, [*greedy, "task.greedy.in_training = False"], run_dir="other")
 
 

@@ -47,7 +47,8 @@ def test_auto_takes_workers_then_gpus_then_the_cpu(machine, monkeypatch):
 
     cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}}))
-    name, resolver, options = strategy = strategies.auto()
+    with strategies.joining(trusted_network=True):
+        name, resolver, options = strategy = strategies.auto()
     assert (name, resolver.task_id, options.implementation.name) == ("MultiWorkerMirrored", 1, "NCCL")
     assert (strategy.timeout_seconds, options.timeout_seconds) == (900, None)
     with strategies.alone():
@@ -173,3 +174,22 @@ def test_a_slurm_step_becomes_a_list_of_workers(monkeypatch):
 def test_a_wrong_tf_config_is_named(text):
     with pytest.raises(UsageError, match="TF_CONFIG"):
         topology.detect({"TF_CONFIG": text})
+
+
+@pytest.mark.parametrize("other", ["node2:5", "0.0.0.0:5", "192.0.2.1:5", "localhost.example:5"])
+def test_workers_beyond_loopback_need_a_trusted_network(machine, monkeypatch, other):
+    machine()
+    monkeypatch.setenv("TF_CONFIG", topology.Topology(("localhost:4", other), 0, "").tf_config())
+    with pytest.raises(UsageError, match=r"Experiment\.trusted_network = True"):
+        strategies.auto()
+    with strategies.joining(trusted_network=True):
+        assert strategies.auto()[0] == "MultiWorkerMirrored"
+
+
+def test_a_system_that_cannot_keep_workers_on_loopback_refuses_them(machine, monkeypatch):
+    machine()
+    monkeypatch.setenv("TF_CONFIG", topology.Topology(("localhost:4", "[::1]:5"), 0, "").tf_config())
+    monkeypatch.setattr("platform.release", lambda: "4.18.0-553.el8")
+    monkeypatch.setattr(strategies.internals, "has_computed", lambda: False)
+    with process_state.restored(), pytest.raises(UsageError, match=r"Linux 5\.9.*trusted_network"):
+        strategies.auto()

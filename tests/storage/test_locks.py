@@ -1,6 +1,7 @@
 import errno
 import fcntl
 import os
+import socket
 import subprocess
 import sys
 
@@ -54,7 +55,7 @@ def test_an_inherited_lock_outlives_a_killed_parent_until_its_child_ends(tmp_pat
         parent.kill()
         parent.wait()
         assert locks.is_held(path)
-        with locks.inherited(path, on_wait=parent.stdin.close):  # That ends the child.
+        with locks.inherited(path, on_wait=lambda _: parent.stdin.close()):  # That ends the child.
             assert parent.stdin.closed and locks.is_held(path)
     assert not locks.is_held(path)
 
@@ -78,3 +79,10 @@ def test_a_file_that_is_deleted_before_its_lock_is_granted_is_made_again(tmp_pat
     with os.fdopen(locks.open_shared(tmp_path / "file"), "wb") as file:
         file.write(b"kept")
     assert (tmp_path / "file").read_bytes() == b"kept"
+
+
+def test_a_wait_names_the_holder(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(locks, "_SILENT_SECONDS", 0.01)
+    with locks.lock(tmp_path / "one"), pytest.raises(locks.Busy):
+        locks.lock(tmp_path / "one").acquire(timeout=0.02)
+    assert f"Waiting for process {os.getpid()} on {socket.gethostname()}," in caplog.text

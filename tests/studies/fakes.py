@@ -114,7 +114,7 @@ class World:
         self.submitted.append((settings, len(work)))
         ids = [f"{len(self.submitted)}_{index}" for index in range(len(work))]
         dependency = (settings.options or {}).get("dependency", "")
-        self.queue |= {own: (dependency, pickle.dumps(first)) for own, (first, _) in zip(ids, work, strict=True)}
+        self.queue |= {own: (dependency, pickle.dumps(job)) for own, job in zip(ids, work, strict=True)}
         return ids
 
     def drain(self):

@@ -10,7 +10,7 @@ import logging
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -27,7 +27,7 @@ from expkit.data.parts import Selection
 from expkit.data.source import DataInfo, Source, take_census
 from expkit.data.splits import held_out, is_by_name, is_cross_validated, names_test
 from expkit.errors import UsageError, suggest
-from expkit.parameters import Operating, PositiveInt
+from expkit.parameters import Operating, Range
 from expkit.registry import register
 from expkit.runtime import memory_limit
 from expkit.storage import file_index
@@ -46,7 +46,7 @@ _RESERVE_BYTES = 2**29
 def hdf5(
     path: Path,
     split: str = "train",
-    repeat: PositiveInt = 1,
+    repeat: Annotated[int, Range(at_least=1, at_most=100_000)] = 1,
     separate: Sequence[str] = (),
     cache: Operating[bool | Literal["auto"]] = "auto",
     scratch: Operating[str | None] = None,

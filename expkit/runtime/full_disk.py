@@ -1,0 +1,65 @@
+"""Recognises a full disk behind an error, whichever library has met it, and names the disk."""
+
+import errno
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from expkit.errors import RunError
+
+_WORDS = re.compile(f"{os.strerror(errno.ENOSPC)}|{os.strerror(errno.EDQUOT)}|database or disk is full")
+_PATH = re.compile(r"(?<![\w.:/])/[^\s'\";:]+")
+_NEARLY_NOTHING = 2**16
+
+
+class DiskFull(RunError):
+    """Its message is one line, which begins with `START`."""
+
+    START = "No space is left on the disk "
+
+    @classmethod
+    def at(cls, path: Path) -> "DiskFull":
+        path = Path(os.path.realpath(path))
+        mount = next(folder for folder in (path, *path.parents) if os.path.ismount(folder))
+        return cls(
+            f"{cls.START}{mount}, or in your quota there, for {path}. What was saved is intact: free some space, "
+            "and run the same command to carry on."
+        )
+
+
+def behind(error: BaseException, folders: Sequence[Path] = ()) -> DiskFull | None:
+    """Returns the error to show instead, if a full disk caused this one.
+
+    Args:
+        folders: Where the process writes. A failed write names no file, so the fullest disk is taken then.
+    """
+    for cause in _chain(error):
+        if isinstance(cause, DiskFull):
+            return cause
+        if words := _WORDS.search(text := str(cause)):
+            line = text[: words.start()].rpartition("\n")[2] + text[words.start() :].partition("\n")[0]
+            file = getattr(cause, "filename", None)
+            named = [os.fsdecode(file)] if isinstance(file, str | bytes | Path) else _PATH.findall(line)
+            usual = [*folders, Path.cwd(), Path(tempfile.tempdir or "/tmp")]
+            return DiskFull.at(min(list(map(Path, named)) or usual, key=_free_bytes))
+    return None
+
+
+def is_full(path: Path) -> bool:
+    return _free_bytes(path) < _NEARLY_NOTHING
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _free_bytes(path: Path) -> int:
+    path = path.absolute()
+    return shutil.disk_usage(next(own for own in (path, *path.parents) if os.path.exists(own))).free  # noqa: PTH110
