@@ -1,6 +1,7 @@
 """Recognises a full disk behind an error, whichever library has met it, and names the disk."""
 
 import errno
+import math
 import os
 import re
 import shutil
@@ -48,6 +49,13 @@ def behind(error: BaseException, folders: Sequence[Path] = ()) -> DiskFull | Non
     return None
 
 
+def require_space(folder: Path, size: int) -> None:
+    """Raises `OSError` if `size` bytes do not fit. It spares the user what TensorFlow prints when its write fails."""
+    if _free_bytes(folder) < size + _NEARLY_NOTHING:  # The figure is only a hint, so the disk is asked.
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            os.posix_fallocate(probe.fileno(), 0, size)
+
+
 def is_full(path: Path) -> bool:
     return _free_bytes(path) < _NEARLY_NOTHING
 
@@ -60,6 +68,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _free_bytes(path: Path) -> int:
+def _free_bytes(path: Path) -> float:
     path = path.absolute()
-    return shutil.disk_usage(next(own for own in (path, *path.parents) if os.path.exists(own))).free  # noqa: PTH110
+    usage = shutil.disk_usage(next(own for own in (path, *path.parents) if os.path.exists(own)))  # noqa: PTH110
+    return usage.free if usage.total else math.inf  # Some mounts of object stores report no size.

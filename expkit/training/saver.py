@@ -9,6 +9,7 @@ from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
+from expkit.runtime import full_disk
 from expkit.session.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ class Saver:
 
     def _write(self, checkpoint: Checkpoint) -> None:
         history.flush(self._run)
+        tensors = (tensor for group in checkpoint.tensors.values() for _, tensor in group)
+        full_disk.require_space(self._run.path, 1 + sum(own.shape.num_elements() * own.dtype.size for own in tensors))
         checkpoint.write(checkpoints.path(self._run, checkpoint.step))
         self._record.step = checkpoint.step
         if checkpoint.origin:  # The origin now lists the files that were read since the attempt began.

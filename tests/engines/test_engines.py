@@ -129,3 +129,15 @@ def test_the_starts_of_a_slurm_job_share_its_timeout(workdir, monkeypatch):
     with pytest.raises(RunError, match="timed out"):
         slurm._run_in_time(job, {})
     assert job.directory.timed_out.exists()
+
+
+def test_a_hung_job_does_not_outlive_its_killed_command(workdir, monkeypatch):
+    def command():
+        submit(local.LocalEngine(1), "hangs")
+        hung_processes()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(processes, "_GRACE_SECONDS", 1.0)
+    monkeypatch.setattr(processes.startup, "runtime_started", lambda: False)  # A fork keeps the patch; it runs no op.
+    processes.Child(command, {})
+    assert_gone(hung_processes())

@@ -129,3 +129,14 @@ def test_the_next_trial_starts_while_the_last_one_finishes(cli, workdir):
     """
     log = cli(*toy("sweep.grid={'toy.width': [1, 2]}", mode="train_then_eval"), setup=setup).stderr
     assert log.index("Started width=2") < log.index("Finished width=1")
+
+
+@pytest.mark.slow
+def test_a_trial_that_times_out_is_shown_so_and_resumes_without_the_timeout(cli, workdir):
+    (workdir / "gate").write_text("2")
+    sweep = ("sweep.seeds=1", "Experiment.train_steps=4", "Experiment.actions=[@action.gate]")
+    assert "0 of 1 (timed out)" in cli(*toy(*sweep, "sweep.timeout=0.2"), code=1).stdout
+    assert "timed out after sweep.timeout = 0.2 s" in cli("--mode=status", "--run_dir=run").stdout
+    (workdir / "gate").write_text("1000")
+    assert "1 of 1 runs done" in cli(*toy(*sweep)).stdout
+    assert [path.name for path in (workdir / "run").glob("seed=*")] == ["seed=0"]
