@@ -57,6 +57,15 @@ class OverriddenBy:
     name: str
 
 
+class Secrecy(enum.Enum):
+    """Says whether a parameter is a secret, where its name and its value would mislead."""
+
+    SECRET = enum.auto()
+    NOT_SECRET = enum.auto()
+
+
+Secret = Annotated[T, Secrecy.SECRET]
+NotSecret = Annotated[T, Secrecy.NOT_SECRET]
 Operating = Annotated[T, Role.OPERATING]
 Evaluation = Annotated[T, Role.EVALUATION]
 

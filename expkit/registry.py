@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 import gin
 
+from expkit import redaction
 from expkit.errors import UsageError, suggest
-from expkit.parameters import OverriddenBy, Role
+from expkit.parameters import OverriddenBy, Role, Secrecy
 
 KINDS = ("task", "model", "dataset", "augment", "optimizer", "schedule", "strategy", "loss", "metric", "action")
 
@@ -64,6 +65,22 @@ class Component:
     def overridden_by(self) -> dict[str, str]:
         """For each parameter that another overrides, the name of that other."""
         return {name: rule.name for name, own in self.parameters.items() if (rule := marker(own, OverriddenBy))}
+
+    @functools.cached_property
+    def secrecy(self) -> dict[str, Secrecy]:
+        """What the annotations say of the parameters that are `Secret` or `NotSecret`."""
+        return {name: mark for name, own in self.parameters.items() if (mark := marker(own, Secrecy))}
+
+    @functools.cached_property
+    def secret_defaults(self) -> set[str]:
+        """The parameters whose default holds a secret."""
+        plain = (
+            own for own in self.parameters.values() if type(own.default) in (str, dict, list, tuple) and own.default
+        )
+        found = {own.name: redaction.secret_parts(f"{own.name} = {own.default!r}") for own in plain}
+        return {
+            name for name, parts in found.items() if self.secrecy.get(name, parts and Secrecy.SECRET) is Secrecy.SECRET
+        }
 
     @property
     def summary(self) -> str:

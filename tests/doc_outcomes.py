@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import expkit
-from tests.runs_on_disk import csv_rows, evaluated, exported, load, rows, settings, tensors, trials
+from tests.runs_on_disk import csv_rows, evaluated, exported, holding, load, rows, settings, tensors, trials
 
 ACCURACY = "eval/label_top_1_accuracy"
 
@@ -54,6 +54,11 @@ def readme(printed):
     assert result(run)["test/label_top_1_accuracy"] == shown("test/label_top_1_accuracy", printed[0])
     assert str(run / "export/saved_model") in printed[0]
     assert (64, 64) in shapes(only("runs/mine-*"))
+
+
+def secrets(printed):
+    assert "dataset.private_digits.token = '***'" in Path("runs/private/config.gin").read_text()
+    assert not holding("hf_a1b2c3d4", "runs") and result("runs/private")
 
 
 def changes(printed):

@@ -35,6 +35,12 @@ def csv_rows(path):
         return list(csv.DictReader(file))
 
 
+def holding(text, folder="."):
+    """Returns the files below `folder` that have `text` in their name or their bytes."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return sorted(str(path) for path in files if text in str(path) or text.encode() in path.read_bytes())
+
+
 def settings(run):
     return {key: setting["value"] for key, setting in load(Path(run, "run.json"))["settings"].items()}
 

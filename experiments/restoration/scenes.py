@@ -233,10 +233,7 @@ def _output_files(output: Path, targets: Sequence[str]) -> dict[str, Path]:
         raise UsageError(f"--output must be {either}a folder for {', '.join(targets)}, and is {output}.")
     else:
         files = {target: output / f"{target}.tif" for target in targets}
-    for file in (file for file in files.values() if file.exists()):
-        with _opened(file) as raster:
-            if not raster.tags().get(_SOFTWARE, "").startswith("expkit"):
-                raise UsageError(f"--output would replace {file}, which is not a prediction. Choose another name.")
+    Prediction.check_free(*files.values())
     return files
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +13,8 @@ import rich.filesize
 from expkit.commands.request import Request
 from expkit.engines import slurm
 from expkit.errors import UsageError
-from expkit.runs import checkpoints
+from expkit.runs import checkpoints, children, contents
+from expkit.runs.children import Child
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result
@@ -22,6 +24,8 @@ from expkit.storage import atomic
 
 if TYPE_CHECKING:
     from expkit.studies.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 class _Found(NamedTuple):
@@ -44,24 +48,33 @@ def clean(request: Request, folder: RunDirectory, plan: Callable[[], Plan] | Non
     kind = "study" if folder.study.exists() else "sweep" if folder.sweep.exists() else "single run"
     with folder.locked(kind) if request.yes else contextlib.nullcontext():
         superseded, current = _Found([], [folder]) if folder.exists() else _runs(folder, plan() if plan else None)
-        spare = _spare_checkpoints(run for run in current if run is folder or not run.has_trainer())
-        sizes = {run: _size([run.path]) for run in superseded}
-        sizes |= {run: _size(checkpoints.path(run, step) for step in steps) for run, steps in spare.items()}
-        rows = {
-            str(run.path.relative_to(folder.path)): f"{rich.filesize.decimal(size):>9}  "
-            + (f"checkpoint(s) {', '.join(map(str, spare[run]))}" if run in spare else "superseded")
-            for run, size in sizes.items()
-        }
+        needed_by = children.of([*superseded, *current])
+        kept = _needed(superseded, needed_by)
+        files = {run: contents.divided(run) for run in superseded if run not in kept}
+        files = {run: both for run, both in files.items() if set(both[0]) != {run.cleaned}}
+        idle = (run for run in current if run is folder or not run.has_trainer())
+        spare = {run: steps for run in idle if (steps := _spare_checkpoints(run, needed_by[run]))}
+        sizes = {run: _size(own) for run, (own, _) in files.items()}
+        for run, steps in spare.items():
+            sizes[run] = _size(file for step in steps for file in checkpoints.path(run, step).iterdir())
+        what = {run: f"superseded{_staying(run, others)}" for run, (_, others) in files.items()}
+        what |= {run: f"checkpoint(s) {', '.join(map(str, steps))}" for run, steps in spare.items()}
+        lines = {run: f"{rich.filesize.decimal(size):>9}  {what[run]}" for run, size in sizes.items()}
+        lines |= {run: f"{'':>9}  superseded, but kept for its child {child}" for run, child in kept.items()}
+        rows = {str(run.path.relative_to(folder.path)): line for run, line in lines.items()}
         if request.yes:
             for run, steps in spare.items():
                 checkpoints.delete(run, steps)
-            for run in superseded:  # Its entry stays, or a mirror would take it for lost and fetch it again.
-                atomic.remove(run.path)
+            for run, (_, others) in files.items():  # Its entry stays, or a mirror would fetch it again as lost.
+                if others:
+                    contents.delete_own(run)
+                else:
+                    atomic.remove(run.path)
     count, total = sum(map(len, spare.values())), sum(sizes.values())
-    found = f"{len(superseded)} superseded run(s) and {count} spare checkpoint(s), {rich.filesize.decimal(total)}"
+    found = f"{len(files)} superseded run(s) and {count} spare checkpoint(s), {rich.filesize.decimal(total)}"
     ending = f"Deleted {found}." if request.yes else f"{found}. To delete them, add --yes."
     console.show(f"{console.columns(rows)}\n{ending}" if rows else "There is nothing to delete.")
-    return {"runs": len(superseded), "checkpoints": count, "bytes": total}
+    return {"runs": len(files), "checkpoints": count, "bytes": total}
 
 
 def _runs(folder: RunDirectory, planned: Plan | None) -> _Found:
@@ -85,15 +98,37 @@ def _runs(folder: RunDirectory, planned: Plan | None) -> _Found:
     return found
 
 
-def _spare_checkpoints(runs: Iterable[RunDirectory]) -> dict[RunDirectory, list[int]]:
-    """Returns all but the last of each finished run, unless a watcher waits for them or a config names their step."""
-    records = {run: Record.read(run) for run in runs if run.exists()}
-    settings = (item for record in records.values() for item in record.settings.items())
-    named = {s["value"] for key, s in settings if key.endswith(".checkpoint")}
-    finished = (run for run, record in records.items() if record.status == "completed" and not run.watched())
-    spare = {run: [step for step in checkpoints.steps(run)[:-1] if str(step) not in named] for run in finished}
-    return {run: steps for run, steps in spare.items() if steps}
+def _needed(superseded: list[RunDirectory], needed_by: Mapping[RunDirectory, list[Child]]) -> dict[RunDirectory, Path]:
+    """Returns the superseded runs that a run which stays has loaded, directly or not, each with one such child."""
+    kept: dict[RunDirectory, Path] = {}
+    while True:
+        going = {run.path for run in superseded if run not in kept}
+        found = {run: c.path for run in superseded if run not in kept for c in needed_by[run] if c.path not in going}
+        if not found:
+            return kept
+        kept |= found
 
 
-def _size(folders: Iterable[Path]) -> int:
-    return sum(path.lstat().st_size for folder in folders for path in folder.rglob("*") if not path.is_dir())
+def _spare_checkpoints(run: RunDirectory, needed_by: list[Child]) -> list[int]:
+    """Returns all but the last of a finished run, unless a watcher or a child needs them or they hold other files."""
+    if not (run.exists() and Record.read(run).status == "completed") or run.watched():
+        return []
+    earlier = checkpoints.steps(run)[:-1]
+    if unseen := [child.path for child in needed_by if child.steps is None and earlier]:
+        log.warning(
+            "%s keeps its checkpoints, since its child %s cannot be seen. If that is gone for good, delete %s.",
+            *(run, unseen[0], run.children),
+        )
+        return []
+    named = {step for child in needed_by for step in child.steps or ()}
+    return [s for s in earlier if s not in named and not contents.divided(run, checkpoints.path(run, s))[1]]
+
+
+def _staying(run: RunDirectory, others: list[Path]) -> str:
+    if not others:
+        return ""
+    return f"; {len(others)} file(s) that expkit did not write stay, such as {min(others).relative_to(run.path)}"
+
+
+def _size(files: Iterable[Path]) -> int:
+    return sum(file.lstat().st_size for file in files)

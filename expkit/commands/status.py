@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from expkit.engines import slurm
 from expkit.errors import UsageError
-from expkit.runs import leaks
+from expkit.runs import checkpoints, leaks
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -123,7 +123,15 @@ def _caveats(run: RunDirectory) -> str:
     mixed = [f"Mixed history: {change}" for change in record.history()]
     doubts = [f"Not verified: {doubt}" for doubt in results.doubts(record.step, record)]
     notes = leaks.notes(results.read(record.step)) if results.path(record.step).exists() else []
-    return " ".join([*mixed, *doubts, *(notes if notes and results.current(record) else [])])
+    is_lost = not checkpoints.path(run, record.step).exists()
+    return " ".join(
+        [
+            *([checkpoints.LOST] if is_lost else []),
+            *mixed,
+            *doubts,
+            *(notes if notes and results.current(record) else []),
+        ]
+    )
 
 
 def show(rows: list[Row]) -> Result:

@@ -18,7 +18,7 @@ from expkit.errors import RunError, UsageError
 from expkit.jobs.job import isolated
 from expkit.modes import job
 from expkit.modes.job import ExperimentJob
-from expkit.runs import configs, requeue
+from expkit.runs import checkpoints, configs, requeue
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.runs.results import Result
@@ -164,6 +164,7 @@ def _best_runs(plan: Plan, scores: Mapping[Stage, Scores]) -> list[RunDirectory]
 
 
 def _export(folder: RunDirectory, best: Sequence[RunDirectory], jobs: int, files: dict[str, str]) -> None:
+    best = [run for run in best if run.saved_model.exists() or not checkpoints.is_last_lost(run)]
     missing = [ExperimentJob(own, Options("export")) for own in best if not own.saved_model.exists()]
     for ended in scheduler.run_all(missing, LocalEngine(jobs), folder):
         if ended.code:

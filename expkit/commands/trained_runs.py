@@ -9,7 +9,7 @@ from expkit.engines.local import LocalEngine
 from expkit.errors import RunError, UsageError
 from expkit.jobs.job import Job
 from expkit.modes.job import ExperimentJob
-from expkit.runs import leaks
+from expkit.runs import checkpoints, leaks
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -129,6 +129,7 @@ def remarks(runs: Mapping[str, RunDirectory], results: Mapping[str, Result], dou
         record = Record.read(run)
         lines += [f"Not verified: {doubt}" for doubt in Results(run).doubts(record.step, record)]
         lines += [f"Mixed history: {name}: {change}" for change in record.history()]
+        lines += [] if checkpoints.path(run, record.step).exists() else [f"Note: {name}: {checkpoints.LOST}"]
         stage = name.rpartition("/")[0]
         lines += [f"Note: {stage and f'{stage}: '}{note}" for note in leaks.notes(results[name])]
     return "".join(f"\n  {line}" for line in dict.fromkeys(lines))

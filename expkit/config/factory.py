@@ -7,6 +7,7 @@ from typing import Any
 
 import gin
 
+from expkit.config import secrets
 from expkit.config.statements import Binding, Key, Origin, Reference, leaves, map_leaves, scoped
 from expkit.errors import UsageError
 from expkit.registry import Component
@@ -32,6 +33,9 @@ class Factory:
 
     Unlike a gin reference, it always runs in the scope in which it was written, whenever it is called. It also raises
     `UsageError` if the caller passes an argument that would override a bound value.
+
+    Attributes:
+        reveals: Whether it passes secrets on. The root's does not, since even loading a model calls it.
     """
 
     component: Component
@@ -41,6 +45,7 @@ class Factory:
     arguments: dict[str, Argument] = dataclasses.field(default_factory=dict)
     supplied: set[str] = dataclasses.field(default_factory=set)
     called: bool = False
+    reveals: bool = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         signature = self.component.signature
@@ -52,7 +57,8 @@ class Factory:
         for name, argument in self.arguments.items():
             if name not in supplied:
                 if argument.binding or any(isinstance(leaf, Factory) for leaf in leaves(argument.value)):
-                    values[name] = map_leaves(_evaluated, argument.value)
+                    value = map_leaves(secrets.reveal, argument.value) if self.reveals else argument.value
+                    values[name] = map_leaves(_evaluated, value)
             elif argument.binding:
                 raise UsageError(
                     f"{argument.binding.origin}: {argument.binding.key} would be overridden: the Python code that "

@@ -70,6 +70,8 @@ class Graph:
             elif binding:
                 self.used.add(binding)
                 factory.arguments[name] = Argument(self._expand(binding.value, binding, factory.scope), binding)
+            elif name in factory.component.secret_defaults:
+                continue  # The function still has it, and no stored config does.
             elif type(parameter.default) in (type(None), bool, int, float, str):
                 factory.arguments[name] = Argument(parameter.default, None, True)
             elif not is_required(parameter):

@@ -12,8 +12,10 @@ from typing import Any, NotRequired, TypedDict
 
 from expkit.config import gin_state
 from expkit.config.factory import Factory
+from expkit.config.secrets import Concealed
 from expkit.config.statements import Macro, leaves, map_leaves, render
 from expkit.parameters import Role
+from expkit.redaction import HIDDEN
 
 _ROLE_NAMES = {role: role.name.lower() for role in Role}
 _ROLES = {name: role for role, name in _ROLE_NAMES.items()}
@@ -64,7 +66,10 @@ class Change:
 
 
 def flatten(roots: Sequence[Factory]) -> Settings:
-    """Lists every value that `roots` lead to. A component that is used in several roles gets the highest."""
+    """Lists every value that `roots` lead to. A component that is used in several roles gets the highest.
+
+    A setting that is a secret is left out, so that giving, changing or removing one changes no run.
+    """
     settings: Settings = {}
 
     def put(key: str, value: str, role: Role, default: bool) -> None:
@@ -78,7 +83,7 @@ def flatten(roots: Sequence[Factory]) -> Settings:
             if type(value) in _WRITTEN_AS_IN_PYTHON or (type(value) is float and math.isfinite(value)):
                 put(key, repr(value), role, argument.is_default)  # Most are, and a sweep has this many times over.
                 continue
-            if not is_literal(value) and not argument.binding:
+            if (not is_literal(value) and not argument.binding) or (type(value) is Concealed and value == HIDDEN):
                 continue
             for child in leaves(value):
                 if isinstance(child, Factory):
@@ -106,7 +111,7 @@ def role_of(setting: Setting) -> Role:
 
 def is_literal(value: Any) -> bool:
     """Whether gin text can express `value`."""
-    kinds = (type(None), bool, int, float, str, bytes, Factory)
+    kinds = (type(None), bool, int, float, str, Concealed, bytes, Factory)
     return all((type(leaf) in kinds or isinstance(leaf, Path)) and leaf == leaf for leaf in leaves(value))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from expkit import registry
-from expkit.config import effect, gin_state, modules, names, report_settings, settings, syntax, types
+from expkit.config import effect, gin_state, modules, names, report_settings, secrets, settings, syntax, types
 from expkit.config.factory import Factory
 from expkit.config.graph import Graph
 from expkit.config.statements import Binding, Key, Macro, Reference, Source, leaves, map_leaves, render
@@ -39,6 +39,7 @@ class Spec:
         settings: Every value, defaults included.
         report: The gin text of the `report.` bindings, which are in neither `settings` nor `text`.
         idle: The source's bindings that supply no value.
+        secrets: The values in use that hold a secret. `settings` and `text` show them hidden.
         launchers: The factories that say how to start the run. Their bindings are in neither `settings` nor `text`.
     """
 
@@ -58,6 +59,8 @@ class Spec:
         self._for_report, self.report = for_report, report_settings.text(for_report)
         self._components |= names.keras_components(source.bindings, self._components)
         self._completed = {binding: names.complete(binding, self._components) for binding in source.bindings}
+        concealed = secrets.concealed(self._completed.values(), self._components)
+        self._completed = {written: concealed.get(own, own) for written, own in self._completed.items()}
         bindings = list(self._completed.values())
         self._follow = follow = functools.partial(Graph, root, components=self._components)
         self._graph = follow(bindings)
@@ -69,23 +72,37 @@ class Spec:
         self.idle = {written for written, binding in self._completed.items() if binding not in self._graph.used}
         self.launchers = [factory for factory in self._graph.ambient if factory.component.role is Role.LAUNCH]
         self._located = [binding for binding in bindings if binding in self._graph.used]
+        self.secrets = [own for b in concealed.values() if b in self._graph.used for own in secrets.among(b.value)]
+        for secret in self.secrets:
+            secret.share()
         if self.launchers:
             apart = {factory.component.selector for factory in self.launchers}
             self._graph = follow([binding for binding in bindings if binding.key.selector not in apart])
             list(self._convert_values())
         self._used = [binding for binding in bindings if binding in self._graph.used]
         self.origin = source.first_file
+        self._origins = [*(own.origin for own in source.imports), *(own.origin for own in source.bindings)]
         used = {factory.component.selector: factory.component for factory in self._graph.factories()}
         self.components = list(used.values())
         self.modules = modules.completed(imported, self.components)
         self.code = modules.code_of(self.modules, self.components)
         self.stored_code = source.code
         self.root = self._graph.root
+        self.root.reveals = False
         self.settings = settings.flatten([self.root, *self._graph.ambient])
 
     def key(self, binding: Binding) -> Key:
         """Returns the binding's key with its full selector."""
         return binding.key if binding in self._for_report else names.complete(binding, self._components).key
+
+    def stored_value(self, binding: Binding) -> Any:
+        """Returns the value of one of the source's bindings, with its secrets hidden."""
+        completed = self._completed.get(binding)
+        return completed.value if completed and secrets.among(completed.value) else binding.value
+
+    @property
+    def gin_files(self) -> set[Path]:
+        return {file for origin in self._origins for file in (origin.file, *origin.included_by) if file}
 
     def keys_behind(self, *names: str) -> set[str]:
         """Returns the keys of these parameters of the root, of all that they lead to, and of plain configurables."""
@@ -146,7 +163,8 @@ class Spec:
         consumed, waiting = set(), {}
         for factory in self._graph.factories():
             for name, argument in factory.arguments.items():
-                if not argument.binding or self.settings[str(factory.key(name))]["default"]:
+                setting = self.settings.get(str(factory.key(name)))
+                if not argument.binding or (setting and setting["default"]):
                     continue
                 waiting[argument.binding] = factory
                 if factory.called or gin_state.was_injected(argument.binding.key):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from expkit.config.factory import Factory
+from expkit.config.secrets import Concealed, reveal
 from expkit.config.statements import leaves, map_leaves, render
 from expkit.errors import suggest
 from expkit.parameters import Kind, Range
@@ -141,12 +142,12 @@ def _convert_scalar(value: Any, scalar: Any, wrong: Callable[[], Mismatch]) -> A
     if scalar is Path and isinstance(value, str | Path) and value and "\0" not in str(value):
         if "://" in str(value):
             raise Mismatch(f"must be a local path, not the URL {value!r}.")
-        return absolute(value)
+        return absolute(reveal(value))  # The path of a key is no secret.
     if scalar is int and type(value) is float and value.is_integer():
         return int(value)
     if scalar is float and type(value) is int:
         return float(value)
-    if value is None if scalar is None else type(value) is scalar:
+    if value is None if scalar is None else type(value) is scalar or (scalar is str and type(value) is Concealed):
         return value
     raise wrong()
 

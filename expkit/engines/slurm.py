@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from expkit import registry
+from expkit import redaction, registry
+from expkit.config import secrets
 from expkit.engines import processes, workers
 from expkit.engines.engine import Ended, Handle, Resources
 from expkit.errors import Preempted, RunError, UsageError
@@ -63,6 +64,11 @@ class Slurm:
     def __post_init__(self) -> None:
         if self.signal_seconds >= _seconds(self.time):
             raise UsageError("slurm.time must be longer than slurm.signal_seconds, or the job would never train.")
+        if given := [name for name, value in (self.options or {}).items() if redaction.secret_parts(f"{name}={value}")]:
+            raise UsageError(
+                f"slurm.options: {given[0]!r} holds a secret, and the job's script is stored. Export it in your "
+                "shell instead, since a job gets the environment of the command that submits it."
+            )
         if self.gpus_per_node % self.tasks_per_node:
             raise UsageError("slurm.gpus_per_node must be a multiple of slurm.tasks_per_node.")
 
@@ -92,7 +98,7 @@ class Slurm:
             "mem": self.memory_gb and f"{round(self.memory_gb * 1024)}M",
             "signal_delay_s": self.signal_seconds,
             "stderr_to_stdout": True,
-            "setup": [f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{importable}', *self.setup],
+            "setup": [f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{importable}', *map(_shell, self.setup)],
             # Since Slurm 22.05, srun no longer takes this from the job.
             "srun_args": [f"--cpus-per-task={self.cpus_per_task}"] if self.cpus_per_task else [],
             "additional_parameters": {
@@ -208,6 +214,13 @@ def require_none_queued(folder: RunDirectory) -> None:
         raise UsageError(f"Slurm still has jobs of {folder}. Wait, or stop them with: scancel {' '.join(jobs)}")
 
 
+def _shell(line: str) -> str:
+    """Returns a line for the job's script, which is stored. A line with a secret comes from the environment."""
+    if redaction.redact(line) == line:
+        return line
+    return f'eval "${{{secrets.stash(line)}:?a line of slurm.setup has a secret, so the job needs --export=ALL}}"'
+
+
 def _tag(folder: RunDirectory) -> str:
     return f"expkit-{hashlib.sha256(os.fsencode(folder.path.resolve())).hexdigest()[:12]}"
 
@@ -228,7 +241,9 @@ def _sbatch(settings: Slurm, work: Sequence[_Work], output: Path, name: str, at_
     try:
         with _outside_any_job(), executor.batch():
             sharing = settings.tasks_per_node if settings.gpus_per_node else 1
-            submitted = [executor.submit(_InSlurm(own, settings.most_requeues, sharing)) for own in work]
+            submitted = [
+                executor.submit(_InSlurm(secrets.Sealed(own), settings.most_requeues, sharing)) for own in work
+            ]
     except submitit.core.utils.FailedJobError as error:
         raise UsageError(f"Slurm refused the job: {str(error).strip()}") from None
     return [job.job_id for job in submitted]

@@ -17,7 +17,7 @@ from expkit.evaluation import reselect_best
 from expkit.evaluation.evaluator import Evaluation, Evaluator
 from expkit.export.writer import ModelWriter
 from expkit.parameters import Role
-from expkit.runs import configs, directions, origin, set_aside
+from expkit.runs import checkpoints, configs, directions, origin, set_aside
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.events import Events
 from expkit.runs.record import Record
@@ -47,6 +47,8 @@ class Scorer(contextlib.ExitStack):
     Args:
         devices: Those that the process has configured already.
         edits: Changes to the code that the run's origin does not show.
+        first: The checkpoint that will be scored, by default the latest. Earlier results are set aside only once it
+            has been evaluated, so that an evaluation which is refused leaves them in place.
 
     Attributes:
         printed_step: The command ends by printing this step's scores, so they are logged to the file alone.
@@ -58,6 +60,7 @@ class Scorer(contextlib.ExitStack):
         run: RunDirectory,
         devices: Devices | None = None,
         edits: Sequence[settings.Change] = (),
+        first: Path | None = None,
     ) -> None:
         super().__init__()
         if not provenance.experiment.eval_data:
@@ -65,6 +68,8 @@ class Scorer(contextlib.ExitStack):
         self._provenance, self._spec, self._run = provenance, provenance.spec, run
         self._devices = devices or Devices.configure(provenance.experiment)
         self._restored: tuple[ModelWriter, Evaluator] | None = None
+        self._first = first
+        self._in_advance: dict[tuple[str, int], Evaluation] = {}
         self._record = Record.read(run)
         splits.follow(self._record.divided_by)
         provenance.files.recall(self._record.training.inputs)
@@ -127,6 +132,8 @@ class Scorer(contextlib.ExitStack):
                     stack.enter_context(self._run.lock("trainer").acquire(blocking=False))
                 except locks.Busy:
                     return False
+            if not self._is_on_record(results):
+                self._evaluate_in_advance(checks_actions=results.name == MAIN)
             set_aside.other_evaluations(results, self._evaluation, Record.read(self._run))
         return True
 
@@ -145,6 +152,19 @@ class Scorer(contextlib.ExitStack):
 
     def score(self, folder: Path) -> Result:
         """Evaluates the checkpoint in `folder`. The caller holds the lock of `results`."""
+        writer, evaluator, step = self._restore(folder)
+        evaluation = self._in_advance.pop(_stamp(folder), None)
+        return self.record(writer, step, evaluation or evaluator.run())
+
+    def _evaluate_in_advance(self, checks_actions: bool) -> None:
+        if not (self._first or checkpoints.steps(self._run)):
+            return
+        folder = self._first or checkpoints.path(self._run, checkpoints.steps(self._run)[-1])
+        evaluation = self._in_advance[_stamp(folder)] = self._restore(folder)[1].run()
+        if checks_actions:
+            actions.check_metrics(self._watching, evaluation.scores, evaluation.directions)
+
+    def _restore(self, folder: Path) -> tuple[ModelWriter, Evaluator, int]:
         checkpoint = Checkpoint.read(folder, WEIGHTS)
         self._weights = checkpoint.training(self._record)
         if self._restored:
@@ -152,8 +172,7 @@ class Scorer(contextlib.ExitStack):
         else:
             session = Session.restored(self._provenance, self._devices, checkpoint)
             self._restored = ModelWriter(session, lambda _: self._weights), Evaluator(session.built, session.datasets)
-        writer, evaluator = self._restored
-        return self.record(writer, checkpoint.step, evaluator.run())
+        return *self._restored, checkpoint.step
 
     def record(self, writer: ModelWriter, step: int, evaluation: Evaluation) -> Result:
         """Records the scores of the weights that the writer's model has now."""
@@ -164,7 +183,7 @@ class Scorer(contextlib.ExitStack):
             for name, defaults in ((self._run.config.name, False), (self._run.operative_config.name, True)):
                 atomic.write_text(self.results.folder / name, heading + configs.text(self._spec, defaults))
         else:
-            watching = {name: a for name, a in self._actions.items() if not origin.is_training_log(a.metric or "")}
+            watching = self._watching
             directions.write(self._run, declared)
             actions.check_metrics(watching, scores, declared)
             actions.call(
@@ -206,6 +225,10 @@ class Scorer(contextlib.ExitStack):
         keeper = {"@action.keep_best": actions.KeepBest(**stored)} if stored else {}
         return own | actions.without_tests(keeper, self._provenance.test_splits)
 
+    @property
+    def _watching(self) -> dict[str, actions.Action]:
+        return {name: own for name, own in self._actions.items() if not origin.is_training_log(own.metric or "")}
+
     @functools.cached_property
     def _events(self) -> Events:
         events = Events(self.results.tensorboard)
@@ -214,6 +237,11 @@ class Scorer(contextlib.ExitStack):
 
     def _listed(self, separator: str) -> str:
         return separator.join(map(str, self._overrides))
+
+
+def _stamp(folder: Path) -> tuple[str, int]:
+    """Changes when a trainer replaces the checkpoint."""
+    return str(folder), folder.stat().st_mtime_ns if folder.exists() else 0
 
 
 def _name(overrides: list[settings.Change]) -> str:

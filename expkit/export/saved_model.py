@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import os
 import re
 import shutil
 import tempfile
@@ -87,6 +88,7 @@ class Exporter:
             (draft / "operative_config.gin").write_text(stamp.config, "utf-8")
             atomic.write_json(draft / "origin.json", stamp.origin)
             atomic.write_json(draft / "export.json", {"step": step, "class_names": self._data.class_names})
+            _carry_over(folder, draft)
         self._write_keras(folder.with_name("model.keras"))
 
     def serve(self, **inputs: np.ndarray) -> dict[str, np.ndarray]:
@@ -115,3 +117,13 @@ class Exporter:
                 shutil.copyfile(saved, draft)
         if unadapted(self.task) is not self.task:
             log.info("The SavedModel adapts to each input. %s cannot, and has the unadapted scores.", path.name)
+
+
+def _carry_over(earlier: Path, draft: Path) -> None:
+    """Copies what someone has added to an earlier export, such as assets.extra for serving, into the new one."""
+    for path in earlier.glob("*"):
+        if not os.path.lexists(copy := draft / path.name):
+            if path.is_dir() and not path.is_symlink():
+                shutil.copytree(path, copy, symlinks=True)
+            else:
+                shutil.copy2(path, copy, follow_symlinks=False)

@@ -31,6 +31,8 @@ def export(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Exports a checkpoint to export/ in the run, or to --output."""
     if options.output and options.output.exists() and (options.output.is_file() or any(options.output.iterdir())):
         raise UsageError(f"--output must be a new or empty folder, and {options.output} is not.")
+    if options.format in converted.FILES and not options.output:
+        converted.require_replaceable(run.export / converted.FILES[options.format])
     checkpoint, record = (
         Checkpoint.read(checkpoints.find(run, options.checkpoint or "latest"), WEIGHTS),
         Record.read(run),

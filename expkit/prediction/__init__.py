@@ -13,7 +13,7 @@ from expkit.errors import RunError, UsageError
 from expkit.prediction.inputs import Predictor, open_inputs
 from expkit.prediction.outputs import WRITERS
 from expkit.runtime import console, signals
-from expkit.storage import atomic
+from expkit.storage import outputs as own_files
 
 __all__ = ["Prediction", "check_paths", "predict"]
 
@@ -86,8 +86,14 @@ class Prediction:
 
     @staticmethod
     def staged(file: Path) -> contextlib.AbstractContextManager[Path]:
-        """Yields a hidden path to write to, which becomes `file` only if the block succeeds."""
-        return atomic.staged(file)
+        """Yields a hidden path to write to, which becomes `file` only if the block succeeds. See `check_free`."""
+        return own_files.staged(file)
+
+    @staticmethod
+    def check_free(*files: Path) -> None:
+        """Raises `UsageError` if one of these exists and is not an earlier prediction. Call it before writing any."""
+        for file in files:
+            own_files.require_replaceable(file)
 
     @staticmethod
     def progress(label: str, total: int) -> contextlib.AbstractContextManager[Callable[..., None]]:
@@ -108,9 +114,12 @@ def predict(trained: Predictor, input: Path, output: Path, batch_size: int) -> i
     """Has the task write its predictions for `input` to `output`, and returns the number of examples."""
     check_paths(input, output)
     try:
-        return trained.task.predict_files(Prediction(trained, input, output, batch_size))
+        examples = trained.task.predict_files(Prediction(trained, input, output, batch_size))
     except OSError as error:
         raise RunError(f"{output} could not be written: {error.strerror or error}.") from None
+    if output.is_file():  # A task may have written it without `Prediction.staged`.
+        own_files.note_written(output)
+    return examples
 
 
 def check_paths(input: Path, output: Path) -> None:
@@ -119,3 +128,5 @@ def check_paths(input: Path, output: Path) -> None:
         raise UsageError(f"--input: {input} does not exist.")
     if output.exists() and output.samefile(input):
         raise UsageError(f"--output would replace the input, {input}. Choose another name.")
+    if not output.is_dir():
+        own_files.require_replaceable(output)

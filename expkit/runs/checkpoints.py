@@ -8,10 +8,12 @@ from expkit.config.settings import Settings
 from expkit.errors import RunError, UsageError
 from expkit.runs import best, origin
 from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.storage import atomic
 
 MANIFEST = "manifest.json"
+LOST = "Its last checkpoint was deleted, so only its result is left."
 
 
 def path(run: RunDirectory, step: int) -> Path:
@@ -40,12 +42,23 @@ def _find(run: RunDirectory, choice: str) -> Path:
         if chosen is None:
             raise UsageError(f"{run} has no best checkpoint. One is kept if @action.keep_best is among its actions.")
         return run.best / "checkpoint"
-    if not have:
+    if (choice == "latest" or not have) and choice != str(chosen) and is_last_lost(run):
+        left = f" It still has: {', '.join(map(str, have))}." if have else ""
+        raise UsageError(
+            f"{run} is complete, but its last checkpoint was deleted.{left} Restore it, or train it again."
+        )
+    if not have and choice != str(chosen):
         raise UsageError(f"{run} has no checkpoint yet.")
     step = have[-1] if choice == "latest" else int(choice)
     if step not in have and step != chosen:
         raise UsageError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, have))}.")
     return path(run, step) if step in have else _find(run, "best")
+
+
+def is_last_lost(run: RunDirectory) -> bool:
+    """True if the run is complete, and the checkpoint of its last step is gone."""
+    record = Record.read(run) if run.exists() else None
+    return bool(record and record.status == "completed" and not path(run, record.step).exists())
 
 
 def step_of(folder: Path) -> int:

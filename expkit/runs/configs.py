@@ -1,15 +1,20 @@
 """Stores a config together with a copy of the user's code, so that it means the same after that code is edited."""
 
 import dataclasses
+import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from expkit import redaction
 from expkit.config import syntax
 from expkit.config.spec import Spec, has_own_report
 from expkit.config.statements import Source
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.storage import atomic
+
+log = logging.getLogger(__name__)
 
 
 def text(spec: Spec, defaults: bool) -> str:
@@ -32,6 +37,21 @@ def keep_code(spec: Spec, run: RunDirectory) -> None:
     if spec.code.files and not folder.exists():
         with atomic.staged(folder) as draft:
             spec.code.write(draft)
+        for file in spec.code.files.values():
+            if line := _line_with_secret(file.content):
+                log.warning(
+                    "%s:%d seems to hold a secret, and %s has a copy of it. Bind it in gin instead.",
+                    file.path,
+                    line,
+                    folder,
+                )
+
+
+def _line_with_secret(source: bytes) -> int | None:
+    lines = enumerate(source.decode(errors="replace").splitlines(), 1)
+    # Without a quote after it, `token=name` only passes a variable on.
+    quoted = ((number, re.sub(r"=(?=[A-Za-z_][\w.]*[,)\s])", " = ", f"{line} ")) for number, line in lines)
+    return next((number for number, line in quoted if redaction.secret_parts(line)), None)
 
 
 def keep_report_settings(text: str, folder: RunDirectory) -> None:

@@ -52,17 +52,20 @@ def accepted_changes(
     return changes
 
 
-def is_finished(run: RunDirectory, spec: Spec, options: Options, data: Settings, files: Files | None = None) -> bool:
+def is_finished(
+    run: RunDirectory, spec: Spec, options: Options, data: Settings, files: Files | None = None, is_lost: bool = False
+) -> bool:
     """Whether a command with `options` would find nothing to do. Raises if it is sure to be refused.
 
     Args:
         data: The inputs of the experiment's data, as far as they are known.
+        is_lost: Its weights are known to be gone, and only its result is asked for.
     """
     if options.restart:
         return False
     mirror = Mirror.of(spec, run)
     copy = mirror.record() if mirror and mirror.is_ahead() else None
-    if not (copy or (run.exists() and checkpoints.steps(run))):
+    if not (copy or is_lost or (run.exists() and checkpoints.steps(run))):
         return False
     record, inputs = copy or Record.read(run), origin.of_config(spec) | data
     weights = mirror.weights() if mirror and copy else record.training.at(record.step)
@@ -81,6 +84,8 @@ def is_finished(run: RunDirectory, spec: Spec, options: Options, data: Settings,
         return False
     changes = accepted_changes(run, record, weights, inputs, has_steps_left, options.allow_changes)
     if copy or changes or options.checkpoint or record.status != "completed":
+        return False
+    if not (is_lost or checkpoints.path(run, record.step).exists()):
         return False
     evaluation = origin.for_evaluation(inputs)
     on_record = stored_evaluation or set_aside.evaluation_on_record(results, record) or {}

@@ -5,12 +5,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from expkit.errors import RunError
+from expkit.errors import RunError, UsageError
 from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
 
 FILES = {"onnx": "model.onnx", "litert": "model.tflite", "litert_int8": "model_int8.tflite"}
+
+
+def is_own(path: Path) -> bool:
+    return _description(path).exists()
+
+
+def require_replaceable(path: Path) -> None:
+    if path.exists() and not is_own(path):
+        raise UsageError(f"The export would replace {path}, which expkit did not write. Move it, or use --output.")
 
 
 def publish(path: Path, content: bytes, description: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from expkit.storage import atomic, locks
 # Names of evaluations: the run's own, and a placeholder for a watcher that started before the trainer.
 MAIN = "main"
 EARLY = "early"
-_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".ipynb_checkpoints"}
+CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".ipynb_checkpoints"}
 # A watcher holds the trainer's lock for an instant to see whether it is free.
 _LOCK_PATIENCE_SECONDS = 2
 
@@ -51,6 +51,8 @@ class RunDirectory:
     timed_out = _below(".expkit/timed_out")  # Says that `sweep.timeout` has ended the trial's last attempt.
     seconds_used = _below(".expkit/seconds_used")  # Of that timeout, by the earlier starts of its Slurm job.
     applied_flags = _below(".expkit/applied_flags.json")
+    cleaned = _below(".expkit/cleaned")  # The run has been deleted, and only other files are left.
+    children = _below(".expkit/children")
     watchers = _below(".expkit/watchers")
 
     def __init__(self, path: str | Path) -> None:
@@ -72,7 +74,7 @@ class RunDirectory:
         """Makes the directory, unless it holds something that is not a run."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"--run_dir: {self} is a file, not a run directory.")
-        names = {entry.name for entry in self.path.glob("*")} - _CLUTTER
+        names = {entry.name for entry in self.path.glob("*")} - CLUTTER
         if names and not names & {self.internal.name, self.record.name, self.sweep.name, self.study.name}:
             raise UsageError(
                 f"--run_dir: {self} is not empty (it has {min(names)}) and is not a run directory.{self._hint()}"

@@ -101,6 +101,10 @@ class Files:
             found[origin.TOO_MANY_FILES] = Setting(value=origin.NOT_COMPARED, role="training", default=True)
         return found
 
+    def parents(self) -> set[Path]:
+        """Returns the directories of the runs whose weights have been loaded so far."""
+        return {target.path for target in list(self._recording.reads) if target.part not in (CONTENT, NAMES)}
+
     def _named(self) -> Iterator[tuple[str, int, Path]]:
         return ((key, index, path) for key, paths in self._spec.paths.items() for index, path in enumerate(paths))
 

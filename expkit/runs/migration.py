@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from expkit import redaction
 from expkit.config import reads
 from expkit.config.settings import Place, Setting, Settings
 from expkit.parameters import Role
@@ -28,6 +29,7 @@ def record(stored: Json) -> Json:
     """Upgrades run.json."""
     if stored["format_version"] > 1:
         return stored
+    stored = _without_secrets(stored)
     upgraded: Json = stored | {"format_version": 2, "divided_by": "name"}
     upgraded |= {"origin": _training(stored["origin"])} if stored.get("origin") else _origin_from_attempts(stored)
     reads_images = any("dataset.image_folder." in key for key in stored.get("settings", {}))
@@ -40,7 +42,7 @@ def manifest(stored: Json) -> Json:
     """Upgrades a checkpoint's manifest. Its memory has the whole config of a parent or teacher."""
     if stored["format_version"] > 1:
         return stored
-    weights = _training(stored["origin"]) if stored.get("origin") else None
+    weights = _training(_without_secrets(stored["origin"])) if stored.get("origin") else None
     upgraded = {"origin": weights, "memory": stored["memory"], "data": stored["data"]}
     return stored | {"format_version": 2, "seen": None} | _data_infos(upgraded)
 
@@ -49,7 +51,7 @@ def evaluation(stored: Settings) -> Settings:
     """Upgrades origins/evaluation.json, whose sets did not say whether they are test splits. Their `split` tells."""
     if all("is_test" in entry for key, entry in stored.items() if re.fullmatch(r"evaluation data '[^ ]+'", key)):
         return stored
-    inputs = {key: entry.copy() for key, entry in _without_tfds_checksums(stored).items()}
+    inputs = _without_tfds_checksums(_without_secrets(stored))
     for name in origin.sets_of(inputs):
         factory = re.search(f"'{re.escape(name)}': @([\\w./]+)", stored["Experiment.eval_data"]["value"])
         split = stored.get(f"{factory[1]}.split") if factory else None
@@ -61,6 +63,7 @@ def result_origin(stored: Json) -> Json:
     """Upgrades origins/result_<step>.json, which had no version."""
     if "format_version" in stored:
         return stored
+    stored = _without_secrets(stored)
     evaluation = _inputs(stored["evaluation"])
     for key, entry in list(evaluation.items()):
         if "whole" in entry:  # Any part of the module may have served evaluation.
@@ -73,6 +76,7 @@ def sweep(stored: Json) -> Json:
     """Upgrades sweep.json. A search outside a study had one database, and any trial could have a mixed history."""
     if stored["format_version"] > 1:
         return stored
+    stored = _without_secrets(stored)
     database = "search.db" if stored["is_search"] else None
     trials = [entry | {"search": entry.get("search") or database, "allows_changes": True} for entry in stored["trials"]]
     return stored | {"format_version": 2, "divided_by": "name", "trials": trials}
@@ -80,7 +84,7 @@ def sweep(stored: Json) -> Json:
 
 def study(stored: Json) -> Json:
     """Upgrades study.json."""
-    return stored | {"format_version": 2}
+    return stored if stored["format_version"] > 1 else _without_secrets(stored) | {"format_version": 2}
 
 
 def mirrored_run(index: Json, files: Any, folder: str) -> tuple[Path, Path] | None:
@@ -89,6 +93,27 @@ def mirrored_run(index: Json, files: Any, folder: str) -> tuple[Path, Path] | No
     text = files.cat_file(log).decode(errors="replace") if files.exists(log) else ""
     paths = re.findall(r" INFO Run directory: (.*)", text)
     return (Path(paths[-1]), Path(index["record"]["attempts"][-1].get("directory", "/"))) if paths else None
+
+
+def _without_secrets(value: Any) -> Any:
+    """Returns a copy of a JSON value. Settings, their changes, commands and diffs all held secrets as they were."""
+
+    def is_secret(key: str, text: Any) -> bool:
+        return isinstance(text, str) and text[:1] in ("'", '"') and redaction.is_secret(key, text[1:-1])
+
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    if not isinstance(value, dict):
+        return redaction.hide_parts(value) if isinstance(value, str) else value
+    if {"key", "old", "new"} <= value.keys():
+        value = value | {
+            side: repr(redaction.HIDDEN) for side in ("old", "new") if is_secret(value["key"], value[side])
+        }
+    return {
+        key: item if key == "name" else _without_secrets(item)  # A trial's name is its folder's.
+        for key, item in value.items()
+        if not (isinstance(item, dict) and is_secret(key, item.get("value")))
+    }
 
 
 def _training(stored: Json) -> Json:

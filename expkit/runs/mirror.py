@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from expkit.config import secrets
 from expkit.config.spec import Spec
 from expkit.errors import ExpkitError, UsageError
 from expkit.runs import checkpoints, origin, set_aside
@@ -25,7 +26,7 @@ class _Configured(MirroredFolder):
     @classmethod
     def of(cls, spec: Spec, run: RunDirectory) -> Self | None:
         """Returns the mirror that a config names, if it names one."""
-        location = spec.root.arguments["mirror"].value
+        location = secrets.reveal(spec.root.arguments["mirror"].value)
         return cls(location, run, origin.of_config(spec)) if location else None
 
 

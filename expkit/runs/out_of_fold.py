@@ -36,7 +36,9 @@ def write(folder: RunDirectory, record: SweepRecord, name_of: Callable[[dict[str
     root = folder.path / "out_of_fold"
     tables = {root / name / NAME: own for name, own in parts.items() if len(own) == own[0]["folds"]}
     for outdated in set(root.glob(f"*/{NAME}")) - tables.keys():
-        atomic.remove(outdated.parent)
+        outdated.unlink()
+        if not any(outdated.parent.iterdir()):
+            outdated.parent.rmdir()
     for path, own in tables.items():
         rows = sorted(row for part in own for row in zip(part["places"], *part["columns"].values(), strict=True))
         with atomic.staged(path) as draft:

@@ -12,8 +12,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from expkit import redaction
 from expkit.config.modules import Module
 from expkit.config.settings import Change
+from expkit.config.spec import Spec
 from expkit.parameters import Role
 from expkit.runs import code_inputs
 from expkit.runs.directory import RunDirectory
@@ -28,11 +30,13 @@ _PACKAGES = ("tensorflow", "keras", "numpy", "gin-config", "tensorflow-datasets"
 _MOST_DIFF_CHARACTERS = 200_000
 
 
-def describe(modules: Sequence[Module], packages: Collection[str] = ()) -> dict[str, Any]:
-    """Returns the command, host, package versions, user modules and git state. `packages` adds to the usual ones."""
+def describe(spec: Spec) -> dict[str, Any]:
+    """Returns the command, host, package versions, user modules and git state."""
+    modules, packages = spec.modules, spec.code.packages
     folders = [Path.cwd(), *(module.folder for module in modules if module.folder)]
+    files = {*spec.gin_files, *(file.path.resolve() for file in spec.code.files.values())}
     return {
-        "command": sys.argv,
+        "command": redaction.redact_command(sys.argv),
         "directory": str(Path.cwd()),
         "host": socket.gethostname(),
         "pid": os.getpid(),
@@ -44,7 +48,7 @@ def describe(modules: Sequence[Module], packages: Collection[str] = ()) -> dict[
         "modules": hashes(modules),
         "modules_at_launch": json.loads(os.environ.get(LAUNCHED_WITH, "null")),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
-        "git": next(filter(None, map(_git_state, folders)), None),
+        "git": next(filter(None, (_git_state(folder, files) for folder in folders)), None),
     }
 
 
@@ -81,14 +85,20 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _git_state(folder: Path) -> dict[str, str] | None:
+def _git_state(folder: Path, files: Collection[Path]) -> dict[str, str] | None:
+    """The diff covers only `files`, since any other file of the repository may hold a secret."""
+
     def git(*arguments: str) -> str:
-        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", str(folder), *arguments]
         return subprocess.run(command, capture_output=True, check=True, timeout=20).stdout.decode(errors="replace")
 
     try:
-        commit, diff = git("rev-parse", "HEAD").strip(), git("diff", "--no-ext-diff", "--no-color", "HEAD")
+        commit, _, root = git("rev-parse", "HEAD", "--show-toplevel").removesuffix("\n").partition("\n")
+        inside = sorted(str(file) for file in files if file.is_relative_to(Path(root).resolve()))
+        # A text conversion would decrypt an encrypted file. Without paths, git would compare every file.
+        diff = git("diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD", "--", *inside) if inside else ""
     except (OSError, subprocess.SubprocessError):
         return None
+    diff = redaction.redact(diff)
     cut = "\n(cut short)\n" if len(diff) > _MOST_DIFF_CHARACTERS else ""
     return {"commit": commit, "diff": diff[:_MOST_DIFF_CHARACTERS] + cut}

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from expkit import redaction
 from expkit.config.settings import Change, Settings
 from expkit.errors import UsageError
 from expkit.runs import migration
@@ -86,6 +87,7 @@ class Record:
         self.amendments.append({"time": _now(), "step": self.step, "changes": as_json(changes)})
 
     def end_attempt(self, status: Status, message: str | None = None) -> None:
+        message = message and redaction.redact(message)
         self.attempts[-1].update(status=status, ended=_now(), last_step=self.step, message=message)
         self.status, self.message = status, message
 

@@ -15,6 +15,7 @@ from typing import IO, Any
 import rich.console
 import rich.progress
 
+from expkit import redaction
 from expkit.errors import ExpkitError, Preempted
 from expkit.runtime import blame, signals
 
@@ -83,14 +84,14 @@ def exit_code(command: Callable[[], object]) -> int:
         command()
     except ExpkitError as error:
         stopped = isinstance(error, Preempted)
-        errors.print(str(error) if stopped else f"Error: {error}", style=None if stopped else "red")
+        errors.print(redaction.redact(str(error) if stopped else f"Error: {error}"), style=None if stopped else "red")
         return error.exit_code
     except KeyboardInterrupt:
         return signals.ABORTED
     except Exception as error:
         if place := blame.in_user_code(error):
-            errors.print(f"{place}\n", style="red")
-        traceback.print_exc()
+            errors.print(redaction.redact(f"{place}\n"), style="red")
+        sys.stderr.write(redaction.redact(traceback.format_exc()))
         return 1
     return 0
 
@@ -99,10 +100,16 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False):
             return
+        message = redaction.redact(record.getMessage())
         if record.levelno >= logging.WARNING:
-            errors.print(f"Warning: {record.getMessage()}", style="yellow")
+            errors.print(f"Warning: {message}", style="yellow")
         else:
-            errors.print(record.getMessage())
+            errors.print(message)
+
+
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redaction.redact(super().format(record))
 
 
 class _FileHandler(logging.FileHandler):
@@ -152,7 +159,7 @@ def log_to_file(path: Path) -> None:
         if isinstance(memory, logging.handlers.MemoryHandler) and not memory.target:
             path.parent.mkdir(parents=True, exist_ok=True)
             file = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
-            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            file.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
             memory.setTarget(file)
             memory.flush()
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -65,7 +64,7 @@ class Study:
     stages: tuple[StageFile, ...]
     name: str | None = None
     report: str = ""
-    command: str = ""
+    command: tuple[str, ...] = ()
 
 
 def read(files: Sequence[str | Path], bindings: Sequence[str]) -> Study | None:
@@ -74,7 +73,7 @@ def read(files: Sequence[str | Path], bindings: Sequence[str]) -> Study | None:
     source = syntax.read(files, [text for text in bindings if not _ADDRESSED.fullmatch(text)])
     if any(_is_study(binding, source) for binding in source.bindings):
         flags = [*(f"--gin_file={name}" for name in files), *(f"--gin_bindings={text}" for text in bindings)]
-        return dataclasses.replace(_Reader(source, addressed).study(), command=shlex.join(flags))
+        return dataclasses.replace(_Reader(source, addressed).study(), command=tuple(flags))
     if addressed:
         raise UsageError(
             f'--gin_bindings="{":".join(addressed[0])}" names a stage, but this config is no study. Leave out '

@@ -7,6 +7,7 @@ of its children name it.
 import dataclasses
 import hashlib
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -15,10 +16,20 @@ from expkit.config.reads import Target
 from expkit.config.settings import Change
 from expkit.errors import UsageError
 from expkit.jobs.job import Data, Job
-from expkit.runs import choosing, code_inputs, configs, continuing, origin, out_of_fold, provenance
+from expkit.runs import (
+    checkpoints,
+    choosing,
+    code_inputs,
+    configs,
+    continuing,
+    origin,
+    out_of_fold,
+    provenance,
+    set_aside,
+)
 from expkit.runs.directory import RunDirectory
 from expkit.runs.files import Files
-from expkit.runs.mirror import SweepMirror
+from expkit.runs.mirror import Mirror, SweepMirror
 from expkit.runs.options import Options
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
@@ -26,6 +37,8 @@ from expkit.runs.sweep import FOLD, Entry, SweepRecord
 from expkit.storage import atomic
 from expkit.studies.sweep import Point
 from expkit.studies.trials import Lineage, Trial, name_of
+
+log = logging.getLogger(__name__)
 
 Rebuild = Callable[[Point, Lineage], Trial]
 
@@ -173,7 +186,9 @@ class Ledger:
         run = self.run(name)
         if name in self._placed or (run.exists() and not self.options.restart):
             return False
-        return name not in self.record.trials or (run.path.exists() and not self._is_behind_mirror)
+        return name not in self.record.trials or (
+            run.path.exists() and not (self._is_behind_mirror or run.cleaned.exists())
+        )
 
     def require_data(self, trial: Trial) -> None:
         """Refuses a new run whose data cannot be read, unless it is to run on a node that may have the data."""
@@ -189,16 +204,35 @@ class Ledger:
 
         def is_finished(run: RunDirectory, trial: Trial) -> bool:
             files = Files(trial.spec, self._digests)
-            if trial.is_changed or not continuing.is_finished(run, trial.spec, options, trial.data.inputs, files):
+            data, is_lost = trial.data.inputs, self.has_lost_weights(trial)
+            if trial.is_changed or not continuing.is_finished(run, trial.spec, options, data, files, is_lost):
                 return False
             self.doubts += files.doubts
             return FOLD not in trial.settings or bool(out_of_fold.stored(run))
 
         return [is_finished(self.run(trial.name), trial) for trial in trials]
 
+    def has_lost_weights(self, trial: Trial) -> bool:
+        """True for a completed run whose last checkpoint has been deleted, and that no mirror can bring back."""
+        run, record = self.run(trial.name), self._records.get(trial.name)
+        if not record or checkpoints.path(run, record.step).exists() or not checkpoints.is_last_lost(run):
+            return False
+        mirror = Mirror.of(trial.spec, run)
+        return not (mirror and mirror.record())
+
+    def prepare_to_train(self, trial: Trial) -> None:
+        """Sets a run aside that has no checkpoint left to go on from."""
+        run = self.run(trial.name)
+        if self.has_lost_weights(trial) and not checkpoints.steps(run):
+            with run.locked():
+                folder = set_aside.everything(run, "lost-checkpoints")
+            log.warning("The checkpoints of %s were deleted, so it trains again. The rest is now in %s.", run, folder)
+
     def reason(self, trial: Trial) -> str:
         """Says why an unfinished trial that has not failed is to do."""
         if (run := self.run(trial.name)).exists() and not trial.is_changed:
+            if self.has_lost_weights(trial):
+                return "its last checkpoint was deleted, and a child or a new evaluation needs it"
             if (record := Record.read(run)).status != "completed":
                 return f"it stopped at step {record.step} of {record.total_steps}"
             changes = settings.changes(record.settings, trial.spec.settings)

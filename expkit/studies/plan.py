@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import logging
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 
+from expkit import redaction
 from expkit.config import modules, spec
 from expkit.config.statements import StoredCode
 from expkit.errors import UsageError
@@ -32,7 +34,11 @@ class Plan:
     """
 
     def __init__(
-        self, stages: Callable[[Options], list[Stage]], options: Options, folder: RunDirectory, command: str | None
+        self,
+        stages: Callable[[Options], list[Stage]],
+        options: Options,
+        folder: RunDirectory,
+        command: Sequence[str] | None,
     ) -> None:
         self._make_stages, self.options, self.folder, self._command = stages, options, folder, command
         self.stages: list[Stage] = []
@@ -112,7 +118,8 @@ class Plan:
         if self._command is not None:
             unplanned = [stage.name for stage in self.stages if not stage.is_closed]
             names = [stage.name for stage in self.stages]
-            StudyRecord(stages=names, unplanned=unplanned, command=self._command).write(self.folder)
+            command = shlex.join(redaction.redact_command(self._command))
+            StudyRecord(stages=names, unplanned=unplanned, command=command).write(self.folder)
 
 
 class Planner:
@@ -133,6 +140,11 @@ class Planner:
         command = self.study.command if self.study.name else None
         plan = Plan(lambda options: self._stages(options, folder, uses_mirror), options, folder, command)
         self._refuse_idle(plan)
+        if lost := [own for node in plan.samples for own in node.trial.spec.secrets if not own.is_shared]:
+            raise UsageError(
+                f"{lost[0].binding.origin}: other runs have another secret as {lost[0].binding.key}, and one "
+                "environment variable cannot give their jobs both. Bind each through a macro with a name of its own."
+            )
         return plan
 
     def frozen(self, plan: Plan) -> Study:

@@ -119,6 +119,7 @@ class Scheduler:
         if why:
             self._fail(node, why, None)
             return False
+        node.stage.ledger.prepare_to_train(node.trial)
         node.run.pruned.unlink(missing_ok=True)
         node.run.timed_out.unlink(missing_ok=True)
         job, search = dataclasses.replace(node.job, timeout=node.stage.ledger.record.timeout), node.stage.search

@@ -13,6 +13,7 @@ from expkit.errors import UsageError
 from expkit.jobs.job import Job
 from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
 from expkit.runs.sweep import FOLD, SEED
 from expkit.studies.files import Need
 from expkit.studies.ledger import Ledger
@@ -54,6 +55,21 @@ class Node:
 
     def look_again(self) -> None:
         self.state = "done" if all(self.stage.ledger.finished([self.trial])) else "to do"
+
+    def require_parents(self) -> None:
+        """Has each parent that has lost its weights train again, unless this run's own training is over."""
+        if self.is_done or not self.parents:
+            return
+        if self.run.exists() and Record.read(self.run).status == "completed" and not self.is_lost:
+            return
+        for parent in self.parents:
+            if parent.is_done and parent.is_lost:
+                parent.state = "to do"
+                parent.require_parents()
+
+    @property
+    def is_lost(self) -> bool:
+        return self.stage.ledger.has_lost_weights(self.trial)
 
     def ancestors(self) -> set[Node]:
         return set(self.parents).union(*(parent.ancestors() for parent in self.parents))
@@ -167,6 +183,7 @@ class Stage:
         nodes = self._nodes(self.ledger.place(trials, lambda *arguments: self.expander.trial(*arguments)))
         for node, is_done in zip(nodes, self.ledger.finished([node.trial for node in nodes]), strict=True):
             node.state = "done" if is_done else "to do"
+            node.require_parents()
         return nodes
 
     def _plan_search(self, space: Space) -> None:

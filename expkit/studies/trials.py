@@ -7,14 +7,17 @@ import itertools
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from typing import Any
 
 from expkit import registry
+from expkit.config import secrets
 from expkit.config.modules import Module
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec, Strictness
 from expkit.config.statements import Binding, Key, Source
 from expkit.errors import UsageError
 from expkit.jobs.job import Data
+from expkit.redaction import HIDDEN
 from expkit.runs import configs, origin
 from expkit.runs.sweep import CASE, FOLD
 from expkit.studies import sweep
@@ -136,10 +139,21 @@ class Expander:
         keys = [spec.key(binding) for binding in bindings]
         if len(set(keys)) < len(keys):
             raise UsageError(f"{bindings[0].origin}: {max(keys, key=keys.count)} is swept twice.")
-        swept = zip((key for key in point if key != CASE), bindings, strict=True)
-        idle = {key for key, binding in swept if binding in spec.idle}
-        effective = sweep.text({key: value for key, value in point.items() if key not in idle})
+        swept = dict(zip((key for key in point if key != CASE), bindings, strict=True))
+        stored = point | {key: self._stored_value(spec, key, binding) for key, binding in swept.items()}
+        effective = sweep.text({key: value for key, value in stored.items() if swept.get(key) not in spec.idle})
         return Trial("", {**lineage.labels, **effective}, spec, point, lineage, spec.idle)
+
+    def _stored_value(self, spec: Spec, key: str, binding: Binding) -> Any:
+        value, swept = spec.stored_value(binding), self.config.sweep
+        if secrets.among(value) and key in (swept.search or ()):
+            raise UsageError(f"{binding.origin}: a search stores its choices, and {key} holds a secret. Use a macro.")
+        if value == HIDDEN and secrets.among(value) and key in (swept.grid or ()):
+            raise UsageError(
+                f"{binding.origin}: {key} is a secret, so its values cannot tell runs apart. If it is none, annotate "
+                "its parameter with expkit.parameters.NotSecret."
+            )
+        return value
 
     def _folded(self, unfolded: Trial, point: Point) -> Trial:
         case, bindings = point.get(CASE), [*unfolded.lineage.bindings, *self.config.bindings(point)]

@@ -11,7 +11,7 @@ from expkit.config import settings
 from expkit.config.settings import Change, Settings
 from expkit.errors import ExpkitError, Preempted, UsageError
 from expkit.evaluation import reselect_best
-from expkit.runs import configs, continuing, directions, history, origin, requeue
+from expkit.runs import children, configs, continuing, directions, history, origin, requeue
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.options import Options
@@ -190,12 +190,13 @@ class Trainer:
         self._resume.take_from_mirror()
         if not self._rehearsal:
             console.log_to_file(run.logs / "train.log")
+            children.announce(run, self.provenance.files.parents())
         atomic.recover(run.checkpoints)
         for file in (run.record, run.metrics, run.config, run.operative_config):
             atomic.recover(run.path, file.name)
         changes = settings.changes(record.settings, spec.settings) if record.attempts else []
         changes += [change for change in self._changes if change not in changes]
-        details = {**describe(spec.modules, spec.code.packages), **self.devices.describe()}
+        details = {**describe(spec), **self.devices.describe()}
         self._announce(loop.session, changes, details)
         diverges = self._goes_back or bool(self._changes) or self._origin.changes != list(self._resume.weights.changes)
         resume.clear_the_way(run, self.step, self._resume.damaged, diverges=diverges)
@@ -227,6 +228,8 @@ class Trainer:
             session.built.budget.batch_size,
             self.devices.replicas,
         )
+        if secrets := dict.fromkeys(str(own.binding.key) for own in self.provenance.spec.secrets):
+            log.info("The secret in %s is not stored, and is no part of the run's identity.", " and ".join(secrets))
         for change in changes:
             log.info("Changed %s", change)
         if self._resume.rate_jump:

@@ -9,6 +9,7 @@ from expkit.config import settings, syntax
 from expkit.config.settings import Change
 from expkit.config.spec import Spec
 from expkit.evaluation import reselect_best
+from expkit.evaluation.evaluator import Evaluator
 from expkit.parameters import Role
 from expkit.runs import checkpoints, code_inputs, configs, continuing, origin, set_aside
 from expkit.runs.directory import RunDirectory
@@ -37,8 +38,13 @@ def apply(
     spec, experiment = provenance.spec, provenance.experiment
     changes = settings.changes(record.settings, spec.settings)
     is_edited = _adopt_code(run, record, provenance)
-    if changes or is_edited:  # The stored config needs to know which arguments the components pass to each other.
-        Session.restored(provenance, devices, last)
+    earlier = Results(run).evaluation() if has_evaluation_data else None
+    is_other = earlier is not None and origin.differences(earlier, origin.for_evaluation(provenance.evaluation_inputs))
+    # The stored config needs to know which arguments the components pass to each other.
+    if changes or is_edited or is_other:
+        session = Session.restored(provenance, devices, last)
+        if is_other and session.datasets.evaluation and devices.workers.count == 1:
+            Evaluator(session.built, session.datasets).sample()  # If it is refused, the results stay in place.
     if has_evaluation_data:
         configured, is_new = actions.build(experiment), concerns_best(change.key for change in changes)
         if is_new:

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.runs_on_disk import assert_same_run, csv_rows, evaluated, load, steps, toy
+from tests.runs_on_disk import assert_same_run, csv_rows, evaluated, holding, load, steps, toy
 from tests.studies import project
 
 pytestmark = pytest.mark.skipif(
@@ -120,3 +120,23 @@ def test_one_submission_runs_a_study_and_a_failed_parent_leaves_nothing_pending(
         "not started",
         "completed",
     ]
+
+
+@pytest.mark.slow
+def test_a_queued_job_gets_its_secrets_from_the_environment_and_no_file_has_them(cli, workdir):
+    (workdir / "private.py").write_text(
+        "import os, expkit\nfrom tests.toy import blobs\n\n"
+        "@expkit.register('dataset')\n"
+        "def private(token: str):\n"
+        "    assert token == 'CANARY'.lower() + '1' and os.environ.get('HF_TOKEN', 'x')[-1] == 'x'\n"
+        "    assert 'HF_TOKEN' in os.environ or 'SLURM_JOB_ID' not in os.environ\n"
+        "    return blobs()\n"
+    )
+    bindings = ["import private", "Experiment.train_data=@dataset.private", "dataset.private.token='canary1'"]
+    bindings += ["slurm.setup=[\"export HF_TOKEN='canary2 $(x'\"]", "Experiment.train_steps=2", "sweep.seeds=1"]
+    cli(*toy(*bindings), "--gin_file=slurm.gin")
+    until(lambda: not slurm("squeue", "--noheader", "--name=run"), workdir / "run")
+    assert (
+        load(next(workdir.glob("run/*/run.json")))["status"] == "completed" and (workdir / "run/report.html").exists()
+    )
+    assert holding("canary", workdir / "run") == []

@@ -14,6 +14,7 @@ from expkit.export.trained import Trained
 from expkit.models.small import convnet
 from expkit.prediction import predict
 from expkit.runtime import signals
+from expkit.storage.outputs import note_written
 from tests.data.batches import evaluate
 from tests.data.pictures import classes, write
 from tests.runs_on_disk import csv_rows
@@ -109,6 +110,7 @@ def test_a_refusal_leaves_every_file_as_it_was(trained, workdir, input, output, 
 
     (write(workdir / "images", "a.png") / "z.png").write_text("<html>")
     (workdir / "old.csv").write_text("old")
+    note_written(workdir / "old.csv")
     (workdir / "folder.csv").mkdir()
     np.savez("two.npz", x=[0], y=[0])
     np.save("scaled.npy", np.full((2, 8, 8), 0.5))
