@@ -19,7 +19,7 @@ from expkit.export.writer import ModelWriter
 from expkit.parameters import Role
 from expkit.runs import checkpoints, configs, directions, origin, set_aside
 from expkit.runs.directory import MAIN, RunDirectory
-from expkit.runs.events import Events
+from expkit.runs.events import Events, put_in_order
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.runtime import console
@@ -192,6 +192,8 @@ class Scorer(contextlib.ExitStack):
         self._keep_if_different(step, scores)
         self._events.scalars(step, scores)
         self._events.pictures(step, files)
+        if step <= max(self.results.steps(), default=-1):
+            put_in_order(self.results.tensorboard)
         made_by = {"weights": writer.origin_of(step).as_json(), "evaluation": self._provenance.score_inputs}
         # This evaluation may have read files that the folder's stored inputs do not list yet.
         read = origin.for_evaluation(self._provenance.files.inputs())
@@ -231,9 +233,7 @@ class Scorer(contextlib.ExitStack):
 
     @functools.cached_property
     def _events(self) -> Events:
-        events = Events(self.results.tensorboard)
-        self.callback(events.close)
-        return events
+        return Events(self.results.tensorboard)
 
     def _listed(self, separator: str) -> str:
         return separator.join(map(str, self._overrides))

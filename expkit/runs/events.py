@@ -1,16 +1,20 @@
-"""Writes TensorBoard's event files."""
+"""Writes TensorBoard's event files, and takes out of them what no longer holds."""
 
+import functools
 import hashlib
 import io
+import posixpath
 import socket
+import struct
 import textwrap
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from PIL import Image
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.histogram.summary_v2 import histogram_pb
@@ -20,6 +24,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from expkit.storage import atomic
 
 _MOST_IMAGES = 8
+_FILES = "events.out.tfevents.*"
 
 
 class Events:
@@ -29,11 +34,8 @@ class Events:
         folder.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads files in the order of their names.
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{uuid.uuid4().hex[:6]}"
-        self._writer = RecordWriter((folder / name).open("wb"))
+        self._path = folder / name
         self._write(0, file_version="brain.Event:2")
-
-    def close(self) -> None:
-        self._writer.close()
 
     def restart(self, step: int) -> None:
         """Tells TensorBoard to forget what earlier files hold for `step` and later."""
@@ -74,15 +76,90 @@ class Events:
         self._write(0, graph_def=graph.as_graph_def().SerializeToString())
 
     def _write(self, step: int, **content: Any) -> None:
-        self._writer.write(event_pb2.Event(wall_time=time.time(), step=step, **content).SerializeToString())
-        self._writer.flush()
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("ab") as file:  # Opened each time, since `drop` may have replaced it.
+            RecordWriter(file).write(event_pb2.Event(wall_time=time.time(), step=step, **content).SerializeToString())
+
+
+def drop(folder: Path, is_outdated: Callable[[int, str], bool], before: Callable[[Path], object] = id) -> None:
+    """Removes the values for whose step and tag `is_outdated` holds. TensorBoard has no way to be told that.
+
+    Args:
+        before: Is called with each file that is about to change.
+    """
+    for path in sorted(folder.glob(_FILES)):
+        if any(is_outdated(event.step, value.tag) for event, _ in _read(path) for value in event.summary.value):
+            before(path)
+            _replace(path, (_without(event, record, is_outdated) for event, record in _read(path)))
+
+
+def put_in_order(folder: Path) -> None:
+    """Sorts the values by step, and keeps the last of each.
+
+    TensorBoard takes a step that is lower than the one before for a rewind, and its HParams view shows the last value.
+    """
+    paths = sorted(folder.glob(_FILES))
+    found = [(event, record) for path in paths for event, record in _read(path) if event.summary.value]
+    found.sort(key=lambda one: one[0].step)
+    last = {(event.step, value.tag): event for event, _ in found for value in event.summary.value}
+
+    def is_repeated(event: event_pb2.Event, step: int, tag: str) -> bool:
+        return last[step, tag] is not event
+
+    ordered = [_without(event, record, functools.partial(is_repeated, event)) for event, record in found]
+    for path in paths:  # The later files stay, with no values, or a mirror would take them for lost.
+        headers = [record for event, record in _read(path) if not event.summary.value]
+        _replace(path, [*headers, *ordered] if path == paths[0] else headers)
+
+
+def hidden_name(name: str) -> str:
+    """Returns the path under which a file is set aside. TensorBoard reads any file with 'tfevents' in its name."""
+    folder, own = posixpath.split(name)
+    return posixpath.join(folder, own.replace("events.out.tfevents.", "events.out.hidden."))
+
+
+def hide(path: Path) -> None:
+    """Keeps TensorBoard from showing a file, or the files in a folder."""
+    for file in list(path.rglob(_FILES)) if path.is_dir() else [path]:
+        file.rename(file.with_name(hidden_name(file.name)))
+
+
+def _read(path: Path) -> Iterator[tuple[event_pb2.Event, bytes]]:
+    """Yields each event with its record: a length, a checksum, the event and another checksum. It ends at damage."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        while (
+            len(head := file.read(12)) == 12 and (length := struct.unpack("<Q", head[:8])[0]) + 4 <= size - file.tell()
+        ):
+            body = file.read(length + 4)
+            try:
+                yield event_pb2.Event.FromString(body[:-4]), head + body
+            except DecodeError:
+                return
+
+
+def _without(event: event_pb2.Event, record: bytes, is_outdated: Callable[[int, str], bool]) -> bytes:
+    values = [value for value in event.summary.value if not is_outdated(event.step, value.tag)]
+    if len(values) == len(event.summary.value):
+        return record
+    rest = event_pb2.Event(wall_time=event.wall_time, step=event.step, summary=summary_pb2.Summary(value=values))
+    RecordWriter(content := io.BytesIO()).write(rest.SerializeToString())
+    return content.getvalue() if values else b""
+
+
+def _replace(path: Path, records: Iterable[bytes]) -> None:
+    # The draft's name must not pass for that of an event file, since a kill would leave it behind.
+    draft = path.with_name(".rewritten")
+    with atomic.staged(draft) as staged, staged.open("wb") as file:
+        file.writelines(records)
+    draft.replace(path)
 
 
 def write_alone(folder: Path, summary: summary_pb2.Summary) -> None:
     """Makes `summary` the folder's only event. The file is named by its content, and left alone if it is there."""
     RecordWriter(content := io.BytesIO()).write(event_pb2.Event(summary=summary).SerializeToString(deterministic=True))
     path = folder / f"events.out.tfevents.{hashlib.sha256(content.getvalue()).hexdigest()[:16]}"
-    for earlier in set(folder.glob("events.out.tfevents.*")) - {path}:
+    for earlier in set(folder.glob(_FILES)) - {path}:
         earlier.unlink()
     if not path.exists():
         with atomic.staged(path) as draft:

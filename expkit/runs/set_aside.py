@@ -1,13 +1,16 @@
-"""Moves files that no longer belong to a run as it is now into set_aside/. Nothing here deletes any."""
+"""Moves files that no longer belong to a run as it is now into set_aside/. Nothing here deletes any.
+
+Event files are renamed there, so that TensorBoard shows only what is current.
+"""
 
 import contextlib
 import logging
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from expkit.config.settings import Settings
-from expkit.runs import best, checkpoints, history, origin
+from expkit.runs import best, checkpoints, events, history, origin
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results, Standing
@@ -26,7 +29,7 @@ def new_folder(run: RunDirectory, reason: str) -> Path:
 
 
 def move(run: RunDirectory, path: Path, folder: Path) -> None:
-    path.rename(_place(run, path, folder))
+    events.hide(path.rename(_place(run, path, folder)))
 
 
 def copy(run: RunDirectory, paths: Iterable[Path], folder: Path) -> None:
@@ -36,6 +39,11 @@ def copy(run: RunDirectory, paths: Iterable[Path], folder: Path) -> None:
             shutil.copytree(path, _place(run, path, folder), dirs_exist_ok=True)
         elif path.exists():
             shutil.copy(path, _place(run, path, folder))
+
+
+def _drop_events(run: RunDirectory, shown: Path, is_outdated: Callable[[int, str], bool], folder: Path) -> None:
+    """Takes values out of the event files in `shown`, and keeps those files in `folder` as they were."""
+    events.drop(shown, is_outdated, lambda path: shutil.copy(path, events.hidden_name(str(_place(run, path, folder)))))
 
 
 def _place(run: RunDirectory, path: Path, folder: Path) -> Path:
@@ -62,6 +70,8 @@ def after_step(run: RunDirectory, step: int) -> Path | None:
 
         folder = new_folder(run, f"after-step-{step}")
         copy(run, (run.metrics, run.config, run.operative_config), folder)
+        for shown in run.tensorboard.glob("*/"):
+            _drop_events(run, shown, lambda logged, _: logged > step, folder)
         # Checkpoints go last, so that after a kill in here no result is left without its checkpoint.
         for path in later:
             move(run, path, folder)
@@ -130,26 +140,34 @@ def other_evaluations(results: Results, evaluation: Settings, record: Record | N
     if changes and results.name == MAIN and (run.best / best.RECORD).exists() and not (run.best / best.ORIGIN).exists():
         atomic.write_json(run.best / best.ORIGIN, earlier)
     if steps or outdated:
-        folder = result_files(results, steps, "earlier-evaluation")
-        if outdated:
-            copy(run, [run.metrics], folder)
-            history.keep_only(run, lambda name: name not in outdated)
+        folder = new_folder(run, "earlier-evaluation")
         for path in (results.missed, results.tensorboard) if changes else ():
             if path.exists():
                 move(run, path, folder)
+        _move_results(results, steps, folder)
+        if outdated:
+            copy(run, [run.metrics], folder)
+            sets = {name.partition("/")[0] for name in outdated}  # Their pictures are not in the history.
+            _drop_events(run, run.tensorboard / "train", lambda _, tag: tag.partition("/")[0] in sets, folder)
+            history.keep_only(run, lambda name: name not in outdated)
         listed = "".join(f"\n  {change}" for change in changes)
         reason = f"the evaluation has changed:{listed}" if changes else "they are from other weights or data."
         log.warning("The earlier scores have moved to %s, since %s", folder, reason)
     results.set_evaluation(evaluation)
 
 
-def result_files(results: Results, steps: Iterable[int], reason: str) -> Path:
+def result_files(results: Results, steps: Collection[int], reason: str) -> Path:
     """Moves the results of these steps into a new folder, with a copy of their config, and returns that folder."""
+    folder = new_folder(results.run, reason)
+    _move_results(results, steps, folder)
+    return folder
+
+
+def _move_results(results: Results, steps: Collection[int], folder: Path) -> None:
     run = results.run
-    folder = new_folder(run, reason)
+    _drop_events(run, results.tensorboard, lambda logged, _: logged in steps, folder)
     copy(run, [results.folder / config.name for config in (run.config, run.operative_config)], folder)
     for step in steps:
         for part in results.parts(step):
             move(run, part, folder)
     results.refresh_latest()
-    return folder

@@ -37,6 +37,10 @@ def describe_all(folder: RunDirectory, stages: Sequence[RunDirectory], results: 
         record, resolver = SweepRecord.read(stage), Resolver(stage)
         goals += [record.metric if "/" in record.metric else f"eval/{record.metric}"] if record.metric else []
         named = {"stage": repr(stage.path.name)} if folder.study.exists() else {}
+        for entry in (entry for entry in record.trials.values() if entry.is_superseded):
+            # That takes the trial out of the view. `describe_trial` brings it back if it becomes current again.
+            for description in RunDirectory(stage.path / entry.name).tensorboard.glob("events.*"):
+                description.unlink()
         for entry in record.current():
             for key, text in (named | resolver.values(entry)).items():
                 values.setdefault(key, set()).add(_plain(text))

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from expkit.runs import history
+from expkit.runs import events, history
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
 from expkit.runtime import console, handover, internals
@@ -44,8 +44,8 @@ class Reporter(contextlib.ExitStack):
         self._steps, self._seconds = 0, 0.0
         self._profiler: contextlib.ExitStack | None = None
         history.drop_from(run, step)
+        events.drop(run.tensorboard / "train", lambda logged, _: logged >= step)
         self.events = Events(run.tensorboard / "train")
-        self.callback(self.events.close)
         self.events.restart(step)
         self.events.text(step, "config", run.operative_config.read_text("utf-8"))
         if step == 0:
