@@ -63,7 +63,7 @@ def is_finished(
     """
     if options.restart:
         return False
-    mirror = Mirror.of(spec, run)
+    mirror = Mirror.of(spec, run, lambda _: data)
     copy = mirror.record() if mirror and mirror.is_ahead() else None
     if not (copy or is_lost or (run.exists() and checkpoints.steps(run))):
         return False

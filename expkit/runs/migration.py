@@ -7,8 +7,7 @@ Each function takes the JSON value of one kind of file, in either format, and re
 import dataclasses
 import itertools
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from expkit import redaction
@@ -87,12 +86,17 @@ def study(stored: Json) -> Json:
     return stored if stored["format_version"] > 1 else _without_secrets(stored) | {"format_version": 2}
 
 
-def mirrored_run(index: Json, files: Any, folder: str) -> tuple[Path, Path] | None:
-    """Returns the run's path and working directory, for a mirror's index without an owner. Only its log has them."""
-    log = f"{folder}/logs/train.log"
-    text = files.cat_file(log).decode(errors="replace") if files.exists(log) else ""
-    paths = re.findall(r" INFO Run directory: (.*)", text)
-    return (Path(paths[-1]), Path(index["record"]["attempts"][-1].get("directory", "/"))) if paths else None
+def mirror_index(stored: Json, read_log: Callable[[], bytes]) -> Json:
+    """Upgrades the index of a mirror's copy. At first only the log had the run's path, and a sweep had no id."""
+    if "began" in stored:
+        return stored
+    logged = () if "owner" in stored else re.findall(r" INFO Run directory: (.*)", read_log().decode(errors="replace"))
+    owner = {"path": logged[-1] if logged else stored.get("owner", {}).get("path", "")}
+    if attempts := (stored["record"] or {}).get("attempts"):
+        owner["host"] = attempts[-1].get("host", "")
+    stored = stored | ({"id": owner["path"]} if "trials" in (stored["record"] or {}) else {})
+    inputs = origin.for_training(_inputs(stored.get("inputs", {})))  # The others could hold a password.
+    return stored | {"owner": owner, "began": owner["path"], "inputs": inputs}
 
 
 def _without_secrets(value: Any) -> Any:

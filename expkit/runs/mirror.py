@@ -1,8 +1,10 @@
 """Keeps a copy of a run or sweep in a second place, and brings it back."""
 
+import copy
 import dataclasses
 import json
 import logging
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +14,8 @@ from expkit.config.spec import Spec
 from expkit.errors import ExpkitError, UsageError
 from expkit.runs import checkpoints, origin, set_aside
 from expkit.runs.directory import RunDirectory
+from expkit.runs.events import hidden_name
+from expkit.runs.mirror_places import DataReader, Index
 from expkit.runs.mirrored_folder import MirroredFolder, stamp, visible_files
 from expkit.runs.record import Record
 from expkit.runs.sweep import SweepRecord
@@ -24,10 +28,20 @@ _LEDGER = ".expkit/deleted_checkpoints.txt"
 
 class _Configured(MirroredFolder):
     @classmethod
-    def of(cls, spec: Spec, run: RunDirectory) -> Self | None:
+    def of(cls, spec: Spec, run: RunDirectory, data: DataReader | None = None) -> Self | None:
         """Returns the mirror that a config names, if it names one."""
-        location = secrets.reveal(spec.root.arguments["mirror"].value)
-        return cls(location, run, origin.of_config(spec)) if location else None
+        if not (location := secrets.reveal(spec.root.arguments["mirror"].value)):
+            return None
+        inputs = origin.for_training(origin.of_config(spec))
+        return cls(location, run, inputs, data, _remembered_sweep(RunDirectory(run.path.parent)))
+
+
+def _remembered_sweep(folder: RunDirectory) -> Index | None:
+    """Returns the index that a sweep's directory last sent to its mirror, or fetched from there."""
+    try:
+        return atomic.read_json(folder.internal / SweepMirror._INDEX)
+    except (FileNotFoundError, NotADirectoryError, ExpkitError):
+        return None
 
 
 class Mirror(_Configured):
@@ -53,8 +67,8 @@ class Mirror(_Configured):
         yield from self._run.path.glob(_LEDGER)
 
     def record(self) -> Record | None:
-        """Returns the record of the copy, if there is one."""
-        return Record.parse(self._index["record"], self.url) if self._index["record"] else None
+        """Returns the record of the copy, if there is one. The caller may change it."""
+        return Record.parse(copy.deepcopy(self._index["record"]), self.url) if self._index["record"] else None
 
     def weights(self) -> origin.Training:
         """Returns what produced the newest checkpoint of the copy, without fetching that."""
@@ -141,7 +155,11 @@ class Mirror(_Configured):
     def _lost(self) -> list[str]:
         """Returns the files of the copy that are neither in the local run nor set aside there."""
         folders = [self._run.path, *self._run.set_aside.glob("*-earlier-*"), *self._run.set_aside.glob("*-best-*")]
-        return [name for name in self._index["files"] if not any((folder / name).exists() for folder in folders)]
+        return [
+            name
+            for name in self._index["files"]
+            if not any((folder / own).exists() for folder in folders for own in {name, hidden_name(name)})
+        ]
 
     def _has_same_size(self, name: str) -> bool:
         path = self._run.path / name
@@ -160,8 +178,28 @@ class SweepMirror(_Configured):
     def _record_file(self) -> Path:
         return self._run.sweep
 
-    def _own_id(self) -> None:
-        return None
+    def _own_id(self) -> str | None:
+        return (_remembered_sweep(self._run) or {}).get("id")
+
+    def _is_departure(self) -> bool:
+        """A sweep's data is not compared, so other paths may be another project's. Its own files are small."""
+        return bool(self._places.changes(self._index))
+
+    def _remember(self, index: Index) -> Path:
+        index["id"] = index.get("id") or self._own_id() or uuid.uuid4().hex
+        return super()._remember(index)
+
+    def set_aside(self) -> None:
+        """Moves the copies of the sweep and its trials aside. The new sweep takes none that is left for its own."""
+        trials = self.trials()
+        with self._reporting("written"):
+            if self._is_proven():
+                self._take_claim()
+                for trial in trials:
+                    trial.set_aside()
+            else:
+                self._found = self._new_copy()
+            self._start_again(id=uuid.uuid4().hex, is_restarted=True)
 
     def _paths(self) -> Iterator[Path]:
         folder = self._run
@@ -173,13 +211,15 @@ class SweepMirror(_Configured):
         """Returns the record of the copy, if it has trials that the local directory lacks."""
         if not self._index["record"]:
             return None
-        theirs = SweepRecord.parse(self._index["record"], self.url)
+        theirs = SweepRecord.parse(copy.deepcopy(self._index["record"]), self.url)
         ours = SweepRecord.read(self._run).trials if self._run.sweep.exists() else {}
         return theirs if theirs.trials.keys() - ours.keys() else None
 
     def pull(self) -> None:
         """Fetches the sweep's own files if the copy is ahead, and then each trial whose copy is."""
         folder = self._run
+        if self._index["record"]:
+            self._remember(self._index)  # By this, its trials know their copies.
         if self.record_if_ahead():
             log.warning("Fetching the sweep from its mirror %s.", self.url)
             self._download(self._index["files"])
@@ -199,4 +239,5 @@ class SweepMirror(_Configured):
         """Returns the mirror of each trial that is on record, here or in the copy."""
         names = {entry["name"] for entry in (self._index["record"] or {}).get("trials", ())}
         names |= set(SweepRecord.read(self._run).trials) if self._run.sweep.exists() else set()
-        return [Mirror(self._location, RunDirectory(self._run.path / name)) for name in sorted(names)]
+        sweep = self._index if self._found[0] else _remembered_sweep(self._run) or self._index
+        return [Mirror(self._location, RunDirectory(self._run.path / name), sweep=sweep) for name in sorted(names)]

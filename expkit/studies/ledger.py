@@ -269,7 +269,7 @@ class Ledger:
         if self.options.restart:
             if busy := [path for path in self.folder.path.glob("*/") if RunDirectory(path).has_trainer()]:
                 raise UsageError(f"A trainer is running in {busy[0]}. Stop it before you restart.")
-            continuing.restart(self.folder, *([*self.mirror.trials(), self.mirror] if self.mirror else ()))
+            continuing.restart(self.folder, self.mirror)
         elif self.mirror:
             self.mirror.pull()
 

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from expkit.config.settings import Change, Settings
+from expkit.config.spec import Spec
 from expkit.data import DataInfo, splits
 from expkit.errors import RunError, UsageError
 from expkit.optimizers.budget import Budget
@@ -26,6 +27,17 @@ from expkit.session.provenance import Provenance
 log = logging.getLogger(__name__)
 
 _NOTABLE_JUMP = 1.1
+
+
+def mirror_of(spec: Spec, run: RunDirectory) -> Mirror | None:
+    """Returns the run's mirror, which tells the copies of two projects with the same config apart by their data."""
+
+    def data(record: Record) -> Settings:
+        # Sources of its own, since the trainer's must not be opened under another run's division.
+        splits.follow(record.divided_by)
+        return Provenance.of(spec).sources.readable_inputs()[0]
+
+    return Mirror.of(spec, run, data)
 
 
 class ResumePoint:

@@ -13,7 +13,6 @@ from expkit.errors import ExpkitError, Preempted, UsageError
 from expkit.evaluation import reselect_best
 from expkit.runs import children, configs, continuing, directions, history, origin, requeue
 from expkit.runs.directory import RunDirectory
-from expkit.runs.mirror import Mirror
 from expkit.runs.options import Options
 from expkit.runs.origin import Training
 from expkit.runs.provenance import describe
@@ -45,7 +44,7 @@ class Trainer:
         self, provenance: Provenance, devices: Devices, run: RunDirectory, options: Options, rehearsal: bool = False
     ) -> None:
         self.run, self.provenance, self.devices = run, provenance, devices
-        self.mirror = None if rehearsal else Mirror.of(provenance.spec, run)
+        self.mirror = None if rehearsal else resume.mirror_of(provenance.spec, run)
         options = requeue.remaining(options, run, self.mirror)
         self._options, self._rehearsal, choice = options, rehearsal, options.checkpoint
         self.loop: Loop | None = None

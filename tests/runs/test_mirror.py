@@ -112,6 +112,17 @@ def test_two_runs_of_one_name_each_get_their_own_copy_back(workdir):
     assert len(list(workdir.glob("drive/*"))) == 2
 
 
+@pytest.mark.slow
+def test_two_projects_that_differ_only_in_their_data_each_get_their_own_copy_back(workdir, monkeypatch):
+    for folder, data in [("first", 0), ("second", 2), ("new/1", 0), ("new/2", 2)]:
+        (workdir / folder).mkdir(parents=True)
+        monkeypatch.chdir(workdir / folder)
+        project = edit(START, train_data=data)
+        assert run(f"Experiment.mirror = '{workdir}/drive'")["eval/error"] == expected(project)
+        shutil.rmtree("run")
+    assert [len(load(path)["attempts"]) for path in workdir.glob("drive/*/run.json")] == [1, 1]
+
+
 def test_a_refused_command_fetches_nothing(workdir, monkeypatch):
     START.write()
     stopped_at(4, DRIVE)

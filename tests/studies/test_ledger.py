@@ -11,6 +11,7 @@ import expkit
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.studies import files, plan
+from tests.runs import line
 from tests.runs_on_disk import load
 from tests.studies.fakes import Adding, weight_after, weight_of, write
 from tests.studies.project import replace
@@ -257,3 +258,26 @@ def test_planning_writes_nothing(world):
 def test_the_planner_and_the_engines_load_no_tensorflow():
     code = "import sys, expkit.commands.study; assert not {'tensorflow', 'keras'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("folder", ["first", "second"])
+def test_another_projects_sweep_leaves_the_mirrors_copy_alone(world, workdir, monkeypatch, folder, restart):
+    def losses(host, project, seed, **options):
+        monkeypatch.setattr("socket.gethostname", lambda: host)
+        (workdir / project).mkdir(parents=True)
+        monkeypatch.chdir(workdir / project)
+        write()
+        bindings = ["sweep.grid = {'RATE': [1, 2]}", f"Experiment.seed = {seed}", f"Experiment.mirror = '{drive}'"]
+        result = expkit.run("base.gin", bindings, run_dir="runs/sweep", **options)
+        monkeypatch.chdir(workdir)
+        shutil.rmtree(project)
+        return [value for key, value in result.items() if key.endswith("loss")], len(world.trained())
+
+    drive = workdir / "drive"
+    own, _ = losses("a", "first", 1)
+    before = line.files(drive)
+    other, trained = losses("b", folder, 2, restart=restart)
+    assert trained == 2 and before.items() <= line.files(drive).items()
+    assert (losses("c", "new/first", 1), losses("d", folder, 2)) == ((own, 0), (other, 0))
+    assert losses("e", "third", 1, restart=True) == (own, 2)
