@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
+from expkit import redaction
 from expkit.actions.action import Action, Control
 from expkit.errors import Preempted, UsageError, needs_extra
 from expkit.parameters import NonNegativeFloat
@@ -29,7 +30,8 @@ class _Tracker(Action):
             raise UsageError(needs_extra(name, f"action.{name}"))
         self._name, self._patience, self._options = name, patience, options
         # An earlier command's uploader may still be trying another server. Its lock and its faults are not ours.
-        address = repr((options, os.getenv("MLFLOW_TRACKING_URI"), os.getenv("WANDB_MODE")))
+        variables = ("MLFLOW_TRACKING_URI", "WANDB_MODE", "WANDB_ENTITY", "WANDB_BASE_URL")
+        address = repr([redaction.hide_parts(part or "") for part in (*options.values(), *map(os.getenv, variables))])
         self._destination = f"{name}-{hashlib.sha256(address.encode()).hexdigest()[:8]}"
 
     def __call__(self, results: Mapping[str, float], control: Control) -> None:
@@ -40,10 +42,10 @@ class _Tracker(Action):
         run.tracker_fault(self._destination).unlink(missing_ok=True)
         run.logs.mkdir(parents=True, exist_ok=True)
         # Without the working directory on its path, where a folder `wandb` would hide the library.
-        arguments = [self._name, self._destination, str(run), json.dumps(self._options)]
-        command = [sys.executable, "-P", "-m", "expkit.tracking", *arguments]
+        command = [sys.executable, "-P", "-m", "expkit.tracking", self._name, self._destination, str(run)]
         paths = [os.getenv("PYTHONPATH"), str(Path(__file__).parents[2])]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        environment["EXPKIT_SECRET_TRACKER"] = json.dumps(self._options)
         with self._log(run).open("ab") as output:
             # In a session of its own, so that it outlives a Ctrl-C and sends what is left.
             uploader = subprocess.Popen(

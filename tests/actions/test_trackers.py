@@ -1,12 +1,15 @@
 """MLflow against its real server on loopback, and W&B offline."""
 
+import base64
 import contextlib
+import http.server
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import types
 import urllib.request
@@ -15,7 +18,11 @@ from pathlib import Path
 import pytest
 
 import expkit
+from expkit.actions import trackers
+from expkit.runs import continuing, history
+from expkit.runs.results import Results
 from expkit.tracking import __main__ as uploader
+from expkit.tracking import snapshot, to_mlflow
 from tests.report import written
 from tests.runs_on_disk import TOY, load, rows, steps, toy
 from tests.shrunk import BRIEF, ONE_LAYER, UNTRACED
@@ -67,9 +74,11 @@ def ask(url, path, **body):
         return json.load(answer)
 
 
-def tracked(url, experiment):
+def tracked(url, experiment, view="ACTIVE_ONLY"):
     found = ask(url, f"experiments/get-by-name?experiment_name={experiment}")["experiment"]["experiment_id"]
-    runs = ask(url, "runs/search", experiment_ids=[found], order_by=["attributes.start_time"])["runs"]
+    runs = ask(url, "runs/search", experiment_ids=[found], order_by=["attributes.start_time"], run_view_type=view)[
+        "runs"
+    ]
     return [
         run["info"] | {kind: {own["key"]: own["value"] for own in items} for kind, items in run["data"].items()}
         for run in runs
@@ -105,7 +114,8 @@ def test_a_killed_run_goes_on_in_mlflow_without_duplicates(start, cli, workdir, 
     assert run["metrics"]["eval/accuracy"] == load("run/result.json")["eval/accuracy"]
 
     cli(*command, "--checkpoint=10", "--allow_changes", "--gin_bindings=LEARNING_RATE=0.01", environment=QUIET)
-    assert [run["tags"]["expkit.superseded"] for run in tracked(server, "expkit")] == ["true", "false"]
+    assert [run["tags"]["expkit.superseded"] for run in tracked(server, "expkit", "ALL")] == ["true", "false"]
+    assert len(tracked(server, "expkit")) == 1
 
 
 @pytest.mark.slow
@@ -152,6 +162,69 @@ def test_a_tracker_that_is_down_or_silent_only_warns_and_can_catch_up(workdir, s
     assert [run["metrics"]["eval/accuracy"] for run in tracked(server, "late")] == [result["eval/accuracy"]]
 
 
+@pytest.mark.slow
+def test_mlflow_lists_only_the_current_score_whatever_was_changed_or_deleted(tmp_path, server):
+    run = written.run(tmp_path / "run", 0.5, 0.6)
+
+    def scores(experiment="current"):
+        to_mlflow.Mlflow(run, server, "current").send(snapshot.take(run))
+        return [own["metrics"].get(written.ACCURACY) for own in tracked(server, experiment)]
+
+    assert scores() == scores() == [0.6] and len(tracked(server, "current", "ALL")) == 1
+    Results(run).write(20, {written.ACCURACY: 0.4}, {})  # Nothing is set aside, as after a recovery from a mirror.
+    assert scores() == [0.4]
+    continuing.restart(run)
+    written.run(run.path, 0.3, metric=written.ACCURACY, settings={"a" * 249 + "/b": "1", "a" * 249 + "/c": "2"})
+    assert scores() == [0.3]
+    (own,) = tracked(server, "current")
+    assert sorted(value for key, value in own["params"].items() if key.startswith("aaa")) == ["1", "2"]
+    ask(server, "runs/delete", run_id=own["run_id"])
+    assert scores() == [0.3]
+    ask(server, "experiments/delete", experiment_id=own["experiment_id"])
+    assert scores("current-2") == [0.3]
+
+
+def test_only_values_that_the_run_no_longer_has_contradict_it(tmp_path):
+    run, loss = written.run(tmp_path / "run", 0.5, float("nan"), 0.7, status="running"), "train/total_loss"
+    tracked = snapshot.take(run).points
+    history.drop_from(run, 30)
+    with run.locked():
+        resumed = snapshot.take(run)
+    assert not resumed.contradicts(tracked)
+    assert resumed.contradicts({(loss, 10): 9.0}) and resumed.contradicts({("gone/loss", 10): 1.0})
+    assert snapshot.take(run).contradicts(tracked)  # It was killed before it got there again.
+
+
+@pytest.mark.slow
+def test_a_password_reaches_the_server_and_no_command_line_or_file(tmp_path, caplog):
+    logins, commands = set(), []
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            logins.add(self.headers["Authorization"])
+            self.send_error(500)
+
+    run = written.run(tmp_path / "run", 0.5)
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as mock, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=mock.serve_forever, daemon=True).start()
+        start, started = subprocess.Popen, []
+
+        def noted(command, **options):
+            commands.append(" ".join(command))
+            started.append(start(command, **options))
+            return started[-1]
+
+        patch.setattr(subprocess, "Popen", noted)
+        with trackers.Mlflow(f"http://me:canary%40word@127.0.0.1:{mock.server_port}", patience=120).during(run):
+            pass
+        started[0].wait()
+        mock.shutdown()
+    assert logins == {"Basic " + base64.b64encode(b"me:canary@word").decode()}
+    assert "500" in (run.logs / "mlflow.log").read_text()
+    texts = [*commands, caplog.text, *(path.read_text() for path in run.path.rglob("*") if path.is_file())]
+    assert not [text for text in texts if "canary" in text]
+
+
 @pytest.mark.parametrize("mishap", ["lock", "error"])
 def test_the_last_upload_is_repeated_if_it_fails_or_a_killed_trainers_lock_lingers(tmp_path, monkeypatch, mishap):
     run, sent, trainer = written.run(tmp_path / "run", 0.5, status="running"), [], contextlib.ExitStack()
@@ -169,7 +242,8 @@ def test_the_last_upload_is_repeated_if_it_fails_or_a_killed_trainers_lock_linge
         trainer.enter_context(run.locked())
     with Path(os.devnull).open() as closed_pipe:
         monkeypatch.setattr("sys.stdin", closed_pipe)
-        uploader.main("fake", "fake", str(run), "{}")
+        monkeypatch.setenv("EXPKIT_SECRET_TRACKER", "{}")
+        uploader.main("fake", "fake", str(run))
     assert sent == ["running" if mishap == "lock" else "killed", "killed"]
     assert not run.tracker_fault("fake").exists()
 
@@ -224,7 +298,7 @@ def test_a_resumed_run_goes_on_in_wandb_without_duplicates(workdir):
     assert [row["eval/loss"] for row in history if "eval/loss" in row] == [result["eval/loss"]]
     assert list(workdir.glob("run/.expkit/wandb/offline-*/files/media/images/eval/confusion_matrix*.png"))
     config = next(record.run.config for record in records if record.HasField("run"))
-    assert {item.key: item.value_json for item in config.update}["Experiment.batch_size"] == "4"
+    assert {item.key: item.value_json for item in config.update}["Experiment/batch_size"] == "4"
 
 
 @pytest.mark.slow
