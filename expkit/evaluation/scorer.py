@@ -37,8 +37,8 @@ class NothingToEvaluate(UsageError):
         super().__init__("There is nothing to evaluate: Experiment.eval_data names no data.")
 
 
-class Scorer(contextlib.ExitStack):
-    """Scores a run's checkpoints under a config. Use it as a context manager.
+class Scorer:
+    """Scores a run's checkpoints under a config.
 
     Where that differs from the run's own config or code in anything that could change a score, the results go to a
     folder of their own under evals/, with that config. If only the evaluation data has changed, the run's earlier
@@ -62,7 +62,6 @@ class Scorer(contextlib.ExitStack):
         edits: Sequence[settings.Change] = (),
         first: Path | None = None,
     ) -> None:
-        super().__init__()
         if not provenance.experiment.eval_data:
             raise NothingToEvaluate
         self._provenance, self._spec, self._run = provenance, provenance.spec, run

@@ -17,7 +17,8 @@ def evaluate(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Evaluates the checkpoint that was asked for, or else watches the run."""
     folder = checkpoints.find(run, options.checkpoint) if options.checkpoint else None
     edits = provenance.edits(run, spec.modules)
-    with Scorer(Provenance.of(spec), run, edits=edits, first=folder) as scorer, during_command(spec, run):
+    scorer = Scorer(Provenance.of(spec), run, edits=edits, first=folder)
+    with during_command(spec, run):
         console.log_to_file(run.logs / "eval.log")
         if folder:
             scorer.printed_step = checkpoints.step_of(folder)

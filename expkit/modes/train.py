@@ -103,7 +103,8 @@ def _evaluate_last_step(trainer: Trainer) -> Result:
     try:
         # The other workers take no part in a finished run.
         own = devices if loop or devices.workers.count == 1 else None
-        with Scorer(trainer.provenance, run, own) as scorer, scorer.results.lock():
+        scorer = Scorer(trainer.provenance, run, own)
+        with scorer.results.lock():
             scorer.printed_step = trainer.step
             stored = scorer.results.current(trainer.record)
             if loop:

@@ -29,7 +29,8 @@ def new_folder(run: RunDirectory, reason: str) -> Path:
 
 
 def move(run: RunDirectory, path: Path, folder: Path) -> None:
-    events.hide(path.rename(_place(run, path, folder)))
+    path.rename(target := _place(run, path, folder))
+    events.hide(target)
 
 
 def copy(run: RunDirectory, paths: Iterable[Path], folder: Path) -> None:
