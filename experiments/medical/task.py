@@ -56,7 +56,7 @@ _SCORES: dict[Kind, Sequence[Callable[[], Score]]] = {
 
 @register("task", "medical")
 class Medical(Task):
-    """Predicts classes, masks, survival and continuous values from HDF5 samples, or from whole NIfTI scans.
+    """Predicts classes, masks, survival and continuous values from HDF5 samples, or from whole scans.
 
     Each label in the files is one output of the model. Settings that are dicts are keyed by the output's name, and an
     output that is left out gets the default for its kind.
@@ -76,10 +76,10 @@ class Medical(Task):
             the data's class_weights.json.
         metrics: A list of `@metric` references for each output.
         store_masks: Whether to store every predicted mask with the result of an evaluation, in masks.npz.
-        spacing: For NIfTI scans, the size in millimetres of the voxels that the network sees, in RAS order.
-        shape: For NIfTI scans, the size to which each is padded or cropped. By default it holds the largest training
+        spacing: For scans, the size in millimetres of the voxels that the network sees, in RAS order.
+        shape: For scans, the size to which each is padded or cropped. By default it holds the largest training
             scan, at a spacing that needs at most 96³ voxels.
-        normalization: For NIfTI scans, 'ct', 'mri' or 'none', for all channels or as a list with one for each.
+        normalization: For scans, as in `task.segment`: one kind for all channels, or a list with one for each.
     """
 
     def __init__(
@@ -236,7 +236,7 @@ class Medical(Task):
         return {identifier(name): batch[INPUT + name] for name in self._shapes}
 
     def predict_files(self, prediction: Prediction) -> int:
-        """Also reads NIfTI scans or HDF5 samples, whichever the model was trained on."""
+        """Also reads scans or HDF5 samples, whichever the model was trained on."""
         if self.whole_scans and prediction.input.suffix.lower() not in (".npz", ".npy"):
             cases = finder.to_predict(prediction.input, self.whole_scans.scans)
             outputs = (self._predict_scan(prediction.members, case.images) for case in cases)

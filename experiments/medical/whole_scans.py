@@ -1,4 +1,4 @@
-"""Brings whole NIfTI scans to one shape, so that `task.medical` can treat them like HDF5 samples."""
+"""Brings whole scans to one shape, so that `task.medical` can treat them like HDF5 samples."""
 
 import dataclasses
 import json
@@ -37,7 +37,8 @@ class WholeScans:
         normalization: Normalization | Sequence[Normalization] | None,
     ) -> None:
         if not data.facts["labels"]:
-            raise UsageError("task.medical needs a table of labels beside the scans. To learn masks, use segment.gin.")
+            absent = "task.medical needs a table of labels beside the scans. To learn masks, use segment.gin."
+            raise UsageError(data.facts[FACTS].get("table_fault", absent))
         self._data, self.scans = data, data.facts[FACTS]
         key = f"scans {json.dumps([spacing, shape, normalization])}"
         chosen = remembered(key, lambda: self._choose(spacing, shape, normalization))

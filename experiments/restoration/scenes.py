@@ -14,6 +14,7 @@ import tensorflow as tf
 from expkit.data.file_names import entries
 from expkit.errors import RunError, UsageError, extra, suggest
 from expkit.evaluation import windows
+from expkit.experiments.restoration.rasters import Raster
 from expkit.prediction import Prediction
 from expkit.prediction.outputs import WRITERS
 
@@ -34,6 +35,7 @@ class Restorer:
         predict: Maps a batch of raw input tiles to each target in raw units.
         tile: The side of a tile on the finest grid, or None for the size of the training tiles.
         note: Names the model in the files that are written.
+        originals: For a target, the input that it is the restored form of, where that is known.
     """
 
     inputs: Mapping[str, tf.TensorSpec]
@@ -42,6 +44,7 @@ class Restorer:
     tile: int | None
     batch_size: int
     note: str
+    originals: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def trained_tile(self) -> tuple[int, ...]:
@@ -63,9 +66,12 @@ def is_scene(path: Path) -> bool:
 def restore(restorer: Restorer, input: Path, output: Path) -> None:
     """Reads `<key>.tif` for each input from the folder `input`. Writes the file `output`, or `<target>.tif` in it."""
     rasterio = extra("rasterio", "geotiff", "Predicting a GeoTIFF")
-    with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES), contextlib.ExitStack() as stack:
+    with (
+        rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_TIFF_INTERNAL_MASK=True, GTIFF_REPORT_COMPD_CS=True),
+        contextlib.ExitStack() as stack,
+    ):
         files = _input_files(input, list(restorer.inputs))
-        rasters = {key: stack.enter_context(_opened(file)) for key, file in files.items()}
+        rasters = {key: Raster(file, restorer.inputs[key].shape[2], stack) for key, file in files.items()}
         scene = _Scene(restorer, rasters)
         for target, file in _output_files(output, list(restorer.targets)).items():
             with Prediction.staged(file) as draft:
@@ -75,18 +81,21 @@ def restore(restorer: Restorer, input: Path, output: Path) -> None:
 class _Scene:
     """Open rasters that are known to cover the same ground. Sizes are on the finest grid unless they are a key's."""
 
-    def __init__(self, restorer: Restorer, rasters: Mapping[str, Any]) -> None:
+    def __init__(self, restorer: Restorer, rasters: Mapping[str, Raster]) -> None:
         from rasterio import Affine
 
         self._restorer, self._rasters = restorer, rasters
         self._factors = {key: restorer.coarseness(key) for key in (*restorer.inputs, *restorer.targets)}
         finest = min(rasters, key=self._factors.__getitem__)
-        self._first, factor = rasters[finest], self._factors[finest]
+        self._first, factor = rasters[finest].file, self._factors[finest]
+        self._projection = rasters[finest].projection()
         self._shape = (self._first.height * factor, self._first.width * factor)
         self._transform = self._first.transform @ Affine.scale(1 / factor)
         self._tile = (restorer.tile, restorer.tile) if restorer.tile else restorer.trained_tile
         for key, raster in rasters.items():
             self._check(key, raster)
+        for raster in rasters.values():
+            raster.survey()
 
     def write(self, target: str, file: Path) -> None:
         import rasterio
@@ -95,10 +104,10 @@ class _Scene:
         spec, factor = self._restorer.targets[target], self._factors[target]
         dtype = np.dtype(np.float32 if spec.dtype.is_floating or spec.dtype.is_bool else spec.dtype.as_numpy_dtype)
         height, width = (math.ceil(side / factor) for side in self._shape)
-        alike = [
-            raster for raster in self._rasters.values() if (raster.count, raster.dtypes[0]) == (spec.shape[2], dtype)
-        ]
-        nodata = next((raster.nodata for raster in alike if raster.nodata is not None), None)
+        alike = self._alike(target)
+        declared = (raster.file.nodata for raster in alike.values() if raster.file.nodata is not None)
+        if (nodata := next(declared, None)) and abs(nodata) > float(np.finfo(np.float32).max):  # That of float64.
+            nodata = math.nan
         profile = {"height": height, "width": width, "count": spec.shape[2], "dtype": dtype, "nodata": nodata}
         layout = {
             "tiled": True,
@@ -106,6 +115,7 @@ class _Scene:
             "blockysize": _BLOCK,
             "compress": "deflate",
             "bigtiff": "if_safer",
+            "photometric": "minisblack",  # Otherwise a fourth band of bytes would become alpha.
         }
         rows = self._rows(target, (height, width))
         with (
@@ -115,12 +125,39 @@ class _Scene:
             written.update_tags(**{_SOFTWARE: f"expkit {self._restorer.note}"})
             if area_or_point := self._first.tags().get("AREA_OR_POINT"):
                 written.update_tags(AREA_OR_POINT=area_or_point)
+            if alike:
+                _describe_bands(written, self._original(target, alike))
+            sources = alike or self._rasters
+            needs_mask = nodata is None and all(raster.holes for raster in sources.values())
             for top in range(0, height, _BLOCK):
                 strip = np.stack([_stored(row, dtype, nodata) for row in itertools.islice(rows, _BLOCK)])
-                if nodata is not None:
-                    strip[self._is_empty(alike, factor, top, strip.shape[:2])] = nodata
-                written.write(np.moveaxis(strip, -1, 0), window=Window(0, top, width, len(strip)))
+                window = Window(0, top, width, len(strip))
+                empty = self._is_empty(sources, factor, top, strip.shape)
+                strip[empty] = nodata if nodata is not None else math.nan if dtype.kind == "f" else 0
+                if needs_mask:
+                    written.write_mask(~empty.any(axis=2), window=window)
+                written.write(np.moveaxis(strip, -1, 0), window=window)
                 show(advance=len(strip))
+
+    def _alike(self, target: str) -> dict[str, Raster]:
+        """Returns the inputs that have the target's bands and dtype."""
+        spec = self._restorer.targets[target]
+        return {
+            key: self._rasters[key]
+            for key, own in self._restorer.inputs.items()
+            if (own.shape[2], own.dtype) == (spec.shape[2], spec.dtype)
+        }
+
+    def _original(self, target: str, alike: Mapping[str, Raster]) -> Raster:
+        """Returns the input whose units the target has."""
+        if (key := self._restorer.originals.get(target, "")) in alike:
+            return alike[key]
+        if len({(raster.of_bands("scales"), raster.of_bands("offsets")) for raster in alike.values()}) > 1:
+            raise UsageError(
+                f"The scenes {', '.join(alike)} differ in scale or offset. Name the one whose units {target!r} has in "
+                f"task.restoration.baselines, as in {{{target!r}: {next(iter(alike))!r}}}."
+            )
+        return next(iter(alike.values()))
 
     def _rows(self, target: str, shape: tuple[int, int]) -> Iterator[np.ndarray]:
         factor = self._factors[target]
@@ -142,24 +179,23 @@ class _Scene:
         """Returns a tile [height, width, bands], continued by its mirror image beyond the scene's edge."""
         raster, factor = self._rasters[key], self._factors[key]
         low, high = corner // factor, (corner + self._tile) // factor
-        inside = np.stack([low, high], axis=1).clip(0, np.array(raster.shape)[:, None])
-        with _reading(raster.name):
-            values = np.moveaxis(raster.read(window=tuple(map(tuple, inside.tolist()))), 0, -1)
+        inside = np.stack([low, high], axis=1).clip(0, np.array(raster.file.shape)[:, None])
         margins = [*zip(inside[:, 0] - low, high - inside[:, 1], strict=True), (0, 0)]
-        return np.pad(np.nan_to_num(values, posinf=0, neginf=0), margins, "symmetric")
+        (top, bottom), (left, right) = inside.tolist()
+        return np.pad(raster.filled(((top, bottom), (left, right))), margins, "symmetric")
 
-    def _is_empty(self, rasters: Sequence[Any], factor: int, top: int, shape: Sequence[int]) -> np.ndarray:
-        """Returns where none of `rasters` has data, for a strip of a target."""
+    def _is_empty(self, rasters: Mapping[str, Raster], factor: int, top: int, shape: Sequence[int]) -> np.ndarray:
+        """Returns where none of `rasters` has data, for a strip [rows, columns, bands] of a target."""
         empty = np.ones(shape, bool)
-        for key, raster in self._rasters.items():
-            if any(raster is other for other in rasters):
-                rows, columns = (
-                    np.minimum((start + np.arange(size)) * factor // self._factors[key], side - 1)
-                    for start, size, side in zip((top, 0), shape, raster.shape, strict=True)
-                )
-                with _reading(raster.name):
-                    valid = raster.read_masks(window=((rows[0], rows[-1] + 1), (0, raster.width))).any(axis=0)
-                empty &= ~valid[np.ix_(rows - rows[0], columns)]
+        for key, raster in rasters.items():
+            rows, columns = (
+                np.minimum((start + np.arange(size)) * factor // self._factors[key], side - 1)
+                for start, size, side in zip((top, 0), shape[:2], raster.file.shape, strict=True)
+            )
+            is_valid = raster.read(((rows[0], rows[-1] + 1), (0, raster.file.width)))[1][
+                np.ix_(rows - rows[0], columns)
+            ]
+            empty &= ~(is_valid if len(raster.bands) == shape[2] else is_valid.any(axis=2, keepdims=True))
         return empty
 
     def _georeferencing(self, factor: int) -> dict[str, Any]:
@@ -174,13 +210,13 @@ class _Scene:
             {"gcps": points} if points else {"transform": self._first.transform}
         )
 
-    def _check(self, key: str, raster: Any) -> None:
+    def _check(self, key: str, source: Raster) -> None:
         from rasterio import Affine
 
-        spec, factor = self._restorer.inputs[key], self._factors[key]
+        spec, factor, raster = self._restorer.inputs[key], self._factors[key], source.file
         # The scales that the model divides by suit the training data's dtype alone.
         is_alike = spec.dtype.name == raster.dtypes[0] or (spec.dtype.is_floating and "float" in raster.dtypes[0])
-        if raster.count != spec.shape[2] or not is_alike:
+        if len(source.bands) != spec.shape[2] or not is_alike:
             raise UsageError(
                 f"{raster.name} has {raster.count} band(s) of {raster.dtypes[0]}, and the model takes {key!r} with "
                 f"{spec.shape[2]} of {spec.dtype.name}."
@@ -191,18 +227,27 @@ class _Scene:
         corners = np.array([(0, 0), (raster.width, 0), (0, raster.height)])
         is_placed = np.allclose([relative @ tuple(corner) for corner in corners], corners, rtol=0, atol=0.25)
         covers = all(abs(own * factor - side) < factor for own, side in zip(raster.shape, self._shape, strict=True))
-        if raster.crs != self._first.crs or not covers or not (is_placed or raster.transform.is_identity):
+        if source.projection() != self._projection or not covers or not (is_placed or raster.transform.is_identity):
             raise UsageError(
                 f"{raster.name} is not on the grid of {self._first.name}. It needs the same projection and extent, "
                 f"with {math.ceil(self._shape[1] / factor)}×{math.ceil(self._shape[0] / factor)} pixels."
             )
 
 
+def _describe_bands(written: Any, original: Raster) -> None:
+    from rasterio.enums import ColorInterp
+
+    for attribute in ("scales", "offsets", "units", "descriptions"):
+        setattr(written, attribute, original.of_bands(attribute))
+    unfit = (ColorInterp.alpha, ColorInterp.palette)
+    written.colorinterp = [ColorInterp.undefined if own in unfit else own for own in original.of_bands("colorinterp")]
+
+
 def _stored(row: np.ndarray, dtype: np.dtype, nodata: float | None) -> np.ndarray:
     if not np.isfinite(row).all():
         raise RunError("The model's output is not finite. Choose a checkpoint from before it diverged.")
     if dtype.kind == "f":
-        return row
+        return row if nodata is None else np.where(row == nodata, np.nextafter(row, np.float32("inf")), row)
     limits = np.iinfo(dtype)
     values = np.rint(row, dtype=np.float64).clip(limits.min, limits.max).astype(dtype)
     if nodata is not None:  # A predicted value must not read as a hole.
@@ -235,21 +280,3 @@ def _output_files(output: Path, targets: Sequence[str]) -> dict[str, Path]:
         files = {target: output / f"{target}.tif" for target in targets}
     Prediction.check_free(*files.values())
     return files
-
-
-def _opened(file: Path) -> Any:
-    import rasterio
-
-    with _reading(file):
-        # Other drivers can follow references in a file, to other files or to servers.
-        return rasterio.open(file.absolute(), driver="GTiff")
-
-
-@contextlib.contextmanager
-def _reading(file: object) -> Iterator[None]:
-    from rasterio.errors import RasterioError
-
-    try:
-        yield
-    except RasterioError as error:
-        raise UsageError(f"{file} is truncated, damaged or not a GeoTIFF: {error.__cause__ or error}") from None

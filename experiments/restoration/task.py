@@ -179,7 +179,7 @@ class Restoration(Task):
                 return {key: outputs[key] * self._scales[key] for key in self._targets}
 
             targets = {key: self._specs[key] for key in self._targets}
-            settings = self._scene_tile, prediction.batch_size, prediction.describe()
+            settings = self._scene_tile, prediction.batch_size, prediction.describe(), self._baselines
             scenes.restore(scenes.Restorer(specs, targets, predict, *settings), prediction.input, prediction.output)
             return 1
         if not records.is_records(prediction.input):

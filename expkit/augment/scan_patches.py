@@ -25,7 +25,7 @@ class ScanPatches:
         degrees: The largest rotation about each axis. Thick slices are rotated only within their plane.
         zoom: The largest relative change of size.
         mirror_axes: The axes that are each mirrored half of the time: 0 is left to right, 1 back to front, and 2 bottom
-            to top. None mirrors left and right, unless the name of a structure has one of those words.
+            to top. None mirrors left and right, if every structure has a name and none can belong to one side.
         intensity_probability: The probability of each of the following changes.
         brightness: The largest relative change of a channel's values.
         contrast: The largest relative change of their distance from their mean.

@@ -31,18 +31,22 @@ class Agreement(NamedTuple):
 
 
 def compare(truth: np.ndarray, predicted: np.ndarray, spacing: Sequence[float], tolerance: float) -> Agreement:
-    """Takes two boolean volumes, the size of their voxels, and the tolerance of the surface Dice."""
+    """Takes two boolean volumes, the size of their voxels, and the tolerance of the surface Dice.
+
+    A lone slice is a 2D image, whose surface is its outline.
+    """
     from scipy.spatial import KDTree
 
     sizes = np.count_nonzero(truth), np.count_nonzero(predicted)
     if not any(sizes):
         return Agreement(math.nan, math.nan, math.nan)
+    is_flat = np.equal(truth.shape, 1)
     if not all(sizes):
-        return Agreement(0.0, 0.0, float(np.linalg.norm(np.multiply(truth.shape, spacing))))
+        return Agreement(0.0, 0.0, float(np.linalg.norm(np.multiply(truth.shape, spacing)[~is_flat])))
     box = _bounds(truth | predicted)
     truth, predicted = truth[box], predicted[box]
     areas = np.linalg.norm(_area_vectors() * np.prod(spacing) / spacing, axis=2).sum(axis=1)
-    surfaces = [_surface(mask, spacing, areas) for mask in (truth, predicted)]
+    surfaces = [_surface(mask, spacing, areas, is_flat) for mask in (truth, predicted)]
     near, total_area, percentiles = 0.0, 0.0, []
     for (points, weights), (others, _) in itertools.permutations(surfaces):
         distances = KDTree(others).query(points)[0]
@@ -59,9 +63,13 @@ def _bounds(mask: np.ndarray) -> tuple[slice, ...]:
     return tuple(slice(places[0], places[-1] + 1) for places in used)
 
 
-def _surface(mask: np.ndarray, spacing: Sequence[float], areas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _surface(
+    mask: np.ndarray, spacing: Sequence[float], areas: np.ndarray, is_flat: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns the centre and the area of each cell of 2×2×2 voxels that the surface crosses."""
     padded = np.pad(mask, 1).view(np.uint8)
+    for axis in np.flatnonzero(is_flat):
+        padded = padded.take([1, 1, 1], axis)
     codes = np.zeros(np.add(mask.shape, 1), np.uint8)
     for bit, corner in enumerate(_CORNERS):
         codes |= padded[tuple(slice(at, at + side) for at, side in zip(corner, codes.shape, strict=True))] << bit

@@ -76,7 +76,10 @@ class ImageInputs:
         return {name: np.concatenate([results[row][name] for row in rows]) for name in names}
 
     def _decode(self, row: int) -> np.ndarray:
-        return self._decoder(str(self._root / self._files[row]))
+        image = self._decoder(str(self._root / self._files[row]))
+        if self._decoder.stored_bands and (missing := np.isnan(image).sum()):
+            log.warning("%d of the %d values of %s are NaN or have no data.", missing, image.size, self.paths[row])
+        return image
 
     def _predict_by_shape(self, pixels: dict[int, np.ndarray]) -> dict[int, Arrays]:
         by_shape = collections.defaultdict(list)

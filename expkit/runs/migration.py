@@ -21,6 +21,14 @@ Json = dict[str, Any]
 
 _NO_FILES = "An earlier version of expkit did not record the files, parents and packages behind this result."
 _OTHER_PIXELS = "An earlier version of expkit read this run's images, and gave them other pixels than this one does."
+_OTHER_FILL = (
+    "An earlier version of expkit gave NaN and no-data pixels the lowest level or their stored value. If this run's "
+    "images have any, it now gets other pixels."
+)
+_OTHER_VOXELS = (
+    "An earlier version of expkit mirrored scans that have neither qform nor sform, and kept masks of 1 and of 255 "
+    "apart. If this run's scans are such, it now gets other voxels. Its mirroring and normalisation remain as planned."
+)
 _READS_TFDS = re.compile(r"dataset\.(tfds|cifar10_c)\b")
 
 
@@ -31,9 +39,12 @@ def record(stored: Json) -> Json:
     stored = _without_secrets(stored)
     upgraded: Json = stored | {"format_version": 2, "divided_by": "name"}
     upgraded |= {"origin": _training(stored["origin"])} if stored.get("origin") else _origin_from_attempts(stored)
-    reads_images = any("dataset.image_folder." in key for key in stored.get("settings", {}))
-    if reads_images and stored.get("reader", 1) == 1:
-        upgraded["origin"]["gaps"] = [*upgraded["origin"]["gaps"], _OTHER_PIXELS]
+    components = " ".join(stored.get("settings", {}))
+    if "dataset.image_folder." in components:
+        gap = _OTHER_PIXELS if stored.get("reader", 1) == 1 else _OTHER_FILL
+        upgraded["origin"]["gaps"] = [*upgraded["origin"]["gaps"], gap]
+    if "dataset.nifti." in components:
+        upgraded["origin"]["gaps"] = [*upgraded["origin"]["gaps"], _OTHER_VOXELS]
     return upgraded
 
 
@@ -42,7 +53,7 @@ def manifest(stored: Json) -> Json:
     if stored["format_version"] > 1:
         return stored
     weights = _training(_without_secrets(stored["origin"])) if stored.get("origin") else None
-    upgraded = {"origin": weights, "memory": stored["memory"], "data": stored["data"]}
+    upgraded = {"origin": weights, "memory": stored["memory"] | _mirroring(stored["data"]), "data": stored["data"]}
     return stored | {"format_version": 2, "seen": None} | _data_infos(upgraded)
 
 
@@ -190,6 +201,14 @@ def _changes(attempts: Sequence[Mapping[str, Any]]) -> list[Json]:
     return changes
 
 
+def _mirroring(data: Json | None) -> Json:
+    """Returns the axes that `task.segment` chose. It went by four words in the names, and did not remember them."""
+    if not (scans := (data or {}).get("facts", {}).get("scans")):
+        return {}
+    words = {word for _, name in scans["structures"] for word in re.findall(r"[^\W\d_]+", name.casefold())}
+    return {"mirror axes": [] if words & {"left", "right", "l", "r"} else [0]}
+
+
 def _data_infos(value: Any) -> Any:
     """Upgrades every description of a data set in a JSON value. It had a `division` and its image decoder's version."""
     if isinstance(value, dict):
@@ -197,6 +216,7 @@ def _data_infos(value: Any) -> Any:
             facts = dict(value.get("facts", {}))
             if "decoder" in facts:
                 facts["decoder"] = {key: item for key, item in facts["decoder"].items() if key != "version"}
+                facts["decoder"] |= {"scales_deep": True, "pages": "first"}
             return {key: item for key, item in value.items() if key != "division"} | {"facts": facts}
         return {key: _data_infos(item) for key, item in value.items()}
     return value

@@ -180,10 +180,16 @@ class ImageTask(Task):
         return evaluation_crop(self._levels(images), self._size, self._central_fraction)
 
     def _levels(self, images: tf.Tensor) -> tf.Tensor:
-        """Maps the window of deep images to the scale of 8-bit ones, without rounding. NaN, or no data, becomes 0."""
+        """Maps the window of deep images to the scale of 8-bit ones, without rounding.
+
+        NaN, or no data, gets the mean of its image's band. A fixed level would pass for a measurement.
+        """
         if not self.window or not images.dtype.is_floating:
             return images
         low, high = (np.array(self.window[end]) for end in ("low", "high"))
         scale = (255 / np.where(high > low, high - low, 1)).astype(np.float32)
         levels = tf.clip_by_value((images - low.astype(np.float32)) * scale, 0, 255)
-        return tf.where(tf.math.is_nan(images), 0.0, levels)
+        is_missing = tf.math.is_nan(images)
+        total = tf.reduce_sum(tf.where(is_missing, 0.0, levels), [-3, -2], keepdims=True)
+        count = tf.reduce_sum(1 - tf.cast(is_missing, tf.float32), [-3, -2], keepdims=True)
+        return tf.where(is_missing, total / tf.maximum(count, 1.0), levels)

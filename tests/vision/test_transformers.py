@@ -53,6 +53,22 @@ def test_another_architecture_is_refused_with_the_readable_ones(tmp_path, settin
         served(lambda: HuggingFace(folder), IMAGES)
 
 
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "timm"])
+def test_weights_whose_normalisation_is_unknown_are_refused_until_it_is_given(tmp_path, kind):
+    if kind == "timm":
+        timm_reference.write(tmp_path / "model.safetensors")
+    else:
+        vit_reference.write(tmp_path, kind)
+    name = "config.json" if kind == "timm" else "preprocessor_config.json"
+    (tmp_path / name).write_text("{}")
+    for _ in ("without the values", "without the file"):
+        with pytest.raises(UsageError, match=rf"has no {name} with .* set model\.hugging_face\.inputs"):
+            build(lambda: HuggingFace(str(tmp_path)))
+        (tmp_path / name).unlink(missing_ok=True)
+    layer = HuggingFace(str(tmp_path), inputs="-1..1").network((8, 8)).get_layer("input_scaling")
+    np.testing.assert_allclose(layer(IMAGES / 255), IMAGES / 127.5 - 1, atol=1e-6)
+
+
 def test_a_resnet_refuses_a_transformers_settings(tmp_path):
     path = timm_reference.write(tmp_path / "net.safetensors")
     with pytest.raises(UsageError, match=r"have no effect, since .* is a ResNet"):

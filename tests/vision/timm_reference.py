@@ -1,6 +1,7 @@
 """A timm ResNet in NumPy, in PyTorch's layout and straight from the tensors' names, and small files in that format."""
 
 import itertools
+import json
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -67,4 +68,6 @@ def random_resnet(bottleneck=False, blocks=(1, 1, 1, 1)):
 def write(path, tensors=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file(tensors or random_resnet(), path)
+    inputs = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    path.with_name("config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": inputs}))
     return str(path)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from expkit.data.scans import nifti
+from expkit.data.scans import volumes
 from expkit.data.scans.prepared import Scan
 from expkit.evaluation.surfaces import Agreement, compare
+from expkit.experiments.medical.segmentation.targets import Targets
 from expkit.experiments.medical.slices import COLOURS
 from expkit.storage.spreadsheet import as_text, csv_file
 from expkit.task import Metric
@@ -25,21 +26,25 @@ class Cases(Metric):
     A structure's score is the mean over the cases in which either mask has it, and the set's is the mean of those.
     """
 
-    def __init__(self, structures: Sequence[str]) -> None:
-        self._structures = structures
-        self._columns = [f"{score}/{name}" for score in Agreement._fields for name in structures]
+    def __init__(self, targets: Targets) -> None:
+        self._targets, self._structures = targets, list(targets.scored)
+        self._columns = [f"{score}/{name}" for score in Agreement._fields for name in self._structures]
         self.inputs = ("case", "truth", "predicted", "scan", *self._columns)
         self.higher_is_better = {key: not key.startswith("hd95") for key in (*Agreement._fields, *self._columns)}
         self._rows: list[list[Any]] = []
         self._worst: list[tuple[float, str, list[np.ndarray], tuple[float, ...]]] = []
 
     def measure(
-        self, scan: Scan, header: nifti.Header, truth: np.ndarray, predicted: np.ndarray, tolerance: float
+        self, scan: Scan, header: volumes.Header, truth: np.ndarray, predicted: np.ndarray, tolerance: float
     ) -> dict[str, Any]:
-        """Returns one case's results from its class indices."""
-        results: dict[str, Any] = {"case": scan.name, "scan": scan.encode(), "truth": truth, "predicted": predicted}
-        for index, name in enumerate(self._structures, 1):
-            agreement = compare(truth == index, predicted == index, header.spacing, tolerance)
+        """Returns one case's results from its class indices. Voxels that nobody has labelled count for nothing."""
+        is_labelled = truth < len(self._targets.values)
+        results: dict[str, Any] = {"case": scan.name, "scan": scan.encode()}
+        results |= {"truth": truth * is_labelled, "predicted": predicted * is_labelled}
+        for name, classes in self._targets.scored.items():
+            is_member = np.isin(range(len(self._targets.values) + 1), classes)
+            masks = is_member[truth], is_member[predicted] & is_labelled
+            agreement = compare(*masks, header.spacing, tolerance)
             results |= {f"{score}/{name}": value for score, value in agreement._asdict().items()}
         return results
 
@@ -48,7 +53,7 @@ class Cases(Metric):
             self._rows.append([name, *(float(results[key][row]) for key in self._columns)])
             dice = _mean(self._rows[-1][1 : 1 + len(self._structures)])
             if not math.isnan(dice) and (len(self._worst) < _SHOWN or dice < self._worst[-1][0]):
-                image, header, _ = nifti.read_image(Scan.decode(results["scan"][row]).images[:1])
+                image, header, _ = volumes.read_image(Scan.decode(results["scan"][row]).images[:1])
                 views = _views(image[..., 0], results["truth"][row], results["predicted"][row])
                 self._worst = heapq.nsmallest(
                     _SHOWN, [*self._worst, (dice, name, views, header.spacing)], lambda c: c[:2]
@@ -70,7 +75,8 @@ class Cases(Metric):
 
         figure = Figure(figsize=(2.6 * len(self._worst) + 1, 8), layout="constrained")
         panels = figure.subplots(3, len(self._worst), squeeze=False)
-        colours = [COLOURS[index % len(COLOURS)] for index in range(len(self._structures))]
+        titles = self._targets.titles
+        colours = [COLOURS[index % len(COLOURS)] for index in range(len(titles))]
         for column, (dice, name, views, spacing) in zip(panels.T, self._worst, strict=True):
             column[0].set_title(f"{name}\nDice {dice:.3f}", fontsize=9, parse_math=False)
             for axis, (panel, (image, truth, predicted)) in enumerate(zip(column, views, strict=True)):
@@ -86,7 +92,7 @@ class Cases(Metric):
             panel.set_ylabel(view)
         title = "Lines are the reference, and areas the prediction"
         handles = [Patch(color=colour) for colour in colours]
-        legend = figure.legend(handles, self._structures, loc="outside lower center", ncols=4, title=title)
+        legend = figure.legend(handles, titles, loc="outside lower center", ncols=4, title=title)
         for text in legend.get_texts():
             text.set_parse_math(False)
         figure.savefig(content := io.BytesIO(), format="png", dpi=90, metadata={"Software": None})

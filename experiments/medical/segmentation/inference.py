@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from expkit.data.scans import nifti, resampling
+from expkit.data.scans import resampling, volumes
 from expkit.errors import RunError
 from expkit.evaluation import windows
 from expkit.experiments.medical.segmentation.plan import Plan
+from expkit.experiments.medical.segmentation.targets import Targets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Segmenter:
     """A model and its plan. `serve` is `Task.serve` for arrays."""
 
     plan: Plan
+    targets: Targets
     serve: Callable[..., dict[str, np.ndarray]]
     overlap: float
     batch_size: int
@@ -40,12 +42,12 @@ class Segmenter:
 
 
 def classes_of(files: Sequence[Path], segmenters: Sequence[Segmenter], scratch: Path | None = None) -> np.ndarray:
-    """Returns uint8 [x, y, z]: the class with the highest mean probability.
+    """Returns uint8 [x, y, z]: the classes that the mean probabilities give.
 
     Each fold has its own plan, so models are averaged in the scan's grid. They take turns, and their sum waits in a
     temporary file in `scratch`.
     """
-    shape = nifti.Header.read(files[0]).shape
+    shape = volumes.Header.read(files[0]).shape
     classes = np.empty(shape, np.uint8)
     with tempfile.TemporaryFile(dir=scratch) as sums:
         for turn, segmenter in enumerate(segmenters):
@@ -54,7 +56,7 @@ def classes_of(files: Sequence[Path], segmenters: Sequence[Segmenter], scratch: 
                     sums.seek(x * plane.nbytes)
                     plane = plane + np.frombuffer(sums.read(plane.nbytes), np.float32).reshape(plane.shape)
                 if turn == len(segmenters) - 1:
-                    classes[x] = plane.argmax(axis=-1)
+                    classes[x] = segmenter.targets.classes(plane / len(segmenters))
                 else:
                     sums.seek(x * plane.nbytes)
                     sums.write(plane.tobytes())

@@ -21,6 +21,8 @@ def corner_of(case: Prepared, plan: Plan, draws: np.ndarray, foreground: float) 
     if draws[0] < foreground and len(case.locations):
         voxels = case.locations[int(draws[1] * len(case.locations))]
         return (voxels[int(draws[2] * len(voxels))] - size // 2).clip(low, high)
+    if len(case.labelled):  # A patch that lies anywhere might have nothing to learn from.
+        return (case.labelled[int(draws[2] * len(case.labelled))] - size // 2).clip(low, high)
     return low + (draws[3:].astype(float) * (high - low + 1)).astype(int)
 
 

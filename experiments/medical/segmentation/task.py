@@ -16,18 +16,18 @@ import tensorflow as tf
 from expkit.augment.scan_patches import ScanPatches
 from expkit.build_facts import remembered
 from expkit.data.faults import read_in_python
-from expkit.data.scans import finder, nifti
-from expkit.data.scans.cases import words
+from expkit.data.scans import finder, volumes
 from expkit.data.scans.grid import Grid, Normalization
 from expkit.data.scans.prepared import Scan, prepared
 from expkit.data.scans.source import FACTS, FEATURE
 from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.experiments.medical import slices
-from expkit.experiments.medical.segmentation import inference, masks, patches
+from expkit.experiments.medical.segmentation import inference, masks, patches, sides
 from expkit.experiments.medical.segmentation.cases import Cases
 from expkit.experiments.medical.segmentation.plan import Plan
-from expkit.losses import CrossEntropy, Loss, SoftDice, batch_mean
+from expkit.experiments.medical.segmentation.targets import targets_of
+from expkit.losses import CrossEntropy, Loss, SoftDice
 from expkit.models.unet import planned_unet
 from expkit.parameters import (
     AugmentFactory,
@@ -60,7 +60,8 @@ class Segment(Task):
         network: Maps a patch to feature maps of the same size, to which the task adds the classifier. It is called
             with the patch's shape, and with the strides and the kernel sizes of the plan's levels.
         spacing: The size in millimetres of the voxels that the network sees.
-        normalization: 'ct', 'mri' or 'none', for all channels or as a list with one for each.
+        normalization: 'ct', 'mri', 'zscore', 'rescale_to_0_1', 'rgb_to_0_1' or 'none', for all channels or as a list
+            with one for each.
         patch_size: The size of a training patch and of a window, in voxels.
         patch_voxels: The most voxels that a planned patch may have. Memory and time per step grow in proportion.
         depth: The number of the network's resolution levels.
@@ -105,12 +106,13 @@ class Segment(Task):
         if scans["without_mask"] or not scans["structures"]:
             lack = f"the case {scans['without_mask']!r} has none" if scans["without_mask"] else "all are empty"
             raise UsageError(f"task.segment needs masks, and {lack}. For classes and survival, use classify_scans.gin.")
-        self._values = [0, *(value for value, _ in scans["structures"])]
-        self._structures = [name.replace("/", "_") for _, name in scans["structures"]]
-        has_sides = any(words(name) & {"left", "right", "l", "r"} for name in self._structures)
-        given = self._augment.mirror_axes
-        self._mirror_axes = sorted(set(given)) if given is not None else [] if has_sides else [0]
+        self._targets = targets_of(scans)
+        self._values = self._targets.values
+        # A patch without labelled voxels has no weight, so the means of micro-batches are not the batch's.
+        self.loss_spans_batch |= "ignore" in scans
         # A run keeps its plan, even if a later version would plan otherwise.
+        planned = remembered("mirror axes", lambda: [] if sides.can_be_sided(scans) else [0])
+        self._mirror_axes = sorted(set(planned if self._augment.mirror_axes is None else self._augment.mirror_axes))
         settings = (self._spacing, self._normalization, self._patch_size, self._patch_voxels, self._depth)
         self.plan = Plan.from_json(remembered(f"plan {json.dumps(settings)}", self._choose_plan))
 
@@ -119,10 +121,13 @@ class Segment(Task):
         maps = self._network(shape, self.plan.strides, self.plan.kernels)(image)
         if tuple(getattr(maps, "shape", ()))[1:-1] != shape[:-1]:
             raise UsageError(f"task.segment.network must return one tensor of the patch's size, {list(shape[:-1])}.")
-        return keras.Model(image, keras.layers.Dense(len(self._values), dtype="float32", name="logits")(maps))
+        return keras.Model(image, keras.layers.Dense(self._targets.width, dtype="float32", name="logits")(maps))
 
     def initialize(self, model: keras.Model) -> None:
-        structures = ", ".join(f"{value} {name}" for value, name in self._scans["structures"])
+        scored = self._targets.scored.items()
+        structures = ", ".join(
+            f"{'+'.join(str(self._values[own]) for own in classes)} {name}" for name, classes in scored
+        )
         log.info("Segmenting %s, by this plan:\n%s", structures, textwrap.indent(self._plan_text(), "  "))
 
     def prepare(self, example: Features, rng: Random, training: bool) -> Features:
@@ -133,13 +138,15 @@ class Segment(Task):
 
         size, channels = self.plan.patch_size, len(self._scans["channels"])
         specs = {"image": tf.TensorSpec([*size, channels]), "mask": tf.TensorSpec(size, tf.uint8)}
-        matrix = self._augment.matrices(rng, self.plan.grid.spacing, self._mirror_axes)[0]
+        # A lone slice counts as a thick one, which is not tilted out of its plane.
+        spacing = self.plan.grid.spacing
+        spacing = [own if side > 1 else 1000 * max(spacing) for own, side in zip(spacing, size, strict=True)]
+        matrix = self._augment.matrices(rng, spacing, self._mirror_axes)[0]
         return read_in_python(cut, [example[FEATURE], rng.uniform(patches.DRAWS)[0], matrix], specs)
 
     def loss(self, model: keras.Model, batch: Features, step: Step) -> tuple[tf.Tensor, Features]:
         logits = model(self._augment.intensities(batch["image"], step.random), training=True)
-        target = tf.one_hot(tf.cast(batch["mask"], tf.int32), len(self._values))
-        return tf.add_n([batch_mean(loss(target, logits)) for loss in self._losses]), {}
+        return tf.add_n([self._targets.loss(loss, batch["mask"], logits) for loss in self._losses]), {}
 
     def preview(self, batch: Features, step: Step) -> Features:
         target = tf.one_hot(tf.cast(batch["mask"], tf.int32), len(self._values))
@@ -148,14 +155,14 @@ class Segment(Task):
 
     def evaluate_whole(self, example: Mapping[str, Any], serve: Serve, batch_size: int) -> dict[str, Any]:
         scan = Scan.decode(example[FEATURE])
-        header = nifti.Header.read(scan.images[0])
+        header = volumes.Header.read(scan.images[0])
         truth = scan.classes(header, self._values)
         predicted = inference.classes_of(scan.images, [self.segmenter(serve, batch_size)])
         scan.require_unchanged()
-        return Cases(self._structures).measure(scan, header, truth, predicted, self._tolerance)
+        return Cases(self._targets).measure(scan, header, truth, predicted, self._tolerance)
 
     def metrics(self) -> Sequence[Metric]:
-        return [Cases(self._structures)]
+        return [Cases(self._targets)]
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
         return {}, {"plan.gin": f"{self._plan_text()}\n".encode()}
@@ -172,7 +179,7 @@ class Segment(Task):
         for axes in mirrorings:
             with tf.control_dependencies([total]):  # One after another, so that memory holds one's activations.
                 mirrored = _mirrored(tf.identity(inputs["image"]), axes)
-            total += _mirrored(tf.nn.softmax(model(mirrored, training=False)), axes)
+            total += _mirrored(self._targets.probabilities(model(mirrored, training=False)), axes)
         return {"probabilities": total / len(mirrorings)}
 
     def predict_files(self, prediction: Prediction) -> int:
@@ -185,7 +192,7 @@ class Segment(Task):
         return len(cases)
 
     def segmenter(self, serve: Serve, batch_size: int) -> inference.Segmenter:
-        return inference.Segmenter(self.plan, serve, self._overlap, batch_size)
+        return inference.Segmenter(self.plan, self._targets, serve, self._overlap, batch_size)
 
     def _choose_plan(self) -> dict[str, Any]:
         grid = Grid.choose(self._scans, self._spacing, self._normalization, "task.segment")

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.metadata
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +13,6 @@ import numpy as np
 from expkit.data.images import decoding, deep, jpeg
 from expkit.data.images.decoding import Size
 from expkit.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 # Images are decoded in parallel already, and a pool of threads would not survive a fork.
 cv2.setNumThreads(0)
@@ -32,6 +29,8 @@ class Decoder:
         stored_bands: How many bands the files have, if their values are kept as float32. 0 gives uint8 pixels.
         bands: The bands to keep of those, or None for all.
         is_eight_bit: Whether those values have 8 bits. They cannot be compared with deeper ones.
+        is_float: Whether the files have floating-point values, whose scale is not that of integers. None takes both.
+        scales_deep: Whether uint8 pixels are also made from deep files, by their type's range.
     """
 
     channels: int
@@ -39,6 +38,9 @@ class Decoder:
     stored_bands: int = 0
     bands: tuple[int, ...] | None = None
     is_eight_bit: bool = True
+    is_float: bool | None = None
+    scales_deep: bool = False
+    pages: deep.Pages = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Decoder":
@@ -64,55 +66,75 @@ class Decoder:
             values = self._values(data) if self.stored_bands else self._pixels(data)
         except Exception as error:
             raise decoding.explained(path, error) from None
-        values = _fitted(values, self.size) if self.size else values
+        if self.size and self.stored_bands and (is_missing := np.isnan(values)).any():
+            # Otherwise one NaN would spread to every pixel that it touches.
+            shares = _fitted((~is_missing).astype(np.float32), self.size)
+            values = _fitted(np.nan_to_num(values), self.size) / np.where(shares > 0, shares, np.float32("nan"))
+        elif self.size:
+            values = _fitted(values, self.size)
         return values.repeat(self.channels, 2) if values.shape[2] < self.channels else values
 
     def _pixels(self, data: bytes) -> np.ndarray:
         pixels = jpeg.decode(data, self.channels, self.size) if jpeg.is_jpeg(data) else None
         if pixels is None:
+            if not jpeg.is_jpeg(data) and deep.read(data, self.pages) and not self.scales_deep:
+                raise ValueError("it has more bits or bands than the training images, which are 8-bit grey or RGB")
             pixels = np.atleast_3d(np.asarray(decoding.picture(data, self.channels, self.size)))
         return pixels
 
     def _values(self, data: bytes) -> np.ndarray:
-        values = deep.read(data)
-        if values is None:
-            values = np.atleast_3d(np.asarray(decoding.picture(data, 1 if self.stored_bands == 1 else 3, None)))
-        if (values.dtype == np.uint8) != self.is_eight_bit and not np.isnan(values).any():
+        values, is_float = deep.read(data, self.pages) or (
+            np.atleast_3d(np.asarray(decoding.picture(data, 1 if self.stored_bands == 1 else 3, None))),
+            False,
+        )
+        has_other_bits = (values.dtype == np.uint8) != self.is_eight_bit and not np.isnan(values).any()
+        if has_other_bits or self.is_float not in (None, is_float):
             raise ValueError(f"it has {values.dtype} values, unlike the training images")
         if values.shape[2] != self.stored_bands:
             raise ValueError(f"it has {values.shape[2]} band(s), and the training images have {self.stored_bands}")
         values = (values[..., list(self.bands)] if self.bands else values).astype(np.float32)
+        values[np.isinf(values)] = np.nan
+        if np.isnan(values).all(axis=(0, 1)).any():
+            raise ValueError("it has only NaN or no data, in one band or in all")
         return values.mean(axis=2, keepdims=True) if values.shape[2] > self.channels else values
 
 
 def choose_decoder(
-    paths: Sequence[str],
-    facts: np.ndarray,
-    channels: int,
-    size: Size | None,
-    bands: Sequence[int] | None,
-    has_window: bool,
+    plain: Decoder, paths: Sequence[str], facts: np.ndarray, bands: Sequence[int] | None, has_window: bool, skips: bool
 ) -> Decoder:
-    """Keeps the values if the files are deep, or if bands or a window are set. `facts` covers all splits."""
-    rows = np.flatnonzero(facts["height"] > 0)
+    """Keeps the values if the files are deep, or if bands or a window are set. `facts` covers all splits.
+
+    Args:
+        plain: The decoder for 8-bit pictures.
+        skips: Whether the caller leaves out the files that the decoder refuses, which are those of the rarer formats.
+    """
+    rows, channels = np.flatnonzero(facts["height"] > 0), plain.channels
     is_deep = facts["bands"][rows] > 0
     if not (is_deep.any() or bands or has_window) or not rows.size:
-        return Decoder(channels, size)
-    formats = np.column_stack([np.where(is_deep, facts["bands"][rows], channels), facts["bits"][rows] > 8])
-    if (unlike := (formats != formats[0]).any(axis=1)).any():
-        pair = f"{paths[rows[0]]} and {paths[rows[unlike.argmax()]]} differ in their depth or their number of bands"
-        if bands or has_window or formats[:, 0].max() > 3:
-            raise UsageError(f"{pair}, so their values cannot be compared. Convert the images to one format.")
-        log.warning("%s, so all images are read with 8 bits. For full precision, convert them to one format.", pair)
-        return Decoder(channels, size)
-    stored, is_wide = formats[0].tolist()
+        return plain
+    counts = np.where(is_deep, facts["bands"][rows], channels)
+    formats = np.column_stack([counts, facts["bits"][rows] > 8, facts["is_float"][rows]])
+    kinds, sizes = np.unique(formats, axis=0, return_counts=True)
+    is_usual = (formats == kinds[sizes.argmax()]).all(axis=1)
+    if not (is_usual.all() or skips):
+        raise UsageError(
+            f"{np.sum(~is_usual):,} of {len(rows):,} images, such as {paths[rows[is_usual.argmin()]]}, differ in their "
+            f"depth or their number of bands from the others, such as {paths[rows[is_usual.argmax()]]}. "
+            "Convert them, or leave them out with dataset.image_folder.skip_unreadable = True. If "
+            "every file uses its type's whole range, dataset.image_folder.full_precision = False reads all with 8 bits."
+        )
+    if not (is_deep[is_usual].any() or bands or has_window):
+        return plain
+    stored, is_wide, is_float = kinds[sizes.argmax()].tolist()
     if bands and max(bands) >= stored:
         raise UsageError(f"dataset.image_folder.bands has {max(bands)}, but the {stored} band(s) count from 0.")
     kept = len(bands) if bands else stored
     if channels == 1 and kept not in (1, 3):
         raise UsageError(f"dataset.image_folder.channels is 1, and the images have {kept} bands. Choose with `bands`.")
     own = channels if kept in (1, 3) else kept
-    return Decoder(own, size, stored, tuple(bands) if bands else None, not is_wide)
+    return Decoder(
+        own, plain.size, stored, tuple(bands) if bands else None, not is_wide, bool(is_float), pages=plain.pages
+    )
 
 
 def read_file(path: str) -> bytes:

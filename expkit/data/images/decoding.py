@@ -6,10 +6,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from expkit.data.images import jpeg
+from expkit.data.images import deep, jpeg
 from expkit.errors import UsageError
 
 Size = tuple[int, int]
+
+# In the `info` of what `picture` returns, the number of pixels that had no data.
+FILLED = "filled pixels"
 
 # HEIC and JPEG XL need a Pillow plug-in. They are listed so that such files raise an error that names them, instead of
 # being skipped.
@@ -52,8 +55,10 @@ def picture(data: bytes, channels: int, size: Size | None) -> Image.Image:
             # A large JPEG decodes much faster at a reduced scale. Keeping at least twice the target size leaves the
             # antialiasing to the final resize.
             stored.draft(None, (2 * max(size), 2 * max(size)))
+        blank = getattr(stored, "tag_v2", {}).get(deep.NO_DATA)
         ImageOps.exif_transpose(stored, in_place=True)
-        return _opaque(_eight_bits(stored)).convert("L" if channels == 1 else "RGB")
+        image = stored if blank is None or stored.mode not in ("L", "RGB") else _filled(stored, float(blank))
+        return _opaque(_eight_bits(image)).convert("L" if channels == 1 else "RGB")
 
 
 def explained(path: str | Path, error: Exception) -> Exception:
@@ -82,6 +87,17 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         levels[values == image.info["transparency"]] = 255
     return Image.fromarray(levels)
+
+
+def _filled(image: Image.Image, blank: float) -> Image.Image:
+    """Gives the pixels of an 8-bit GeoTIFF that have no data the mean of the others."""
+    values = np.array(image)
+    if (is_blank := (np.atleast_3d(values) == blank).all(axis=2)).all():
+        raise ValueError("it has no data")
+    values[is_blank] = np.rint(values[~is_blank].mean(axis=0))
+    filled = Image.fromarray(values)
+    filled.info[FILLED] = int(is_blank.sum())
+    return filled
 
 
 def _opaque(image: Image.Image) -> Image.Image:

@@ -1,28 +1,54 @@
 """Reads images that 8-bit grey or RGB cannot hold: deeper values, signed ones, or more bands."""
 
 import io
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 _PNG, _TIFF = b"\x89PNG", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH = 24  # The place of that byte in the header.
-ORIENTATION, _NO_DATA = 274, 42113  # TIFF tags. The second is GDAL's.
+ORIENTATION, NO_DATA = 274, 42113  # TIFF tags. The second is GDAL's.
 _COLOURS = {1: 1, 2: 3}  # The samples of a grey and of an RGB picture, by their photometric code.
 _ALPHA = {1, 2}  # Kinds of extra sample.
 
+# How to read a TIFF of several pages. None refuses it.
+Pages = Literal["first", "bands"] | None
 
-def read(data: bytes) -> np.ndarray | None:
-    """Returns a file's stored values, upright, as [height, width, bands], or None if it is an ordinary 8-bit picture.
 
-    Transparency is ignored. Where a GeoTIFF declares that it has no data, the values are NaN.
-    """
+class Deep(NamedTuple):
+    """Upright `values` [height, width, bands], with NaN for no data, and whether the file itself has floats."""
+
+    values: np.ndarray
+    is_float: bool
+
+
+def read(data: bytes, pages: Pages = "first") -> Deep | None:
+    """Returns a file's stored values without transparency, or None if it is an ordinary 8-bit picture."""
     if data.startswith(_TIFF):
-        return _tiff(data)
+        return _tiff(data, pages)
     if data.startswith(_PNG):
-        return _png(data) if data[_PNG_DEPTH] == 16 else None
+        return Deep(_png(data), False) if data[_PNG_DEPTH] == 16 else None
     with Image.open(io.BytesIO(data)) as image:
-        return np.asarray(image)[..., None] if image.mode.startswith(("I", "F")) else None
+        return Deep(np.asarray(image)[..., None], image.mode == "F") if image.mode.startswith(("I", "F")) else None
+
+
+def is_stack(data: bytes) -> bool:
+    """Whether it is a TIFF with several pages that are not known to be bands."""
+    if not data.startswith(_TIFF):
+        return False
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        return _is_stack(file)
+
+
+def frames_in(data: bytes) -> int:
+    """Counts the frames of an animation. Any other file has one."""
+    if data.startswith(_TIFF) or (data.startswith(_PNG) and b"acTL" not in data):
+        return 1
+    with Image.open(io.BytesIO(data)) as image:
+        return getattr(image, "n_frames", 1)
 
 
 def _png(data: bytes) -> np.ndarray:
@@ -32,31 +58,48 @@ def _png(data: bytes) -> np.ndarray:
     return values[..., : 1 if values.shape[2] < 3 else 3]
 
 
-def _tiff(data: bytes) -> np.ndarray | None:
+def _has_paged_bands(file: Any) -> bool:
+    """Pages are channels in microscopy, and any axis of an array that tifffile has written."""
+    return file.series[0].ndim == 3 and file.pages.first.ndim == 2 and file.series[0].axes[0] in "CQ"
+
+
+def _is_stack(file: Any) -> bool:
+    """Overviews and masks do not count. ImageJ may describe a whole stack in its first page."""
+    own = [series for series in file.series if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
+    return len(own) > 1 or (file.series[0].size > file.pages.first.size and not _has_paged_bands(file))
+
+
+def _tiff(data: bytes, pages: Pages) -> Deep | None:
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         page, series = file.pages.first, file.series[0]
         colours = page.samplesperpixel - sum(kind in _ALPHA for kind in page.extrasamples)
-        # Bands may also be stored as pages: channels in microscopy, or any axis of an array that tifffile has written.
-        has_paged_bands = series.ndim == 3 and page.ndim == 2 and series.axes[0] in "CQ"
+        if not pages and _is_stack(file):
+            raise ValueError("it has several pages, and dataset.image_folder.pages did not say how to read them")
         is_picture = colours == _COLOURS.get(page.photometric, colours)
-        if page.dtype in (np.uint8, np.bool_) and is_picture and not has_paged_bands:
-            return None
-        if has_paged_bands:
+        if pages == "bands" and _is_stack(file):
+            parts = [np.moveaxis(own.asarray(), [own.axes.index(axis) for axis in "YX"], (0, 1)) for own in file.series]
+            if any(part.shape[:2] != parts[0].shape[:2] or part.dtype != parts[0].dtype for part in parts):
+                raise ValueError("its pages differ in size or depth, so they are no bands")
+            values = np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2)
+        elif _has_paged_bands(file):
             values = series.asarray()
-            values = (
-                values if series.axes[0] == "Q" and values.shape[2] < values.shape[0] else np.moveaxis(values, 0, 2)
-            )
+            is_last = series.axes[0] == "Q" and values.shape[2] < values.shape[0]
+            values = values if is_last else np.moveaxis(values, 0, 2)
+        elif page.dtype in (np.uint8, np.bool_) and is_picture:
+            return None
         else:
             values = page.asarray()
             values = np.atleast_3d(np.moveaxis(values, 0, 2) if page.axes[0] == "S" else values)
             values = values[..., : colours if is_picture else None]
         if values.ndim != 3 or values.dtype.kind not in "iuf":
             raise ValueError(f"it holds {values.dtype} values of the shape {list(values.shape)}")
-        if (blank := page.tags.valueof(_NO_DATA)) is not None:
-            values = np.where(values.astype(np.float32) == np.float32(blank), np.float32("nan"), values)
-        return upright(values, page.tags.valueof(ORIENTATION, 1))
+        is_float = values.dtype.kind == "f"
+        if (blank := page.tags.valueof(NO_DATA)) is not None:
+            with np.errstate(over="ignore"):
+                values = np.where(values.astype(np.float32) == np.float32(blank), np.float32("nan"), values)
+        return Deep(upright(values, page.tags.valueof(ORIENTATION, 1)), is_float)
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:

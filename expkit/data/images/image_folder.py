@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from expkit.data.catalog import Catalog, Files, HeldOut, Kind
-from expkit.data.images import finder, survey
+from expkit.data.images import deep, finder, survey
 from expkit.data.images.decoder import Decoder, choose_decoder
 from expkit.data.images.image_files import ImageFiles
 from expkit.data.images.layout import TopFolders
@@ -53,6 +53,7 @@ def image_folder(
     window: tuple[float, float] | None = None,
     full_precision: bool = True,
     drop_duplicates: Evaluation[bool] = False,
+    pages: deep.Pages = None,
 ) -> Source | dict[str, Source]:
     """Image files in [split/][class/] folders or listed in tables, with a class, several labels or values.
 
@@ -91,13 +92,17 @@ def image_folder(
         full_precision: False scales 16-bit and floating-point greyscale images to 8 bits, from 0-65535 or 0-1.
         drop_duplicates: Whether also to leave out test images that are copies of validation images, and to keep one of
             each image in cross-validation. Evaluation always leaves out copies of training images.
+        pages: Whether the pages of a TIFF are the 'bands' of one image, or only the 'first' is read. None refuses a
+            file of several pages, unless it says that they are channels.
     """
     if not labels and (class_names or label_column or kind):
         raise UsageError(
             "dataset.image_folder: class_names, label_column and kind have no effect while labels is False."
         )
-    if (window and window[0] >= window[1]) or (not full_precision and (window or bands)):
-        raise UsageError("dataset.image_folder.window must be (low, high). It and bands need full_precision.")
+    if (window and window[0] >= window[1]) or (not full_precision and (window or bands or pages == "bands")):
+        raise UsageError(
+            "dataset.image_folder.window must be (low, high). It, bands and pages = 'bands' need full_precision."
+        )
     rules = Rules(
         labels, path_column, label_column, group_column, split_column, kind, tables, top_folders, skip_unreadable
     )
@@ -109,7 +114,7 @@ def image_folder(
     stored = {"all": _joined(catalog)} if split == "all" else catalog.splits
     used = [n for n in _ORDER if n in stored and (n in (split, "train") or stored[n].labels or not is_labelled)]
     paths = [own for name in used for own in stored[name].paths]
-    everything, places = survey.of_files(catalog.root, paths), {own: place for place, own in enumerate(paths)}
+    everything, places = survey.of_files(catalog.root, paths, pages), {own: place for place, own in enumerate(paths)}
 
     def units() -> np.ndarray:
         pool = stored["train"]
@@ -122,9 +127,11 @@ def image_folder(
         )
     surveyed = [name for name in _ORDER if name in splits and splits[name].paths[0] in places]
     facts = {name: everything[[places[own] for own in splits[name].paths]] for name in surveyed}
-    decoder = Decoder(channels, shape)
+    decoder = Decoder(channels, shape, scales_deep=not full_precision, pages=pages)
+    if not (pages or skip_unreadable):
+        survey.refuse_stacks(paths, everything)
     if full_precision:
-        decoder = choose_decoder(paths, everything, channels, shape, bands, bool(window))
+        decoder = choose_decoder(decoder, paths, everything, bands, bool(window), skip_unreadable)
 
     def source(name: str) -> Source:
         files, kept = splits[name], _without_copies(name, splits, facts, drop_duplicates)
@@ -138,6 +145,7 @@ def image_folder(
             and (absent := sorted(set(names) - set(files.labels)))
         ):
             log.warning("%s has no training images of the class(es) %s.", path, ", ".join(absent))
+        survey.name_losses(files.paths, facts[name][kept])
         room = int(cache_gib * 2**30), int(disk_cache_gib * 2**30)
         store = Store(catalog.root, files.paths, facts[name][kept], decoder, *room)
         is_test = name == "test" or (name == "all" and "test" in catalog.splits)

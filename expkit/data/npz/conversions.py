@@ -15,6 +15,8 @@ Layout = Literal["auto", "channels_last", "channels_first", "features"]
 _MAX_CHANNELS = 4
 _MAX_CLASSES = 100_000
 _CHUNK_VALUES = 2**24
+_SAMPLED_IMAGES = 256
+_MOST_ROUNDING = 0.03  # Of an image's standard deviation.
 
 
 def inputs(array: np.ndarray, where: str, layout: Layout, pixel_range: Sequence[float] | None) -> dict[str, np.ndarray]:
@@ -114,11 +116,17 @@ def _channels_last(array: np.ndarray, where: str, layout: Layout) -> np.ndarray:
 def _pixels(array: np.ndarray, where: str, pixel_range: Sequence[float] | None) -> np.ndarray:
     low, high = float(array.min()), float(array.max())
     found = f"{where} holds {array.dtype} values from {low:g} to {high:g}"
-    if pixel_range is None and (pixel_range := _evident_range(array.dtype, low, high)) is None:
-        raise UsageError(
-            f"{found}, so its scale is not evident. Set pixel_range to the values of black and white, such as (0, 255) "
-            "or (-1, 1). Save standardised images as they were before: tasks do their own normalising."
-        )
+    if pixel_range is None:
+        if (pixel_range := _evident_range(array.dtype, low, high)) is None:
+            raise UsageError(
+                f"{found}, so its scale is not evident. Set pixel_range to the values of black and white, such as "
+                "(0, 255) or (-1, 1). Save standardised images as they were before: tasks do their own normalising."
+            )
+        if array.dtype.kind == "f" and _is_lossy(array, white=pixel_range[1]):
+            raise UsageError(
+                f"{found}, and 8 bits from 0 to {pixel_range[1]} would lose much of their detail. Set pixel_range "
+                "to the values of black and white in all splits, or layout = 'features' to keep every value."
+            )
     if len(pixel_range) != 2 or pixel_range[0] >= pixel_range[1]:
         raise UsageError(f"pixel_range must be (black, white) with black below white, not {pixel_range}.")
     black, white = pixel_range
@@ -132,6 +140,14 @@ def _pixels(array: np.ndarray, where: str, pixel_range: Sequence[float] | None) 
     for start in range(0, len(array), rows):
         pixels[start : start + rows] = np.rint((array[start : start + rows].astype(np.float64) - black) * scale)
     return pixels
+
+
+def _is_lossy(array: np.ndarray, white: float) -> bool:
+    """Whether rounding would drown the differences within a typical image."""
+    sample = array[:: -(-len(array) // _SAMPLED_IMAGES)]
+    levels = (image.astype(np.float64) * (255 / white) for image in sample)
+    shares = [np.std(own - np.rint(own)) / own.std() for own in levels if np.ptp(own)]
+    return bool(shares) and bool(np.median(shares) > _MOST_ROUNDING)
 
 
 def _evident_range(dtype: np.dtype, low: float, high: float) -> tuple[float, float] | None:

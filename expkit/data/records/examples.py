@@ -150,5 +150,10 @@ class ExampleSource(RecordSource):
             try:
                 self._decode(tf.constant(record), {name: field})
             except tf.errors.OpError as error:
+                if "is none of" in error.message and (labels := stored[field.key].int64_list.value):
+                    return (
+                        f"has the label {labels[0]} under {field.key!r}, and the {self._classes} class_names count "
+                        "from 0. If the labels count from 1, put a name such as 'unused' first."
+                    )
                 return f"has a {field.key!r} that is not the {field} of {self._described_in}: {cause(error)}"
         return None

@@ -1,1 +1,1 @@
-"""Medical scans in NIfTI files: finding cases, describing them, and bringing them to one grid."""
+"""Medical scans: finding cases, describing them, and bringing them to one grid."""

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from expkit.data.file_names import composed
-from expkit.data.scans.cases import Case, Collection, scans_in
-from expkit.data.scans.nifti import stem
+from expkit.data.scans import formats
+from expkit.data.scans.cases import Case, Collection, name_unread, scans_in
+from expkit.data.scans.formats import stem
+from expkit.data.scans.structures import Structures
 from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -19,13 +21,13 @@ _FOLDERS = {"train": (IMAGES, "labelsTr"), "test": ("imagesTs", "labelsTs")}
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
-def read(root: Path) -> Collection:
+def read(root: Path, reads_labels: bool) -> Collection:
     """The folders decide which cases there are, since people add and remove files without editing dataset.json."""
     file = root / DESCRIPTION
     described = _description(file)
     channels = tuple(_numbered(described.get("channel_names", described.get("modality", {})), file).values())
     if not (images := scans_in(root / IMAGES)):
-        raise UsageError(f"{root / IMAGES} holds no .nii or .nii.gz files.")
+        raise UsageError(f"{root / IMAGES} holds no scans. They are read from {formats.NAMES} files.")
     masks = _by_stem(root / _FOLDERS["train"][1])
     # A Decathlon case may be named like a channel, as in liver_0007, but then its mask has that name too.
     is_numbered = has_channel_numbers(images) and not any(composed(stem(image.name)) in masks for image in images)
@@ -40,10 +42,13 @@ def read(root: Path) -> Collection:
         if spare := masks.keys() - found.keys():
             raise UsageError(f"{masks[min(spare)]} has no image in {root / image_folder}.")
         cases += [Case(name, files, masks[name], split) for name, files in found.items()]
+        name_unread([root / image_folder], (file for files in found.values() for file in files))
     count = sum(case.split == "train" for case in cases)
     if (declared := described.get("numTraining", count)) != count:
         log.warning("%s declares %s training cases, and %s holds %d.", file, declared, root / IMAGES, count)
-    structures = _structures(described["labels"], file) if "labels" in described else None
+    structures = None
+    if reads_labels and "labels" in described:
+        structures = Structures.declared(described["labels"], described.get("regions_class_order"), file)
     return Collection(root, "nnunet" if is_numbered else "decathlon", cases, channels, structures)
 
 
@@ -90,20 +95,3 @@ def _numbered(table: Any, file: Path) -> dict[int, str]:
         return dict(sorted((int(number), composed(str(name)).strip()) for number, name in table.items()))
     except (AttributeError, TypeError, ValueError):
         raise UsageError(f'{file} has {json.dumps(table)} where names by number belong, as in {{"0": "CT"}}.') from None
-
-
-def _structures(labels: Any, file: Path) -> dict[int, str] | None:
-    """The Decathlon maps numbers to names, and nnU-Net names to numbers."""
-    if isinstance(labels, dict) and not all(key.strip().isdecimal() for key in labels):
-        if "ignore" in labels:
-            raise UsageError(f"{file} has an 'ignore' label, and partly labelled masks are not supported.")
-        if any(isinstance(value, list) for value in labels.values()):
-            log.warning("%s defines overlapping regions. Each label value is learnt and scored on its own.", file)
-            return None
-        if len(set(map(str, labels.values()))) < len(labels):
-            raise UsageError(f"{file} gives two labels the same number.")
-        labels = {str(value): name for name, value in labels.items()}
-    names = {value: name for value, name in _numbered(labels, file).items() if value}
-    if len(set(names.values())) < len(names):
-        raise UsageError(f"{file} gives two labels the same name.")
-    return names

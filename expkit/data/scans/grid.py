@@ -7,10 +7,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from expkit.data.scans import nifti, resampling
+from expkit.data.scans import resampling, volumes
 from expkit.errors import UsageError
 
-Normalization = Literal["ct", "mri", "none"]
+Normalization = Literal["ct", "mri", "zscore", "rescale_to_0_1", "rgb_to_0_1", "none"]
+
+# In nnU-Net, these names of channels are instructions.
+_BY_NAME: dict[str, Normalization] = {
+    "nonorm": "none",
+    "zscore": "zscore",
+    "rescale_to_0_1": "rescale_to_0_1",
+    "rgb_to_0_1": "rgb_to_0_1",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +27,9 @@ class Grid:
 
     Attributes:
         spacing: The size of a voxel in millimetres, in RAS order.
-        normalization: For each channel. 'mri' standardises each scan by its own non-zero voxels. 'ct' clips and
-            standardises all scans alike, by the training split's `intensities`.
+        normalization: For each channel. 'mri' standardises each scan by its own non-zero voxels, and 'zscore' by all.
+            'ct' clips and standardises all scans alike, by the training split's `intensities`. 'rescale_to_0_1' maps
+            each scan's own range to that, and 'rgb_to_0_1' divides by 255.
     """
 
     spacing: Sequence[float]
@@ -36,7 +45,12 @@ class Grid:
         component: str,
     ) -> "Grid":
         """Takes what is None from `scans`, the training split's `DataInfo.facts['scans']`."""
-        kinds: list[Normalization] = ["ct" if channel["is_ct"] else "mri" for channel in scans["intensities"]]
+        kinds: list[Normalization] = [
+            _BY_NAME.get(name.casefold(), "ct" if channel["is_ct"] else "mri")
+            for name, channel in zip(scans["channels"], scans["intensities"], strict=True)
+        ]
+        if scans.get("is_mostly_zero"):  # nnU-Net then leaves the zeros out too.
+            kinds = ["mri" if kind == "zscore" else kind for kind in kinds]
         if normalization is not None:
             kinds = [normalization] * len(kinds) if isinstance(normalization, str) else list(normalization)
         if len(kinds) != len(scans["channels"]):
@@ -44,21 +58,29 @@ class Grid:
         require_three(spacing, f"{component}.spacing")
         return cls(list(spacing or scans["spacing"]), kinds, scans["intensities"])
 
-    def shape_of(self, header: nifti.Header) -> tuple[int, ...]:
+    def shape_of(self, header: volumes.Header) -> tuple[int, ...]:
         sizes = np.array(header.shape) * header.spacing / self.spacing
-        if sizes.prod() > nifti.MOST_VOXELS:
+        if sizes.prod() > volumes.MOST_VOXELS:
             raise UsageError(
-                f"{header.path} has voxels of {list(header.spacing)} mm. At the model's {list(self.spacing)} mm it "
-                f"would have more than {nifti.MOST_VOXELS:,}. Are the units in its header right?"
+                f"{header.stored.path} has voxels of {list(header.spacing)} mm. At the model's {list(self.spacing)} "
+                f"mm it would have more than {volumes.MOST_VOXELS:,}. Are the units in its header right?"
             )
         return tuple(max(1, round(size)) for size in sizes)
 
-    def resampled(self, files: Sequence[Path]) -> tuple[np.ndarray, nifti.Header]:
+    def resampled(self, files: Sequence[Path]) -> tuple[np.ndarray, volumes.Header]:
         """Returns float32 [x, y, z, channels], after all that does not depend on the training split's intensities."""
-        image, header, _ = nifti.read_image(files, len(self.normalization))
+        image, header, _ = volumes.read_image(files, len(self.normalization))
         for place, kind in enumerate(self.normalization):
-            if kind == "mri":
-                _standardize(image[..., place])
+            channel = image[..., place]
+            if kind in ("mri", "zscore"):
+                _standardize(channel, counts_zeros=kind == "zscore")
+            elif kind == "rescale_to_0_1":
+                channel -= channel.min()
+                channel /= channel.max() or 1.0
+            elif kind == "rgb_to_0_1":
+                if channel.min() < 0 or channel.max() > 255:
+                    raise UsageError(f"{files[0]} has values outside 0 to 255, so 'rgb_to_0_1' does not suit it.")
+                channel /= 255
         return resampling.resized_image(image, self.shape_of(header)), header
 
     def finished(self, part: np.ndarray) -> np.ndarray:
@@ -90,10 +112,11 @@ def require_three(values: Sequence[float] | None, setting: str) -> None:
         raise UsageError(f"{setting} needs three numbers: left to right, back to front, and bottom to top.")
 
 
-def _standardize(channel: np.ndarray) -> None:
-    """Zeros do not count, since they are padding or what skull stripping has removed."""
-    count = sum(np.count_nonzero(plane) for plane in channel) or 1
+def _standardize(channel: np.ndarray, counts_zeros: bool) -> None:
+    """Zeros are often padding, or what skull stripping has removed."""
+    count = channel.size if counts_zeros else sum(np.count_nonzero(plane) for plane in channel) or 1
     mean = float(channel.sum(dtype=np.float64)) / count
-    variance = sum(np.square(plane[plane != 0] - mean, dtype=np.float64).sum() for plane in channel) / count
+    counted = (plane if counts_zeros else plane[plane != 0] for plane in channel)
+    variance = sum(np.square(values - mean, dtype=np.float64).sum() for values in counted) / count
     channel -= mean
     channel /= float(np.sqrt(variance)) or 1.0

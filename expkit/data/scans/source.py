@@ -1,6 +1,7 @@
 """`dataset.nifti`: divides the cases into splits, and describes them."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -16,10 +17,11 @@ from expkit.data.hdf5.files import LABEL, MISSING
 from expkit.data.hdf5.source import padded
 from expkit.data.identities import Identities
 from expkit.data.indexed import IndexedSource
-from expkit.data.scans import finder, survey, tables
+from expkit.data.scans import finder, formats, survey, tables
 from expkit.data.scans import labels as table_labels
 from expkit.data.scans.cases import Collection
 from expkit.data.scans.prepared import Scan
+from expkit.data.scans.structures import Structures
 from expkit.data.scans.subjects import Roles
 from expkit.data.source import DataInfo, Source
 from expkit.data.splits import held_out
@@ -30,7 +32,6 @@ from expkit.registry import register
 log = logging.getLogger(__name__)
 
 FEATURE, FACTS = "scan", "scans"
-_MOST_STRUCTURES = 255
 
 
 @register("dataset")
@@ -44,9 +45,11 @@ def nifti(
     validation_fraction: HeldOut | None = None,
     test_fraction: HeldOut = 0.0,
     split_seed: NonNegativeInt = 0,
+    structures: Mapping[str, NonNegativeInt] | None = None,
 ) -> Source | Mapping[str, Source]:
-    """NIfTI scans with masks for `task.segment`, or with classes, numbers and survival for `task.medical`.
+    """Scans with masks for `task.segment`, or with classes, numbers and survival for `task.medical`.
 
+    It reads NIfTI, NRRD, MetaImage, DICOM series and nnU-Net's 2D pictures.
     An example refers to its files through the feature `scan`. The task chooses a grid for them from the training
     split's `DataInfo.facts['scans']`, and then reads them.
 
@@ -58,21 +61,32 @@ def nifti(
             ['T1', 'FLAIR']. The default is all but the mask, in alphabetical order.
         mask: The file or column that is the mask, or '' for none. By default its name says so, as 'mask' and 'seg' do.
         label_table: A table with a row of labels for each case. The default is the one among the subjects' folders.
-        labels: The columns to learn. The default is all that have no other role.
+        labels: The columns to learn. The default is all that have no other role. With [], no table is looked for.
         validation_fraction: The share of the training cases to hold out. The default is 0.2 if there is no validation
             split, and 0 in a cross-validation.
         test_fraction: The share of the training cases to hold out as a test split.
         split_seed: The seed that assigns cases to splits. `Experiment.seed` does not affect them.
+        structures: The value that each structure has in the masks, as in {'liver': 1, 'ignore': 255}. It replaces the
+            labels of dataset.json.
     """
-    collection, table = finder.find(Path(path), Roles(channels, mask), label_table)
+    collection, table = finder.find(Path(path), Roles(channels, mask), label_table, labels != [], structures is None)
+    if structures is not None:
+        declared = Structures.declared(structures, None, "dataset.nifti.structures")
+        collection = dataclasses.replace(collection, structures=declared)
     cases, read_labels = collection.cases, {}
     if table:
         headings = tables.label_columns(table, names_rows=table.file != Path(path))
         if labels is not None:
             headings = [table.require(heading, "dataset.nifti.labels") for heading in labels]
-        read_labels = table_labels.read(table, headings, [case.row or 0 for case in cases])
+        try:
+            read_labels = table_labels.read(table, headings, [case.row or 0 for case in cases])
+        except UsageError as fault:
+            if labels or label_table:
+                raise
+            collection = finder.without_labels(collection, fault)
     elif labels:
-        raise UsageError(f"dataset.nifti.labels needs a table, and {path} has none. Set dataset.nifti.label_table.")
+        absent = f"dataset.nifti.labels needs a table, and {path} has none. Set dataset.nifti.label_table."
+        raise UsageError(collection.table_fault or absent)
     pool = Pool(collection, survey.measure_all(cases), read_labels)
     if split == "all":
         return ScanSource(pool, range(len(cases)), any(case.split == "test" for case in cases))
@@ -141,15 +155,18 @@ class Pool:
             raise UsageError(f"dataset.json declares the channels {', '.join(declared)}, and {first} gives {count}.")
         return [f"{'+'.join(declared) or 'channel'}_{place}" for place in range(count)]
 
-    def structures(self) -> dict[int, str]:
-        declared = self.collection.structures
-        for case, measures in zip(self.collection.cases, self.measures, strict=True):
-            if len(measures.labels) > _MOST_STRUCTURES:
-                raise UsageError(f"{case.mask} has more than {_MOST_STRUCTURES} values. Is it an image, and no mask?")
-            if declared is not None and (unknown := set(measures.labels) - declared.keys()):
-                raise UsageError(f"{case.mask} has the label {min(unknown)}, which dataset.json does not declare.")
-        found = sorted({value for measures in self.measures for value in measures.labels})
-        return {value: str(value) for value in found} if declared is None else declared
+    @functools.cached_property
+    def structures(self) -> Structures:
+        masks = {
+            case.mask: own.labels for case, own in zip(self.collection.cases, self.measures, strict=True) if case.mask
+        }
+        return Structures.of_masks(self.collection.structures, masks)
+
+    def are_pictures(self) -> bool:
+        kinds = {formats.is_picture(case.images[0]): case.images[0] for case in self.collection.cases}
+        if len(kinds) > 1:
+            raise UsageError(f"{kinds[True]} is a picture without a spacing, unlike {kinds[False]}. Convert one kind.")
+        return True in kinds
 
 
 class ScanSource(IndexedSource):
@@ -169,6 +186,8 @@ class ScanSource(IndexedSource):
         labels = {key: values.tolist() for key, values in self._labels.items()}
         names = {name: label.names for name, label in pool.labels.items()}
         meaning = [facts[FACTS]["channels"], facts[FACTS]["structures"], labels, names]
+        meaning += [[key, own] for key, own in pool.structures.facts().items() if key != "structures"]
+        meaning += [["unplaced", own.digest] for own in self._measures if not own.is_placed]
         fingerprint = hashlib.sha256(json.dumps([content, meaning], sort_keys=True).encode()).hexdigest()[:16]
         features[FEATURE] = tf.TensorSpec([], tf.string)
         self.info = DataInfo(len(places), features, fingerprint=fingerprint, is_test=is_test, facts=facts)
@@ -176,7 +195,8 @@ class ScanSource(IndexedSource):
     def read(self, index: int) -> dict[str, Any]:
         case = self._cases[index]
         images, mask = [file.absolute() for file in case.images], case.mask and case.mask.absolute()
-        scan = Scan(case.name, images, mask, self._measures[index].digest)
+        structures = self._pool.structures
+        scan = Scan(case.name, images, mask, self._measures[index].digest, structures.ignore, structures.merged_into)
         return {FEATURE: scan.encode(), **{key: rows[index] for key, rows in (self._labels | self._texts).items()}}
 
     def describe(self, index: int) -> str:
@@ -194,13 +214,16 @@ class ScanSource(IndexedSource):
 
     def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
         pool, channels = self._pool, self._pool.channels()
+        is_nnunet = pool.collection.layout == "nnunet" and bool(pool.collection.channels)
         scans = {
             "layout": pool.collection.layout,
             "files": list(pool.collection.channels),
             "channels": channels,
-            "structures": [list(pair) for pair in pool.structures().items()],
+            "are_pictures": pool.are_pictures(),
+            **pool.structures.facts(),
+            **({"table_fault": pool.collection.table_fault} if pool.collection.table_fault else {}),
             "without_mask": next((self._cases[row].name for row in rows if not self._cases[row].mask), None),
-            **survey.summary([self._measures[row] for row in rows], channels),
+            **survey.summary([self._measures[row] for row in rows], channels, is_nnunet),
         }
         labels = {name: label.facts(self._places[rows].tolist()) for name, label in pool.labels.items()}
         return {FACTS: scans, "labels": labels, "class_weights": {}}
@@ -230,6 +253,9 @@ def mismatch(own: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
         names = {name.casefold(), theirs.get(value, name).casefold()} - {str(value)}
         if len(names) > 1:
             return f"{name!r} and {theirs[value]!r} as the label {value}"
+    regions = [facts[FACTS].get("regions") for facts in (own, other)]
+    if all(regions) and json.dumps(regions[0]) != json.dumps(regions[1]):
+        return f"the regions {regions[0]} and {regions[1]}"
     for name in own["labels"].keys() & other["labels"].keys():
         classes = [facts["labels"][name]["names"] for facts in (own, other)]
         if classes[0] != classes[1]:

@@ -5,8 +5,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from expkit.data.scans.cases import Case, Collection
-from expkit.data.scans.nifti import is_nifti, stem
+from expkit.data.scans import formats
+from expkit.data.scans.cases import Case, Collection, columns_of_scans
+from expkit.data.scans.formats import stem
 from expkit.data.scans.subjects import Roles
 from expkit.data.splits import split_in_cell
 from expkit.data.tabular.sheet import Sheet, read_sheet
@@ -24,7 +25,12 @@ def read(file: Path) -> Sheet:
 
 
 def file_columns(sheet: Sheet) -> list[str]:
-    return [heading for heading, cells in sheet.columns.items() if any(map(is_nifti, cells))]
+    return columns_of_scans(sheet.columns, sheet.file.parent, naming=set(map(sheet.find, (*_NAMES, *_GROUPS))))
+
+
+def divides(sheet: Sheet) -> bool:
+    """Whether it has splits or groups, without which training and validation could share a patient."""
+    return any(sheet.find(name) not in (None, _name_column(sheet, required=True)) for name in (*_GROUPS, _SPLIT))
 
 
 def label_columns(sheet: Sheet, names_rows: bool) -> list[str]:
@@ -36,14 +42,14 @@ def label_columns(sheet: Sheet, names_rows: bool) -> list[str]:
 def of_paths(sheet: Sheet, roles: Roles) -> Collection:
     """Relative paths start at the table's folder. Without a column of names, a case is named by its first file."""
     if not (columns := file_columns(sheet)):
-        raise UsageError(f"{sheet.file} has no column of .nii or .nii.gz files. If it holds labels, give its folder.")
+        raise UsageError(f"{sheet.file} has no column of {formats.NAMES} files. If it holds labels, give its folder.")
     channels, mask = roles.among(columns, sheet.file)
 
     def path(heading: str, row: int) -> Path:
         cell = sheet.columns[heading][row]
         file = sheet.file.parent / Path(cell.replace("\\", "/")).expanduser()
-        if not (is_nifti(cell) and file.is_file()):
-            raise UsageError(f"{sheet.where(row)}: {heading!r} is {cell!r}, which is no existing NIfTI file.")
+        if not (cell and formats.is_scan(file) and file.exists()):
+            raise UsageError(f"{sheet.where(row)}: {heading!r} is {cell!r}, which is no existing scan.")
         return file
 
     rows = range(len(sheet.lines))

@@ -20,6 +20,10 @@ class Unreadable(Exception):
     """The model is of another architecture. The message follows its name, as in 'is a swin'."""
 
 
+class Unscaled(Exception):
+    """The model's files do not say how its inputs are normalised. The message names the file that should."""
+
+
 class Files:
     """Downloads each file when it is first needed, so that the config can refuse a model before its weights arrive.
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
@@ -18,6 +18,8 @@ from expkit.vision.pretrained import hub, scaling, timm, transformers
 from expkit.vision.pretrained.source import Pretrained, Weights, sha256
 
 _TRANSFORMER_RATE = 0.02
+
+Inputs = Literal["0..1", "0..255", "-1..1", "torch"] | None
 
 
 @register("model", "hugging_face")
@@ -34,6 +36,8 @@ class HuggingFace(Pretrained):
         drop_path: A transformer's stochastic depth, as in `model.vit`.
         transformer_rate: Multiplies the learning rate of a transformer, whose weights would not survive the rate that
             suits a new classifier. A `rate_multiplier` in `Experiment.variable_groups` replaces it.
+        inputs: The input scaling that the weights were trained with, as in `model.from_file`, for a model that lacks
+            the file which says so. 'torch' is ImageNet's mean and standard deviation.
     """
 
     selector = "model.hugging_face"
@@ -45,9 +49,10 @@ class HuggingFace(Pretrained):
         features: vit.Pooling = "class",
         drop_path: Dropout = 0.0,
         transformer_rate: PositiveFloat = _TRANSFORMER_RATE,
+        inputs: Inputs = None,
     ) -> None:
         super().__init__(exclude)
-        self._weights, self._files = weights, hub.Files(weights, self.selector)
+        self._weights, self._files, self._inputs = weights, hub.Files(weights, self.selector), inputs
         self._features, self._drop_path, self._transformer_rate = features, drop_path, transformer_rate
 
     @property
@@ -86,7 +91,8 @@ class HuggingFace(Pretrained):
     @functools.cached_property
     def _layout(self) -> dict[str, Any]:
         def inspect() -> dict[str, Any]:
-            return (transformers if "model_type" in self._files.settings(hub.CONFIG) else timm).layout(self._files)
+            library = transformers if "model_type" in self._files.settings(hub.CONFIG) else timm
+            return library.layout(self._files, scaling.MEAN_AND_STD[self._inputs] if self._inputs else None)
 
         with self._explained():
             return remembered(self.selector, inspect)
@@ -95,6 +101,11 @@ class HuggingFace(Pretrained):
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except hub.Unscaled as file:
+            raise UsageError(
+                f"{self._weights} has no {file}, so the normalisation of its inputs is unknown. Copy that file from "
+                f"the model that it was made from, or set {self.selector}.inputs, such as to 'torch' for ImageNet's."
+            ) from None
         except hub.Unreadable as reason:
             raise UsageError(
                 f"{self._weights} {reason}. {self.selector} reads ViT and DINOv2 (without registers or SwiGLU) as "
@@ -116,5 +127,6 @@ class TimmResnet(HuggingFace):
         features: vit.Pooling = "class",
         drop_path: Dropout = 0.0,
         transformer_rate: PositiveFloat = _TRANSFORMER_RATE,
+        inputs: Inputs = None,
     ) -> None:
-        super().__init__(weights, exclude, features, drop_path, transformer_rate)
+        super().__init__(weights, exclude, features, drop_path, transformer_rate, inputs)

@@ -12,7 +12,7 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 # 'torch' standardises by ImageNet's mean and standard deviation. 'caffe' is BGR from 0 to 255, minus ImageNet's mean.
 Scaling = Literal["0..1", "0..255", "-1..1", "torch", "caffe"]
 
-_MEAN_AND_STD: dict[Scaling, tuple[Sequence[float], Sequence[float]]] = {
+MEAN_AND_STD: dict[Scaling, tuple[Sequence[float], Sequence[float]]] = {
     "0..1": ([0.0], [1.0]),
     "0..255": ([0.0], [1 / 255]),
     "-1..1": ([0.5], [0.5]),
@@ -29,7 +29,7 @@ def standardise(image: keras.KerasTensor, mean: Sequence[float], std: Sequence[f
 
 
 def apply(image: keras.KerasTensor, scaling: Scaling) -> keras.KerasTensor:
-    return standardise(keras.ops.flip(image, -1) if scaling == "caffe" else image, *_MEAN_AND_STD[scaling])
+    return standardise(keras.ops.flip(image, -1) if scaling == "caffe" else image, *MEAN_AND_STD[scaling])
 
 
 def identify(preprocess: Callable[[np.ndarray], np.ndarray]) -> Scaling | None:
@@ -37,7 +37,7 @@ def identify(preprocess: Callable[[np.ndarray], np.ndarray]) -> Scaling | None:
     pixels = np.array([[[[0, 60, 200], [255, 130, 10]]]], np.float32)
     wanted = preprocess(pixels.copy())
     for scaling in get_args(Scaling):
-        mean, std = _MEAN_AND_STD[scaling]
+        mean, std = MEAN_AND_STD[scaling]
         if np.allclose((pixels[..., :: -1 if scaling == "caffe" else 1] / 255 - mean) / std, wanted, atol=1e-3):
             return scaling
     return None

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,8 +10,7 @@ import numpy as np
 
 from expkit.models.layers import activated, convolve
 from expkit.models.resnet import residual_block
-from expkit.vision.pretrained import scaling
-from expkit.vision.pretrained.hub import CONFIG, Files, Unreadable
+from expkit.vision.pretrained.hub import CONFIG, Files, Unreadable, Unscaled
 
 # Variants such as resnetblur50 have the same tensors but compute a different function, so the name is checked.
 _ARCHITECTURES = re.compile(r"(wide_)?resnet\d+(_2)?")
@@ -24,8 +24,8 @@ _VARIABLES = {
 }
 
 
-def layout(files: Files) -> dict[str, Any]:
-    """Infers the depth and widths from the tensors. The inputs are ImageNet's, unless the config describes them."""
+def layout(files: Files, given: Sequence[Sequence[float]] | None) -> dict[str, Any]:
+    """Infers the depth and widths from the tensors. The `given` mean and standard deviation replace the config's."""
     config = files.settings(CONFIG)
     if not _ARCHITECTURES.fullmatch(architecture := str(config.get("architecture", "resnet18"))):
         raise Unreadable(f"is a {architecture} of timm")
@@ -43,12 +43,15 @@ def layout(files: Files) -> dict[str, Any]:
     if "conv1.weight" not in shapes or not all(groups) or min(map(len, itertools.chain(*groups))) < 2:
         raise Unreadable("lacks some of a ResNet's convolutions")
     inputs = config.get("pretrained_cfg", config)
+    if not (given or {"mean", "std"} <= inputs.keys()):
+        raise Unscaled(f"{CONFIG} with mean and std")
+    mean, std = (np.broadcast_to(own, 3).tolist() for own in given) if given else (inputs["mean"], inputs["std"])
     return {
         "stem": shapes["conv1.weight"][0],
         "groups": groups,
         "size": inputs.get("input_size", (3, 224, 224))[1:],
-        "mean": inputs.get("mean", scaling.IMAGENET_MEAN),
-        "std": inputs.get("std", scaling.IMAGENET_STD),
+        "mean": mean,
+        "std": std,
     }
 
 

@@ -1,15 +1,18 @@
 """Reads ViT and DINOv2 in the format of Hugging Face's `transformers`."""
 
 import dataclasses
+import logging
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from expkit.models.vit import Architecture
-from expkit.vision.pretrained import scaling
-from expkit.vision.pretrained.hub import CONFIG, PREPROCESSOR, Files, Unreadable
+from expkit.vision.pretrained.hub import CONFIG, PREPROCESSOR, Files, Unreadable, Unscaled
+
+log = logging.getLogger(__name__)
 
 # A config may leave out what equals these defaults of `transformers`.
 _SHARED = {
@@ -22,15 +25,10 @@ _SHARED = {
     "qkv_bias": True,
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "vit": {"patch_size": 16, "intermediate_size": 3072, "layer_norm_eps": 1e-12, "image_mean": 0.5, "image_std": 0.5},
-    "dinov2": {
-        "patch_size": 14,
-        "mlp_ratio": 4,
-        "layer_norm_eps": 1e-6,
-        "image_mean": scaling.IMAGENET_MEAN,
-        "image_std": scaling.IMAGENET_STD,
-    },
+    "vit": {"patch_size": 16, "intermediate_size": 3072, "layer_norm_eps": 1e-12},
+    "dinov2": {"patch_size": 14, "mlp_ratio": 4, "layer_norm_eps": 1e-6},
 }
+_REGULARIZERS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
 # The names that a block's layer has in DINOv2 and in ViT.
 _PARTS = {
     "norm1": ("norm1", "layernorm_before"),
@@ -51,15 +49,25 @@ _OUTSIDE_BLOCKS = {
 }
 
 
-def layout(files: Files) -> dict[str, Any]:
-    """Reads the architecture from the config, and the size and scaling of inputs from the preprocessor's."""
+def layout(files: Files, given: Sequence[Sequence[float]] | None) -> dict[str, Any]:
+    """Reads the architecture from the config, and the size and scaling of inputs from the preprocessor's.
+
+    The `given` mean and standard deviation take the place of the preprocessor's file.
+    """
     config = files.settings(CONFIG)
     if (kind := str(config["model_type"])) not in _DEFAULTS:
         raise Unreadable(f"is a {kind}")
     config = _SHARED | _DEFAULTS[kind] | config
     if config["hidden_act"] != "gelu" or config.get("use_swiglu_ffn"):
         raise Unreadable(f"is a {kind} with {'SwiGLU' if config.get('use_swiglu_ffn') else config['hidden_act']}")
-    inputs = config | files.settings(PREPROCESSOR)
+    inputs = config | ({"image_mean": given[0], "image_std": given[1]} if given else files.settings(PREPROCESSOR))
+    # The architecture does not tell: Google's ViT takes -1 to 1, and DINO, which is a ViT too, ImageNet's scaling.
+    if inputs.get("do_normalize") is not False and None in (inputs.get("image_mean"), inputs.get("image_std")):
+        raise Unscaled(f"{PREPROCESSOR} with image_mean and image_std")
+    if rates := [f"{key} = {config[key]}" for key in _REGULARIZERS if config.get(key)]:
+        log.warning(
+            "The model's config has %s. Training here applies only the component's drop_path.", ", ".join(rates)
+        )
     try:
         return {"transformer": dataclasses.asdict(_architecture(config)), **_inputs(inputs)}
     except (TypeError, ValueError, KeyError, ZeroDivisionError) as error:

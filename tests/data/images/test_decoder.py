@@ -1,10 +1,12 @@
 """The current decoder against Pillow and NumPy: deep images, orientation, antialiasing and damaged JPEGs."""
 
 import io
+from types import SimpleNamespace
 
 import imagecodecs
 import numpy as np
 import pytest
+import tensorflow as tf
 import tifffile
 from PIL import Image
 
@@ -12,6 +14,7 @@ from expkit import UsageError
 from expkit.data import image_folder
 from expkit.data.images import decode
 from expkit.data.images.decoder import Decoder
+from expkit.vision import ImageTask
 
 VALUES = np.random.default_rng(0).integers(0, 4096, (6, 8, 13))
 MINISBLACK = {"photometric": "minisblack"}
@@ -65,11 +68,71 @@ def test_bands_are_chosen_and_resized_by_their_mean(tmp_path):
         image_folder(tmp_path, bands=[13])
 
 
-def test_a_mixture_of_depths_is_read_with_8_bits_and_a_warning(tmp_path, caplog):
-    Image.fromarray(WIDE[..., 0]).save(tmp_path / "a.png")
-    Image.fromarray(np.uint8(WIDE[..., 0])).save(tmp_path / "b.png")
-    assert image_folder(tmp_path).read(0)["image"].dtype == np.uint8
-    assert "a.png and b.png differ in their depth" in caplog.text
+@pytest.mark.parametrize("odd", [np.uint8(WIDE[..., 0]), np.float32(WIDE[..., 0] / 4096)])
+def test_a_mixture_of_depths_is_refused_until_the_odd_file_is_skipped(tmp_path, odd):
+    for place, name in enumerate("abc"):
+        tifffile.imwrite(tmp_path / f"{name}.tif", odd if name == "a" else WIDE[..., place])
+    with pytest.raises(UsageError, match=r"1 of 3 images, such as a\.tif, differ in their depth"):
+        image_folder(tmp_path, "all")
+    source = image_folder(tmp_path, "all", channels=1, skip_unreadable=True)
+    np.testing.assert_array_equal(np.dstack([source.read(row)["image"] for row in (0, 1)]), WIDE[..., 1:3])
+    assert image_folder(tmp_path, "all", full_precision=False).read(1)["image"].dtype == np.uint8
+
+
+def test_a_model_of_8_bits_is_given_no_deep_file(tmp_path):
+    Image.fromarray(WIDE[..., 0]).save(file := tmp_path / "a.png")
+    with pytest.raises(UsageError, match="more bits or bands than the training images"):
+        Decoder(1, None)(str(file))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_the_pages_of_a_tiff_are_read_only_as_told(tmp_path, dtype):
+    values = VALUES[..., :5].astype(dtype)
+    first, *others = (Image.fromarray(values[..., page]) for page in range(5))
+    first.save(file := tmp_path / "stack.tif", save_all=True, append_images=others)
+    with pytest.raises(UsageError, match=r"such as stack\.tif, have several pages\. Set dataset\.image_folder\.pages"):
+        image_folder(tmp_path)
+    with pytest.raises(UsageError, match="several pages"):
+        Decoder(1, None)(str(file))
+    np.testing.assert_array_equal(image_folder(tmp_path, pages="bands").read(0)["image"], values)
+    np.testing.assert_array_equal(image_folder(tmp_path, channels=1, pages="first").read(0)["image"], values[..., :1])
+
+
+def test_an_overview_is_no_page_and_an_animation_is_counted(tmp_path, caplog):
+    values = np.uint8(VALUES[..., 0])
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(values, metadata=None)
+        file.write(values[:2, :5], subfiletype=1, metadata=None)
+    Image.fromarray(values).save(tmp_path / "b.gif", save_all=True, append_images=[Image.fromarray(255 - values)])
+    np.testing.assert_array_equal(image_folder(tmp_path, "all", channels=1).read(0)["image"][..., 0], values)
+    assert "first frame is read of 1 animation(s), such as b.gif" in caplog.text
+
+
+def test_nan_is_counted_does_not_spread_and_cannot_be_all_there_is(tmp_path, caplog):
+    values = np.float32(VALUES[..., 0])
+    values[0, 0], values[2:4, 2:4] = np.inf, np.nan
+    tifffile.imwrite(tmp_path / "a.tif", values)
+    expected = np.ma.masked_invalid(values).reshape(3, 2, 4, 2).mean(axis=(1, 3)).filled(np.nan)
+    found = image_folder(tmp_path, size=(3, 4), channels=1).read(0)["image"]
+    np.testing.assert_allclose(found[..., 0], expected, rtol=1e-6)
+    assert "5 value(s) in 1 image(s), such as a.tif" in caplog.text
+    tifffile.imwrite(tmp_path / "a.tif", values * np.nan)
+    with pytest.raises(UsageError, match="only NaN or no data"):
+        image_folder(tmp_path).read(0)
+
+
+def test_the_no_data_value_of_an_8_bit_geotiff_becomes_the_mean(tmp_path, caplog):
+    tifffile.imwrite(tmp_path / "a.tif", np.uint8([[10, 255], [20, 60]]), extratags=[(42113, "s", 0, "255")])
+    assert image_folder(tmp_path, channels=1).read(0)["image"].ravel().tolist() == [10, 30, 20, 60]
+    assert "1 value(s) in 1 image(s)" in caplog.text
+
+
+def test_the_model_sees_nan_as_the_mean_of_its_images_band():
+    task = SimpleNamespace(window={"low": [0, 0], "high": [4096, 4096]})
+    images = np.float32([VALUES[..., :2], VALUES[..., 2:4] / 9])
+    images[0, :4, :, 0] = images[1, 1, 1] = np.nan
+    expected = np.where(np.isnan(images), np.nanmean(images, axis=(1, 2), keepdims=True), images) * 255 / 4096
+    np.testing.assert_allclose(ImageTask._levels(task, tf.constant(images)), expected, rtol=1e-5)
 
 
 def photo(size=(96, 128), **options):

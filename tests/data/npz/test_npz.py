@@ -33,6 +33,7 @@ def rows(source):
         (IMAGES.astype(np.float32), LABELS.astype(float), {}),
         (IMAGES.transpose(0, 3, 1, 2), np.array(["ant", "bee", "cat"])[LABELS], {}),
         (IMAGES.astype(">i4"), np.array([b"z", b"y", b"x"])[LABELS], {"class_names": ["z", "y", "x"]}),
+        (IMAGES / 255e3, LABELS, {"pixel_range": (0, 1e-3)}),
         (IMAGES / 127.5 - 1, LABELS.astype(np.uint8), {"pixel_range": (-1, 1)}),
     ],
 )
@@ -65,6 +66,8 @@ def test_classes_agree_when_a_split_lacks_one(save):
         ({"x_train": (IMAGES - 128.0) / 64}, {}, "'x_train'.*standardised"),
         ({"x_train": IMAGES / 16}, {}, "pixel_range"),
         ({"x_train": IMAGES.astype(np.uint16) * 200}, {}, "pixel_range"),
+        ({"x_train": IMAGES / 255e3}, {}, "lose much of their detail. Set pixel_range"),
+        ({"x_train": 0.9 + IMAGES / 255e2}, {}, "lose much of their detail"),
         ({}, {"pixel_range": (0, 1)}, "outside"),
         ({"x_train": np.where(np.arange(6)[:, None, None, None] == 4, np.nan, IMAGES)}, {}, "NaN.*example 4"),
         ({"x_train": IMAGES[:, :3]}, {}, "where the channels are"),

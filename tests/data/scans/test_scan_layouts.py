@@ -8,6 +8,7 @@ from expkit import UsageError, data
 from expkit.data.scans import finder, source
 from expkit.data.scans.grid import Grid
 from expkit.data.scans.prepared import Scan, prepared
+from expkit.experiments.medical.whole_scans import WholeScans
 from tests.data.scans import files
 
 NAMES = ["007", "008", "009", "010"]
@@ -56,7 +57,9 @@ def test_nnunet_with_two_channels_and_a_labelled_test_set(tmp_path):
         (lambda root: files.save(root / "labelsTr/c1.nii.gz", files.mask(values=[7])), r"c1\.nii\.gz has the label 7"),
         (lambda root: files.save(root / "imagesTr/c2_0001.nii.gz", files.image(0, (3, 3, 3))), "c2_0001.*the shape"),
         (lambda root: (root / "dataset.json").write_text('{"labels": {,}'), "dataset.json cannot be read.*line 1"),
-        (lambda root: (root / "dataset.json").write_text('{"labels": {"a": 1, "ignore": 2}}'), "'ignore' label"),
+        (lambda root: (root / "dataset.json").write_text('{"labels": {"a": 1, "ignore": 1}}'), "'ignore' must"),
+        (lambda root: (root / "dataset.json").write_text('{"labels": {"a": [1, 2]}}'), "needs a regions_class_order"),
+        (lambda root: (root / "dataset.json").write_text('{"labels": ["a"]}'), "where labels belong"),
         (lambda root: (root / "dataset.json").write_text('{"channel_names": {"0": "CT"}}'), "declares the channels"),
     ],
 )
@@ -204,3 +207,53 @@ def test_the_columns_of_a_table_to_predict_are_found_by_the_channels_names(tmp_p
     (tmp_path / "new.csv").write_text("adc,t2\na/ADC.nii.gz,a/T2.nii.gz")
     (case,) = finder.to_predict(tmp_path / "new.csv", {"layout": "nnunet", "files": [], "channels": ["T2", "ADC"]})
     assert [file.name for file in case.images] == ["T2.nii.gz", "ADC.nii.gz"]
+
+
+BRATS = {"name_mapping.csv": "Grade,Id\nHGG,007", "survival_info.csv": "Subject_ID,Days\n007,12"}
+FAULTY = {"labels.csv": "subject,y\n007,a\n008,A\n009,b\n010,b"}
+
+
+@pytest.mark.parametrize("tables", [BRATS, {"survival_info.csv": BRATS["survival_info.csv"]}, FAULTY, {"a.csv": ""}])
+def test_side_tables_block_only_the_task_that_needs_labels(tmp_path, tables):
+    files.subjects(tmp_path, NAMES)
+    for name, text in tables.items():
+        (tmp_path / name).write_text(text)
+    found = everything(tmp_path)
+    assert found.example_names() == NAMES
+    with pytest.raises(UsageError, match=min(tables)):
+        WholeScans(found.info, None, None, None)
+
+
+def test_a_side_table_with_patients_is_not_passed_over(tmp_path):
+    (files.subjects(tmp_path, NAMES) / "visits.csv").write_text("case,patient\n007,A\n008,A")
+    with pytest.raises(UsageError, match=r"no row for '009'.*dataset\.nifti\.labels = \[\]"):
+        everything(tmp_path)
+    assert everything(tmp_path, labels=[]).example_names() == NAMES
+
+
+@pytest.mark.parametrize("described", [None, {"labels": {"background": 0, "lung": 1}}])
+def test_masks_of_1_and_of_255_are_one_structure_or_refused(tmp_path, described):
+    files.challenge(tmp_path, described, values=[1])
+    files.save(tmp_path / "labelsTr/c2.nii.gz", files.mask(values=[255]))
+    found = everything(tmp_path)
+    assert [value for value, _ in found.info.facts["scans"]["structures"]] == [1]
+    classes = prepared(Scan.decode(found.read(2)["scan"]), Grid([1, 1, 1], ["mri"], [{}]), [0, 1]).classes
+    np.testing.assert_array_equal(classes, files.mask(values=[1]))
+
+    files.save(tmp_path / "labelsTr/c2.nii.gz", files.mask(values=[1, 255]))
+    with pytest.raises(UsageError, match=r"255.*dataset\.nifti\.structures"):
+        everything(tmp_path)
+    scan = Scan.decode(everything(tmp_path, structures={"lung": 1, "ignore": 255}).read(2)["scan"])
+    case = prepared(scan, Grid([1, 1, 1], ["mri"], [{}]), [0, 1])
+    np.testing.assert_array_equal(case.classes, files.mask(values=[1, 2]))
+    assert set(case.classes[tuple(case.labelled.T)]) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "name", "is_ct"),
+    [("_0000", "ct", True), ("_0000", "nonCT", False), ("_0000", "B0", False), ("", "phase", False), ("", "a", True)],
+)
+def test_in_nnunet_only_the_name_makes_a_channel_ct(tmp_path, suffix, name, is_ct):
+    files.challenge(tmp_path, {"channel_names": {"0": name}}, [suffix], count=1)
+    files.save(tmp_path / f"imagesTr/c0{suffix}.nii.gz", files.image() - 3000)
+    assert facts(tmp_path)["intensities"][0]["is_ct"] == is_ct

@@ -1,5 +1,6 @@
 """segment.gin and classify_scans.gin, from NIfTI files to masks and tables."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,8 +8,10 @@ import h5py
 import nibabel
 import numpy as np
 import pytest
+from PIL import Image
 
 import expkit
+from expkit.data.scans import volumes
 from expkit.experiments.medical import phantoms
 from tests.data.scans import files
 from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_from, csv_rows
@@ -86,6 +89,39 @@ def test_prediction_replaces_only_its_own_masks_and_checks_all_scans_first(train
     with pytest.raises(expkit.UsageError, match=r"two\.nii has 2 channel\(s\), and the model takes 1"):
         predict(trained[0], "new", "other")
     assert not Path("other").exists()
+
+
+def test_other_formats_get_the_same_mask_in_their_own_format(trained, scans, workdir):
+    original = nibabel.load(scan := scans / "imagesTr/phantom_000.nii.gz")
+    for name in ("a.nii.gz", "b.nrrd", "c.mhd"):
+        files.convert(scan, workdir / "new" / name)
+    files.series(workdir / "new/d", original.get_fdata(), original.affine)
+    predict(trained[0], "new", "masks")
+    header = volumes.Header.read(scan)
+    first, *others = (volumes.read_mask(Path("masks", name), header) for name in ("a.nii.gz", "b.nrrd", "c.mhd", "d"))
+    assert np.unique(first).tolist() == [0, 1, 5]
+    np.testing.assert_array_equal(others, [first] * 3)
+
+
+def test_pictures_with_regions_and_unlabelled_pixels_are_learnt_and_written(workdir):
+    rng = np.random.default_rng(0)
+    for folder in ("imagesTr", "labelsTr"):
+        Path("data", folder).mkdir(parents=True)
+    for number in range(6):
+        truth = np.zeros((12, 16), np.uint8)
+        truth[2:9, number : number + 9], truth[4:7, number + 2 : number + 6] = 1, 2
+        Image.fromarray(np.uint8(80 * truth + rng.integers(20, 40, truth.shape))).save(
+            f"data/imagesTr/{number}_0000.png"
+        )
+        Image.fromarray(np.where(rng.random(truth.shape) < 0.6, 3, truth)).save(f"data/labelsTr/{number}.png")
+    labels = {"background": 0, "whole": [1, 2], "core": 2, "ignore": 3}
+    described = {"channel_names": {"0": "rescale_to_0_1"}, "labels": labels, "regions_class_order": [1, 2]}
+    Path("data/dataset.json").write_text(json.dumps(described))
+    bindings = ["DATA_DIR = 'data'", *SMALL[:2], "Experiment.train_steps = 200", "LEARNING_RATE = 0.03"]
+    result = expkit.run("segment.gin", bindings, "train_then_eval", "run")
+    assert min(result["eval/dice/whole"], result["eval/dice/core"]) > 0.9
+    predict("run", "data/imagesTr", "masks")
+    assert np.mean(np.asarray(Image.open("masks/5.png")) == truth) > 0.95
 
 
 def test_two_replicas_share_the_windows_and_give_the_same_scores(trained, workdir):

@@ -74,6 +74,62 @@ def test_holes_stay_holes_and_nothing_else_becomes_one(tmp_path):
     np.testing.assert_array_equal(found == 0, fine == 0)
 
 
+def smoothing(dtype, bands):
+    spec = tf.TensorSpec([16, 16, bands], dtype)
+
+    def predict(tiles):
+        return {"out": ndimage.uniform_filter(np.float32(tiles["in"]), (1, 3, 3, 1))}
+
+    return scenes.Restorer({"in": spec}, {"out": spec}, predict, None, 3, "test")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "blank", "marked_by"),
+    [
+        ("int16", -32768, "nodata"),
+        ("float32", float(np.finfo(np.float32).min), "nodata"),
+        ("float32", np.nan, "nothing"),
+        ("uint8", 255, "mask"),
+        ("uint8", 255, "alpha"),
+    ],
+)
+def test_no_hole_reaches_the_model_and_the_result_has_the_same(tmp_path, dtype, blank, marked_by):
+    values, is_valid = np.full((300, 40, 3), 50, dtype), np.ones((300, 40), bool)
+    is_valid[:35, 5:] = is_valid[280, 9] = False
+    values[~is_valid] = blank
+    stored = np.dstack([values, np.uint8(is_valid) * 255]) if marked_by == "alpha" else values
+    save(tmp_path / "in.tif", stored, nodata=blank if marked_by == "nodata" else None)
+    if marked_by == "mask":
+        with rasterio.open(tmp_path / "in.tif", "r+") as raster:
+            raster.write_mask(is_valid)
+    scenes.restore(smoothing(dtype, 3), tmp_path / "in.tif", tmp_path / "out.tif")
+    with rasterio.open(tmp_path / "out.tif") as raster:
+        np.testing.assert_array_equal(raster.dataset_mask() > 0, is_valid)
+        np.testing.assert_allclose(raster.read()[:, is_valid], 50, rtol=1e-5)
+
+
+def test_a_scene_keeps_what_its_bands_mean_and_a_fourth_is_no_alpha(tmp_path):
+    values = np.full((20, 20, 4), [9, 9, 9, 0], np.uint8)
+    save(tmp_path / "in.tif", values)
+    meaning = {"scales": (0.1, 1, 2, 3), "offsets": (-1, 0, 0, 5), "descriptions": ("R", "G", None, "NIR")}
+    with rasterio.open(tmp_path / "in.tif", "r+") as raster:
+        for name, own in meaning.items():
+            setattr(raster, name, own)
+    scenes.restore(smoothing("uint8", 4), tmp_path / "in.tif", tmp_path / "out.tif")
+    with rasterio.open(tmp_path / "out.tif") as raster:
+        assert {name: getattr(raster, name) for name in meaning} == meaning
+        assert [own.name for own in raster.colorinterp] == ["red", "green", "blue", "undefined"]
+        assert raster.dataset_mask().all()
+    np.testing.assert_array_equal(read(tmp_path / "out.tif")[0], values)
+
+
+def test_a_vertical_datum_moves_no_pixel(tmp_path):
+    save(tmp_path / "scene/fine.tif", pixels(40, 40, 2))
+    save(tmp_path / "scene/coarse.tif", pixels(20, 20, 1), 2, crs="EPSG:32631+3855")
+    scenes.restore(restorer(blurred), tmp_path / "scene", tmp_path / "out.tif")
+    assert read(tmp_path / "out.tif")[1]["crs"] == "EPSG:32631"
+
+
 @pytest.mark.parametrize(
     ("values", "profile", "message"),
     [

@@ -6,7 +6,7 @@ import pytest
 from scipy import ndimage
 
 from expkit import UsageError
-from expkit.data.scans import nifti, resampling
+from expkit.data.scans import resampling, volumes
 from expkit.data.scans.grid import Grid
 from tests.data.scans import files
 
@@ -23,11 +23,11 @@ def test_all_48_orientations_read_alike_and_masks_are_written_back_in_each(tmp_p
     for orientation in ORIENTATIONS:
         stored = nibabel.Nifti1Image(values, OBLIQUE).as_reoriented(orientation)
         nibabel.save(stored, tmp_path / "scan.nii")
-        image, header, _ = nifti.read_image([tmp_path / "scan.nii"])
+        image, header, _ = volumes.read_image([tmp_path / "scan.nii"])
         np.testing.assert_array_equal(image[..., 0], values)
         np.testing.assert_allclose(header.affine, OBLIQUE, atol=1e-4)
 
-        nifti.write_mask(tmp_path / "mask.nii.gz", labels, header, "test")
+        volumes.write_mask(tmp_path / "mask.nii.gz", labels, header, "test")
         written = nibabel.load(tmp_path / "mask.nii.gz")
         np.testing.assert_array_equal(written.affine, nibabel.load(tmp_path / "scan.nii").affine)
         np.testing.assert_array_equal(written.dataobj, nibabel.apply_orientation(labels, orientation))
@@ -38,23 +38,23 @@ def test_slopes_units_and_a_fourth_axis(tmp_path):
     stored.header.set_slope_inter(0.5, -1024)
     stored.header.set_xyzt_units("meter")
     nibabel.save(stored, tmp_path / "scan.nii.gz")
-    image, header, _ = nifti.read_image([tmp_path / "scan.nii.gz"])
+    image, header, _ = volumes.read_image([tmp_path / "scan.nii.gz"])
     np.testing.assert_array_equal(image, np.arange(420).reshape(6, 7, 5, 2) * 0.5 - 1024)
     assert header.spacing == (1, 2, 3)
 
-    nifti.write_mask(tmp_path / "mask.nii", files.mask(), header, "test")
+    volumes.write_mask(tmp_path / "mask.nii", files.mask(), header, "test")
     written = nibabel.load(tmp_path / "mask.nii")
     np.testing.assert_array_equal(written.get_fdata(), files.mask())
     assert written.header.get_xyzt_units()[0] == "meter"
 
 
 def test_a_mask_may_be_stored_as_floats_and_in_another_orientation(tmp_path):
-    header = nifti.Header.read(files.save(tmp_path / "scan.nii", files.image(), OBLIQUE))
+    header = volumes.Header.read(files.save(tmp_path / "scan.nii", files.image(), OBLIQUE))
     labels = files.mask(values=(3, 200))
     nibabel.save(
         nibabel.Nifti1Image(labels * np.float32(1.00001), OBLIQUE).as_reoriented(ORIENTATIONS[29]), tmp_path / "m.nii"
     )
-    np.testing.assert_array_equal(nifti.read_mask(tmp_path / "m.nii", header), labels)
+    np.testing.assert_array_equal(volumes.read_mask(tmp_path / "m.nii", header), labels)
 
 
 @pytest.mark.parametrize(
@@ -69,9 +69,9 @@ def test_a_mask_may_be_stored_as_floats_and_in_another_orientation(tmp_path):
     ],
 )
 def test_a_mask_that_does_not_fit_is_refused_by_name(tmp_path, values, affine, message):
-    header = nifti.Header.read(files.save(tmp_path / "scan.nii", files.image()))
+    header = volumes.Header.read(files.save(tmp_path / "scan.nii", files.image()))
     with pytest.raises(UsageError, match=rf"wrong\.nii {message}"):
-        nifti.read_mask(files.save(tmp_path / "wrong.nii", values, affine), header)
+        volumes.read_mask(files.save(tmp_path / "wrong.nii", values, affine), header)
 
 
 @pytest.mark.parametrize("name", ["scan.nii", "scan.nii.gz"])
@@ -80,7 +80,7 @@ def test_a_truncated_file_is_named(tmp_path, name, kept):
     file = files.save(tmp_path / name, files.image())
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(UsageError, match=f"{name} is truncated"):
-        nifti.read_image([file])
+        volumes.read_image([file])
 
 
 @pytest.mark.parametrize("shape", [(6, 7, 5), (13, 3, 5), (2, 20, 11), (1, 7, 1)])
@@ -107,9 +107,61 @@ def test_mri_is_standardised_by_its_own_tissue_and_ct_by_the_training_set(tmp_pa
     assert not image[0].any()
 
 
-def test_a_corrected_mask_no_longer_counts_as_a_prediction(tmp_path):
-    header = nifti.Header.read(files.save(tmp_path / "scan.nii", files.image(), np.diag([-1, 1, 1, 1])))
-    nifti.write_mask(file := tmp_path / "mask.nii.gz", files.mask(), header, "test")
-    assert nifti.is_prediction(file)
-    nibabel.save(nibabel.Nifti1Image(files.mask(values=[1]), None, nibabel.load(file).header), file)
-    assert not nifti.is_prediction(file)
+def saved(path, values, sform=None, qform=None):
+    image = nibabel.Nifti1Image(values, None)
+    image.header.set_sform(sform, 0 if sform is None else 2)
+    image.header.set_qform(qform, 0 if qform is None else 1)
+    nibabel.save(image, path)
+    return path
+
+
+SCANNER = np.diag([2.0, 2, 3, 1])
+REGISTERED = np.array([[0, -2.1, 0, 9], [1.9, 0.1, 0, -30], [0, 0, 3, 4], [0, 0, 0, 1]])
+
+
+@pytest.mark.parametrize("forms", [(None, SCANNER), (SCANNER, SCANNER), (REGISTERED, None), (None, None)])
+def test_a_mask_lies_on_a_registered_image_by_either_form_or_by_its_voxels(tmp_path, forms):
+    image, header, _ = volumes.read_image([saved(tmp_path / "a.nii", files.mask(), REGISTERED, SCANNER)])
+    found = volumes.read_mask(saved(tmp_path / "m.nii", files.mask(), *forms), header)
+    np.testing.assert_array_equal(found, image[..., 0])
+    np.testing.assert_array_equal(found, nibabel.as_closest_canonical(nibabel.load(tmp_path / "a.nii")).dataobj)
+
+
+def test_forms_that_give_two_readings_or_belong_to_two_channels_are_not_reconciled(tmp_path):
+    mirrored = SCANNER @ [[-1, 0, 0, 5], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
+    header = volumes.Header.read(saved(tmp_path / "a.nii", files.image(), mirrored, SCANNER))
+    plain = saved(tmp_path / "m.nii", files.mask(), SCANNER, SCANNER)
+    with pytest.raises(UsageError, match="in one direction by the sform and in another by the qform"):
+        volumes.read_mask(plain, header)
+    with pytest.raises(UsageError, match="lies up to"):
+        volumes.read_image([plain, saved(tmp_path / "b.nii", files.image(), REGISTERED, SCANNER)])
+
+
+def test_a_file_with_neither_form_is_not_mirrored(tmp_path):
+    image, header, _ = volumes.read_image([saved(tmp_path / "a.nii", files.image())])
+    np.testing.assert_array_equal(image[..., 0], files.image())
+    volumes.write_mask(tmp_path / "m.nii", files.mask(), header, "test")
+    written = nibabel.load(tmp_path / "m.nii")
+    np.testing.assert_array_equal(written.dataobj, files.mask())
+    assert written.header["sform_code"] == written.header["qform_code"] == 0
+
+
+def test_a_mask_that_has_lost_its_geometry_is_to_get_the_images_header(tmp_path):
+    header = volumes.Header.read(files.save(tmp_path / "a.nii", files.image(), np.diag([-0.8, -0.8, 2, 1])))
+    with pytest.raises(UsageError, match="identity affine, copy the header"):
+        volumes.read_mask(files.save(tmp_path / "m.nii", files.mask()), header)
+
+
+def test_nnunets_normalisations_equal_numpys(tmp_path):
+    values = files.image(shape=(6, 7, 5, 4))
+    values[2] = 0
+    values[..., 2] -= 40
+    names = ["noNorm", "zscore", "rescale_to_0_1", "RGB_to_0_1"]
+    scans = {"channels": names, "intensities": [{"is_ct": False}] * 4, "spacing": [1, 1, 1]}
+    grid = Grid.choose(scans, None, None, "task")
+    kept, standard, rescaled, rgb = np.moveaxis(values, -1, 0)
+    expected = [kept, (standard - standard.mean()) / standard.std(), (rescaled + 40) / np.ptp(rescaled), rgb / 255]
+    image = grid.finished(grid.resampled([files.save(tmp_path / "a.nii", values)])[0])
+    np.testing.assert_allclose(image, np.stack(expected, axis=-1), atol=1e-5)
+    with pytest.raises(UsageError, match="outside 0 to 255"):
+        grid.resampled([files.save(tmp_path / "a.nii", values * 9)])
