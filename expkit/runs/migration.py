@@ -216,7 +216,8 @@ def _data_infos(value: Any) -> Any:
             facts = dict(value.get("facts", {}))
             if "decoder" in facts:
                 facts["decoder"] = {key: item for key, item in facts["decoder"].items() if key != "version"}
-                facts["decoder"] |= {"scales_deep": True, "pages": "first"}
+                has_bands = facts["decoder"].get("stored_bands", 0) > 1  # They may have been a TIFF's pages.
+                facts["decoder"] |= {"scales_deep": True, "pages": None if has_bands else "first"}
             return {key: item for key, item in value.items() if key != "division"} | {"facts": facts}
         return {key: _data_infos(item) for key, item in value.items()}
     return value

@@ -23,7 +23,7 @@ class Deep(NamedTuple):
     is_float: bool
 
 
-def read(data: bytes, pages: Pages = "first") -> Deep | None:
+def read(data: bytes, pages: Pages) -> Deep | None:
     """Returns a file's stored values without transparency, or None if it is an ordinary 8-bit picture."""
     if data.startswith(_TIFF):
         return _tiff(data, pages)
@@ -58,15 +58,19 @@ def _png(data: bytes) -> np.ndarray:
     return values[..., : 1 if values.shape[2] < 3 else 3]
 
 
-def _has_paged_bands(file: Any) -> bool:
-    """Pages are channels in microscopy, and any axis of an array that tifffile has written."""
-    return file.series[0].ndim == 3 and file.pages.first.ndim == 2 and file.series[0].axes[0] in "CQ"
+def _band_axis(file: Any) -> int | None:
+    """Pages are channels in microscopy. In an array that tifffile has written, the bands are its one shortest axis."""
+    series = file.series[0]
+    if series.ndim != 3 or file.pages.first.ndim != 2 or series.axes[0] not in "CQ":
+        return None
+    first, middle, last = series.shape
+    return 0 if series.axes[0] == "C" or first < min(middle, last) else 2 if last < min(first, middle) else None
 
 
 def _is_stack(file: Any) -> bool:
     """Overviews and masks do not count. ImageJ may describe a whole stack in its first page."""
     own = [series for series in file.series if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
-    return len(own) > 1 or (file.series[0].size > file.pages.first.size and not _has_paged_bands(file))
+    return len(own) > 1 or (file.series[0].size > file.pages.first.size and _band_axis(file) is None)
 
 
 def _tiff(data: bytes, pages: Pages) -> Deep | None:
@@ -78,15 +82,13 @@ def _tiff(data: bytes, pages: Pages) -> Deep | None:
         if not pages and _is_stack(file):
             raise ValueError("it has several pages, and dataset.image_folder.pages did not say how to read them")
         is_picture = colours == _COLOURS.get(page.photometric, colours)
-        if pages == "bands" and _is_stack(file):
+        if pages == "bands" and (_is_stack(file) or _band_axis(file)):
             parts = [np.moveaxis(own.asarray(), [own.axes.index(axis) for axis in "YX"], (0, 1)) for own in file.series]
             if any(part.shape[:2] != parts[0].shape[:2] or part.dtype != parts[0].dtype for part in parts):
                 raise ValueError("its pages differ in size or depth, so they are no bands")
             values = np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2)
-        elif _has_paged_bands(file):
-            values = series.asarray()
-            is_last = series.axes[0] == "Q" and values.shape[2] < values.shape[0]
-            values = values if is_last else np.moveaxis(values, 0, 2)
+        elif pages != "first" and (axis := _band_axis(file)) is not None:
+            values = np.moveaxis(series.asarray(), axis, 2)
         elif page.dtype in (np.uint8, np.bool_) and is_picture:
             return None
         else:

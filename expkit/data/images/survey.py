@@ -42,8 +42,8 @@ _VERSION = 2
 
 def of_files(root: Path, paths: Sequence[str], pages: deep.Pages) -> np.ndarray:
     """Returns `FACTS` for each file."""
-    examine = functools.partial(_examine, pages=pages or "first")
-    return file_index.facts(root, paths, FACTS, examine, "Surveying images", (_VERSION, pages == "bands"))
+    examine = functools.partial(_examine, pages=pages)
+    return file_index.facts(root, paths, FACTS, examine, "Surveying images", (_VERSION, pages))
 
 
 def refuse_stacks(paths: Sequence[str], facts: np.ndarray) -> None:
@@ -110,7 +110,8 @@ def _examine(file: str, pages: deep.Pages) -> tuple[int, ...] | None:
             with contextlib.suppress(ValueError):
                 content = xxhash.xxh3_64_intdigest(jpeg.pixel_data(data))
                 return file_hash, content, *jpeg.size(data), 0, 8, int(chance.CERTAIN), False, 0, 1, False
-        stored = deep.read(data, pages)
+        is_stack = deep.is_stack(data)
+        stored = deep.read(data, pages or ("first" if is_stack else None))
         if stored:
             values, missing = stored.values, int(np.count_nonzero(~np.isfinite(stored.values)))
         else:
@@ -119,7 +120,7 @@ def _examine(file: str, pages: deep.Pages) -> tuple[int, ...] | None:
         values = np.ascontiguousarray(values)
         bands, detail = values.shape[2] if stored else 0, int(chance.bits_of_arrays(values[None])[0])
         shape = (*values.shape[:2], bands, 8 * values.itemsize)
-        losses = (missing, deep.frames_in(data), deep.is_stack(data))
+        losses = (missing, deep.frames_in(data), is_stack)
         return file_hash, hashing.of_picture(values), *shape, detail, bool(stored and stored.is_float), *losses
     except MemoryError:
         raise

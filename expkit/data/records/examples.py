@@ -152,8 +152,8 @@ class ExampleSource(RecordSource):
             except tf.errors.OpError as error:
                 if "is none of" in error.message and (labels := stored[field.key].int64_list.value):
                     return (
-                        f"has the label {labels[0]} under {field.key!r}, and the {self._classes} class_names count "
-                        "from 0. If the labels count from 1, put a name such as 'unused' first."
+                        f"has a {field.key!r} of {labels[0]}, which is none of {self._classes} classes that count "
+                        "from 0. If the labels count from 1, begin class_names with a name such as 'unused'."
                     )
                 return f"has a {field.key!r} that is not the {field} of {self._described_in}: {cause(error)}"
         return None

@@ -69,7 +69,8 @@ def nifti(
         structures: The value that each structure has in the masks, as in {'liver': 1, 'ignore': 255}. It replaces the
             labels of dataset.json.
     """
-    collection, table = finder.find(Path(path), Roles(channels, mask), label_table, labels != [], structures is None)
+    seeks_table = labels is None or bool(labels)
+    collection, table = finder.find(Path(path), Roles(channels, mask), label_table, seeks_table, structures is None)
     if structures is not None:
         declared = Structures.declared(structures, None, "dataset.nifti.structures")
         collection = dataclasses.replace(collection, structures=declared)

@@ -98,6 +98,13 @@ def test_the_pages_of_a_tiff_are_read_only_as_told(tmp_path, dtype):
     np.testing.assert_array_equal(image_folder(tmp_path, channels=1, pages="first").read(0)["image"], values[..., :1])
 
 
+def test_an_array_whose_bands_are_not_evident_is_a_stack(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(values := WIDE[:, :6], 2, 0), **MINISBLACK)
+    with pytest.raises(UsageError, match="several pages"):
+        image_folder(tmp_path)
+    np.testing.assert_array_equal(image_folder(tmp_path, pages="bands").read(0)["image"], values)
+
+
 def test_an_overview_is_no_page_and_an_animation_is_counted(tmp_path, caplog):
     values = np.uint8(VALUES[..., 0])
     with tifffile.TiffWriter(tmp_path / "a.tif") as file:

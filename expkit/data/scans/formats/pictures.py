@@ -34,8 +34,8 @@ def write(path: Path, labels: np.ndarray, like: Stored, note: str) -> None:
 def _values(path: Path, is_mask: bool) -> np.ndarray:
     """Returns [height, width, channels] as stored. As in nnU-Net, alpha is a channel. A mask's palette is ignored."""
     data = path.read_bytes()
-    stored = deep.read(data)
-    if deep.is_stack(data) or (stored and stored.values.shape[2] > 4):
+    stored = None if (is_stack := deep.is_stack(data)) else deep.read(data, None)
+    if is_stack or (stored and stored.values.shape[2] > 4):
         raise ValueError("it has several pages, and no spacing between them. Save a volume as NIfTI or NRRD")
     if stored:
         return stored.values
