@@ -57,6 +57,13 @@ class OverriddenBy:
     name: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """Marks the words of a command, in which braces name a macro or one of the `given` values."""
+
+    given: tuple[str, ...] = ()
+
+
 class Secrecy(enum.Enum):
     """Says whether a parameter is a secret, where its name and its value would mislead."""
 

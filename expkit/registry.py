@@ -14,12 +14,12 @@ import gin
 
 from expkit import redaction
 from expkit.errors import UsageError, suggest
-from expkit.parameters import OverriddenBy, Role, Secrecy
+from expkit.parameters import OverriddenBy, Role, Secrecy, Template
 
-KINDS = ("task", "model", "dataset", "augment", "optimizer", "schedule", "strategy", "loss", "metric", "action")
+KINDS = ("task", "model", "dataset", "augment", "optimizer", "schedule", "strategy", "loss", "metric", "action", "job")
 
-# How many leading arguments the loop passes: the learning rate, and for a schedule also the budget.
-_PASSED_BY_LOOP = {"optimizer": 1, "schedule": 2}
+# How many leading arguments expkit passes: the learning rate, for a schedule also the budget, or a job's output.
+_PASSED_BY_LOOP = {"optimizer": 1, "schedule": 2, "job": 1}
 
 M = TypeVar("M")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,6 +67,10 @@ class Component:
         return {name: rule.name for name, own in self.parameters.items() if (rule := marker(own, OverriddenBy))}
 
     @functools.cached_property
+    def templates(self) -> dict[str, Template]:
+        return {name: mark for name, own in self.parameters.items() if (mark := marker(own, Template))}
+
+    @functools.cached_property
     def secrecy(self) -> dict[str, Secrecy]:
         """What the annotations say of the parameters that are `Secret` or `NotSecret`."""
         return {name: mark for name, own in self.parameters.items() if (mark := marker(own, Secrecy))}
@@ -109,7 +113,7 @@ def register(kind: str, name: str | None = None, *, operating: bool = False) -> 
     The target itself is left untouched, so calling it from Python ignores every binding.
 
     Args:
-        kind: One of task, model, dataset, augment, optimizer, schedule, strategy, loss, metric and action.
+        kind: One of task, model, dataset, augment, optimizer, schedule, strategy, loss, metric, action and job.
         name: Defaults to the target's own name.
         operating: The component cannot change weights or scores, so adding it to a config keeps the same run.
     """

@@ -56,6 +56,12 @@ def readme(printed):
     assert (64, 64) in shapes(only("runs/mine-*"))
 
 
+def jobs(printed):
+    assert Path("runs/figure/figure/base/output/accuracy.png").exists()
+    assert len(trials("runs/figure/final")) == 2 and "done" in printed[1]
+    assert [result(run)["loss"] for run in trials(only("runs/script-*"))] == pytest.approx([0.04, 0, 0.36])
+
+
 def secrets(printed):
     assert "dataset.private_digits.token = '***'" in Path("runs/private/config.gin").read_text()
     assert not holding("hf_a1b2c3d4", "runs") and result("runs/private")

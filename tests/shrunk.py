@@ -198,6 +198,8 @@ def finished(name):
 def bindings_for(files):
     """Returns the bindings that shrink whichever shipped config `files` are or include."""
     bindings = syntax.read(files).bindings
+    if any(binding.key.selector == "Job" for binding in bindings):
+        return []
     if any(binding.key.selector == "study" for binding in bindings):
         return [f"*:{binding}" for binding in (*BRIEF, *ONE_LAYER, NO_JITTER)]
     read = {binding.origin.file for binding in bindings}

@@ -122,3 +122,22 @@ def test_the_text_model_beats_the_frequencies_of_bytes():
         )["eval/loss"]
         < 2.4
     )
+
+
+@pytest.mark.slow
+def test_the_paper_goes_from_raw_files_to_its_figure_with_no_subject_in_two_splits(workdir, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(EXAMPLES / "activity", workdir / "activity"))
+    small = ["*:Experiment.train_steps = 2", "*:Experiment.eager = True", "*:sweep.trials = 2", "*:sweep.seeds = 1"]
+    results = expkit.run("paper.gin", small)
+    assert sum(key.endswith("test/accuracy") for key in results) == 2 + 1 + 2
+    assert not any(value for key, value in results.items() if key.endswith("left_out"))
+    with np.load("runs/paper/prepare/base/output/windows.npz") as arrays:
+        assert [len(set(arrays[f"subject_{split}"])) for split in ("train", "val", "test")] == [6, 3, 3]
+    assert Image.open("runs/paper/paper/base/output/accuracy.png").size == (800, 400)
+    assert "no context" in Path("runs/paper/table.md").read_text()
+
+    source = Path("wrist/windows.py")
+    source.write_text(source.read_text().replace("/ 100", "/ 100.0"))
+    capsys.readouterr()
+    expkit.run("paper.gin", small)
+    assert re.findall(r"Started (\w+)", capsys.readouterr().err) == ["prepare"]

@@ -29,7 +29,7 @@ _MODES = (
     "run and evaluate each checkpoint once. export: a SavedModel from a checkpoint. predict: from --input to --output. "
     "check: a short trial in a temporary directory. list: every component and shipped config. "
     "report: compare the runs in --run_dir. status: what is done and what is to do. clean: list superseded runs and "
-    "spare checkpoints."
+    "spare checkpoints. accept: keep runs across a harmless edit of the code."
 )
 
 

@@ -46,6 +46,8 @@ def markdown() -> str:
     sections: list[str] = []
     for kind in registry.KINDS:
         shipped = [component for component in _of_kind(kind) if component.module.startswith("expkit.")]
+        if not shipped:
+            continue
         names = (component.selector.removeprefix(f"{kind}.") for component in shipped)
         index.append(f"| `{kind}` | {', '.join(f'[{name}](#{kind}{name})' for name in names)} |")
         sections += map(_section, shipped)

@@ -24,6 +24,7 @@ MODES = (
     "report",
     "status",
     "clean",
+    "accept",
 )
 FORMATS = (SAVED_MODEL, *converted.FILES)
 _MOST_JOBS = 10_000
@@ -46,7 +47,7 @@ class Request(Options):
             raise UsageError(f"--mode={self.mode} is not one of {', '.join(MODES)}.{suggest(self.mode, MODES)}")
         if self.checkpoint is not None and not re.fullmatch(r"latest|best|[0-9]+", self.checkpoint):
             raise UsageError(f"--checkpoint={self.checkpoint} must be latest, best or the number of a step.")
-        if self.checkpoint is not None and self.mode in ("check", "list", "report", "status", "clean"):
+        if self.checkpoint is not None and self.mode in ("check", "list", "report", "status", "clean", "accept"):
             raise UsageError(f"--checkpoint has no effect with --mode={self.mode}.")
         is_export_elsewhere = self.mode == "export" and not self.input
         if [bool(self.input), bool(self.output)] != [self.mode == "predict"] * 2 and not is_export_elsewhere:
@@ -58,6 +59,8 @@ class Request(Options):
             raise UsageError("--format needs --mode=export.")
         if self.restart and (not self.trains or self.checkpoint):
             raise UsageError("--restart trains from the start, so it needs a training mode and no --checkpoint.")
+        if self.mode == "accept" and not self.gin_files:
+            raise UsageError("--mode=accept compares runs with your files as they are now, so it needs --gin_file.")
         if self.yes and self.mode != "clean":
             raise UsageError("--yes confirms --mode=clean, and has no effect otherwise.")
         if self.mode in ("status", "clean") and self.bindings and not self.gin_files:

@@ -13,15 +13,20 @@ from expkit.config.statements import Source
 from expkit.engines import slurm, workers
 from expkit.engines.engine import resources_of
 from expkit.errors import UsageError
+from expkit.jobs import plain
+from expkit.jobs import root as job_root
 from expkit.jobs.job import Data, Job
+from expkit.jobs.plain import PlainJob
 from expkit.modes import job, summary
 from expkit.modes.job import ExperimentJob
-from expkit.runs import configs, continuing, naming, origin, provenance, requeue
+from expkit.runs import accepting, configs, continuing, naming, origin, provenance, requeue
 from expkit.runs.directory import RunDirectory
+from expkit.runs.files import Files
 from expkit.runs.mirror import Mirror
 from expkit.runs.options import Options
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result, Results
+from expkit.runtime import console
 from expkit.storage import atomic
 from expkit.studies.sweep import SweepConfig
 
@@ -31,6 +36,10 @@ log = logging.getLogger(__name__)
 def run(request: Request) -> Result:
     if request.jobs > 1:
         raise UsageError("--jobs has no effect, since this config is not a sweep.")
+    is_stored_job = not request.gin_files and request.run and request.run.exists() and Record.read(request.run).is_job
+    if is_stored_job or (request.gin_files and job_root.is_root_of(_source(request).bindings)):
+        with plain.loaded(_source(request)) as checked:
+            return _run_job(request, checked)
     if request.watches:
         syntax.read([], request.bindings)  # So that a mistake shows before the wait for a trainer.
         return job.watch(request.options, lambda: _source(request), request.run, not request.gin_files)
@@ -42,15 +51,66 @@ def run(request: Request) -> Result:
         directory = job.locate(request.run, checked)
         if request.mode == "status":
             return status.of_run(directory, lambda: _is_finished(Options(), checked, directory)[0])
-        if request.mode == "clean" or request.checkpoint:
+        if request.mode in ("clean", "accept") or request.checkpoint:
             directory.require(naming.near_matches(checked, directory) if not directory.exists() else "")
         if request.mode == "clean":
             return clean.clean(request, directory)
+        if request.mode == "accept":
+            (data,) = ExperimentJob.data_of([checked], Record.read(directory).divided_by, {})
+            return _accept(directory, checked, data)
         carry_out = _launch if request.trains and checked.launchers else job.carry_out
         result = carry_out(request.options, checked, directory)
         if result and request.trains and request.gin_files:
             configs.keep_report_settings(checked.report, directory)
         return result
+
+
+def _run_job(request: Request, spec: Spec) -> Result:
+    if request.checkpoint or request.mode in ("export", "predict"):
+        raise UsageError(f"This config is a job, which has no checkpoint to {request.mode.partition('_')[0]} with.")
+    if request.mode == "check":
+        PlainJob.check(spec)
+        console.show("The config is valid. A job is not tried.")
+        return {}
+    run = job.locate(request.run, spec)
+    (data,) = PlainJob.data_of([spec], "content", {})
+
+    def is_finished() -> bool:
+        if run.exists() and (changes := plain.changes(Record.read(run), spec, data.inputs, Files(spec))):
+            raise UsageError("; ".join(map(str, changes)))
+        return PlainJob.is_finished(run, spec, Options(), data.inputs, Files(spec))
+
+    if request.mode == "status":
+        return status.of_run(run, is_finished)
+    if not request.trains:
+        run.require(naming.near_matches(spec, run) if not run.exists() else "")
+        if request.mode in ("clean", "accept"):
+            return clean.clean(request, run) if request.mode == "clean" else _accept(run, spec, data)
+        if not PlainJob.is_finished(run, spec, Options(), data.inputs, Files(spec)):
+            raise UsageError("A job's scores come from running it. Leave out --mode.")
+    options = requeue.remaining(request.options, run)
+    if spec.launchers and not PlainJob.is_finished(run, spec, options, data.inputs, Files(spec)):
+        return _submit_job(options, spec, run)
+    return summary.show(plain.carry_out(options, spec, run), run)
+
+
+def _submit_job(options: Options, spec: Spec, run: RunDirectory) -> Result:
+    PlainJob.check(spec)
+    slurm.require_sbatch()
+    with run.locked():
+        if options.restart:
+            continuing.restart(run, Mirror.of(spec, run))
+        frozen = _freeze(PlainJob, options, spec, run)
+    engine = slurm.SlurmEngine(run)
+    engine.submit(frozen, resources_of(spec))
+    engine.poll()
+    return {}
+
+
+def _accept(run: RunDirectory, spec: Spec, data: Data) -> Result:
+    from expkit.commands import accept  # Late, since it imports the planner.
+
+    return accept.show({run.path.name: accepting.accept(run, spec, data.inputs)})
 
 
 def _source(request: Request) -> Source:
@@ -76,10 +136,10 @@ def _launch(options: Options, spec: Spec, run: RunDirectory) -> Result:
             continuing.restart(run, Mirror.of(spec, run))
         if options.restart or "slurm" in resources:  # Local workers note for themselves that they have gone back.
             requeue.note_applied(options, run)
-        frozen = None if is_finished else _freeze(options, spec, run)
+        frozen = None if is_finished else _freeze(ExperimentJob, options, spec, run)
     if not frozen:
         log.info("This run is complete, so there is nothing to launch.")
-        provenance.edits(run, spec.modules)
+        provenance.edits(run, spec)
         continuing.follow_move(run, spec)
     elif "slurm" in resources:
         engine = slurm.SlurmEngine(run)
@@ -104,8 +164,8 @@ def _is_finished(options: Options, spec: Spec, run: RunDirectory) -> tuple[bool,
     return continuing.is_finished(run, spec, options, data.inputs), data
 
 
-def _freeze(options: Options, spec: Spec, run: RunDirectory) -> Job:
+def _freeze(kind: type[Job], options: Options, spec: Spec, run: RunDirectory) -> Job:
     config = run.logs / "launches" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}.gin"
     configs.keep_code(spec, run)
     atomic.write_text(config, configs.text(spec, defaults=False))
-    return ExperimentJob(run, options.for_job(), config, modules=provenance.hashes(spec.modules))
+    return kind(run, options.for_job(), config, modules=provenance.hashes(spec.modules))

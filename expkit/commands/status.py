@@ -99,7 +99,7 @@ def _recorded(folder: RunDirectory) -> Iterator[Row]:
 def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) -> tuple[str, str]:
     record, job = Record.read(run) if run.exists() else None, entry and entry.job
     if run.has_trainer() or jobs.get(job or "") == "RUNNING":
-        return RUNNING, f"saved at step {record.step} of {record.total_steps}" if record else ""
+        return RUNNING, f"saved at step {record.step} of {record.total_steps}" if record and not record.is_job else ""
     if job in jobs:
         return WAITING, f"in Slurm's queue, as job {job}"
     if entry and entry.outcome == "pruned":
@@ -110,11 +110,7 @@ def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) 
         return FAILED, ((record and record.message) or f"see {run.logs}").strip().partition("\n")[0]
     if not record:
         return TO_DO, "it is new"
-    return (
-        (DONE, _caveats(run))
-        if record.status == "completed"
-        else (TO_DO, f"it stopped at step {record.step} of {record.total_steps}")
-    )
+    return (DONE, _caveats(run)) if record.status == "completed" else (TO_DO, record.progress())
 
 
 def _caveats(run: RunDirectory) -> str:
@@ -123,11 +119,12 @@ def _caveats(run: RunDirectory) -> str:
     mixed = [f"Mixed history: {change}" for change in record.history()]
     doubts = [f"Not verified: {doubt}" for doubt in results.doubts(record.step, record)]
     notes = leaks.notes(results.read(record.step)) if results.path(record.step).exists() else []
-    is_lost = not checkpoints.path(run, record.step).exists()
+    is_lost = not (record.is_job or checkpoints.path(run, record.step).exists())
     return " ".join(
         [
             *([checkpoints.LOST] if is_lost else []),
             *mixed,
+            *record.accepted(),
             *doubts,
             *(notes if notes and results.current(record) else []),
         ]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from expkit import report
-from expkit.commands import clean, status, trained_runs
+from expkit.commands import accept, clean, status, trained_runs
 from expkit.commands.request import Request
 from expkit.engines import slurm, workers
 from expkit.engines.engine import Engine, resources_of
@@ -67,6 +67,9 @@ def run(request: Request, study: Study | None, attempted: Mapping[Path, str] | N
                 return _train(request, plan(), planner, attempted)
         if not (folder.sweep.exists() or folder.study.exists()):
             raise UsageError(f"There is no {kind} at {folder}.")
+        if request.mode == "accept":
+            with folder.locked(kind):
+                return accept.of_plan(plan)
         return clean.clean(request, folder, plan) if request.mode == "clean" else trained_runs.of_plan(request, plan())
 
 
@@ -117,7 +120,7 @@ def _check_resources(plan: Plan, jobs: int) -> bool:
     if 0 < len(local) < len(asked):
         raise UsageError(f"Some runs have slurm settings, and {local[0]} has none. Include slurm.gin for all.")
     for node in plan.samples:
-        ExperimentJob.check(node.trial.spec)
+        node.stage.ledger.kind.check(node.trial.spec)
         if local:
             workers.check(asked[node.name], jobs)
         else:
@@ -133,8 +136,11 @@ def _finish(plan: Plan, failures: dict[str, str], jobs: int) -> Result:
     for stage in plan.stages:
         if tables := stage.ledger.join_folds():
             files[f"{stage.name} out-of-fold predictions".strip()] = str(tables[0].parent.parent)
+        if not stage.has_weights and len(stage.nodes) == 1 and stage.is_done:
+            files[f"{stage.name} output".strip()] = str(stage.nodes[0].run.output)
     if any(own.runs for own in scores.values()):
-        hparams.describe_all(plan.folder, [stage.ledger.folder for stage in plan.stages], results.values())
+        if trained := [stage.ledger.folder for stage in plan.stages if stage.has_weights]:
+            hparams.describe_all(plan.folder, trained, results.values())
         files["report"] = str(report.refresh(plan.folder.path))
     runs = {node.name: node.run for node in plan.nodes if node.is_done}
     remarks = trained_runs.remarks(runs, results, [doubt for stage in plan.stages for doubt in stage.ledger.doubts])
@@ -147,6 +153,7 @@ def _finish(plan: Plan, failures: dict[str, str], jobs: int) -> Result:
             blocked = sum(node.state == "to do" for node in plan.nodes)
             waiting = [f"{blocked} run(s)"] if blocked else []
             waiting += [f"the stage {stage.name}" for stage in plan.stages if not stage.is_planned]
+            waiting += [f"a part of the stage {stage.name}" for stage in plan.stages if stage.is_partial]
             trained_runs.raise_failures(failures, f", so {' and '.join(waiting)} could not start" if waiting else "")
     return {f"{name}/{key}": value for name, result in results.items() for key, value in result.items()}
 
@@ -175,8 +182,6 @@ def _export(folder: RunDirectory, best: Sequence[RunDirectory], jobs: int, files
 
 def _check(plan: Plan, jobs: int) -> Result:
     """Lists the runs of each stage, and tries the first of each stage that needs no parent's weights."""
-    from expkit.modes.check import check
-
     _check_resources(plan, jobs)
     result: Result = {}
     for stage in plan.stages:
@@ -187,6 +192,11 @@ def _check(plan: Plan, jobs: int) -> Result:
         if stage.needs:
             log.info("Every config is valid. None is tried, since they need the runs of their parents.")
             continue
+        if not stage.has_weights:
+            log.info("Every config is valid. A job is not tried.")
+            continue
+        from expkit.modes.check import check
+
         log.info("Every config is valid. Trying %s.", trials[0].name)
         with job.loaded(trials[0].spec.frozen()) as checked:
             result |= {stage.qualified(key): value for key, value in check(checked).items()}

@@ -50,12 +50,14 @@ def of_plan(request: Request, plan: Plan) -> Result:
         return _predict(request, ledger.folder, ledger.record, [ledger.entry(node.trial) for node in plan.nodes])
     for stage in (stage for stage in plan.stages if not stage.is_planned):
         log.warning("The stage %s is left out, since it waits for %s.", stage.name, " and ".join(stage.awaited()))
-    nodes = [node for node in plan.nodes if _is_trained(request, plan.folder, node.run)]
+    nodes = [node for node in plan.nodes if node.stage.has_weights and _is_trained(request, plan.folder, node.run)]
     return _run_all(request, plan.folder, [node.stage.ledger.freeze(node.trial) for node in nodes])
 
 
 def _is_trained(request: Request, folder: RunDirectory, run: RunDirectory) -> bool:
     """A watcher also waits for the runs that a running command is about to train."""
+    if run.exists() and Record.read(run).is_job:
+        return False
     if not (is_there := run.exists() or (request.watches and folder.has_trainer() and run.path.exists())):
         log.warning("%s has not been trained, and is left out.", run.path.relative_to(folder.path))
     return is_there
@@ -129,9 +131,10 @@ def remarks(runs: Mapping[str, RunDirectory], results: Mapping[str, Result], dou
         record = Record.read(run)
         lines += [f"Not verified: {doubt}" for doubt in Results(run).doubts(record.step, record)]
         lines += [f"Mixed history: {name}: {change}" for change in record.history()]
-        lines += [] if checkpoints.path(run, record.step).exists() else [f"Note: {name}: {checkpoints.LOST}"]
+        is_lost = not (record.is_job or checkpoints.path(run, record.step).exists())
+        lines += [f"Note: {name}: {checkpoints.LOST}"] if is_lost else []
         stage = name.rpartition("/")[0]
-        lines += [f"Note: {stage and f'{stage}: '}{note}" for note in leaks.notes(results[name])]
+        lines += [f"Note: {stage and f'{stage}: '}{note}" for note in (*leaks.notes(results[name]), *record.accepted())]
     return "".join(f"\n  {line}" for line in dict.fromkeys(lines))
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 MANIFEST = "modules.json"
 
-_NOT_THE_USERS = ("expkit", "__main__")
+NOT_THE_USERS = ("expkit", "__main__")
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
@@ -95,10 +95,11 @@ class Code:
         return cls({f.name: dataclasses.replace(f, content=(folder / f.relative_path).read_bytes()) for f in empty})
 
 
-def collect(names: Iterable[str], known: Mapping[str, File]) -> dict[str, File]:
+def collect(names: Iterable[str], known: Mapping[str, File], folders: Sequence[str] | None = None) -> dict[str, File]:
     """Returns those of these modules that are the user's, and all of the user's that they import, directly or not.
 
-    Nothing is imported. A module in `known` is taken from there, and any other is found on `sys.path`.
+    Nothing is imported. A module in `known` is taken from there, and any other is found in `folders`, by default
+    those of `sys.path`.
     """
     found: dict[str, File] = {}
     waiting, seen = [parent for name in names for parent in with_parents(name)], set()
@@ -106,7 +107,7 @@ def collect(names: Iterable[str], known: Mapping[str, File]) -> dict[str, File]:
         if (name := waiting.pop()) in seen:
             continue
         seen.add(name)
-        if file := known.get(name) or locate(name, sys.path):
+        if file := known.get(name) or locate(name, sys.path if folders is None else folders):
             found[name] = file
             waiting += file.imports()
     return found
@@ -115,7 +116,7 @@ def collect(names: Iterable[str], known: Mapping[str, File]) -> dict[str, File]:
 def locate(name: str, search_path: Sequence[str]) -> File | None:
     """Reads the module that `import name` would load, unless it is installed or is not a Python file."""
     package = name.partition(".")[0]
-    if package in _NOT_THE_USERS or package in sys.builtin_module_names:
+    if package in NOT_THE_USERS or package in sys.builtin_module_names:
         return None
     loaded = getattr(sys.modules.get(package), "__spec__", None)
     if loaded and loaded.origin and is_installed(Path(loaded.origin)):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import gin
@@ -64,14 +64,18 @@ class Factory:
                     f"{argument.binding.origin}: {argument.binding.key} would be overridden: the Python code that "
                     f"calls {self!r} passes its own '{name}'."
                 )
-        for name, parameter in self.component.parameters.items():
-            if is_required(parameter) and name not in {*values, *supplied}:
-                place = f"{self.origin}: " if self.origin else ""
-                raise UsageError(f"{place}{self.key(name)} is required, and no gin file or --gin_bindings sets it.")
+        self.require_arguments(supplied)
         self.called = True
         self.supplied |= supplied
         with gin.config_scope(self.scope.split("/") if self.scope else []):
             return self.component.target(*args, **values, **kwargs)
+
+    def require_arguments(self, supplied: Collection[str] = ()) -> None:
+        """Raises `UsageError` if a required parameter is neither bound nor among those that the caller supplies."""
+        for name, parameter in self.component.parameters.items():
+            if is_required(parameter) and name not in self.arguments and name not in supplied:
+                place = f"{self.origin}: " if self.origin else ""
+                raise UsageError(f"{place}{self.key(name)} is required, and no gin file or --gin_bindings sets it.")
 
     def __deepcopy__(self, memo: Any) -> Any:
         # Gin evaluates the references among a configurable's arguments by copying them.

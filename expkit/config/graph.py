@@ -1,18 +1,31 @@
 """Follows references from the root component, to find which factories a config builds and which bindings it uses."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
 
-from expkit.config import gin_state
+from expkit.config import gin_state, templates
 from expkit.config.factory import Argument, Factory, is_required
-from expkit.config.statements import Binding, Key, Macro, Origin, Reference, map_leaves
+from expkit.config.statements import Binding, Key, Macro, Origin, Reference, leaves, map_leaves
 from expkit.config.types import absolute
 from expkit.errors import suggest
 from expkit.registry import Component
+
+
+@dataclasses.dataclass(frozen=True)
+class _Macros(Component):
+    """Has no name, so that the key of each of its settings is the macro's own."""
+
+    names: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return dict.fromkeys(self.names, inspect.Parameter("macro", inspect.Parameter.KEYWORD_ONLY, annotation=Any))
 
 
 class Graph:
@@ -22,6 +35,7 @@ class Graph:
         root: The factory of the root component.
         ambient: Factories for plain gin configurables that have bindings but no references, because Python code calls
             them directly.
+        macros: Has the macros that the root's command names as its arguments, if the root has a command.
         used: The bindings that supply some value.
         outranked: Maps a binding that is overridden by a sibling parameter (see `OverriddenBy`) to that sibling's
             binding.
@@ -40,6 +54,7 @@ class Graph:
         self._open: list[Reference | Macro] = []
 
         self.root = self._factory(Reference("", root.selector), None)
+        self.macros = list(self._in_templates())
         self.ambient = [
             self._factory(Reference(key.scope, key.selector), binding.origin)
             for key, binding in self.latest.items()
@@ -53,7 +68,18 @@ class Graph:
     @functools.cached_property
     def _walked(self) -> list[Factory]:
         seen: set[Factory] = set()
-        return [factory for start in (self.root, *self.ambient) for factory in start.walk(seen)]
+        return [factory for start in (self.root, *self.macros, *self.ambient) for factory in start.walk(seen)]
+
+    def _in_templates(self) -> Iterator[Factory]:
+        for name, argument in self.root.arguments.items():
+            if argument.binding and (template := self.root.component.templates.get(name)):
+                words = [leaf for leaf in leaves(argument.value) if isinstance(leaf, str)]
+                names = tuple(own for own in templates.names(words) if own not in template.given)
+                arguments = {
+                    own: Argument(self._macro(Macro(own), argument.binding, ""), self.latest.get(Key.macro(own)))
+                    for own in names
+                }
+                yield Factory(_Macros("", dict, "macro", names=names), "", False, argument.binding.origin, arguments)
 
     def _factory(self, reference: Reference, origin: Origin | None) -> Factory:
         if reference in self._factories:
@@ -70,6 +96,8 @@ class Graph:
             elif binding:
                 self.used.add(binding)
                 factory.arguments[name] = Argument(self._expand(binding.value, binding, factory.scope), binding)
+            elif name == "seed" and factory.component.kind == "job":
+                continue  # It gets Job.seed.
             elif name in factory.component.secret_defaults:
                 continue  # The function still has it, and no stored config does.
             elif type(parameter.default) in (type(None), bool, int, float, str):

@@ -65,6 +65,8 @@ def _find(selector: str, origin: Origin, components: Mapping[str, Component]) ->
         raise UsageError(f"{origin}: '{selector}' is ambiguous. Write one of: {', '.join(sorted(matches))}.")
     if matches:
         return components[matches[0]]
+    if selector == "Job":
+        raise UsageError(f"{origin}: a job needs Job.function or Job.command, and cannot set `Experiment` too.")
     short = (full.rpartition(".")[2] for full in components)
     hint = suggest(selector, components if "." in selector else short)
     if siblings := sorted(full for full, other in components.items() if other.kind == selector.partition(".")[0]):

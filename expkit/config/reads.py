@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,9 +15,9 @@ from expkit.parameters import Role
 
 MOST_FILES = 1000
 # The parts of a path that a `Target` can stand for. Any other part is the choice of a run's checkpoint.
-CONTENT, NAMES = "content", "names"
+CONTENT, NAMES, RESULTS = "content", "names", "results"
 
-_EVENTS = frozenset({"open", "os.rename", "os.listdir", "os.scandir"})
+_EVENTS = frozenset({"open", "os.rename", "os.remove", "shutil.rmtree", "os.listdir", "os.scandir"})
 _WRITES = os.O_WRONLY | os.O_RDWR
 _SYSTEM = ("/proc", "/sys", "/dev/fd", "/etc", "/usr/share", "/usr/lib")
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "KERAS_HOME", "MPLCONFIGDIR")
@@ -36,13 +36,14 @@ _CALLERS = {
     "expkit.evaluation": Role.EVALUATION,
     "expkit.actions": Role.EVALUATION,
     "expkit.training": Role.TRAINING,
+    "expkit.jobs": Role.TRAINING,
     "expkit.modes": Role.TRAINING,
     "expkit.commands": Role.TRAINING,
 }
 
 
 class Target(NamedTuple):
-    """A file's `CONTENT`, the `NAMES` in a folder, or a run's checkpoint such as 'latest'. The path is absolute."""
+    """A file's `CONTENT`, the `NAMES` in a folder, or a run's `RESULTS` or checkpoint. The path is absolute."""
 
     path: Path
     part: str = CONTENT
@@ -57,12 +58,14 @@ class Read:
         stamp: What `stamp` returned for it then.
         is_relative: The code named it from the working directory.
         roles: The highest role in which each module has read it.
+        is_code: It is a module that was run, which the user may edit from then on.
     """
 
     file: Path
     stamp: tuple[int, ...] | None
     is_relative: bool
     roles: dict[str, Role] = dataclasses.field(default_factory=dict)
+    is_code: bool = False
 
 
 @dataclasses.dataclass
@@ -72,12 +75,17 @@ class Recording:
     Attributes:
         written: The files that any code has opened for writing, and all folders above them.
         data: The paths that the settings of data sets name.
+        protected: While a job runs, the inputs that count as a whole. Neither they nor a file that it has read may
+            be written.
+        unobserved: The folders in which nothing counts.
         is_complete: False once there were more than `MOST_FILES` reads.
     """
 
     reads: dict[Target, Read] = dataclasses.field(default_factory=dict)
     written: set[Path] = dataclasses.field(default_factory=set)
     data: set[Path] = dataclasses.field(default_factory=set)
+    protected: set[Path] | None = None
+    unobserved: set[Path] = dataclasses.field(default_factory=set)
     is_complete: bool = True
 
 
@@ -98,6 +106,26 @@ def recording() -> Iterator[None]:
         yield
     finally:
         _recordings.pop()
+
+
+@contextlib.contextmanager
+def protecting(inputs: Iterable[Path], unobserved: Iterable[Path]) -> Iterator[None]:
+    """Has Python code within the block get a `PermissionError` where it would change an input."""
+    own = current()
+    own.protected, own.unobserved = set(inputs), set(unobserved)
+    try:
+        yield
+    finally:
+        own.protected = None
+
+
+def note_input(target: Target, read: Read) -> None:
+    """Records a read that the hook cannot see, such as another process's."""
+    is_there = target.path.is_file() if target.part == CONTENT else target.path.is_dir()
+    is_skipped = not current().unobserved.isdisjoint([target.path, *target.path.parents])
+    is_skipped |= target.part != RESULTS and target.path in current().written
+    if _recordings and is_there and not (is_skipped or belongs_to_a_library(target.path)):
+        _note(target, read, "expkit", _role(list(_outwards(sys._getframe(1)))))
 
 
 def unless_recording() -> contextlib.AbstractContextManager[None]:
@@ -140,20 +168,37 @@ def _install_hook() -> None:
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if not _recordings or event not in _EVENTS:  # In this order, since Python sets both to None as it exits.
         return
+    is_write = event not in ("open", "os.listdir", "os.scandir") or (event == "open" and arguments[2] & _WRITES)
     name = arguments[1] if event == "os.rename" else arguments[0]
     if not isinstance(name, str | bytes | os.PathLike):  # A file descriptor.
         return
+    if is_write and current().protected is not None and (event == "open" or arguments[-1] in (None, -1)):
+        for changed in arguments[:2] if event == "os.rename" else [name]:
+            _refuse_if_input(_absolute(changed))
     with contextlib.suppress(OSError, ValueError):  # The call itself reports a bad path.
-        if event == "os.rename" or (event == "open" and arguments[2] & _WRITES):
-            _note_write(_absolute(name))
+        if is_write:
+            if event in ("open", "os.rename"):
+                note_write(_absolute(name))
         elif (frame := sys._getframe().f_back) and (module := _reader(frame)):
             target = Target(_absolute(name), CONTENT if event == "open" else NAMES)
             is_input = target.path.is_file() if event == "open" else target.path.is_dir()
-            is_input &= target.path not in current().written
+            is_input &= target.path not in current().written and not _counts_otherwise(target.path)
             frames = list(_outwards(frame))
-            if is_input and not (_is_an_example(target.path, frames) or _belongs_to_a_library(target.path)):
+            if is_input and not (_is_an_example(target.path, frames) or belongs_to_a_library(target.path)):
                 read = Read(target.path, stamp(target.path), is_relative=not Path(os.fsdecode(name)).is_absolute())
                 _note(target, read, module, _role(frames))
+
+
+def _refuse_if_input(path: Path) -> None:
+    own, around = current(), [path, *path.parents]
+    is_input = Target(path) in own.reads or not (own.protected or set()).isdisjoint(around)
+    if is_input and own.unobserved.isdisjoint(around) and "__pycache__" not in path.parts:
+        raise PermissionError(f"A job may not change its inputs, and {path} is one. See Job.ignored.")
+
+
+def _counts_otherwise(path: Path) -> bool:
+    own = current()
+    return own.protected is not None and not (own.protected | own.unobserved).isdisjoint([path, *path.parents])
 
 
 def _note(target: Target, read: Read, module: str, role: Role) -> None:
@@ -168,7 +213,7 @@ def _note(target: Target, read: Read, module: str, role: Role) -> None:
         own.is_complete = False
 
 
-def _note_write(path: Path) -> None:
+def note_write(path: Path) -> None:
     if "__pycache__" not in path.parts:
         current().written.update([path, *path.parents])
 
@@ -220,7 +265,7 @@ def _is_an_example(path: Path, frames: list[FrameType]) -> bool:
     return _caller(frames) in (None, _PIPELINE) and not current().data.isdisjoint([path, *path.parents])
 
 
-def _belongs_to_a_library(path: Path) -> bool:
+def belongs_to_a_library(path: Path) -> bool:
     """True for installed files, the system's, and the caches and settings that libraries keep."""
     home = _absolute(os.path.expanduser("~"))  # noqa: PTH111
     hidden = [parent for parent in path.parents if parent.parent == home and parent.name.startswith(".")]

@@ -123,7 +123,9 @@ def concealed(bindings: Iterable[Binding], components: Mapping[str, registry.Com
         if type(value) is dict:
             return {key: visit(item, str(key), secrecy, trail, f"{place}_{key}") for key, item in value.items()}
         if type(value) in (list, tuple):
-            return type(value)(visit(item, name, secrecy, trail, f"{place}_{n}") for n, item in enumerate(value, 1))
+            names = (_flag(before, item) or name for before, item in zip([None, *value], value, strict=False))
+            items = enumerate(zip(value, names, strict=True), 1)
+            return type(value)(visit(item, own, secrecy, trail, f"{place}_{n}") for n, (item, own) in items)
         for definition in macros.get(Key.macro(value.name), ()) if isinstance(value, Macro) else ():
             if definition not in trail:
                 exempt.update([definition] if secrecy is Secrecy.NOT_SECRET else [])
@@ -144,6 +146,12 @@ def among(value: Any) -> list[Concealed]:
     if type(value) in (dict, list, tuple):
         return [own for item in (value.values() if type(value) is dict else value) for own in among(item)]
     return [value] if isinstance(value, Concealed) else []
+
+
+def _flag(before: Any, word: Any) -> str:
+    """In a command, a value is named by the flag before it. `{NAME}` is only the name of a macro."""
+    is_value = isinstance(word, str) and not word.startswith(("{", "-"))
+    return before.lstrip("-") if is_value and isinstance(before, str) and re.fullmatch(r"--?[\w-]+", before) else ""
 
 
 def _has_parts(text: str) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from expkit.config import gin_state
+from expkit.config import gin_state, types
 from expkit.config.factory import Factory
 from expkit.config.secrets import Concealed
 from expkit.config.statements import Macro, leaves, map_leaves, render
@@ -19,6 +19,7 @@ from expkit.redaction import HIDDEN
 
 _ROLE_NAMES = {role: role.name.lower() for role in Role}
 _ROLES = {name: role for role, name in _ROLE_NAMES.items()}
+_MOST_PARTS = 4
 _WRITTEN_AS_IN_PYTHON = (type(None), bool, int, str)
 
 
@@ -37,7 +38,8 @@ class Setting(TypedDict):
     """One entry, as run.json stores it: canonical gin text, the name of a `Role`, and whether it is the default.
 
     In an origin, the entry of a file has its `place`, and that of a part of a module the hash of the `whole` module.
-    That of an evaluation set says whether it `is_test`.
+    That also has a hash of each of its `parts`, by the name of the function or class. That of an evaluation set says
+    whether it `is_test`. `accepted` has the other values that the user has called equivalent, with '' for its absence.
     """
 
     value: str
@@ -46,6 +48,8 @@ class Setting(TypedDict):
     is_path: NotRequired[bool]
     place: NotRequired[Place]
     whole: NotRequired[str]
+    parts: NotRequired[dict[str, str]]
+    accepted: NotRequired[list[str]]
     is_test: NotRequired[bool]
 
 
@@ -54,15 +58,19 @@ Settings = dict[str, Setting]
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    """A setting that differs. None stands for one that is absent."""
+    """A setting that differs. None stands for one that is absent. `parts` names the functions that differ in code."""
 
     key: str
     old: str | None
     new: str | None
     role: Role
+    parts: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     def __str__(self) -> str:
-        return f"{self.key}: {self.old or '(not set)'} -> {self.new or '(not set)'}"
+        where = (
+            f" ({', '.join(self.parts[:_MOST_PARTS])}{', ...' * bool(self.parts[_MOST_PARTS:])})" if self.parts else ""
+        )
+        return f"{self.key}{where}: {self.old or '(not set)'} -> {self.new or '(not set)'}"
 
 
 def flatten(roots: Sequence[Factory]) -> Settings:
@@ -77,10 +85,11 @@ def flatten(roots: Sequence[Factory]) -> Settings:
             settings[key] = {"value": value, "role": _ROLE_NAMES[role], "default": default}
 
     def visit(factory: Factory, inherited: Role) -> None:
-        component, prefix = factory.component, f"{factory.name}."
+        component, prefix = factory.component, factory.name and f"{factory.name}."
         for name, argument in factory.arguments.items():
             key, value, role = prefix + name, argument.value, min(inherited, component.roles[name])
-            if type(value) in _WRITTEN_AS_IN_PYTHON or (type(value) is float and math.isfinite(value)):
+            is_plain = type(value) in _WRITTEN_AS_IN_PYTHON and not _is_path(value)
+            if is_plain or (type(value) is float and math.isfinite(value)):
                 put(key, repr(value), role, argument.is_default)  # Most are, and a sweep has this many times over.
                 continue
             if (not is_literal(value) and not argument.binding) or (type(value) is Concealed and value == HIDDEN):
@@ -97,12 +106,17 @@ def flatten(roots: Sequence[Factory]) -> Settings:
                     put(f"{key}[{item!r}]", "True", item.component.role, False)
             is_empty = bool(lighter) and not value and component.parameters[name].default in ((), [])
             put(key, render(map_leaves(_named, value), canonical=True), role, argument.is_default or is_empty)
-            if any(isinstance(leaf, Path) for leaf in leaves(value)):
+            if any(map(_is_path, leaves(value))):
                 settings[key]["is_path"] = True
 
     for root in roots:
         visit(root, Role.TRAINING)
     return dict(sorted(settings.items()))
+
+
+def _is_path(leaf: Any) -> bool:
+    """A study binds a job's output as text, which a parameter without an annotation keeps."""
+    return isinstance(leaf, Path) or (type(leaf) is str and bool(types.output_around(leaf)))
 
 
 def role_of(setting: Setting) -> Role:
@@ -139,8 +153,14 @@ def changes(old: Mapping[str, Setting], new: Mapping[str, Setting], at_least: Ro
         before, after = (side[key]["value"] if key in side else None for side in (old, new))
         role = max(map(role_of, present))
         if role >= at_least and not (len(present) == 1 and present[0]["default"]):
-            found.append(Change(key, before, after, role))
+            found.append(Change(key, before, after, role, _parts_that_differ(*present) if present[1:] else ()))
     return found
+
+
+def _parts_that_differ(old: Setting, new: Setting) -> tuple[str, ...]:
+    if "parts" not in old or "parts" not in new:
+        return ()
+    return tuple(name for name in old["parts"] | new["parts"] if old["parts"].get(name) != new["parts"].get(name))
 
 
 def _named(leaf: Any) -> Any:

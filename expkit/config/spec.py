@@ -37,6 +37,7 @@ class Spec:
         stored_code: The copy of the code that a stored config names.
         root: Builds the root component.
         settings: Every value, defaults included.
+        macros: The values of those that a job's command names. They are settings too.
         report: The gin text of the `report.` bindings, which are in neither `settings` nor `text`.
         idle: The source's bindings that supply no value.
         secrets: The values in use that hold a secret. `settings` and `text` show them hidden.
@@ -89,7 +90,8 @@ class Spec:
         self.stored_code = source.code
         self.root = self._graph.root
         self.root.reveals = False
-        self.settings = settings.flatten([self.root, *self._graph.ambient])
+        self.settings = settings.flatten([self.root, *self._graph.macros, *self._graph.ambient])
+        self.macros = {name: own.value for factory in self._graph.macros for name, own in factory.arguments.items()}
 
     def key(self, binding: Binding) -> Key:
         """Returns the binding's key with its full selector."""
@@ -99,6 +101,10 @@ class Spec:
         """Returns the value of one of the source's bindings, with its secrets hidden."""
         completed = self._completed.get(binding)
         return completed.value if completed and secrets.among(completed.value) else binding.value
+
+    @property
+    def is_job(self) -> bool:
+        return self.root.component.selector == "Job"
 
     @property
     def gin_files(self) -> set[Path]:
@@ -116,7 +122,10 @@ class Spec:
         found = {}
         for factory in self._graph.factories():
             for name, argument in factory.arguments.items():
-                paths = [types.absolute(leaf) for leaf in leaves(argument.value) if _is_path(leaf)]
+                # Which words of a command are inputs is for the job to say, since a script counts by function.
+                is_word = name in factory.component.templates or factory in self._graph.macros
+                named = (leaf for leaf in leaves(argument.value) if isinstance(leaf, Path) or not is_word)
+                paths = [types.absolute(leaf) for leaf in named if _is_path(leaf)]
                 if paths and (key := str(factory.key(name))) in self.settings:
                     found[key] = paths
         return found
@@ -130,6 +139,8 @@ class Spec:
         return effect.problems(list(self._completed.values()), self._follow, {self._completed[b] for b in suspects})
 
     def _convert_values(self) -> Iterator[str]:
+        for argument in (own for factory in self._graph.macros for own in factory.arguments.values()):
+            argument.value = map_leaves(_as_path_if_parent, argument.value)
         for factory in self._graph.factories():
             for name, argument in factory.arguments.items():
                 if binding := argument.binding:
@@ -199,7 +210,7 @@ class Spec:
                     # Without a scope, so that an override without a scope still applies to the stored config.
                     values[factory.key(name)._replace(scope="")] = map_leaves(_unscoped, argument.value)
 
-        order = ["", *dict.fromkeys(factory.component.selector for factory in factories)]
+        order = dict.fromkeys(["", *(factory.component.selector for factory in factories)])
         imports = [
             f"import {module.name}" + (f"  {syntax.FOUND_IN}{str(module.folder)!r}" if module.folder else "")
             for module in self.modules
@@ -263,8 +274,14 @@ def as_written(default: Any) -> Any:
 
 def _is_path(leaf: Any) -> bool:
     if isinstance(leaf, str) and {".", "/"} & set(leaf):
-        return os.path.isfile(leaf)  # noqa: PTH113  Unlike Path.is_file, it takes text of any length.
+        # Unlike Path.is_file, it takes text of any length.
+        return os.path.isfile(leaf) or bool(types.output_around(leaf))  # noqa: PTH113
     return isinstance(leaf, Path)
+
+
+def _as_path_if_parent(leaf: Any) -> Any:
+    is_absolute = type(leaf) is str and leaf.startswith("/")
+    return Path(leaf) if is_absolute and (os.path.isfile(f"{leaf}/run.json") or types.output_around(leaf)) else leaf  # noqa: PTH113
 
 
 def _unscoped(leaf: Any) -> Any:

@@ -51,6 +51,14 @@ def absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
+def output_around(path: str | Path) -> Path | None:
+    """Returns the output/ of a job that an absolute path names or lies in, if there is one."""
+    if "/output" not in str(path) or not str(path).startswith("/"):
+        return None
+    folders = (folder for folder in (Path(path), *Path(path).parents) if folder.name == "output")
+    return next((folder for folder in folders if os.path.isfile(folder.with_name("run.json"))), None)  # noqa: PTH113
+
+
 def _is_same(value: Any, default: Any) -> bool:
     if type(value) is type(default) and type(value) in (bool, int, str):
         return value == default

@@ -46,7 +46,7 @@ class LocalEngine:
         return bool(self._free_slots())
 
     def submit(self, job: Job, resources: Resources, after: Sequence[Handle] = ()) -> Handle:
-        importlib.import_module(processes.PRELOAD)
+        importlib.import_module(job.preload)
         job.directory.adopt()
         slot, output, handle = min(self._free_slots()), job.directory.logs / "console.log", Handle(job)
         start = output.stat().st_size if output.exists() else 0

@@ -20,10 +20,9 @@ import psutil
 from expkit.config import gin_state
 from expkit.config.statements import Key
 from expkit.errors import RunError, UsageError
+from expkit.jobs.job import Job
 from expkit.runtime import console, gpus, handover, signals, startup
 
-# Imported before jobs are forked, so that each starts with TensorFlow loaded.
-PRELOAD = "expkit.modes.preload"
 _NAME = "expkit job"
 
 # How long a child has to save before it is killed. After a timeout it has a tenth of that, within these bounds.
@@ -54,7 +53,7 @@ class Child:
         # A fork is unsafe once TensorFlow has started threads or a GPU, as it usually has in a notebook.
         context: Any = multiprocessing.get_context("forkserver" if startup.runtime_started() else "fork")
         if context.get_start_method() == "forkserver":
-            context.set_forkserver_preload([PRELOAD])
+            context.set_forkserver_preload([Job.preload])
         sys.stdout.flush()
         (self._news, news), (self._answer, answer) = context.Pipe(duplex=False), context.Pipe(duplex=False)
         self._received: dict[object, Any] = {}
@@ -135,11 +134,13 @@ def wait(children: Sequence[Child], seconds: float) -> None:
     """Returns when one of the running `children` ends or hands over, or after `seconds`."""
     running = [child for child in children if child.code is None]
     pipes = [pipe for child in running for pipe in (child._news, child._answer) if not pipe.closed]
-    multiprocessing.connection.wait([*(child._process.sentinel for child in running), *pipes], seconds)
+    ready = multiprocessing.connection.wait([*(child._process.sentinel for child in running), *pipes], seconds)
     for child in running:  # A child cannot end before a long message has been read.
         child.handed_over()
         child.result()
         child._enforce_timeout()
+        if child._process.sentinel in ready:  # Its exit code follows a moment later.
+            child._process.join(seconds)
 
 
 def finish(*children: Child, stop: bool = False) -> None:

@@ -142,7 +142,7 @@ def _build(
             source = dataclasses.replace(source, code=StoredCode(Path(blueprint["code"])))
         with spec.load(source, experiment.COMPONENT) as checked:
             if run:
-                provenance.edits(run, checked.modules)
+                provenance.edits(run, checked)
             if trained:
                 Files(checked).warn_of_changes(trained)
             root = checked.root()

@@ -7,7 +7,7 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from expkit import registry
 from expkit.config import gin_state, reads, syntax
@@ -16,8 +16,9 @@ from expkit.config.spec import Spec
 from expkit.config.statements import Source
 from expkit.errors import RunError
 from expkit.jobs import pruning
-from expkit.runs import configs, provenance
+from expkit.runs import configs, continuing, provenance
 from expkit.runs.directory import RunDirectory
+from expkit.runs.files import Files
 from expkit.runs.options import Options
 from expkit.runs.record import DividedBy
 from expkit.runs.results import Result
@@ -48,6 +49,8 @@ class Job(abc.ABC):
         fold: The fold that it holds out and predicts.
         cutoff: The scores below which it gives up.
         timeout: The seconds after which its engine ends it.
+        has_weights: Whether this kind leaves checkpoints, which can be evaluated and exported.
+        preload: The module to import before such jobs are forked, so that each need not.
     """
 
     directory: RunDirectory
@@ -60,6 +63,9 @@ class Job(abc.ABC):
     cutoff: pruning.Cutoff | None = None
     timeout: float | None = None
     prints_result: bool = True
+
+    has_weights: ClassVar[bool] = True
+    preload: ClassVar[str] = "expkit.modes.preload"
 
     @classmethod
     @abc.abstractmethod
@@ -75,6 +81,22 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def check(cls, spec: Spec) -> None:
         """Raises `UsageError` if the config cannot run on the resources that it asks for."""
+
+    @classmethod
+    def is_finished(
+        cls, run: RunDirectory, spec: Spec, options: Options, data: Settings, files: Files, is_lost: bool = False
+    ) -> bool:
+        """Whether the job would find nothing to do. See `continuing.is_finished`."""
+        return continuing.is_finished(run, spec, options, data, files, is_lost)
+
+    @classmethod
+    def reads_seed(cls, spec: Spec) -> bool:
+        return True
+
+    @classmethod
+    def full_name(cls, score: str) -> str:
+        """Returns the name under which reports know a score that a config names."""
+        return score
 
     @abc.abstractmethod
     def run(self) -> Result:

@@ -16,7 +16,7 @@ from expkit.session.provenance import Provenance
 def evaluate(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Evaluates the checkpoint that was asked for, or else watches the run."""
     folder = checkpoints.find(run, options.checkpoint) if options.checkpoint else None
-    edits = provenance.edits(run, spec.modules)
+    edits = provenance.edits(run, spec)
     scorer = Scorer(Provenance.of(spec), run, edits=edits, first=folder)
     with during_command(spec, run):
         console.log_to_file(run.logs / "eval.log")

@@ -37,7 +37,7 @@ def export(options: Options, spec: Spec, run: RunDirectory) -> Result:
         Checkpoint.read(checkpoints.find(run, options.checkpoint or "latest"), WEIGHTS),
         Record.read(run),
     )
-    provenance.edits(run, spec.modules)
+    provenance.edits(run, spec)
 
     def restored(checked: Spec) -> ModelWriter:
         return ModelWriter.of_checkpoint(checked, checkpoint, record)

@@ -20,6 +20,7 @@ def show(result: Result, run: RunDirectory) -> Result:
     places = {
         "run": run.path,
         "config": results.folder / run.operative_config.name,
+        "output": run.output,
         "details": results.details(step),
         "checkpoints": run.checkpoints,
         "best": run.best,
@@ -31,9 +32,12 @@ def show(result: Result, run: RunDirectory) -> Result:
         rows["curves"] = shlex.join(["tensorboard", "--logdir", rows["curves"]])
     if (export / "export.json").exists() and (exported := atomic.read_json(export / "export.json")["step"]) != step:
         rows["export"] += f"  (of step {exported})"
-    figures = console.columns({name: console.number(value) for name, value in console.headline(result).items()})
+    record, shown = Record.read(run), console.headline(result)
+    if record.is_job:
+        shown = {name: value for name, value in result.items() if name != "global_step"}
+    figures = console.columns({name: console.number(value) for name, value in shown.items()}) or "  The job is done."
     doubts = "".join(f"\n  Not verified: {doubt}" for doubt in outcome.doubts)
-    doubts += "".join(f"\n  Mixed history: {change}" for change in Record.read(run).history(step))
-    doubts += "".join(f"\n  Note: {note}" for note in leaks.notes(result))
+    doubts += "".join(f"\n  Mixed history: {change}" for change in record.history(step))
+    doubts += "".join(f"\n  Note: {note}" for note in (*leaks.notes(result), *record.accepted()))
     console.show(f"\nResult\n{figures}{doubts}\n\nFiles\n{console.columns(rows)}")
     return dict(result)

@@ -57,7 +57,7 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
         log.info("This run is complete at step %d, so there is nothing to train.", trainer.step)
         changed = {change.key for change in settings.changes(trainer.record.settings, spec.settings)}
         trainer.update_finished_run()
-        edits(run, spec.modules)
+        edits(run, spec)
         if trainer.exports:
             # A task's evaluation settings, such as MT3's adapt_rate, can change what its export computes.
             is_outdated = bool(changed & spec.keys_behind(*origin.MODEL_PARAMETERS))

@@ -28,7 +28,9 @@ def in_code(runs: Sequence[Run], groups: Iterable[Sequence[Run]]) -> list[str]:
     Args:
         groups: The runs that have the same settings. Among others, the files and imports follow from the settings.
     """
-    found = {key for key in _versions_differ(runs) if origin.is_code(key)}
+    # Stages reach other functions of one module, and only some of them may have run since an edit.
+    stages = [[run for run in runs if run.stage == stage] for stage in {run.stage for run in runs}]
+    found = {key for own in stages for key in _versions_differ(own) if origin.is_code(key)}
     for group in groups:
         started = [run for run in group if run.sources]
         for key, entry in {key: entry for run in started for key, entry in run.sources.items()}.items():
@@ -52,7 +54,13 @@ def _versions_differ(runs: Sequence[Run]) -> set[str]:
         for key, entry in run.sources.items():
             values[key].add(entry["value"])
             wholes[key].add(entry.get("whole", entry["value"]))
-    return {key for key in values if len(values[key]) > 1 and len(wholes[key]) > 1}
+    # Runs that have accepted an edit have a version in common with those that came after it.
+    return {
+        key
+        for key in values
+        if len(values[key]) > 1 and len(wholes[key]) > 1
+        if not set.intersection(*(origin.versions(run.sources, key) for run in runs if key in run.sources))
+    }
 
 
 def columns(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:

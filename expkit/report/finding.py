@@ -1,6 +1,7 @@
 """Finds the runs and the trials of sweeps below a folder."""
 
 import collections
+import functools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -72,6 +73,18 @@ def find(root: Path) -> tuple[list[Run], list[str]]:
     return runs, problems
 
 
+def among(folders: Sequence[RunDirectory]) -> list[Run]:
+    """Reads these runs, in their order. A trial is named by its sweep or stage too."""
+    found: dict[Path | None, Run] = {}
+    for sweep in map(RunDirectory, dict.fromkeys(folder.path.parent for folder in folders)):
+        if sweep.sweep.exists():
+            record, names = SweepRecord.read(sweep), {own.path.name for own in folders if own.path.parent == sweep.path}
+            entries = [entry for entry in record.trials.values() if entry.name in names]
+            read = trials(sweep, record, entries, functools.partial(_below, sweep.path.parent))
+            found |= {run.path: run for run in read}
+    return [found.get(folder.path) or reading.fill(Run(folder.path.name), folder) for folder in folders]
+
+
 def trials(
     folder: RunDirectory, record: SweepRecord, entries: Sequence[Entry], name_of: Callable[[Path], str]
 ) -> list[Run]:
@@ -109,6 +122,10 @@ def _inherit(trials: list[Run]) -> None:
         run.inherited = {key: text for key, text in bases if "." in key and key not in own and counts[key] == 1}
         if run.stage:  # So that a parent shows its values in the column that its descendants have for them.
             run.inherited |= {f"{run.stage}:{key}": text for key, text in run.swept.items() if ":" not in key}
+
+
+def _below(top: Path, path: Path) -> str:
+    return path.relative_to(top).as_posix()
 
 
 def _natural(name: str) -> list[str]:

@@ -13,11 +13,11 @@ import numpy as np
 from expkit.config.settings import Settings
 from expkit.errors import ExpkitError
 from expkit.report.run import Curve, Goal, Point, Run
-from expkit.runs import directions, leaks, origin
+from expkit.runs import directions, leaks, origin, score_names
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record, Status
 from expkit.runs.results import Results, Standing
-from expkit.runs.sweep import FOLD, Entry
+from expkit.runs.sweep import FOLD, SEED, Entry
 
 # What reading raises for a file that cannot be opened or parsed, or that holds JSON of another shape.
 DAMAGE = (ExpkitError, OSError, ValueError, TypeError, LookupError, AttributeError, SyntaxError, OverflowError)
@@ -65,6 +65,8 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         with reading(results.path(step)):
             scores = _checked(results.read(step))
             del scores["global_step"]
+            if record and record.is_job:
+                scores = score_names.all_in_full(scores)
             standing = results.standing(step, record) if record else Standing.UNVERIFIED
             if standing is Standing.STALE:
                 run.notes.append(f"{results.path(step).name} is from other weights or data, and is left out.")
@@ -104,6 +106,8 @@ def _take_log(run: Run, folder: RunDirectory, record: Record | None) -> None:
     """A trial that failed before or after training has its error only in what it printed."""
     in_training = bool(record and record.status == "failed")
     file = folder.logs / ("train.log" if in_training else "console.log")
+    if record and record.is_job:
+        file = folder.command_log if folder.command_log.exists() else folder.logs / "console.log"
     run.log = file.relative_to(folder.path).as_posix() if file.exists() else ""
     if in_training:
         run.error = str((record and record.message) or "")
@@ -123,10 +127,22 @@ def _gist(message: str) -> str:
 def _hide_what_the_entry_shows(run: Run, entry: Entry) -> None:
     """A parent's directory and the fold differ between the repeats of a setting, and the swept values name both."""
     run.has_planned_parents = bool(entry.parents)
-    run.parent_stages = tuple(Path(path).parent.name for path in entry.parents.values())
-    stages = {repr(path): repr(Path(path).parent.name) for path in entry.parents.values()}
+    run.won, run.won_in = tuple(entry.won), entry.won_in
+    run.parent_stages = (*(Path(path).parent.name for path in entry.parents.values()), *filter(None, [entry.won_in]))
+    starts = {(repr(path), repr(f"{path}/output")[:-1]): Path(path).parent.name for path in entry.parents.values()}
+    shown = {
+        key: repr(stage)
+        for start, stage in starts.items()
+        for key, s in run.settings.items()
+        if s["value"].startswith(start)
+    }
+    run.sources = {
+        key: own
+        for key, own in run.sources.items()
+        if origin.is_parent(own) or own.get("place", {}).get("setting") not in shown
+    }
     run.settings = {
-        key: {**setting, "value": stages.get(setting["value"], setting["value"])}
+        key: {**setting, "value": shown.get(key, setting["value"])}
         for key, setting in run.settings.items()
         if not (FOLD in entry.settings and key.endswith("dataset.cross_validation.fold"))
     }
@@ -153,6 +169,9 @@ def _take_record(run: Run, folder: RunDirectory) -> Record:
 
     run.step, run.total_steps, run.id = int(record.step), int(record.total_steps), str(record.id)
     run.status, run.settings = "killed" if killed else record.status, record.settings
+    run.is_job = record.is_job
+    if record.is_job:  # Its seed repeats a setting as an experiment's does.
+        run.settings = {SEED if key == "Job.seed" else key: setting for key, setting in record.settings.items()}
     if record.message:
         run.notes.append(_gist(record.message))
     run.attempts = record.attempts
@@ -174,7 +193,7 @@ def _take_origin(run: Run, record: Record) -> None:
     if record.status == "completed":
         training = training.at(record.step)
     run.changes = tuple((int(change["step"]), str(change["key"]), str(change["old"])) for change in training.changes)
-    run.notes += training.history()
+    run.notes += [*training.history(), *record.accepted()]
     run.code = str((record.attempts[-1].get("git") or {}).get("commit", ""))
     run.sources = _sources(training.inputs)
     run.data = {key: setting["value"] for key, setting in training.inputs.items() if origin.is_data(key)}

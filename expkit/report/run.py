@@ -64,6 +64,8 @@ class Run:
         curves: Each metric over the steps. A per-class score has a curve only if it is a goal.
         stage: The name of its stage, in a study.
         parent_stages: Those of the runs that its study has bound it to.
+        won: The keys of the swept values that it has from the best setting of the stage `won_in`.
+        is_job: It calls a function or runs a command.
         inherited: Its ancestors' swept values, under the keys that it does not have itself.
         error: The whole message, if it failed.
         log: The file that tells more, relative to `path`.
@@ -92,6 +94,9 @@ class Run:
     path: Path | None = None
     stage: str | None = None
     parent_stages: tuple[str, ...] = ()
+    won: tuple[str, ...] = ()
+    won_in: str = ""
+    is_job: bool = False
     inherited: dict[str, str] = dataclasses.field(default_factory=dict)
     attempts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     error: str = ""

@@ -58,7 +58,7 @@ def _find(run: RunDirectory, choice: str) -> Path:
 def is_last_lost(run: RunDirectory) -> bool:
     """True if the run is complete, and the checkpoint of its last step is gone."""
     record = Record.read(run) if run.exists() else None
-    return bool(record and record.status == "completed" and not path(run, record.step).exists())
+    return bool(record and record.status == "completed" and not record.is_job and not path(run, record.step).exists())
 
 
 def step_of(folder: Path) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from expkit.config.types import output_around
 from expkit.errors import ExpkitError
 from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
@@ -86,7 +87,7 @@ def _names_of_parents(record: Record) -> set[str]:
     directory = record.attempts[-1].get("directory", "/") if record.attempts else "/"
     places = (entry["place"] for entry in record.training.inputs.values() if origin.is_parent(entry))
     paths |= {str(Path(directory, place["path"])) for place in places if "setting" not in place}
-    return ids | set(map(os.path.realpath, paths))
+    return ids | {os.path.realpath(output.parent if (output := output_around(path)) else path) for path in paths}
 
 
 def _steps(record: Record) -> set[int]:

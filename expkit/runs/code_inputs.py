@@ -27,10 +27,20 @@ def of(spec: Spec) -> Settings:
     return _known[spec]
 
 
+def of_module(digest: reach.Digest, whole: str, role: Role = Role.TRAINING, default: bool = True) -> Setting:
+    return Setting(value=digest.value, role=role.name.lower(), default=default, whole=whole, parts=digest.parts)
+
+
+def is_dynamic(spec: Spec) -> bool:
+    """Whether the code that training or a job reaches may use definitions that it does not name."""
+    return any(own.is_dynamic for own in _divided(spec, _selectors(spec, Role.TRAINING), set()).values())
+
+
 def _of(spec: Spec) -> Settings:
     components = registry.components().values()
     trained, evaluated = (_selectors(spec, role) for role in (Role.TRAINING, Role.EVALUATION))
-    evaluated |= {component.selector for component in components if component.kind == "metric"}
+    if not spec.is_job:
+        evaluated |= {component.selector for component in components if component.kind == "metric"}
     # An import that supplies nothing to training may come and go, as a setting at its default may.
     essential = set(spec.code.files) - {name for module in spec.modules for name in module.files}
     scoring: set[str] = set()
@@ -42,14 +52,16 @@ def _of(spec: Spec) -> Settings:
             scoring |= set(module.files)
 
     inputs = {KNOWN: _entry("recorded"), RELEASE: _entry(__version__)}
-    for name, parts in _divided(spec, trained, evaluated).items():
+    for name, digests in _divided(spec, trained, evaluated).items():
         whole = spec.code.files[name].digest
         if name in scoring - essential:
-            inputs[EVALUATION + name] = _entry(whole, Role.EVALUATION, whole=whole)
+            both = f"{digests.training.value}+{digests.evaluation.value}"
+            parts = reach.Digest(both, digests.training.parts | digests.evaluation.parts)
+            inputs[EVALUATION + name] = of_module(parts, whole, Role.EVALUATION)
         else:
-            is_optional = name not in essential or parts.training == reach.NOTHING
-            inputs[TRAINING + name] = _entry(parts.training, default=is_optional, whole=whole)
-            inputs[EVALUATION + name] = _entry(parts.evaluation, Role.EVALUATION, whole=whole)
+            is_optional = name not in essential or digests.training.value == reach.NOTHING
+            inputs[TRAINING + name] = of_module(digests.training, whole, default=is_optional)
+            inputs[EVALUATION + name] = of_module(digests.evaluation, whole, Role.EVALUATION)
     for selector, digest in spec.code.definitions.items():
         if selector in evaluated - trained:
             inputs[EVALUATION + selector] = _entry(digest, Role.EVALUATION)
@@ -74,9 +86,11 @@ def _divided(spec: Spec, trained: set[str], evaluated: set[str]) -> dict[str, re
     if not spec.code.files:
         return {}
     if spec.code.definitions.keys() & trained:  # What a notebook's components reach in the files is unknown.
-        return {name: reach.Digests(file.digest, reach.NOTHING) for name, file in spec.code.files.items()}
+        nothing = reach.Digest(reach.NOTHING, {})
+        return {name: reach.Digests(reach.Digest(f.digest, {}), nothing, True) for name, f in spec.code.files.items()}
     used = {own.selector: own for own in (*registry.components().values(), *spec.components)}
     tasks = [own.target for own in used.values() if own.kind == "task" and inspect.isclass(own.target)]
+    tasks = [] if spec.is_job else tasks
     return reach.divided(
         tuple(spec.code.files.values()),
         trained=frozenset(_definition(used[selector].target) for selector in trained & used.keys()),
@@ -90,8 +104,5 @@ def _definition(target: object) -> reach.Definition:
     return getattr(target, "__module__", ""), getattr(target, "__qualname__", "").partition(".")[0]
 
 
-def _entry(value: str, role: Role = Role.TRAINING, default: bool = True, whole: str = "") -> Setting:
-    entry = Setting(value=value, role=role.name.lower(), default=default)
-    if whole:
-        entry["whole"] = whole
-    return entry
+def _entry(value: str, role: Role = Role.TRAINING, default: bool = True) -> Setting:
+    return Setting(value=value, role=role.name.lower(), default=default)

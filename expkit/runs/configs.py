@@ -8,6 +8,7 @@ from pathlib import Path
 
 from expkit import redaction
 from expkit.config import syntax
+from expkit.config.code import Code
 from expkit.config.spec import Spec, has_own_report
 from expkit.config.statements import Source
 from expkit.runs.directory import RunDirectory
@@ -33,11 +34,15 @@ def read_stored(config: Path, bindings: Sequence[str], options: Options) -> Sour
 
 def keep_code(spec: Spec, run: RunDirectory) -> None:
     """Copies the user's code into a run or sweep, unless it is there already."""
-    folder = run.code / spec.code.name
-    if spec.code.files and not folder.exists():
+    keep_copy(spec.code, run)
+
+
+def keep_copy(code: Code, run: RunDirectory) -> None:
+    folder = run.code / code.name
+    if code.files and not folder.exists():
         with atomic.staged(folder) as draft:
-            spec.code.write(draft)
-        for file in spec.code.files.values():
+            code.write(draft)
+        for file in code.files.values():
             if line := _line_with_secret(file.content):
                 log.warning(
                     "%s:%d seems to hold a secret, and %s has a copy of it. Bind it in gin instead.",

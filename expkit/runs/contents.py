@@ -5,8 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from expkit.runs import converted
+from expkit.runs import converted, outputs
 from expkit.runs.directory import CLUTTER, RunDirectory
+from expkit.runs.record import Record
 
 _CHECKPOINT = r"(checkpoint|manifest\.json|variables\.(index|json|data-\d+-of-\d+))"
 _SAVED_MODEL = r"(saved_model\.pb|fingerprint\.pb|operative_config\.gin|(origin|export)\.json|(variables|assets)/.*)"
@@ -40,10 +41,13 @@ def divided(run: RunDirectory, folder: Path | None = None) -> tuple[list[Path], 
     """Returns expkit's own files in a run or in one `folder` of it, and all others. Links are among the others."""
     own: list[Path] = []
     others: list[Path] = []
+    # A job's output is its own only as long as nobody has added to it.
+    has_output = not folder and run.exists() and outputs.is_intact(run.output, Record.read(run).output)
     for parent, folders, names in os.walk(folder or run.path):
         links = [name for name in folders if Path(parent, name).is_symlink()]
         for path in (Path(parent, name) for name in (*names, *links)):
-            (own if _is_own(path, run) else others).append(path)
+            is_own = path.is_relative_to(run.internal) or (has_output and path.is_relative_to(run.output))
+            (own if is_own or _is_own(path, run) else others).append(path)
     return own, others
 
 

@@ -16,7 +16,7 @@ Declared = Mapping[str, Direction]
 # Whole names only: `accuracy_drop` and `negative_loss` contain a known word and mean the opposite.
 _CERTAIN: dict[Direction, re.Pattern[str]] = {
     "max": re.compile(
-        r"(label_)?(top_\d+_|balanced_)?accuracy|(macro_|weighted_|mean_)?(f1|precision|recall|auc|dice|iou|psnr|ssim)"
+        r"(label_)?(top_\d+_|balanced_)?(accuracy|acc)|(macro_|weighted_|mean_)?(f1|precision|recall|auc|dice|iou|psnr|ssim)"
     ),
     "min": re.compile(r"(total_)?loss|mae|mse|rmse"),
 }

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from expkit.config.types import output_around
 from expkit.errors import UsageError
 from expkit.storage import atomic, locks
 
@@ -43,6 +44,8 @@ class RunDirectory:
     evals = _below("evals")
     export = _below("export")
     saved_model = _below("export/saved_model")
+    output = _below("output")
+    command_log = _below("logs/command.log")
     set_aside = _below("set_aside")
     internal = _below(".expkit")
     incoming = _below(".expkit/incoming")  # A download from the mirror, until it has been checked.
@@ -51,6 +54,8 @@ class RunDirectory:
     timed_out = _below(".expkit/timed_out")  # Says that `sweep.timeout` has ended the trial's last attempt.
     seconds_used = _below(".expkit/seconds_used")  # Of that timeout, by the earlier starts of its Slurm job.
     applied_flags = _below(".expkit/applied_flags.json")
+    draft = _below(".expkit/output")  # A job's output, until the job has succeeded.
+    trace = _below(".expkit/opened.jsonl")  # The files that a command has opened.
     cleaned = _below(".expkit/cleaned")  # The run has been deleted, and only other files are left.
     children = _below(".expkit/children")
     watchers = _below(".expkit/watchers")
@@ -65,6 +70,12 @@ class RunDirectory:
 
     def __str__(self) -> str:
         return str(self.path)
+
+    @classmethod
+    def around(cls, path: Path) -> "RunDirectory | None":
+        """Returns the run that `path` is, or the job in whose output it lies."""
+        run = cls(output.parent if (output := output_around(path)) else path)
+        return run if run.exists() else None
 
     def exists(self) -> bool:
         """Whether a trainer has begun here."""

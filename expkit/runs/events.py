@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import io
-import posixpath
 import socket
 import struct
 import textwrap
@@ -20,6 +19,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.histogram.summary_v2 import histogram_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util import tensor_util
 
 from expkit.storage import atomic
 
@@ -112,16 +112,16 @@ def put_in_order(folder: Path) -> None:
         _replace(path, [*headers, *ordered] if path == paths[0] else headers)
 
 
-def hidden_name(name: str) -> str:
-    """Returns the path under which a file is set aside. TensorBoard reads any file with 'tfevents' in its name."""
-    folder, own = posixpath.split(name)
-    return posixpath.join(folder, own.replace("events.out.tfevents.", "events.out.hidden."))
-
-
-def hide(path: Path) -> None:
-    """Keeps TensorBoard from showing a file, or the files in a folder."""
-    for file in list(path.rglob(_FILES)) if path.is_dir() else [path]:
-        file.rename(file.with_name(hidden_name(file.name)))
+def scalars_in(path: Path) -> Iterator[tuple[int, str, float]]:
+    """Yields the step, tag and value of each scalar in an event file, whichever library has written it."""
+    for event, _ in _read(path):
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                yield event.step, value.tag, value.simple_value
+            elif value.HasField("tensor") and value.metadata.plugin_data.plugin_name in ("scalars", ""):
+                array = tensor_util.make_ndarray(value.tensor)
+                if array.shape == () and array.dtype.kind in "fiu":
+                    yield event.step, value.tag, float(array)
 
 
 def _read(path: Path) -> Iterator[tuple[event_pb2.Event, bytes]]:

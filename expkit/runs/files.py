@@ -9,17 +9,21 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from expkit.config import reads, settings
-from expkit.config.reads import CONTENT, NAMES, Read, Target
+from expkit.config.reads import CONTENT, NAMES, RESULTS, Read, Target
 from expkit.config.settings import Change, Place, Setting, Settings
 from expkit.config.spec import Spec
+from expkit.config.types import absolute, output_around
 from expkit.errors import ExpkitError
 from expkit.parameters import Role
-from expkit.runs import checkpoints, code_inputs, origin
+from expkit.runs import checkpoints, code_inputs, origin, outputs
 from expkit.runs.directory import RunDirectory
+from expkit.runs.record import Record
+from expkit.runs.results import Results
 from expkit.storage import atomic, file_index
 
 log = logging.getLogger(__name__)
@@ -57,6 +61,7 @@ class Files:
             if path and is_known and (digest := self._digest(Target(path, entry["place"]["part"]))):
                 found[key] = entry.copy()
                 found[key]["value"] = digest
+                found[key].pop("accepted", None)
             elif self._is_still_named(entry["place"], stored or {}):
                 found[key] = entry
                 doubt = f"The {key} cannot be compared, since {path or 'its file'} cannot be read any more."
@@ -91,8 +96,11 @@ class Files:
         described = {(entry["place"].get("setting"), entry["place"].get("index")) for entry in found.values()}
         for key, index, path in self._named():
             is_run = RunDirectory(path).exists()
-            place = Place(setting=key, index=index, path=".", part="latest" if is_run else CONTENT)
-            if self._counts(key) and not (is_run and (key, index) in described):
+            part = (RESULTS if self._spec.is_job else "latest") if is_run else CONTENT
+            place = Place(setting=key, index=index, path=".", part=part)
+            # A job's output counts by its content even as a data set, since it is what a stage has of its parent.
+            counts = self.counts(key) or (self._role_of(key) > Role.OPERATING and output_around(path))
+            if counts and not (part == "latest" and (key, index) in described):
                 is_input = not self._is_own_run(path) if is_run else self._is_hashed_whole(path)
                 digest = self._digest(Target(path, place["part"])) if is_input else None
                 entry = origin.file_entry(digest or origin.NOT_COMPARED, self._role_of(key), place)
@@ -102,8 +110,9 @@ class Files:
         return found
 
     def parents(self) -> set[Path]:
-        """Returns the directories of the runs whose weights have been loaded so far."""
-        return {target.path for target in list(self._recording.reads) if target.part not in (CONTENT, NAMES)}
+        """Returns the directories of the runs whose weights have been loaded so far, or that a setting names."""
+        loaded = {target.path for target in list(self._recording.reads) if target.part not in (CONTENT, NAMES)}
+        return loaded | {run.path for _, _, path in self._named() if (run := RunDirectory.around(path))}
 
     def _named(self) -> Iterator[tuple[str, int, Path]]:
         return ((key, index, path) for key, paths in self._spec.paths.items() for index, path in enumerate(paths))
@@ -111,7 +120,8 @@ class Files:
     def _role_of(self, key: str) -> Role:
         return settings.role_of(self._spec.settings[key])
 
-    def _counts(self, key: str) -> bool:
+    def counts(self, key: str) -> bool:
+        """Whether the files that a setting names are inputs. Those of a data set are covered by its fingerprint."""
         return self._role_of(key) > Role.OPERATING and not origin.is_dataset_setting(key)
 
     def _is_hashed_whole(self, path: Path) -> bool:
@@ -135,7 +145,7 @@ class Files:
 
     def _role(self, read: Read, place: Place) -> Role:
         if "setting" in place:
-            return self._role_of(place["setting"]) if self._counts(place["setting"]) else Role.OPERATING
+            return self._role_of(place["setting"]) if self.counts(place["setting"]) else Role.OPERATING
         roles = list(read.roles.items())
         return max(Role.EVALUATION if module in self._evaluation_modules else role for module, role in roles)
 
@@ -154,14 +164,18 @@ class Files:
     def _place(self, target: Target, read: Read) -> Place:
         path, part = target
         named = [(key, index, own) for key, index, own in self._named() if path.is_relative_to(own)]
+        # What lies beside a job's output is found from there too, since another run may come to supply that output.
+        named = named or [
+            one for one in self._named() if (out := output_around(one[2])) and path.is_relative_to(out.parent)
+        ]
         # A data set's folder may hold other files too, such as a vocabulary. Its fingerprint does not cover those.
         named = [(key, index, own) for key, index, own in named if not origin.is_dataset_setting(key)]
         named = [
-            (key, index, own) for key, index, own in named if self._counts(key) or not Path.cwd().is_relative_to(own)
+            (key, index, own) for key, index, own in named if self.counts(key) or not Path.cwd().is_relative_to(own)
         ]
         if named:
             key, index, own = max(named, key=lambda one: (len(one[2].parts), self._role_of(one[0])))
-            return Place(setting=key, index=index, path=str(path.relative_to(own)), part=part)
+            return Place(setting=key, index=index, path=os.path.relpath(path, own), part=part)
         relative = os.path.relpath(path)
         # `expkit.load` does not tell whether it was given a relative path, but the text that names it does.
         if read.is_relative or (relative.startswith("..") and f"'{relative}" in self._written_text):
@@ -187,7 +201,7 @@ class Files:
         """Returns None if the config no longer has the setting or module that led there."""
         if "setting" in place:
             paths = self._spec.paths.get(place["setting"], [])
-            return paths[place["index"]] / place["path"] if place["index"] < len(paths) else None
+            return absolute(paths[place["index"]] / place["path"]) if place["index"] < len(paths) else None
         if "module" in place:
             file = self._spec.code.files.get(place["module"])
             return file.path.parent / place["path"] if file else None
@@ -203,17 +217,42 @@ class Files:
         """Returns None if there is nothing to read."""
         if not self._digests.get(target):
             try:
-                is_edited = read and reads.stamp(read.file) not in (read.stamp, None)
+                is_edited = read and read.stamp and reads.stamp(read.file) not in (read.stamp, None)
                 self._digests[target] = _EDITED if is_edited else _digest(target, read.file if read else None)
             except (OSError, ExpkitError):
                 return None
         return self._digests[target]
 
 
+def digest_of(path: Path, part: str = CONTENT) -> str:
+    """Returns a hash of a file or folder that exists."""
+    try:
+        return _digest(Target(path, part), None)
+    except FileNotFoundError:
+        return "empty"
+
+
+def named_in_command(words: Iterable[str]) -> Settings:
+    """Returns an entry for each of these paths, unless it is around the project or belongs to the system."""
+    found = {}
+    for word in words:
+        path = absolute(word)
+        is_general = Path.cwd().is_relative_to(path) or path == Path(tempfile.gettempdir())
+        if (path.is_file() or path.is_dir()) and not (is_general or reads.belongs_to_a_library(path)):
+            place = Place(path=os.path.normpath(word), part=RESULTS if RunDirectory(path).exists() else CONTENT)
+            digest = digest_of(path, place["part"])
+            found[origin.file_key(place)] = Setting(value=digest, role="training", default=False, place=place)
+    return found
+
+
 def _digest(target: Target, checkpoint: Path | None) -> str:
     path, part = target
     if part == NAMES:
         return _hash(sorted(entry.name for entry in path.iterdir() if _is_authored(entry.name)))
+    if part == RESULTS:
+        return _of_results(RunDirectory(path))
+    if path == output_around(path) and path.is_dir():
+        return outputs.digest(path, Record.read(RunDirectory(path.parent)).output)
     if part != CONTENT:
         return _of_weights(checkpoint or checkpoints.find(RunDirectory(path), part))
     return _of_folder(path) if path.is_dir() else _of_file(path)
@@ -234,6 +273,14 @@ def _of_folder(root: Path) -> str:
     if not paths:  # It is there to be written to.
         raise FileNotFoundError(root)
     return _hash([sorted(paths), file_index.checksum(root, sorted(paths))])
+
+
+def _of_results(run: RunDirectory) -> str:
+    """Which run it is and how far it has got stand for its weights, which may be deleted."""
+    record = Record.read(run)
+    files = [run.metrics, run.best / "best.json", *(own.path(step) for own in Results.all(run) for step in own.steps())]
+    contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.exists()]
+    return _hash([record.id, record.status, record.step, record.training.changes, contents])
 
 
 def _of_weights(folder: Path) -> str:

@@ -14,10 +14,10 @@ from expkit.config.spec import Spec
 from expkit.errors import ExpkitError, UsageError
 from expkit.runs import checkpoints, origin, set_aside
 from expkit.runs.directory import RunDirectory
-from expkit.runs.events import hidden_name
 from expkit.runs.mirror_places import DataReader, Index
 from expkit.runs.mirrored_folder import MirroredFolder, stamp, visible_files
 from expkit.runs.record import Record
+from expkit.runs.set_aside import hidden_name
 from expkit.runs.sweep import SweepRecord
 from expkit.storage import atomic
 

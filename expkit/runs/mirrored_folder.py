@@ -12,16 +12,14 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import fsspec
-
 from expkit import redaction
 from expkit.config.settings import Settings
 from expkit.errors import ExpkitError, RunError, UsageError
 from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
-from expkit.runs.events import hidden_name
 from expkit.runs.mirror_claim import Claim
 from expkit.runs.mirror_places import DataReader, Index, Places, id_of, owner_of
+from expkit.runs.set_aside import hidden_name
 from expkit.storage import atomic
 
 log = logging.getLogger(__name__)
@@ -59,6 +57,8 @@ class MirroredFolder(abc.ABC):
             for copy in (location.resolve() / run.path.name, location.resolve().joinpath(*run.path.parts[-2:])):
                 if copy.is_relative_to(original) or original.is_relative_to(copy):
                     raise UsageError(f"Experiment.mirror: the copy {copy} and the run {original} must lie apart.")
+        import fsspec  # Late, since most runs have no mirror.
+
         try:
             self._files, root = fsspec.url_to_fs(self._location, use_listings_cache=False)
         except (ImportError, ValueError) as error:

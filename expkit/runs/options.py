@@ -35,8 +35,13 @@ class Options:
 
     @property
     def uses_weights(self) -> bool:
-        """Whether the mode takes trained runs as they are."""
+        """Whether the mode loads the weights of trained runs, and trains none."""
         return self.mode in ("eval", "continuous_eval", "export", "predict")
+
+    @property
+    def takes_runs_as_they_are(self) -> bool:
+        """Whether a run whose inputs have changed is still the one that the mode is about."""
+        return self.uses_weights or self.mode == "accept"
 
     def for_job(self, exports: bool = True) -> "Options":
         """Whoever launches a job has set the run aside already, and a job that starts again must not repeat that."""

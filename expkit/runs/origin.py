@@ -77,7 +77,7 @@ def file_key(place: Place) -> str:
         name = setting if name == "." else f"{name} in {setting}"
     if place["part"] in (reads.CONTENT, reads.NAMES):
         return f"content of {name}" if place["part"] == reads.CONTENT else f"names in {name}"
-    return f"weights of {name} ({place['part']})"
+    return f"results of {name}" if place["part"] == reads.RESULTS else f"weights of {name} ({place['part']})"
 
 
 def file_entry(digest: str, role: Role, place: Place) -> Setting:
@@ -90,7 +90,7 @@ def files_of(inputs: Settings) -> Settings:
 
 
 def is_parent(entry: Setting) -> bool:
-    """Whether the entry stands for the weights of another run."""
+    """Whether the entry stands for the weights or the results of another run."""
     return "place" in entry and entry["place"]["part"] not in (reads.CONTENT, reads.NAMES)
 
 
@@ -120,6 +120,7 @@ def for_training(inputs: Settings) -> Settings:
     """Returns the inputs on which the weights depend."""
     # Once an action steers training by scores, how and when they are measured decides the weights too.
     steered = "Experiment.actions" in inputs and inputs["Experiment.actions"]["value"] != "[]"
+    steered |= "Job.seed" in inputs  # A job has no evaluation apart from its work.
     return {
         key: setting
         for key, setting in inputs.items()
@@ -165,7 +166,7 @@ def differences(old: Settings, new: Settings) -> list[Change]:
 
 def _is_same(key: str, old: Settings, new: Settings) -> bool:
     """Whether two entries with different values stand for the same thing."""
-    if key == code_inputs.RELEASE:
+    if key == code_inputs.RELEASE or versions(old, key) & versions(new, key):
         return True
     if key not in old or key not in new:
         return False
@@ -181,6 +182,29 @@ def _is_same(key: str, old: Settings, new: Settings) -> bool:
     # Where the content is unknown, only the name can tell a move from another choice.
     is_unchanged = all(own not in new or new[own] == old[own] or _is_same(own, old, new) for own in named)
     return is_unchanged and without_folders(old[key]["value"]) == without_folders(new[key]["value"])
+
+
+def versions(inputs: Settings, key: str) -> set[str]:
+    """Returns an entry's value with those that were accepted in its place. '' stands for its absence."""
+    return {inputs[key]["value"], *inputs[key].get("accepted", ())} if key in inputs else {""}
+
+
+def with_accepted(stored: Settings, now: Settings, edits: Iterable[Change]) -> Settings:
+    """Returns `stored`, in which the value that each edited entry has `now` counts as the same."""
+    marked = dict(stored)
+    for edit in (edit for edit in edits if edit.key in stored or edit.key in now):
+        marked[edit.key] = (stored.get(edit.key) or _entry("", edit.role, default=True)).copy()
+        marked[edit.key]["accepted"] = [*marked[edit.key].get("accepted", ()), edit.new or ""]
+    return marked
+
+
+def keeping_accepted(old: Settings, new: Settings) -> Settings:
+    """Returns `new`, whose entries still know the versions that `old` has accepted as equal to theirs."""
+    kept = dict(new)
+    for key in (key for key, entry in old.items() if "accepted" in entry and versions(old, key) & versions(new, key)):
+        kept[key] = (new.get(key) or _entry("", settings.role_of(old[key]), default=True)).copy()
+        kept[key]["accepted"] = sorted((versions(old, key) | versions(new, key)) - {kept[key]["value"]})
+    return kept
 
 
 def _outline(setting: Setting) -> str:
@@ -258,7 +282,7 @@ class Training:
         return self.run_id == other.run_id and ours == theirs
 
     def having_read(self, files: Settings) -> Training:
-        return dataclasses.replace(self, inputs=for_training(self.inputs | files))
+        return dataclasses.replace(self, inputs=for_training(keeping_accepted(self.inputs, self.inputs | files)))
 
     def at(self, step: int) -> Training:
         """Returns the origin that the weights had at an earlier step, by undoing the later changes."""
@@ -279,7 +303,8 @@ class Training:
     def continued(self, step: int, inputs: Settings, changes: Iterable[Change], config: str) -> Training:
         """Returns the origin of the weights that training on from `step` will give."""
         made = [{"step": step, "key": change.key, "old": change.old, "new": change.new} for change in changes]
-        return Training(self.run_id, for_training(inputs), [*self.changes, *made], config, self.gaps)
+        inputs = keeping_accepted(self.inputs, for_training(inputs))
+        return Training(self.run_id, inputs, [*self.changes, *made], config, self.gaps)
 
     def upgrade(self, inputs: Settings) -> list[Change]:
         """Returns the change from the release of expkit that trained these weights to that of `inputs`, if any."""

@@ -1,5 +1,6 @@
 """Describes the process that works on a run, so that a published number can be traced."""
 
+import functools
 import importlib.metadata
 import json
 import logging
@@ -17,7 +18,7 @@ from expkit.config.modules import Module
 from expkit.config.settings import Change
 from expkit.config.spec import Spec
 from expkit.parameters import Role
-from expkit.runs import code_inputs
+from expkit.runs import code_inputs, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.version import __version__
@@ -33,18 +34,14 @@ _MOST_DIFF_CHARACTERS = 200_000
 def describe(spec: Spec) -> dict[str, Any]:
     """Returns the command, host, package versions, user modules and git state."""
     modules, packages = spec.modules, spec.code.packages
-    folders = [Path.cwd(), *(module.folder for module in modules if module.folder)]
+    folders = dict.fromkeys([Path.cwd(), *(module.folder for module in modules if module.folder)])
     files = {*spec.gin_files, *(file.path.resolve() for file in spec.code.files.values())}
     return {
         "command": redaction.redact_command(sys.argv),
         "directory": str(Path.cwd()),
         "host": socket.gethostname(),
         "pid": os.getpid(),
-        "versions": {
-            "python": platform.python_version(),
-            "expkit": __version__,  # A checkout need not be installed, and may have been pulled since it was.
-            **{name: _version(name) for name in (*_PACKAGES, *_distributions(packages))},
-        },
+        "versions": dict(versions(tuple(packages))),
         "modules": hashes(modules),
         "modules_at_launch": json.loads(os.environ.get(LAUNCHED_WITH, "null")),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
@@ -52,18 +49,31 @@ def describe(spec: Spec) -> dict[str, Any]:
     }
 
 
+@functools.cache  # A process goes on running what it has imported.
+def versions(packages: tuple[str, ...]) -> dict[str, str | None]:
+    """Returns the versions of Python, of the usual packages and of these."""
+    return {
+        "python": platform.python_version(),
+        "expkit": __version__,  # A checkout need not be installed, and may have been pulled since it was.
+        **{name: _version(name) for name in (*_PACKAGES, *_distributions(packages))},
+    }
+
+
 def hashes(modules: Sequence[Module]) -> dict[str, str]:
     return {module.name: module.sha256 for module in modules if module.folder}
 
 
-def edits(run: RunDirectory, modules: Sequence[Module]) -> list[Change]:
-    """Returns the user's modules that have been edited since the run was last trained, and warns of them."""
-    trained, of_bytes = Record.read(run).training.inputs, hashes(modules)
+def edits(run: RunDirectory, spec: Spec) -> list[Change]:
+    """Returns the user's modules whose code for training has been edited since the run was trained, and warns."""
+    trained, of_bytes = Record.read(run).training.inputs, hashes(spec.modules)
+    reached = {change.key for change in origin.differences(trained, origin.for_training(origin.of_config(spec)))}
     found = []
-    for name, file in {name: file for module in modules for name, file in module.files.items()}.items():
+    for name, file in {name: file for module in spec.modules for name, file in module.files.items()}.items():
         key = code_inputs.TRAINING + name
         stored = trained[key].get("whole") if key in trained else None
-        if stored and stored not in (file.digest, of_bytes.get(name)):
+        # An origin without `parts` knows only the whole module.
+        is_known_equal = key in trained and key not in reached and trained[key].keys() & {"parts", "accepted"}
+        if stored and stored not in (file.digest, of_bytes.get(name)) and not is_known_equal:
             found.append(Change(key, stored[:8], file.digest, Role.TRAINING))
     if found:
         log.warning(

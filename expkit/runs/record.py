@@ -11,7 +11,8 @@ from expkit.config.settings import Change, Settings
 from expkit.errors import UsageError
 from expkit.runs import migration
 from expkit.runs.directory import RunDirectory
-from expkit.runs.origin import Training, files_of, for_training
+from expkit.runs.origin import Training, files_of, for_training, keeping_accepted
+from expkit.runs.outputs import Output
 from expkit.storage import atomic
 
 FORMAT_VERSION = 2
@@ -31,6 +32,8 @@ class Record:
         origin: See `origin.Training`.
         amendments: The settings that were changed once the run was complete, none of which affects its weights.
         divided_by: What expkit's own splits and folds of its data go by. A run keeps the splits that it began with.
+        is_job: It calls a function or runs a command. Its `step` is the last of its curves, or 1.
+        output: What a finished job has written.
     """
 
     format_version: int = FORMAT_VERSION
@@ -44,6 +47,8 @@ class Record:
     origin: dict[str, Any] | None = None
     amendments: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     divided_by: DividedBy = "content"
+    is_job: bool = False
+    output: Output | None = None
 
     @classmethod
     def read(cls, run: RunDirectory) -> "Record":
@@ -70,6 +75,7 @@ class Record:
         if not stored:
             return self.training.at(step)
         own = Training(**stored)
+        own = dataclasses.replace(own, inputs=keeping_accepted(self.training.inputs, own.inputs))
         # The run may have read or written further files after this checkpoint.
         return own.having_read(files_of(self.training.inputs)) if own.is_same_line(self.training) else own
 
@@ -77,14 +83,23 @@ class Record:
         """Says what changed on the way to the weights of `step`, by default the latest."""
         return self.training.at(self.step if step is None else step).history()
 
+    def progress(self) -> str:
+        """Says how far an unfinished run has got."""
+        return "it was stopped" if self.is_job else f"it stopped at step {self.step} of {self.total_steps}"
+
     def begin_attempt(self, step: int, details: dict[str, Any]) -> None:
         if self.attempts and self.attempts[-1]["status"] == "running":
             self.attempts[-1]["status"] = "killed"
         self.attempts.append({"status": "running", "started": _now(), "first_step": step, **details})
         self.status, self.step, self.message = "running", step, None
 
-    def amend(self, changes: Iterable[Change]) -> None:
-        self.amendments.append({"time": _now(), "step": self.step, "changes": as_json(changes)})
+    def amend(self, changes: Iterable[Change], **details: str) -> None:
+        self.amendments.append({"time": _now(), "step": self.step, "changes": as_json(changes), **details})
+
+    def accepted(self) -> list[str]:
+        """Returns a sentence about each input whose edit was accepted as harmless."""
+        keys = (change["key"] for own in self.amendments if "accepted_code" in own for change in own["changes"])
+        return [f"An edit of the {key} was accepted as harmless." for key in dict.fromkeys(keys)]
 
     def end_attempt(self, status: Status, message: str | None = None) -> None:
         message = message and redaction.redact(message)

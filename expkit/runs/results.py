@@ -10,7 +10,7 @@ from typing import Any
 from expkit.config.settings import Settings
 from expkit.runs import migration
 from expkit.runs.directory import MAIN, RunDirectory
-from expkit.runs.origin import NOT_RECORDED, Training, differences, for_evaluation
+from expkit.runs.origin import NOT_RECORDED, Training, differences, for_evaluation, keeping_accepted
 from expkit.runs.record import FORMAT_VERSION, Record
 from expkit.storage import atomic, locks
 
@@ -134,7 +134,8 @@ class Results:
         return list(dict.fromkeys([*own, *record.training.gaps]))
 
     def set_evaluation(self, inputs: Settings) -> None:
-        if inputs != self.evaluation():
+        stored = self.evaluation()
+        if (inputs := keeping_accepted(stored or {}, inputs)) != stored:
             atomic.write_json(self.origins / "evaluation.json", inputs)
 
     def parts(self, step: int) -> list[Path]:

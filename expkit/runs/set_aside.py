@@ -5,12 +5,13 @@ Event files are renamed there, so that TensorBoard shows only what is current.
 
 import contextlib
 import logging
+import posixpath
 import shutil
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from expkit.config.settings import Settings
-from expkit.runs import best, checkpoints, events, history, origin
+from expkit.runs import best, checkpoints, history, origin
 from expkit.runs.directory import MAIN, RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results, Standing
@@ -30,7 +31,7 @@ def new_folder(run: RunDirectory, reason: str) -> Path:
 
 def move(run: RunDirectory, path: Path, folder: Path) -> None:
     path.rename(target := _place(run, path, folder))
-    events.hide(target)
+    _hide(target)
 
 
 def copy(run: RunDirectory, paths: Iterable[Path], folder: Path) -> None:
@@ -44,7 +45,21 @@ def copy(run: RunDirectory, paths: Iterable[Path], folder: Path) -> None:
 
 def _drop_events(run: RunDirectory, shown: Path, is_outdated: Callable[[int, str], bool], folder: Path) -> None:
     """Takes values out of the event files in `shown`, and keeps those files in `folder` as they were."""
-    events.drop(shown, is_outdated, lambda path: shutil.copy(path, events.hidden_name(str(_place(run, path, folder)))))
+    from expkit.runs import events  # Late, since TensorBoard takes a fifth of a second to import.
+
+    events.drop(shown, is_outdated, lambda path: shutil.copy(path, hidden_name(str(_place(run, path, folder)))))
+
+
+def hidden_name(name: str) -> str:
+    """Returns the path under which a file is set aside. TensorBoard reads any file with 'tfevents' in its name."""
+    folder, own = posixpath.split(name)
+    return posixpath.join(folder, own.replace("events.out.tfevents.", "events.out.hidden."))
+
+
+def _hide(path: Path) -> None:
+    """Keeps TensorBoard from showing a file, or the files in a folder."""
+    for file in list(path.rglob("events.out.tfevents.*")) if path.is_dir() else [path]:
+        file.rename(file.with_name(hidden_name(file.name)))
 
 
 def _place(run: RunDirectory, path: Path, folder: Path) -> Path:

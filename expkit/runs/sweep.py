@@ -39,7 +39,8 @@ class Entry:
             directory of a run that has yet to start.
         outcome: 'pruned', 'failed' with its last exit code in `code`, or 'unscored' if it is finished and its
             search's trial has no score. Otherwise see its run.json.
-        parents: The directory to which each macro of `study.after` is bound.
+        parents: The directory of the parent behind each macro of `study.after`.
+        won: The keys of `settings` whose values are those of the best setting of the stage `won_in`.
         is_superseded: The present config no longer produces it.
         search: The database of the search that drew it.
         job: The Slurm job that it was last submitted as.
@@ -57,6 +58,8 @@ class Entry:
     search: str | None = None
     job: str | None = None
     allows_changes: bool = False
+    won: list[str] = dataclasses.field(default_factory=list)
+    won_in: str = ""
 
 
 @dataclasses.dataclass

@@ -14,6 +14,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, s
 ABORTED = 128 + signal.SIGINT
 
 _received: list[signal.Signals] = []
+_listeners: list[Callable[[signal.Signals], object]] = []
 
 
 def received() -> signal.Signals | None:
@@ -43,6 +44,8 @@ def deferred() -> Iterator[None]:
         _received.append(signal.Signals(number))
         if number == signal.SIGINT and is_aborted():
             raise KeyboardInterrupt
+        for listener in _listeners:
+            listener(signal.Signals(number))
 
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     handled = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
@@ -54,6 +57,18 @@ def deferred() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if not any(getattr(handler, "__name__", "") == note.__name__ for handler in previous.values()):
             _received.clear()
+
+
+@contextlib.contextmanager
+def passed_to(listener: Callable[[signal.Signals], object]) -> Iterator[None]:
+    """Within `deferred`, also calls `listener` in the main thread with each signal, one that has come already too."""
+    _listeners.append(listener)
+    try:
+        if stop := received():
+            listener(stop)
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def reclaim() -> None:

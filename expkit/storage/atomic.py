@@ -23,8 +23,7 @@ def staged(target: Path) -> Iterator[Path]:
     draft = _draft(target)
     try:
         yield draft
-        for path in (*draft.rglob("*"), draft):
-            _flush(path)
+        flush(draft)
         if target.is_dir():
             _exchange(draft, target)
         else:
@@ -36,6 +35,13 @@ def staged(target: Path) -> Iterator[Path]:
         raise
     finally:
         _delete(draft)
+
+
+def flush(path: Path) -> None:
+    """Puts a file, or a folder with all that it holds, on the disk."""
+    for own in (*path.rglob("*"), path):
+        if not own.is_symlink() and (own.is_file() or own.is_dir()):
+            _flush(own)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from expkit import registry
 from expkit.config import names, report_settings, syntax
-from expkit.config.statements import Binding, Origin, Source
+from expkit.config.statements import Binding, Key, Origin, Source
 from expkit.errors import UsageError, suggest
+from expkit.jobs import root as job_root
 from expkit.studies.sweep import SweepConfig
 
 EVERY_STAGE = "*"
@@ -18,8 +19,10 @@ _RESERVED = ("logs", "set_aside")
 
 @dataclasses.dataclass(frozen=True)
 class _Settings:
-    after: Mapping[str, str] | None = None
-    after_best: Mapping[str, str] | None = None
+    after: Mapping[str, str | tuple[str, str]] | None = None
+    after_best: Mapping[str, str | tuple[str, str]] | None = None
+    after_all: Mapping[str, str | tuple[str, str]] | None = None
+    best_of: str | None = None
     parts: tuple[str, ...] | None = None
 
 
@@ -29,12 +32,27 @@ _COMPONENT = registry.Component("study", _Settings)
 
 @dataclasses.dataclass(frozen=True)
 class Need:
-    """One entry of `study.after` or `study.after_best`."""
+    """What a stage takes from another, through the `study.` setting `kind`.
 
+    Attributes:
+        macro: Empty for `best_of`, which binds the swept settings themselves.
+        file: The part of a job's output that the macro names, or '' for all of it.
+    """
+
+    kind: str
     macro: str
     stage: str
-    takes_best: bool
     origin: Origin
+    file: str = ""
+
+    @property
+    def takes_best(self) -> bool:
+        return self.kind in ("after_best", "best_of")
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether the stage runs once for each of those runs."""
+        return self.kind in ("after", "after_best")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +62,14 @@ class StageFile:
     Attributes:
         name: The file's stem, and the name of its folder.
         optional: The bindings that the command line gives to every stage, and that need not take effect in this one.
+        overriding: The bindings that follow its `study.best_of`, and so win over the winner's values.
     """
 
     name: str
     config: SweepConfig
     needs: tuple[Need, ...] = ()
     optional: tuple[Binding, ...] = ()
+    overriding: tuple[Binding, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +118,7 @@ class _Reader:
         stages = tuple(filter(None, self._stages.values()))
         known = [stage.name for stage in stages]
         if not stages:
-            raise UsageError(f"{self._top_file}: study.parts names no file that trains anything.")
+            raise UsageError(f"{self._top_file}: study.parts names no file that runs anything.")
         for stage, text, flag in self._flags:
             if stage not in (EVERY_STAGE, *known):
                 raise UsageError(
@@ -113,7 +133,9 @@ class _Reader:
         if path in self._stages:
             return self._stages[path]
         source = self._top if path == self._top_file else syntax.read([path])
-        is_stage = any(b.key.selector in ("Experiment", "sweep") and b.origin.file for b in source.bindings)
+        is_stage = any(
+            b.key.selector in ("Experiment", job_root.NAME, "sweep") and b.origin.file for b in source.bindings
+        )
         source, optional = self._with_flags(path.stem, source) if is_stage else (source, [])
         own = {binding.key.name: binding for binding in source.bindings if _is_study(binding, source)}
         rest = [binding for binding in source.bindings if not _is_study(binding, source)]
@@ -126,15 +148,20 @@ class _Reader:
                 raise UsageError(f"{origin}: these files need each other: {cycle}")
             return self._visit(found, way)
 
-        needs = [
-            _need(macro, follow(file, own[name].origin), name == "after_best", own[name].origin)
-            for name in ("after", "after_best")
-            for macro, file in (values.get(name) or {}).items()
-        ]
+        needs = []
+        for name in ("after", "after_best", "after_all"):
+            for macro, target in (values.get(name) or {}).items():
+                file, part = (target, "") if isinstance(target, str) else target
+                needs.append(_need(name, macro, follow(file, own[name].origin), own[name].origin, part))
+        overriding = []
+        if file := values.get("best_of"):
+            needs.append(_need("best_of", "", follow(file, own["best_of"].origin), own["best_of"].origin))
+            later = source.bindings[source.bindings.index(own["best_of"]) :]
+            overriding = [binding for binding in later if binding in rest and binding not in optional]
         if is_stage or needs or "parts" not in own:
             launching = [binding for binding in self._launching if binding not in rest]
             config = SweepConfig(dataclasses.replace(source, bindings=[*launching, *rest]))
-            stage = StageFile(path.stem, config, tuple(needs), tuple(optional))
+            stage = StageFile(path.stem, config, tuple(needs), tuple(optional), tuple(overriding))
             self._check(stage, path)
             self._stages[path] = stage
         else:
@@ -153,7 +180,12 @@ class _Reader:
             own += flag.bindings if stage == name else []
             if stage == EVERY_STAGE:  # It changes a sweep that is there, and does not turn every stage into one.
                 shared += [b for b in flag.bindings if b.key in present or b.key.selector not in ("sweep", "study")]
-        self._used.update(shared, own)
+        self._used.update(own)
+        is_job = job_root.is_root_of(source.bindings)
+        fitting = {binding: _for_job(binding, present) if is_job else binding for binding in shared}
+        fitting = {b: own for b, own in fitting.items() if own and (is_job or b.key.selector != job_root.NAME)}
+        self._used.update(fitting)
+        shared = list(filter(None, fitting.values()))
         optional = [binding for binding in shared if binding.key.selector not in ("sweep", "study")]
         return dataclasses.replace(source, imports=imports, bindings=[*source.bindings, *shared, *own]), optional
 
@@ -163,17 +195,26 @@ class _Reader:
         if twin or stage.name in _RESERVED or stage.name.startswith("."):
             rival = f"{twin} has that name too" if twin else "the study needs that name itself"
             raise UsageError(f"{path}: a stage's folder is named after its file, and {rival}. Rename the file.")
-        parents = {known.name: known.config.sweep for known in self._stages.values() if known}
+        stages = {known.name: known.config for known in self._stages.values() if known}
         own, macros = stage.config.sweep, [need.macro for need in stage.needs]
         for need in stage.needs:
-            parent = parents[need.stage]
+            parent = stages[need.stage].sweep
+            if need.file and not stages[need.stage].is_job:
+                raise UsageError(f"{need.origin}: {need.stage} is no job, so it has no output with {need.file!r}.")
             if macros.count(need.macro) > 1:
-                raise UsageError(f"{need.origin}: {need.macro} is in both study.after and study.after_best.")
+                raise UsageError(
+                    f"{need.origin}: {need.macro} is in more than one of study.after, .after_best and .after_all."
+                )
             if own.pruning:
                 raise UsageError(f"{need.origin}: sweep.pruning compares single runs, so its stage can have no parent.")
             if need.takes_best and not parent.metric:
-                raise UsageError(f"{need.origin}: study.after_best needs sweep.metric in the stage {need.stage}.")
-            if own.folds and parent.folds and (own.folds, own.fold_seed) != (parent.folds, parent.fold_seed):
+                raise UsageError(f"{need.origin}: study.{need.kind} needs sweep.metric in the stage {need.stage}.")
+            if (
+                need.is_paired
+                and own.folds
+                and parent.folds
+                and (own.folds, own.fold_seed) != (parent.folds, parent.fold_seed)
+            ):
                 raise UsageError(
                     f"{need.origin}: {need.stage} has other folds than this stage, so it would have trained on "
                     "examples that this one holds out. Give both the same sweep.folds and sweep.fold_seed."
@@ -189,12 +230,23 @@ class _Reader:
             )
 
 
-def _need(macro: str, parent: StageFile | None, takes_best: bool, origin: Origin) -> Need:
+def _need(kind: str, macro: str, parent: StageFile | None, origin: Origin, file: str = "") -> Need:
     if not parent:
-        raise UsageError(f"{origin}: the file for {macro} only lists parts, so it has no runs of its own.")
-    if not re.fullmatch(r"%?[\w/]+", macro):
+        raise UsageError(f"{origin}: the file for {macro or kind} only lists parts, so it has no runs of its own.")
+    if kind != "best_of" and not re.fullmatch(r"%?[\w/]+", macro):
         raise UsageError(f"{origin}: {macro!r} is not the name of a macro.")
-    return Need(macro.removeprefix("%"), parent.name, takes_best, origin)
+    if Path(file).is_absolute() or ".." in Path(file).parts:
+        raise UsageError(f"{origin}: {file!r} must be a path within the output of {parent.name}.")
+    return Need(kind, macro.removeprefix("%"), parent.name, origin, file)
+
+
+def _for_job(binding: Binding, present: set[Key]) -> Binding | None:
+    """Returns what a binding for every stage means to a job, if anything. Naming a component would load TensorFlow."""
+    key = binding.key
+    if key in (Key("", "Experiment", "mirror"), Key("", "Experiment", "seed")):
+        return Binding(key._replace(selector=job_root.NAME), binding.value, binding.origin)
+    selectors = {"", job_root.NAME, "sweep", "study", "slurm", *(own.selector for own in present)}
+    return binding if key.selector in selectors or key.selector.startswith("job.") else None
 
 
 def _is_study(binding: Binding, source: Source) -> bool:

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from expkit.config import syntax
 from expkit.errors import UsageError
 from expkit.report import ranking
 from expkit.runs.directory import RunDirectory
-from expkit.runs.events import write_alone
 from expkit.runs.results import Result
 from expkit.runs.sweep import Entry, Resolver, SweepRecord
 from expkit.runtime import console
@@ -54,6 +54,12 @@ def describe_all(folder: RunDirectory, stages: Sequence[RunDirectory], results: 
     ]
     settings = [summary_v2.HParam(key, _domain(summary_v2, own)) for key, own in values.items()]
     write_alone(folder.path, summary_v2.hparams_config_pb(settings, metrics, time_created_secs=0))
+
+
+def write_alone(folder: Path, summary: Any) -> None:
+    from expkit.runs import events
+
+    events.write_alone(folder, summary)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from expkit.config import settings
@@ -84,14 +84,15 @@ class Ledger:
     def identify(self, trials: Sequence[Trial]) -> list[Trial]:
         """Returns the trials with their `data` and `identity`. Refuses a metric of one of their test splits."""
         identified, seen = [], set()
-        found = self.kind.data_of([trial.spec for trial in trials], self.record.divided_by, self._known_data)
-        for trial, data in zip(trials, found, strict=True):
+        readable = [trial.spec for trial in trials if not (trial.lineage.is_pending and trial.reads_parents)]
+        found = dict(zip(readable, self.kind.data_of(readable, self.record.divided_by, self._known_data), strict=True))
+        for trial in trials:
+            data = found.get(trial.spec, Data({}, []))
             if not self.options.uses_weights:
                 choosing.require_no_test("sweep.metric", self.record.metric, origin.sets_of(data.inputs))
             trial = dataclasses.replace(trial, data=Data({}, []) if trial.reads_parents else data)
             self.doubts += trial.data.doubts
-            aliases = {path: trial.lineage.identities[macro] for macro, path in trial.lineage.parents.items()}
-            identity = origin.identity(origin.for_training(trial.inputs), aliases)
+            identity = origin.identity(origin.for_training(trial.inputs), trial.lineage.aliases)
             # Trials that differ only in their evaluation each have a directory.
             identity = next(own for n in itertools.count() if (own := identity + (f"+{n}" if n else "")) not in seen)
             seen.add(identity)
@@ -144,9 +145,9 @@ class Ledger:
             # Most runs differ in a setting, which is far quicker to see than the rest.
             if any(key not in stored.inputs or stored.inputs[key]["value"] != text for key, text in chosen.items()):
                 continue
-            if _names_in_study(entry.parents) != _names_in_study(trial.lineage.parents):
+            if not _has_same_parents(entry, trial.lineage):
                 continue
-            if entry.parents != trial.lineage.parents and trial.reads_parents:
+            if trial.lineage.trained(entry.parents) != trial.lineage.trained() and trial.reads_parents:
                 # The study has moved. Data from a parent is not opened to compare it, so the old path must stay.
                 rebuilt = rebuild(trial.point, trial.lineage.at(entry.parents))
                 kept = dataclasses.replace(trial, spec=rebuilt.spec, lineage=rebuilt.lineage)
@@ -158,15 +159,19 @@ class Ledger:
     def _continued(self, trial: Trial, unclaimed: dict[str, Training]) -> Trial | None:
         """Names a changed trial after the current run with its swept values, if the options allow using that."""
         name = self._current.get(repr(trial.settings), "")
-        is_allowed = (self.options.allow_changes and not trial.lineage.is_changing) or self.options.uses_weights
+        is_allowed = (
+            self.options.allow_changes and not trial.lineage.is_changing
+        ) or self.options.takes_runs_as_they_are
         if name not in unclaimed or not is_allowed:
             return None
         if self.options.trains:
+            if not self.kind.has_weights and self._records[name].status == "completed":
+                return None
             try:
-                continuing.is_finished(self.run(name), trial.spec, self.options, trial.data.inputs)
+                self.kind.is_finished(self.run(name), trial.spec, self.options, trial.data.inputs, Files(trial.spec))
             except UsageError:  # No step is left to train with the changes.
                 return None
-            if _names_in_study(self.record.trials[name].parents) != _names_in_study(trial.lineage.parents):
+            if not _has_same_parents(self.record.trials[name], trial.lineage):
                 return None
         del unclaimed[name]
         return dataclasses.replace(trial, name=name, is_changed=True)
@@ -194,7 +199,7 @@ class Ledger:
         """Refuses a new run whose data cannot be read, unless it is to run on a node that may have the data."""
         is_submitted = any(factory.component.selector == "slurm" for factory in trial.spec.launchers)
         problem = next((doubt for doubt in trial.data.doubts if "cannot be read" in doubt), None)
-        if problem and not (is_submitted or self.options.uses_weights):
+        if problem and not (is_submitted or self.options.takes_runs_as_they_are):
             raise UsageError(f"{trial.spec.origin}: {problem}")
 
     def finished(self, trials: Sequence[Trial]) -> list[bool]:
@@ -205,7 +210,7 @@ class Ledger:
         def is_finished(run: RunDirectory, trial: Trial) -> bool:
             files = Files(trial.spec, self._digests)
             data, is_lost = trial.data.inputs, self.has_lost_weights(trial)
-            if trial.is_changed or not continuing.is_finished(run, trial.spec, options, data, files, is_lost):
+            if trial.is_changed or not self.kind.is_finished(run, trial.spec, options, data, files, is_lost):
                 return False
             self.doubts += files.doubts
             return FOLD not in trial.settings or bool(out_of_fold.stored(run))
@@ -215,7 +220,12 @@ class Ledger:
     def has_lost_weights(self, trial: Trial) -> bool:
         """True for a completed run whose last checkpoint has been deleted, and that no mirror can bring back."""
         run, record = self.run(trial.name), self._records.get(trial.name)
-        if not record or checkpoints.path(run, record.step).exists() or not checkpoints.is_last_lost(run):
+        if (
+            not record
+            or record.is_job
+            or checkpoints.path(run, record.step).exists()
+            or not checkpoints.is_last_lost(run)
+        ):
             return False
         mirror = Mirror.of(trial.spec, run)
         return not (mirror and mirror.record())
@@ -234,14 +244,18 @@ class Ledger:
             if self.has_lost_weights(trial):
                 return "its last checkpoint was deleted, and a child or a new evaluation needs it"
             if (record := Record.read(run)).status != "completed":
-                return f"it stopped at step {record.step} of {record.total_steps}"
+                return record.progress()
+            if record.is_job:
+                return "its output has been changed or deleted"
             changes = settings.changes(record.settings, trial.spec.settings)
             return _listed(changes) or "it has no result of the present evaluation"
         if not (earlier := self._records.get(self._current.get(repr(trial.settings), ""))):
             return "it is new"
-        paths = [repr(path) for path in trial.lineage.parents.values()]
-        changes = self._changes(earlier.training, trial)
-        return _listed([change for change in changes if change.new not in paths]) or "its parent has changed"
+        paths = [repr(path) for path in trial.lineage.aliases]
+        changes = [
+            c for c in self._changes(earlier.training, trial) if not any(path in (c.new or "") for path in paths)
+        ]
+        return _listed(changes) or "its parent has changed"
 
     def _changes(self, stored: Training, trial: Trial) -> list[Change]:
         """Returns how the trial's settings, data, code and files differ from those that trained a run."""
@@ -260,6 +274,7 @@ class Ledger:
         # A config is named by its content, so that a queued job keeps its own when the sweep is launched again.
         config = f"configs/{hashlib.sha256(trial.text.encode()).hexdigest()[:16]}.gin"
         entry = Entry(trial.name, trial.settings, config, trial.identity, parents=dict(trial.lineage.parents))
+        entry.won, entry.won_in = trial.won, trial.lineage.won_in
         entry.allows_changes = (trial.is_changed and self.options.trains) or bool(earlier and earlier.allows_changes)
         return entry
 
@@ -309,8 +324,12 @@ def _has_mixed_history(stored: Training) -> bool:
     return any(not key.endswith(" in effect") for key in keys)
 
 
-def _names_in_study(parents: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    return {macro: Path(path).parts[-2:] for macro, path in parents.items()}
+def _has_same_parents(entry: Entry, lineage: Lineage) -> bool:
+    """Compares their names within the study, which may have moved."""
+    old, new = (
+        {macro: Path(path).parts[-2:] for macro, path in lineage.trained(own).items()} for own in (entry.parents, None)
+    )
+    return old == new
 
 
 def _listed(changes: list[Change], most: int = 3) -> str:

@@ -10,7 +10,9 @@ from expkit import redaction
 from expkit.config import modules, spec
 from expkit.config.statements import StoredCode
 from expkit.errors import UsageError
+from expkit.jobs import root as job_root
 from expkit.jobs.job import Data, Job
+from expkit.jobs.plain import PlainJob
 from expkit.runs import configs, continuing, naming
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import SweepMirror
@@ -54,8 +56,10 @@ class Plan:
         return [node for stage in self.stages for node in stage.nodes or stage.examples]
 
     def is_final(self, stage: Stage) -> bool:
-        """Whether no other stage builds on it."""
-        return not any(parent is stage for own in self.stages for _, parent in own.needs)
+        """Whether it trains, and no other training builds on it."""
+        return stage.has_weights and not any(
+            parent is stage for own in self.stages if own.has_weights for _, parent in own.needs
+        )
 
     def renew(self) -> None:
         """Plans against the directory as it is now."""
@@ -71,7 +75,7 @@ class Plan:
         return any(
             node.stage.ledger.has_other_parent(node.trial)
             for node in self.nodes
-            if node.is_done and any(parent.has_run for parent in node.parents)
+            if node.is_done and node.stage.has_weights and any(parent.has_run for parent in node.parents)
         )
 
     def begin(self) -> None:
@@ -94,7 +98,8 @@ class Plan:
                 stage.plan()
                 self.record(stage)
                 left = sum(not node.is_done for node in stage.nodes)
-                log.info("%s has %d run(s), of which %d are to run.", stage.name, len(stage.nodes), left)
+                if not stage.search:
+                    log.info("%s has %d run(s), of which %d are to run.", stage.name, len(stage.nodes), left)
         self._record_stages()
 
     def record(self, stage: Stage) -> None:
@@ -111,12 +116,12 @@ class Plan:
         for node in new:
             if node.is_done:
                 continuing.follow_move(node.run, node.trial.spec)
-            if not (node.is_done and any(node.run.tensorboard.glob("events.*"))):
+            if stage.has_weights and not (node.is_done and any(node.run.tensorboard.glob("events.*"))):
                 hparams.describe_trial(ledger.folder, ledger.record.trials[node.trial.name], stage.name)
 
     def _record_stages(self) -> None:
         if self._command is not None:
-            unplanned = [stage.name for stage in self.stages if not stage.is_closed]
+            unplanned = [stage.name for stage in self.stages if stage.is_partial or not stage.is_closed]
             names = [stage.name for stage in self.stages]
             command = shlex.join(redaction.redact_command(self._command))
             StudyRecord(stages=names, unplanned=unplanned, command=command).write(self.folder)
@@ -125,8 +130,8 @@ class Plan:
 class Planner:
     """Makes plans from the gin files of a sweep or study, whose modules `imported` has read."""
 
-    def __init__(self, study: Study, kind: type[Job], expanders: dict[str, Expander]) -> None:
-        self.study, self._kind, self._expanders = study, kind, expanders
+    def __init__(self, study: Study, expanders: dict[str, Expander]) -> None:
+        self.study, self._expanders = study, expanders
         self._known_data: dict[str, Data] = {}
 
     def default_folder(self) -> RunDirectory:
@@ -158,15 +163,20 @@ class Planner:
         return self.study
 
     def _stages(self, options: Options, folder: RunDirectory, uses_mirror: bool) -> list[Stage]:
-        ranked = {need.stage for file in self.study.stages for need in file.needs if need.takes_best}
+        ranked = {
+            need.stage for file in self.study.stages for need in file.needs if need.takes_best or file.config.is_job
+        }
         stages: dict[str, Stage] = {}
         for file in self.study.stages:
             expander, sweep, own = self._expanders[file.name], file.config.sweep, RunDirectory(folder.path / file.name)
             needs_scores = options.trains and (file.name in ranked or sweep.search)
             chosen = dataclasses.replace(options, mode="train_then_eval") if needs_scores else options
             mirror = SweepMirror.of(expander.base(), own) if uses_mirror else None
-            ledger = Ledger(own, self._kind, chosen, mirror, self._known_data)
-            ledger.record.metric, ledger.record.direction = sweep.metric, sweep.direction
+            ledger = Ledger(own, expander.kind, chosen, mirror, self._known_data)
+            ledger.record.metric, ledger.record.direction = (
+                sweep.metric and expander.kind.full_name(sweep.metric),
+                sweep.direction,
+            )
             ledger.record.is_search, ledger.record.timeout = bool(sweep.search), sweep.timeout
             stages[file.name] = Stage(file.name, ledger, expander, [(need, stages[need.stage]) for need in file.needs])
         return list(stages.values())
@@ -174,7 +184,10 @@ class Planner:
     def _refuse_idle(self, plan: Plan) -> None:
         samples = plan.samples
         for binding in dict.fromkeys(own for file in self.study.stages for own in file.optional):
-            if all(binding in node.trial.idle for node in samples):
+            having = {
+                file.name: own for file in self.study.stages for own in file.optional if own.origin is binding.origin
+            }
+            if all(having[node.stage.name] in node.trial.idle for node in samples if node.stage.name in having):
                 where = f'--gin_bindings="*:{binding.origin.text}"'
                 raise UsageError(f"{where}: {binding.key} has no effect in any stage.")
         for node in (node for node in samples if node.stage.expander.config.sweep.pruning):
@@ -184,22 +197,26 @@ class Planner:
 
 @contextlib.contextmanager
 def imported(study: Study, kind: type[Job]) -> Iterator[Planner]:
-    """Reads the user's code once, so that editing it while the study runs changes nothing."""
-    root = kind.root()
+    """Reads the user's code once, so that editing it while the study runs changes nothing. `kind` is what trains."""
+    kinds = {file.name: PlainJob if file.config.is_job else kind for file in study.stages}
+    for own in set(kinds.values()):  # First, so that TensorFlow is loaded with expkit's defaults if it is needed.
+        own.root()
     with contextlib.ExitStack() as stack:
         expanders = {}
         for file in study.stages:
             imports = [own for source in (file.config.base, *file.config.included.values()) for own in source.imports]
             found = stack.enter_context(modules.imported(imports, file.config.base.code))
-            expanders[file.name] = Expander(file.config, root, found, file.optional)
-        yield Planner(study, kind, expanders)
+            expanders[file.name] = Expander(file, kinds[file.name], found)
+        yield Planner(study, expanders)
 
 
 def of_frozen_configs(folder: RunDirectory, kind: type[Job], options: Options, bindings: Sequence[str]) -> Plan:
     """Plans the current trials of a sweep from the configs that they were launched with, and then `bindings`."""
-    record, root, trials = SweepRecord.read(folder), kind.root(), []
+    record, trials = SweepRecord.read(folder), []
     for entry in record.current():
-        with spec.load(configs.read_stored(folder.path / entry.config, bindings, options), root) as checked:
+        source = configs.read_stored(folder.path / entry.config, bindings, options)
+        kind = PlainJob if job_root.is_root_of(source.bindings) else kind
+        with spec.load(source, kind.root()) as checked:
             trials.append(Trial(entry.name, entry.settings, checked))
 
     def stages(options: Options) -> list[Stage]:

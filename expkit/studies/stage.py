@@ -5,24 +5,21 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
-from expkit.config.statements import Binding, Key
 from expkit.errors import UsageError
 from expkit.jobs.job import Job
-from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
-from expkit.runs.sweep import FOLD, SEED
+from expkit.runs.sweep import FOLD, SEED, setting
+from expkit.studies import lineages
 from expkit.studies.files import Need
 from expkit.studies.ledger import Ledger
 from expkit.studies.scores import Scores
 from expkit.studies.search import FIRST_DATABASE, Search, Space
 from expkit.studies.sweep import Point
 from expkit.studies.trials import Expander, Lineage, Trial
-
-_SEED = Key("", "Experiment", "seed")
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,6 +49,16 @@ class Node:
     @property
     def is_done(self) -> bool:
         return self.state == "done"
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether this command will do no more for it."""
+        return self.state != "to do" or any(own.state == "failed" for own in self.ancestors())
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Its swept values as its descendants name them, each with its stage."""
+        return {key if ":" in key else f"{self.stage.name}:{key}": text for key, text in self.trial.settings.items()}
 
     def look_again(self) -> None:
         self.state = "done" if all(self.stage.ledger.finished([self.trial])) else "to do"
@@ -84,6 +91,7 @@ class Stage:
     Attributes:
         nodes: Its runs, as far as they are known.
         is_planned: Whether they are. A search goes on to add more.
+        is_partial: It lacks the runs whose parents have failed.
         examples: Checked runs, which stand in for those that are not known yet.
         open_trials: The runs of each trial that the search has drawn and has yet to hear of, by its number.
     """
@@ -100,10 +108,11 @@ class Stage:
         self.space = Space(expander.config) if expander and expander.config.sweep.search else None
         self.search: Search | None = None
         self.nodes: list[Node] = []
-        self.is_planned = False
+        self.is_planned = self.is_partial = False
         self.examples: list[Node] = []
         self.open_trials: dict[int, list[Node]] = {}
         self._families: list[tuple[Lineage, tuple[Node, ...]]] = []
+        self._paired = [(need, parent) for need, parent in needs if need.is_paired]
 
     @property
     def expander(self) -> Expander:
@@ -117,7 +126,11 @@ class Stage:
 
     @property
     def is_done(self) -> bool:
-        return self.is_closed and all(node.is_done for node in self.nodes)
+        return self.is_closed and not self.is_partial and all(node.is_done for node in self.nodes)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.ledger.kind.has_weights
 
     def qualified(self, name: str) -> str:
         """Returns a name with the stage before it. A sweep's one stage has no name of its own."""
@@ -125,17 +138,26 @@ class Stage:
 
     def awaited(self) -> list[str]:
         """Names the parents that keep it from being planned."""
+        return [parent.name for need, parent in self.needs if not (parent.nodes and self._can_follow(need, parent))]
+
+    def _can_follow(self, need: Need, parent: Stage) -> bool:
         # The best is known only when all have finished. A search scores a point over all of its parents' runs.
-        return [
-            parent.name
-            for need, parent in self.needs
-            if not (parent.nodes and (parent.is_done if need.takes_best or self.space else parent.is_closed))
-        ]
+        if need.kind != "after" or self.space:
+            return parent.is_done
+        if not self._needs_content(parent):
+            return parent.is_closed
+        has_ended = parent.is_closed and all(node.has_ended for node in parent.nodes)
+        return has_ended and any(node.is_done for node in parent.nodes)
+
+    def _needs_content(self, parent: Stage) -> bool:
+        """A job's output, and the results that a job reads, decide whether a stored run is still current."""
+        return not (self.has_weights and parent.has_weights)
 
     def check(self) -> None:
         """Checks a stage that cannot be planned yet, with one run of each parent."""
-        firsts = tuple((parent.nodes or parent.examples)[0] for _, parent in self.needs)
-        self._families = [(self._lineage(firsts), firsts)]
+        firsts = tuple((parent.nodes or parent.examples)[0] for _, parent in self._paired)
+        others = {need: (parent.nodes or parent.examples)[:1] for need, parent in self.needs if not need.is_paired}
+        self._families = [(self._lineage(firsts, others, is_pending=True), firsts)]
         self.examples = self._nodes(self.ledger.identify(self._checked()))
         if not self.ledger.record.trials:
             for node in self.examples:
@@ -143,11 +165,19 @@ class Stage:
 
     def plan(self) -> None:
         """Finds its runs, and which of them are finished."""
-        choices = [parent.best() if need.takes_best else parent.nodes for need, parent in self.needs]
-        self._families = [(self._lineage(own), own) for own in itertools.product(*choices) if _agree(own)]
-        if not self._families:
+        runs = {need: parent.best() if need.takes_best else parent.nodes for need, parent in self.needs}
+        others = {need: nodes for need, nodes in runs.items() if not need.is_paired}
+        winners = [nodes[0] for need, nodes in others.items() if need.takes_best]
+        families = [own for own in itertools.product(*(runs[need] for need, _ in self._paired)) if _agree(own, winners)]
+        self.is_partial = any(parent.is_partial for _, parent in self.needs)
+        if not (families or self.is_partial):
             raise UsageError(f"{self.needs[0][0].origin}: no runs of these stages have the same seed and fold.")
-        if self.space:
+        ready = [own for own in families if all(node.is_done or not self._needs_content(node.stage) for node in own)]
+        self.is_partial |= len(ready) < len(families)
+        self._families = [(self._lineage(own, others), own) for own in ready]
+        if not ready:
+            self.nodes = []
+        elif self.space:
             self.examples = self._nodes(self.ledger.identify(self._checked()))
             self._plan_search(self.space)
         else:
@@ -186,15 +216,27 @@ class Stage:
             node.require_parents()
         return nodes
 
+    def _lineage(self, parents: Sequence[Node], others: Mapping[Need, list[Node]], is_pending: bool = False) -> Lineage:
+        if not self.needs:
+            return Lineage()
+        runs = {**{need: [node] for (need, _), node in zip(self._paired, parents, strict=True)}, **others}
+        seen = {
+            need: [lineages.Parent(own.stage.name, own.stage.expander.config, own.trial, own.run) for own in nodes]
+            for need, nodes in runs.items()
+        }
+        is_changing = self.ledger.options.trains and any(own.trial.is_changed and not own.is_done for own in parents)
+        return dataclasses.replace(lineages.of(self.expander.config, seen, is_pending), is_changing=is_changing)
+
     def _plan_search(self, space: Space) -> None:
         """Any change that could alter a score begins another search, and undoing the change finds the first again."""
         record, folder = self.ledger.record, None if self.ledger.options.restart else self.ledger.folder
-        scored = [_scored_identity(node.trial) for node in self.examples]
+        scored = [node.trial.scored_identity for node in self.examples]
         identity = hashlib.sha256(repr((scored, space.distributions, space.attributes)).encode()).hexdigest()[:8]
         if identity not in record.searches:
             # Data that has gone, or another version of expkit, gives the present search another identity.
             present = next((entry.search for entry in record.current() if entry.search), None)
-            if present and self._has_finished(Search(space, present, folder)):
+            is_accepted = self.ledger.options.mode == "accept"
+            if present and (is_accepted or self._has_finished(Search(space, present, folder))):
                 record.searches[identity] = present
             else:
                 record.searches[identity] = f"search-{identity}.db" if record.searches or present else FIRST_DATABASE
@@ -214,44 +256,15 @@ class Stage:
         trials = self.expander.trials({repr(own): own for own in points}.values(), families)
         return self.ledger.has_finished(trials, self.expander.trial)
 
-    def _lineage(self, parents: Sequence[Node]) -> Lineage:
-        if not parents:
-            return Lineage()
-        config = self.expander.config
-        written = [*config.base.bindings, *(b for source in config.included.values() for b in source.bindings)]
-        swept = [*(config.sweep.search or ()), *next(config.points())]
-        has_own_seed = SEED in swept or any(binding.key == _SEED for binding in written)
-        shared = {*([] if has_own_seed else [SEED]), *([FOLD] if config.sweep.folds else [])}
-        labels = {
-            key if key in shared or ":" in key else f"{parent.stage.name}:{key}": text
-            for parent in parents
-            for key, text in parent.trial.settings.items()
-        }
-        pairs = [(need, parent) for (need, _), parent in zip(self.needs, parents, strict=True)]
-        bindings = [Binding(Key.macro(need.macro), str(parent.run), need.origin) for need, parent in pairs]
-        if not has_own_seed:
-            giver = next((parent for parent in parents if SEED in parent.trial.settings), parents[0])
-            bindings.append(Binding(_SEED, int(giver.trial.spec.settings[SEED]["value"]), pairs[0][0].origin))
-        # Which checkpoint is a parent's best depends on how it is evaluated.
-        takes_best = any(binding.value == "best" for binding in written)
-        return Lineage(
-            key=tuple(parent.name for parent in parents),
-            labels=labels,
-            parents={need.macro: str(parent.run) for need, parent in pairs},
-            bindings=tuple(bindings),
-            identities={need.macro: _scored_identity(p.trial) if takes_best else p.trial.identity for need, p in pairs},
-            is_changing=self.ledger.options.trains and any(p.trial.is_changed and not p.is_done for p in parents),
-        )
 
+def _agree(parents: Sequence[Node], winners: Iterable[Node]) -> bool:
+    """Whether runs of several stages belong together: they have the same ancestors, and the same seed and fold.
 
-def _scored_identity(trial: Trial) -> str:
-    inputs = origin.for_evaluation(trial.spec.settings | trial.data.inputs)
-    inputs |= {key: s for key, s in trial.spec.settings.items() if "keep_best" in key or ".eval_every" in key}
-    return trial.identity + origin.identity(inputs, {})
-
-
-def _agree(parents: Iterable[Node]) -> bool:
-    """Whether runs of several stages belong together: they have the same ancestors, and the same seed and fold."""
+    Where they descend from a stage that a winner of `study.best_of` does too, they must have the winner's setting.
+    """
+    won = {key: text for node in winners for key, text in setting(node.labels)}
+    if any(won.get(key, text) != text for parent in parents for key, text in setting(parent.labels)):
+        return False
     chosen: dict[str, object] = {}
     for parent in parents:
         facts: dict[str, object] = {node.stage.name: node for node in (parent, *parent.ancestors())}

@@ -29,6 +29,8 @@ def text(stage: Stage, scores: Scores) -> str:
     last = {metric: point.value for run in runs for metric, point in run.last.items()}
     metrics = _metrics(goal.metric if goal else None, list(console.headline(last)))
 
+    if not (keys or metrics):
+        return heading
     rows = [[*differences.short_names(keys).values(), "runs", *metrics]]
     for group in groups[:_MOST_ROWS]:
         means = (tables.mean(group, metric).text for metric in metrics)

@@ -11,6 +11,7 @@ from expkit import registry
 from expkit.config import names, syntax
 from expkit.config.statements import Binding, Key, Macro, Origin, Reference, Source, leaves, render
 from expkit.errors import UsageError
+from expkit.jobs import root as job_root
 from expkit.parameters import NonNegativeInt, PositiveFloat, PositiveInt, Range, Role
 from expkit.runs.sweep import CASE, FOLD, SEED
 
@@ -61,6 +62,8 @@ class SweepConfig:
         self.sweep = Sweep(**{name: self._convert(binding) for name, binding in self._bindings.items()})
         self.included: dict[str, Source] = {}
         self._cases = [self._case(dict(case)) for case in self.sweep.cases or ()]
+        self.is_job = job_root.is_root_of(b for own in (self.base, *self.included.values()) for b in own.bindings)
+        self.seed_key = Key("", job_root.NAME if self.is_job else "Experiment", "seed")
 
     @classmethod
     def of(cls, source: Source) -> "SweepConfig | None":
@@ -87,7 +90,9 @@ class SweepConfig:
     def bindings(self, point: Point) -> list[Binding]:
         """Returns a point's values, apart from its fold and its case's name, as bindings to apply after `base`."""
         values = ((key, value) for key, value in point.items() if key not in (FOLD, CASE))
-        return [Binding(self._key(key), value, self.origin(key)) for key, value in values]
+        return [
+            Binding(self.seed_key if key == SEED else self._key(key), value, self.origin(key)) for key, value in values
+        ]
 
     def fold_bindings(self, fold: int, training_data: Any) -> list[Binding]:
         """Returns the bindings that train on all folds of `training_data` but one, and evaluate on that one alone."""
@@ -176,6 +181,8 @@ class SweepConfig:
             raise refuse("fold_seed", "sweep.fold_seed has no effect without sweep.folds.")
         if sweep.pruning and (sweep.folds or listed):
             raise refuse("pruning", "sweep.pruning compares single runs, so it cannot be combined with seeds or folds.")
+        if self.is_job and (wrong := [name for name in ("folds", "pruning") if getattr(sweep, name)]):
+            raise refuse(wrong[0], f"sweep.{wrong[0]} needs a training run, and this config is a job.")
         named = [case[CASE] for case in self._cases if CASE in case]
         if len(set(named)) < len(named):
             raise refuse("cases", f"two cases are named {max(named, key=named.count)!r}. Give each its own 'name'.")

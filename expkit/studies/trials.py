@@ -9,19 +9,19 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from expkit import registry
 from expkit.config import secrets
 from expkit.config.modules import Module
 from expkit.config.settings import Settings
 from expkit.config.spec import Spec, Strictness
 from expkit.config.statements import Binding, Key, Source
 from expkit.errors import UsageError
-from expkit.jobs.job import Data
+from expkit.jobs.job import Data, Job
 from expkit.redaction import HIDDEN
 from expkit.runs import configs, origin
-from expkit.runs.sweep import CASE, FOLD
+from expkit.runs.sweep import CASE, FOLD, SEED
 from expkit.studies import sweep
-from expkit.studies.sweep import Point, SweepConfig
+from expkit.studies.files import StageFile
+from expkit.studies.sweep import Point
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,13 @@ class Lineage:
     Attributes:
         key: The parents' names.
         labels: The parents' swept values, as gin text.
-        parents: The directory to which each macro is bound.
-        bindings: Those macros, and the seed.
-        identities: What stands for each parent in the run's own identity, by macro.
+        parents: The directory of each parent, by its macro.
+        by_content: The macros of the parents that are jobs. Those count by their output, whichever run has made it.
+        bindings: The macros, and the seed.
+        aliases: What stands for each bound path in the run's own identity.
+        winner: The swept values of the best setting of the stage `won_in`, each with its key in `Trial.settings`.
+            That is None for what a case's file sets.
+        is_pending: A job has yet to write the output that it names.
         is_changing: A parent is about to be trained on with changes, so no stored child of it is current.
     """
 
@@ -47,13 +51,26 @@ class Lineage:
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
     parents: Mapping[str, str] = dataclasses.field(default_factory=dict)
     bindings: tuple[Binding, ...] = ()
-    identities: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    by_content: frozenset[str] = frozenset()
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    winner: Mapping[Binding, str | None] = dataclasses.field(default_factory=dict)
+    won_in: str = ""
+    is_pending: bool = False
     is_changing: bool = False
 
+    def trained(self, parents: Mapping[str, str] | None = None) -> dict[str, str]:
+        """Returns those of its own or of these parents that count as the very runs that they are."""
+        return {
+            macro: path
+            for macro, path in (self.parents if parents is None else parents).items()
+            if macro not in self.by_content
+        }
+
     def at(self, parents: Mapping[str, str]) -> "Lineage":
-        """Returns the lineage with its parents in other directories."""
-        moved = (dataclasses.replace(b, value=parents[b.key.name]) if not b.key.selector else b for b in self.bindings)
-        return dataclasses.replace(self, parents=parents, bindings=tuple(moved))
+        """Returns the lineage with its trained parents in other directories."""
+        moved = {Key.macro(macro): path for macro, path in self.trained(parents).items()}
+        bindings = (dataclasses.replace(b, value=moved[b.key]) if b.key in moved else b for b in self.bindings)
+        return dataclasses.replace(self, parents={**self.parents, **self.trained(parents)}, bindings=tuple(bindings))
 
 
 _NO_PARENTS = Lineage()
@@ -87,6 +104,18 @@ class Trial:
         """Its settings, code and data."""
         return origin.of_config(self.spec) | self.data.inputs
 
+    @property
+    def won(self) -> list[str]:
+        """The keys of `settings` whose values come from `study.best_of`."""
+        return [label for binding, label in self.lineage.winner.items() if label and binding not in self.idle]
+
+    @property
+    def scored_identity(self) -> str:
+        """`identity`, with all that decides its scores and its best checkpoint."""
+        inputs = origin.for_evaluation(self.spec.settings | self.data.inputs)
+        inputs |= {key: s for key, s in self.spec.settings.items() if "keep_best" in key or ".eval_every" in key}
+        return self.identity + origin.identity(inputs, self.lineage.aliases if self.lineage.by_content else {})
+
     @functools.cached_property
     def text(self) -> str:
         """Its frozen config."""
@@ -95,7 +124,8 @@ class Trial:
     @property
     def reads_parents(self) -> bool:
         """Whether its data comes from a parent's directory. The parent's identity then stands for that data."""
-        paths = [repr(path) for path in self.lineage.parents.values()]
+        lineage = self.lineage
+        paths = [repr(path) for path in (*lineage.trained().values(), *(lineage.aliases if lineage.is_pending else ()))]
         read = (setting["value"] for key, setting in self.spec.settings.items() if origin.is_dataset_setting(key))
         return bool(paths) and any(path in value for value in read for path in paths)
 
@@ -103,11 +133,10 @@ class Trial:
 class Expander:
     """Builds trials from a config that was read once, so that later edits to its files change nothing."""
 
-    def __init__(
-        self, config: SweepConfig, root: registry.Component, modules: list[Module], optional: Collection[Binding] = ()
-    ) -> None:
-        """`modules` includes those that only a case imports. `optional` bindings need not take effect."""
-        self.config, self._root, self._modules, self._optional = config, root, modules, optional
+    def __init__(self, file: StageFile, kind: type[Job], modules: list[Module]) -> None:
+        """`modules` includes those that only a case imports."""
+        self.config, self.kind, self._root, self._modules = file.config, kind, kind.root(), modules
+        self._optional, self._overriding = file.optional, file.overriding
         self._unfolded: tuple[object, Trial] | None = None
 
     def base(self) -> Spec:
@@ -132,7 +161,8 @@ class Expander:
     def _without_fold(self, point: Point, lineage: Lineage) -> Trial:
         bindings = self.config.bindings(point)
         try:
-            spec = self._spec(point.get(CASE), [*lineage.bindings, *bindings], Strictness.VALUES)
+            spec = self._spec(point.get(CASE), [*lineage.bindings, *bindings], Strictness.VALUES, lineage.winner)
+            self._require_root(spec)
         except UsageError as error:
             shown = ", ".join(f"{key}={value}" for key, value in sweep.text(point).items())
             raise UsageError(f"{error}\nThis is the trial with {shown}." if shown else str(error)) from None
@@ -142,7 +172,18 @@ class Expander:
         swept = dict(zip((key for key in point if key != CASE), bindings, strict=True))
         stored = point | {key: self._stored_value(spec, key, binding) for key, binding in swept.items()}
         effective = sweep.text({key: value for key, value in stored.items() if swept.get(key) not in spec.idle})
-        return Trial("", {**lineage.labels, **effective}, spec, point, lineage, spec.idle)
+        if SEED in point and not self.kind.reads_seed(spec):
+            raise UsageError(f"{self.config.origin(SEED)}: the seed has no effect, since Job.command lacks {{seed}}.")
+        won = {label: spec.stored_value(b) for b, label in lineage.winner.items() if label and b not in spec.idle}
+        return Trial("", {**lineage.labels, **sweep.text(won), **effective}, spec, point, lineage, spec.idle)
+
+    def _require_root(self, spec: Spec) -> None:
+        if not (spec.is_job or "task" in spec.root.arguments):
+            raise UsageError(f"{spec.origin} has nothing to run. Set Experiment.task, Job.function or Job.command.")
+        try:
+            spec.root.require_arguments()
+        except UsageError as error:
+            raise UsageError(f"{spec.origin}: {error}") from None
 
     def _stored_value(self, spec: Spec, key: str, binding: Binding) -> Any:
         value, swept = spec.stored_value(binding), self.config.sweep
@@ -157,7 +198,7 @@ class Expander:
 
     def _folded(self, unfolded: Trial, point: Point) -> Trial:
         case, bindings = point.get(CASE), [*unfolded.lineage.bindings, *self.config.bindings(point)]
-        written = self._source(case, bindings).bindings
+        written = self._source(case, bindings, unfolded.lineage.winner).bindings
         training = [binding for binding in written if binding.key == Key("", "Experiment", "train_data")]
         if not training:
             raise UsageError("sweep.folds needs Experiment.train_data.")
@@ -167,7 +208,10 @@ class Expander:
                 "that is scored. Use the reference 'train', which is the rest of the folds."
             )
         spec = self._spec(
-            case, [*bindings, *self.config.fold_bindings(point[FOLD], training[-1].value)], Strictness.VALUES
+            case,
+            [*bindings, *self.config.fold_bindings(point[FOLD], training[-1].value)],
+            Strictness.VALUES,
+            unfolded.lineage.winner,
         )
         displaced = spec.idle - unfolded.idle - {*training, *self._optional}
         if flags := [binding for binding in displaced if binding.origin.file is None and binding not in bindings]:
@@ -203,7 +247,7 @@ class Expander:
             later = (rival for rival in self.config.later_than_sweep(key) if rival not in self._optional)
             if rivals := [rival for rival in later if trial.spec.key(rival) == full]:
                 raise UsageError(f"{rivals[0].origin}: {key} has no effect, since {binding.origin} sweeps it.")
-        swept |= self._parents_macros(trials, swept)
+        swept |= self._parents_macros(trials, swept) | self._winners_keys(trials)
 
         # A binding that no trial uses is excused if a later file or the sweep has replaced its component.
         excused = swept | {Key.macro(name) for name in self.config.macros}
@@ -227,17 +271,38 @@ class Expander:
                 raise UsageError(f"{flag.origin}: {flag.key} has no effect, since {macros[flag.key].origin} sets it.")
         return set(macros)
 
-    def _source(self, case: str | None, bindings: list[Binding]) -> Source:
+    def _winners_keys(self, trials: Sequence[Trial]) -> set[Key]:
+        """Returns the keys that `study.best_of` binds, unless none takes effect or its own file sets one again."""
+        spec, winner = trials[0].spec, trials[0].lineage.winner
+        keys = {spec.key(binding): binding for binding in winner}
+        for rival in (own for own in self._overriding if spec.key(own) in keys):
+            if rival.origin.file and rival.origin.file == keys[spec.key(rival)].origin.file:
+                raise UsageError(
+                    f"{rival.origin}: {rival.key} would replace the best value of study.best_of. Move it above that "
+                    "line, or to a file that includes this one if that is what you want."
+                )
+        if keys and all(binding in trial.idle for trial in trials for binding in trial.lineage.winner):
+            where = next(iter(winner)).origin
+            raise UsageError(
+                f"{where}: study.best_of has no effect: this stage uses none of {', '.join(map(str, keys))}."
+            )
+        return set(keys)
+
+    def _source(self, case: str | None, bindings: list[Binding], winner: Collection[Binding] = ()) -> Source:
         base, included = self.config.base, self.config.included.get(case or "")
-        if not included:
-            return dataclasses.replace(base, bindings=[*base.bindings, *bindings])
         # The command line comes after every file.
         files, flags = ([b for b in base.bindings if bool(b.origin.file) == is_file] for is_file in (True, False))
-        bindings = [*files, *included.bindings, *flags, *bindings]
-        return dataclasses.replace(base, imports=[*base.imports, *included.imports], bindings=bindings)
+        written = [*files, *included.bindings, *flags] if included else base.bindings
+        if winner:
+            later = {*self._overriding, *(included.bindings if included else ())}
+            written = [*(b for b in written if b not in later), *winner, *(b for b in written if b in later)]
+        imports = [*base.imports, *(included.imports if included else ())]
+        return dataclasses.replace(base, imports=imports, bindings=[*written, *bindings])
 
-    def _spec(self, case: str | None, bindings: list[Binding], strictness: Strictness) -> Spec:
-        source = self._source(case, bindings)
+    def _spec(
+        self, case: str | None, bindings: list[Binding], strictness: Strictness, winner: Collection[Binding] = ()
+    ) -> Spec:
+        source = self._source(case, bindings, winner)
         named = {statement.module for statement in source.imports}
         return Spec(source, self._root, [module for module in self._modules if module.name in named], strictness)
 

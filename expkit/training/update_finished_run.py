@@ -74,9 +74,8 @@ def _adopt_code(run: RunDirectory, record: Record, provenance: Provenance) -> bo
     trained, now = record.training, provenance.config_inputs
     if code_inputs.KNOWN not in trained.inputs:
         return False
-    record.origin = dataclasses.replace(
-        trained, inputs={key: now[key] if "whole" in now.get(key, {}) else own for key, own in trained.inputs.items()}
-    ).as_json()
+    adopted = {key: now[key] if "whole" in now.get(key, {}) else own for key, own in trained.inputs.items()}
+    record.origin = dataclasses.replace(trained, inputs=origin.keeping_accepted(trained.inputs, adopted)).as_json()
     copy = syntax.stored_code(run.operative_config.read_text("utf-8"), run.operative_config)
     return bool(provenance.spec.code.files) and not (copy and copy.folder.name == provenance.spec.code.name)
 

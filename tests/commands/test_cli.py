@@ -235,7 +235,7 @@ def test_edited_code_is_named_and_leaves_the_result_alone(cli, workdir):
     (workdir / "own.py").write_text(
         f"{code}    edited = True\n    def evaluate(self, model, batch, rng):\n        return {{'x': batch['label']}}"
     )
-    assert "code of own: " in cli(*command, code=2).stderr
+    assert "code of own (" in cli(*command, code=2).stderr
     for flags in ([*command, "--mode=export"], ["--mode=eval", "--checkpoint=latest"]):
         printed = cli(*flags, "--run_dir=run").stderr
         assert "The code of own has been edited" in printed

@@ -48,7 +48,7 @@ def report(folder="run"):
         ({"rate": 0.2, "eval_file": "b"}, "Experiment.learning_rate: 0.1 -> 0.2"),
         ({"steps": 4}, "Experiment.train_steps: 6 -> 4"),
         ({"train_data": 2}, "training data: 8 examples, fingerprint"),
-        ({"weight": 1.5}, "code of line_constants: "),
+        ({"weight": 1.5}, "code of line_constants "),
     ],
 )
 def test_a_finished_run_refuses_what_would_have_changed_its_weights(finished, changes, named):

@@ -219,7 +219,7 @@ def test_a_copy_is_current_and_a_deleted_parent_only_leaves_a_doubt(child, capsy
 def test_a_resume_with_edited_code_needs_consent_and_is_marked_everywhere(child, capsys):
     stopped_at(4, restart=True)
     edit(child, weight=1.5)
-    assert re.search("code of line_constants: .*--allow_changes to resume", refusal(), re.DOTALL)
+    assert re.search(r"code of line_constants \(the top level\): .*--allow_changes to resume", refusal(), re.DOTALL)
     for options in ({"allow_changes": True}, {}, {"mode": "status"}):
         capsys.readouterr()
         run(**options)

@@ -48,7 +48,7 @@ def current(folder="runs/rates"):
 @pytest.mark.parametrize(
     ("edit", "reason", "losses"),
     [
-        (lambda: write(gain=2.0), "code of method: ", [1, 3]),
+        (lambda: write(gain=2.0), "code of method (the top level): ", [1, 3]),
         (lambda: write(data=0.5), "training data: ", [4, 3]),
         (lambda: replace("base.gin", "train_steps = 2", "train_steps = 3"), "Experiment.train_steps: 2 -> 3", [2, 1]),
     ],

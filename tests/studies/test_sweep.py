@@ -2,13 +2,15 @@
 
 import pytest
 
-from expkit import UsageError, experiment
+from expkit import UsageError
 from expkit.config import modules, syntax
 from expkit.runs import naming
+from expkit.studies.files import StageFile
 from expkit.studies.search import Space
 from expkit.studies.sweep import SweepConfig
 from expkit.studies.trials import Expander
 from tests.runs_on_disk import TOY
+from tests.studies.fakes import Adding
 
 
 @pytest.fixture
@@ -17,7 +19,7 @@ def expand(workdir):
         (workdir / "sweep.gin").write_text(f"include '{TOY}'\n{text}")
         config = SweepConfig.of(syntax.read(["sweep.gin"], flags))
         with modules.imported(config.base.imports) as imported:
-            expander = Expander(config, experiment.COMPONENT, imported)
+            expander = Expander(StageFile("", config), Adding, imported)
             trials = expander.check(Space(config).corners() if config.sweep.search else config.points())
             expand.directory = naming.default_directory(expander.base(), is_sweep=True).path
         return {trial.name: trial.spec for trial in trials}

@@ -53,6 +53,7 @@ class PaperTable:
         places = dict.fromkeys(column for _, column in self.cells)
         self.columns = [Column(place, metric) for place in places for metric in self.metrics]
         self._note_origins()
+        self._note_winners()
 
     def choose(self, rivals: list[Group], remedy: str) -> Group:
         """Returns the best by the validation metric of their sweep. No score of the test set takes part."""
@@ -93,6 +94,14 @@ class PaperTable:
             self.notes += [f"{run.name}: {key} was {old} until step {step}." for step, key, old in run.changes]
         if not all(run.is_verified for group in shown for run in group.runs):
             self.notes.append(self._comparison.unverified())
+
+    def _note_winners(self) -> None:
+        """Gives the values that `study.best_of` has bound, unless they are among the places."""
+        for run in (group.runs[0] for group in self.cells.values()):
+            keys = [key for key in run.won if key not in (*self.row_keys, *self.column_keys)]
+            values = ", ".join(f"{self.keys.title(key)} = {self.keys.shown(run.value(key))}" for key in keys)
+            note = f"{run.stage}: {values}, the best of {run.won_in}."
+            self.notes += [note] if keys and note not in self.notes else []
 
     def by_stage(self, column: Column) -> list[list[Group]]:
         """Returns the column's settings for each stage. Stages do different work, so they are ranked apart."""
@@ -141,7 +150,10 @@ class PaperTable:
                 return groups
         # A stage that others start from is a means to their scores.
         means = {stage for group in groups for stage in group.runs[0].parent_stages}
-        return [group for group in groups if group.runs[0].stage not in means]
+        groups = [group for group in groups if group.runs[0].stage not in means]
+        # A job that only prepares or draws has no row. One that should have had scores keeps its own.
+        scored = {run.sweep for group in groups for run in group.runs if run.last or not run.is_job}
+        return [group for group in groups if group.runs[0].sweep in scored] or groups
 
     def _goal(self, groups: Sequence[Group]) -> Goal | None:
         """Returns the metric by which their sweep ranks these groups, unless they have none or it is a test score."""

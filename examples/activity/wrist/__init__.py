@@ -1,0 +1,1 @@
+"""Recognises activities from the accelerometer of a wrist."""

@@ -1,0 +1,36 @@
+"""`Job`, the root of a config that calls a function or runs a command instead of training."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from expkit import registry
+from expkit.config.statements import Binding, Key
+from expkit.parameters import Kind, Operating, Range, Template
+
+NAME = "Job"
+OUTPUT, SEED = "output", "seed"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JobRoot:
+    """A function or a command, with what it reads. docs/jobs.md describes each setting."""
+
+    function: Annotated[Callable[..., Any], Kind("job")] | None = None
+    command: Annotated[tuple[str, ...] | None, Template(given=(OUTPUT, SEED))] = None
+    inputs: tuple[Path, ...] = ()
+    seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
+    ignored: Operating[tuple[Path, ...]] = ()
+    mirror: Operating[Path | str | None] = None
+
+
+# Not registered, since a user's own configurable may be called `Job`.
+COMPONENT = registry.Component(NAME, JobRoot)
+
+
+def is_root_of(bindings: Iterable[Binding]) -> bool:
+    """Whether these bindings are a job's. An experiment may have a configurable of its own that is called `Job`."""
+    keys = {binding.key for binding in bindings}
+    is_chosen = bool(keys & {Key("", NAME, "function"), Key("", NAME, "command")})
+    return is_chosen and not any(key.selector == "Experiment" for key in keys)

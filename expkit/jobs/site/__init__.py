@@ -1,0 +1,1 @@
+"""The folder that a command job gets on its PYTHONPATH."""
