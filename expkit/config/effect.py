@@ -10,11 +10,11 @@ it means that a setting was written above an `include` that undoes it.
 
 import functools
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from expkit.config.graph import Graph
-from expkit.config.statements import Binding, Key, render
-from expkit.errors import suggest
+from expkit.config.statements import Binding, Key, Macro, render
+from expkit.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +57,7 @@ def problems(
             if render(binding.value) == render(latest.value):
                 continue
             if is_included(latest, binding) and latest in graph.used:
-                found.append(
-                    f"{binding.origin}: {binding.key} has no effect, since the included {latest.origin} is read after "
-                    "it and sets it again. Put the binding below the last `include` that leads there."
-                )
+                found.append(_undone(binding, latest))
             elif binding.origin.file and binding.origin.file == latest.origin.file:
                 log.warning(
                     "%s: %s is set again on line %d, which wins.", binding.origin, latest.key, latest.origin.line
@@ -77,6 +74,37 @@ def problems(
                 f"Also set {winner.key} = None."
             )
     return found
+
+
+def latest_by_name(bindings: Iterable[Binding]) -> dict[str, Binding]:
+    """Returns the last binding of each parameter of a component that no graph leads to, such as `sweep`.
+
+    A second dict or list in one file is refused, since it may be meant to add to the first.
+    """
+    latest: dict[str, Binding] = {}
+    in_file: dict[tuple[object, str], Binding] = {}
+    for binding in bindings:
+        key, where = binding.key, binding.origin
+        earlier = in_file.get((where.file, key.name)) if where.file else None
+        if earlier and earlier.origin.line < where.line and render(earlier.value) != render(binding.value):
+            if all(isinstance(own.value, dict | list | tuple | Macro) for own in (earlier, binding)):
+                raise UsageError(
+                    f"{earlier.origin}: {key} is set again on line {where.line}, which would drop this one. Put all "
+                    f"entries into one {key}, or delete one of the two."
+                )
+            log.warning("%s: %s is set again on line %d, which wins.", earlier.origin, key, where.line)
+        latest[key.name] = in_file[where.file, key.name] = binding
+    for (file, name), own in in_file.items():
+        if file and file in latest[name].origin.included_by and render(own.value) != render(latest[name].value):
+            raise UsageError(_undone(own, latest[name]))
+    return latest
+
+
+def _undone(binding: Binding, included: Binding) -> str:
+    return (
+        f"{binding.origin}: {binding.key} has no effect, since the included {included.origin} is read after it and "
+        "sets it again. Put the binding below the last `include` that leads there."
+    )
 
 
 def explain(key: Key, graph: Graph) -> str:

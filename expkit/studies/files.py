@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from expkit import registry
-from expkit.config import names, report_settings, syntax
+from expkit.config import effect, names, report_settings, syntax
 from expkit.config.statements import Binding, Key, Origin, Source
 from expkit.errors import UsageError, suggest
 from expkit.jobs import root as job_root
@@ -137,7 +137,7 @@ class _Reader:
             b.key.selector in ("Experiment", job_root.NAME, "sweep") and b.origin.file for b in source.bindings
         )
         source, optional = self._with_flags(path.stem, source) if is_stage else (source, [])
-        own = {binding.key.name: binding for binding in source.bindings if _is_study(binding, source)}
+        own = effect.latest_by_name(binding for binding in source.bindings if _is_study(binding, source))
         rest = [binding for binding in source.bindings if not _is_study(binding, source)]
         values = {name: names.converted(binding, binding.value, _COMPONENT) for name, binding in own.items()}
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from expkit import registry
-from expkit.config import names, syntax
+from expkit.config import effect, names, syntax
 from expkit.config.statements import Binding, Key, Macro, Origin, Reference, Source, leaves, render
 from expkit.errors import UsageError
 from expkit.jobs import root as job_root
@@ -55,7 +55,7 @@ class SweepConfig:
     """
 
     def __init__(self, source: Source) -> None:
-        self._bindings = {binding.key.name: binding for binding in source.bindings if _is_sweep(binding)}
+        self._bindings = effect.latest_by_name(filter(_is_sweep, source.bindings))
         self._source = source
         self.base = dataclasses.replace(source, bindings=[b for b in source.bindings if not _is_sweep(b)])
         self.macros: set[str] = set()
