@@ -121,8 +121,9 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
 
 
 def _reason(error: RuntimeError) -> str:
-    """The lines before the last one name ITK's source files."""
-    return re.sub(r"^.*\(0x\w+\): ", "", str(error).strip().splitlines()[-1])
+    """The first lines name ITK's source files, and MetaImage adds an errno even if there was none."""
+    lines = [line for line in str(error).splitlines() if line.strip() and line != "Reason: Success"]
+    return re.sub(r"^.*\(0x\w+\): ", "", lines[-1])
 
 
 def _header(path: Path) -> bytes:
