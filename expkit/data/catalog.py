@@ -11,6 +11,7 @@ import numpy as np
 
 from expkit.data import holdout
 from expkit.data.file_names import composed
+from expkit.data.spelling import spelling
 from expkit.data.splits import is_by_name, is_cross_validated
 from expkit.errors import UsageError, suggest
 from expkit.parameters import Range
@@ -84,8 +85,9 @@ class Catalog:
             return names
         spellings: dict[str, str] = {}
         for name in found:
+            key = name.casefold().strip() if is_by_name() else spelling(name)
             # Spreadsheets and pandas turn some of a column's 1s into 1.0.
-            if (other := spellings.setdefault(re.sub(r"^(\d+)[.,]0+$", r"\1", name.casefold().strip()), name)) != name:
+            if (other := spellings.setdefault(re.sub(r"^(\d+)[.,]0+$", r"\1", key), name)) != name:
                 raise UsageError(
                     f"{self.root} has the classes {other!r} and {name!r}. Spell one class in one way, or list both in "
                     f"{component}.class_names if they do differ."
@@ -107,12 +109,14 @@ class Catalog:
         component: str,
         units: Callable[[], np.ndarray],
         every_class: bool = True,
+        times: np.ndarray | None = None,
     ) -> dict[str, Files]:
         """Holds out the validation and test fractions, and returns all splits.
 
         Args:
             units: Returns the `Identities.units` of the stored training split.
             every_class: Whether each held-out split gets an example of each class. See `holdout.by_content`.
+            times: Those of the stored training split, of which the latest are then held out.
         """
         stored, may_lack_one = self.splits, False
         if validation is None or isinstance(validation, str):
@@ -134,7 +138,9 @@ class Catalog:
         if not (validation or test):
             return stored
         pool = stored["train"]
-        if is_by_name():
+        if times is not None:
+            homes = holdout.by_time(times, validation, test)
+        elif is_by_name():
             names = [composed(group or path) for group, path in zip(pool.groups or pool.paths, pool.paths, strict=True)]
             homes = holdout.by_name(names, pool.strata(), validation, test, seed)
         else:
@@ -145,9 +151,9 @@ class Catalog:
         splits = stored | {split: pool.select(chosen) for split, chosen in rows.items()}
         for name, fraction in (("validation", 0 if may_lack_one else validation), ("test", test)):
             if fraction and name not in splits:
-                kind = "groups" if pool.groups else "different examples"
+                kind = "groups in each class" if pool.groups else "different examples in each class"
                 raise UsageError(
-                    f"{self.root} has too few {kind} in each class to hold any out. "
+                    f"{self.root} has too few {kind if times is None else 'different times'} to hold any out. "
                     f"Add some, or set {component}.{name}_fraction = 0."
                 )
         return splits

@@ -11,7 +11,7 @@ from expkit.data import hashing
 
 DEFAULT_VALIDATION = 0.2
 _FEW_STRATA = 100
-_NAMES = np.array(["train", "validation", "test"])
+_NAMES = np.array(["train", "validation", "test"], object)
 _TRAIN, _VALIDATION, _TEST = range(3)
 
 
@@ -50,6 +50,17 @@ def by_content(
                     splits = moved
                     break
     return _NAMES[splits].tolist()
+
+
+def by_time(times: np.ndarray, validation: float, test: float) -> list[str]:
+    """Returns the split of each example: the latest test, and those before validate. Equal times stay together."""
+    distinct, places, counts = np.unique(times, return_inverse=True, return_counts=True)
+    later, splits, stop = np.cumsum(counts[::-1])[::-1], np.full(len(distinct), _TRAIN), len(distinct)
+    for split, fraction, total in ((_TEST, test, test), (_VALIDATION, validation, validation + test)):
+        if fraction and stop > 1:
+            start = 1 + int(np.abs(later[1:stop] - total * len(times)).argmin())
+            splits[start:stop], stop = split, start
+    return _NAMES[splits[places]].tolist()
 
 
 def by_name(names: Sequence[str], strata: Sequence[str], validation: float, test: float, seed: int) -> list[str]:

@@ -19,11 +19,12 @@ class Part(Source):
     """Describes the examples of the source `full` that `mask` selects.
 
     Attributes:
+        full: The whole source.
         rows: Their places in `full`.
     """
 
     def __init__(self, full: Source, mask: np.ndarray) -> None:
-        self._full, self.rows = full, np.flatnonzero(mask)
+        self.full, self.rows = full, np.flatnonzero(mask)
         fingerprint = hashlib.sha256(full.info.fingerprint.encode() + mask.tobytes()).hexdigest()[:16]
         self.info = dataclasses.replace(
             full.info, examples=len(self.rows), fingerprint=fingerprint, facts=full.facts_for(self.rows)
@@ -31,37 +32,37 @@ class Part(Source):
 
     @property
     def only_copies(self) -> bool:
-        return self._full.only_copies
+        return self.full.only_copies
 
     def labels(self) -> np.ndarray:
-        return self._full.labels()[self.rows]
+        return self.full.labels()[self.rows]
 
     def example_names(self) -> Sequence[str] | None:
-        return self._selected(self._full.example_names())
+        return self._selected(self.full.example_names())
 
     def example_groups(self) -> Sequence[Hashable] | None:
-        return self._selected(self._full.example_groups())
+        return self._selected(self.full.example_groups())
 
     def example_strata(self) -> Sequence[Hashable] | None:
-        return self._selected(self._full.example_strata())
+        return self._selected(self.full.example_strata())
 
     def _selected(self, column: Sequence[Any] | None) -> list[Any] | None:
         return None if column is None else [column[row] for row in self.rows.tolist()]
 
     def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
-        return self._full.facts_for(self.rows[rows])
+        return self.full.facts_for(self.rows[rows])
 
     def overview(self, rows: np.ndarray | None) -> str:
-        return self._full.overview(self.rows if rows is None else self.rows[rows])
+        return self.full.overview(self.rows if rows is None else self.rows[rows])
 
     def identities(self) -> Identities:
-        return self._full.identities().select(self.rows)
+        return self.full.identities().select(self.rows)
 
     def checksum(self) -> str:
-        return self._full.checksum()
+        return self.full.checksum()
 
     def find_damage(self) -> str | None:
-        return self._full.find_damage()
+        return self.full.find_damage()
 
 
 class Selection(Part, IndexedSource):
@@ -78,10 +79,10 @@ class Selection(Part, IndexedSource):
             self._references = tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *kept)
 
     def load(self, reference: tf.Tensor) -> Features:
-        return self._full.load(_gather(self._references, reference))
+        return self.full.load(_gather(self._references, reference))
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        return self._full.load_batches(references.map(lambda rows: _gather(self._references, rows)), batch_size)
+        return self.full.load_batches(references.map(lambda rows: _gather(self._references, rows)), batch_size)
 
 
 class Remainder(Part):
@@ -95,15 +96,15 @@ class Remainder(Part):
         raise NotImplementedError("What is left of an evaluation set is read in order.")
 
     def ordered(self, examples: int, batch_size: int) -> tf.data.Dataset:
-        references = self._full.ordered(int(self.rows[examples - 1]) + 1, _SCANNED_AT_ONCE).unbatch()
+        references = self.full.ordered(int(self.rows[examples - 1]) + 1, _SCANNED_AT_ONCE).unbatch()
         flagged = tf.data.Dataset.zip(references, tf.data.Dataset.from_tensor_slices(self._mask))
         return flagged.filter(lambda _, is_kept: is_kept).map(lambda reference, _: reference).batch(batch_size)
 
     def load(self, reference: tf.Tensor) -> Features:
-        return self._full.load(reference)
+        return self.full.load(reference)
 
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        return self._full.load_batches(references, batch_size)
+        return self.full.load_batches(references, batch_size)
 
 
 def _gather(references: Any, rows: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 from expkit.errors import UsageError
 
@@ -11,8 +12,8 @@ from expkit.errors import UsageError
 def table_inputs(data: Any) -> tuple[dict[str, keras.KerasTensor], keras.KerasTensor]:
     """Returns a Keras input for each column by name, and all of them encoded as float32 [batch, width].
 
-    A number is standardised. A missing one becomes the mean, with a flag if the column had gaps in training. A category
-    is one-hot, and text is a bag of words. Unknown categories and words are zeros.
+    A number is standardised. A missing one becomes the mean, with a flag if the column had gaps in training. A calendar
+    field is two sines and two cosines. A category is one-hot, and text is a bag of words. Unknown ones are zeros.
 
     Args:
         data: The `DataInfo` of the training split, which holds the statistics and vocabularies.
@@ -31,6 +32,9 @@ def table_inputs(data: Any) -> tuple[dict[str, keras.KerasTensor], keras.KerasTe
 
 def _number(cells: keras.KerasTensor, column: Mapping[str, Any]) -> list[keras.KerasTensor]:
     missing = keras.ops.isnan(cells)
+    if "period" in column:  # December is next to January. The second harmonic lets a year or a day have two peaks.
+        angles = keras.ops.where(missing, 0.0, cells) * np.array([[2, 4]], "float32") * (np.pi / column["period"])
+        return [keras.ops.where(missing, 0.0, wave(angles)) for wave in (keras.ops.sin, keras.ops.cos)]
     values = (keras.ops.where(missing, column["mean"], cells) - column["mean"]) / column["deviation"]
     return [values, keras.ops.cast(missing, "float32")] if column["has_missing"] else [values]
 

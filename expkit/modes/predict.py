@@ -23,6 +23,6 @@ def predict(options: Options, spec: Spec, run: RunDirectory) -> Result:
     choice = options.checkpoint or "latest"
     has_changed = needs_own_config(spec, Checkpoint.read(checkpoints.find(run, choice), groups=()), Record.read(run))
     model = trained.restore(run, choice, None if has_changed else spec.text(defaults=True))
-    examples = prediction.predict(model, options.input, options.output, spec.root().eval_batch_size)
+    examples = prediction.predict(model, options.input, options.output, spec.root().eval_batch_size, spec.settings)
     log.info("Wrote %s.", options.output.absolute())
     return {"global_step": model.step, "examples": examples}

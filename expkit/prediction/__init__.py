@@ -1,13 +1,16 @@
 """Applies a trained model to files."""
 
+import ast
 import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from expkit.config.settings import Settings
 from expkit.data.images.image_folder import LABEL_TABLES
 from expkit.errors import RunError, UsageError
 from expkit.prediction.inputs import Predictor, open_inputs
@@ -16,6 +19,12 @@ from expkit.runtime import console, signals
 from expkit.storage import outputs as own_files
 
 __all__ = ["Prediction", "check_paths", "predict"]
+
+_TABLE_READERS = ("dataset.table", "dataset.image_folder", "dataset.nifti")
+# The attribute of `Reading` that each parameter sets.
+_TABLE_SETTINGS = {name: name for name in ("encoding", "sheet", "missing", "decimal", "day_first")} | {
+    "columns": "header"
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +36,14 @@ class Prediction:
         input: The existing file or folder to read.
         output: The file or folder to write.
         batch_size: How many examples to give the model at once.
+        table_settings: How to read `input` if it is a table, where the command's config says so, such as `encoding`.
     """
 
     trained: Predictor
     input: Path
     output: Path
     batch_size: int
+    table_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def members(self) -> Sequence[Predictor]:
@@ -59,15 +70,15 @@ class Prediction:
             names: The name of each example in `outputs`. Without them, rows are numbered.
         """
         self._check_table()
-        total = len(names or ())
+        total, kept = len(names or ()), None
         if outputs is None:
-            inputs = open_inputs(self.trained, self.input)
-            total, names, size = inputs.count, inputs.paths, self.batch_size
+            inputs = open_inputs(self.trained, self.input, self.table_settings)
+            total, names, kept, size = inputs.count, inputs.paths, inputs.kept, self.batch_size
             outputs = (inputs.predict(range(at, min(at + size, total))) for at in range(0, total, size))
         rows = range(0)
         with (
             self.staged(self.output) as draft,
-            WRITERS[self.output.suffix.lower()](draft, names, self.trained.data.class_names) as write,
+            WRITERS[self.output.suffix.lower()](draft, names, self.trained.data.class_names, kept) as write,
             self.progress("Predicting", total) as update,
         ):
             signals.check()
@@ -110,16 +121,31 @@ class Prediction:
             raise UsageError(f"--output: {output} would be read as the true labels of its folder. Choose another name.")
 
 
-def predict(trained: Predictor, input: Path, output: Path, batch_size: int) -> int:
-    """Has the task write its predictions for `input` to `output`, and returns the number of examples."""
+def predict(trained: Predictor, input: Path, output: Path, batch_size: int, config: Settings | None = None) -> int:
+    """Has the task write its predictions for `input` to `output`, and returns the number of examples.
+
+    Args:
+        config: The command's settings. Those that say how a data set's table is written hold for `input` too.
+    """
     check_paths(input, output)
     try:
-        examples = trained.task.predict_files(Prediction(trained, input, output, batch_size))
+        examples = trained.task.predict_files(
+            Prediction(trained, input, output, batch_size, _table_settings(config or {}))
+        )
     except OSError as error:
         raise RunError(f"{output} could not be written: {error.strerror or error}.") from None
     if output.is_file():  # A task may have written it without `Prediction.staged`.
         own_files.note_written(output)
     return examples
+
+
+def _table_settings(config: Settings) -> dict[str, Any]:
+    found = {}
+    for key in sorted(config, key=len, reverse=True):  # One without a scope comes last, and wins.
+        component, _, name = key.rpartition("/")[2].rpartition(".")
+        if component in _TABLE_READERS and name in _TABLE_SETTINGS and not config[key]["default"]:
+            found[_TABLE_SETTINGS[name]] = ast.literal_eval(config[key]["value"])
+    return found
 
 
 def check_paths(input: Path, output: Path) -> None:

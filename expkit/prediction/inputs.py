@@ -2,10 +2,10 @@
 
 import collections
 import concurrent.futures
-import logging
+import dataclasses
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,20 +15,21 @@ import tensorflow as tf
 
 from expkit.data.images import tables
 from expkit.data.images.decoder import Decoder
-from expkit.data.images.listing import list_images
+from expkit.data.images.listing import TABLE_SUFFIXES, list_images
 from expkit.data.source import DataInfo
-from expkit.data.tabular import sheet, text
-from expkit.data.tabular.columns import Column, read_values
-from expkit.data.tabular.numbers import Numbers
+from expkit.data.tabular import roles
+from expkit.data.tabular.columns import Schema
+from expkit.data.tabular.header import read_sheet
+from expkit.data.tabular.sheet import Sheet
 from expkit.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
 # Decoded photos of varying size go to the model once they take this many bytes, however large the batch.
 _PENDING_BYTES = 2**26
 _DECODED_AT_ONCE = 16
+# A column with longer cells is free text, which a prediction does not repeat.
+_LONGEST_KEPT = 200
 
 
 class Predictor(Protocol):
@@ -46,12 +47,30 @@ class Predictor(Protocol):
     def predict(self, **inputs: npt.ArrayLike) -> Arrays: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """What predictions keep of a table's rows: their `places` below the header, and columns by heading."""
+
+    places: list[int]
+    columns: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, sheet: Sheet, inputs: Collection[str | None]) -> "Kept":
+        """Keeps the identifiers, and all else that the model does not read, such as labels and groups."""
+        unread = [own for own in sheet.columns if own not in inputs or roles.is_named_identifier(own)]
+        columns = {own: list(sheet.columns[own]) for own in unread if sheet.columns[own].declared != "nested"}
+        short = {own: cells for own, cells in columns.items() if max(map(len, cells)) <= _LONGEST_KEPT}
+        return cls(sheet.places.tolist(), short)
+
+
 class ImageInputs:
     """Decodes files as `dataset.image_folder` did for the run: to its channels, and to its size if it had one."""
 
-    def __init__(self, trained: Predictor, root: Path, files: list[str], paths: list[str]) -> None:
+    def __init__(
+        self, trained: Predictor, root: Path, files: list[str], paths: list[str], kept: Kept | None = None
+    ) -> None:
         self._trained, self._root, self._files = trained, root, files
-        self.paths, self.count = paths, len(paths)
+        self.paths, self.count, self.kept = paths, len(paths), kept
         self._name, spec = _image_input(trained)
         height, width, channels = spec.shape
         stored = trained.data.facts.get("decoder")
@@ -96,7 +115,7 @@ class ImageInputs:
 class ArrayInputs:
     """Arrays under the names of the model's inputs. A model with one input takes a lone array of any name."""
 
-    paths = None
+    paths = kept = None
 
     def __init__(self, trained: Predictor, file: Path) -> None:
         self._trained, self._file = trained, file
@@ -131,43 +150,41 @@ class ArrayInputs:
 
 
 class TableInputs:
-    """The rows of a table that has the input columns of the run's `dataset.table`. Other columns are ignored."""
+    """The rows of a table with the input columns of the run's `dataset.table`, read as training inferred."""
 
     paths = None
 
-    def __init__(self, trained: Predictor, file: Path) -> None:
-        self._trained, facts = trained, trained.data.facts["table"]
-        described = [column for column in facts["columns"] if column["name"] in trained.inputs]
-        wanted = [Column(column["heading"], column["name"], column["kind"]) for column in described]
-        table = sheet.read_sheet(file, wanted[0].heading)
-        numeric = [column.heading for column in wanted if column.kind == "number"]
-        self._arrays = read_values(table, wanted, Numbers(table, numeric, facts["missing"], facts["decimal"]))
-        self.count = len(table.lines)
-        for column in (column for column in described if column["kind"] == "category"):
-            known = set(column["vocabulary"])
-            if unknown := [cell for cell in table.cells(column["heading"]) if cell not in known]:
-                log.warning(
-                    "%d row(s) of %s have a value under %r that the model does not know, such as %r.",
-                    *(len(unknown), file, column["heading"], unknown[0]),
-                )
+    def __init__(self, trained: Predictor, file: Path, settings: Mapping[str, Any]) -> None:
+        schema = Schema.from_facts(trained.data.facts["table"])
+        schema = dataclasses.replace(schema, inputs=[own for own in schema.inputs if own.name in trained.inputs])
+        headings = [column.heading for column in schema.inputs]
+        sheet = read_sheet(file, dataclasses.replace(schema.reading, **settings), headings, keeps_empty_rows=True)
+        self._trained, self._arrays = trained, schema.read(sheet, schema.mark_of(sheet))
+        self.count, self.kept = len(sheet), Kept.of(sheet, list(map(sheet.find, headings)))
+        sheet.report()
 
     def predict(self, rows: range) -> Arrays:
         return _predict(self._trained, {name: array[rows.start : rows.stop] for name, array in self._arrays.items()})
 
 
-def open_inputs(trained: Predictor, path: Path) -> ImageInputs | ArrayInputs | TableInputs:
-    """Returns the examples at `path`. Their `paths` are relative to a folder, or as a table spells them."""
-    if path.is_dir():
+def open_inputs(trained: Predictor, path: Path, settings: Mapping[str, Any]) -> ImageInputs | ArrayInputs | TableInputs:
+    """Returns the examples at `path`. Their `paths` are relative to a folder, or as a table spells them.
+
+    Args:
+        settings: Attributes of `Reading` that take the place of those of training.
+    """
+    if path.is_dir() and not ("table" in trained.data.facts and any(path.rglob("*.parquet"))):
         _image_input(trained)  # First, so that a model that takes no images says so.
         listing = list_images(path)
         return ImageInputs(trained, listing.root, listing.images, listing.images)
     if path.suffix.lower() in (".npz", ".npy"):
         return ArrayInputs(trained, path)
     if "table" in trained.data.facts:
-        return TableInputs(trained, path)
-    if path.suffix.lower() in text.SUFFIXES:
-        table = tables.read_paths(path)
-        return ImageInputs(trained, table.root, table.paths, table.written)
+        return TableInputs(trained, path, settings)
+    if path.name.lower().endswith(TABLE_SUFFIXES):
+        table = tables.read_paths(path, settings.get("encoding"))
+        table.sheet.report()
+        return ImageInputs(trained, table.root, table.paths, table.written, Kept.of(table.sheet, [table.used["path"]]))
     return ImageInputs(trained, path.parent, [path.name], [path.name])
 
 

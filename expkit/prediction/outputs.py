@@ -12,15 +12,16 @@ from typing import IO
 
 import numpy as np
 
+from expkit.data.tabular.numbers import is_number
 from expkit.errors import RunError, UsageError
-from expkit.prediction.inputs import Arrays
+from expkit.prediction.inputs import Arrays, Kept
 from expkit.storage.spreadsheet import as_text
 
 Write = Callable[[range, Arrays], None]
 
 
 @contextlib.contextmanager
-def _table(file: Path, paths: Sequence[str] | None, class_names: Sequence[str]) -> Iterator[Write]:
+def _table(file: Path, paths: Sequence[str] | None, class_names: Sequence[str], kept: Kept | None) -> Iterator[Write]:
     """Writes a classifier's class, score and probabilities, or else a column for each number in the outputs."""
     # Without the byte order mark, Excel garbles names that are not ASCII.
     with file.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as stream:
@@ -28,8 +29,17 @@ def _table(file: Path, paths: Sequence[str] | None, class_names: Sequence[str]) 
 
         def write(rows: range, outputs: Arrays) -> None:
             columns: dict[str, Sequence[object]]
-            columns = {"path": [as_text(paths[row]) for row in rows]} if paths else {"index": rows}
+            places = kept.places[rows.start : rows.stop] if kept else rows
+            columns = {"path": [as_text(paths[row]) for row in rows]} if paths else {"index": places}
             columns |= as_columns(outputs, class_names)
+            if kept:  # Last, so that the predictions have the same places whatever the input holds.
+                columns["index"] = places
+                for heading, cells in kept.columns.items():
+                    while heading in columns:
+                        heading = f"input_{heading}"
+                    columns[heading] = [
+                        own if is_number(own) else as_text(own) for own in cells[rows.start : rows.stop]
+                    ]
             if rows.start == 0:
                 writer.writerow(map(as_text, columns))
             writer.writerows(zip(*columns.values(), strict=True))
@@ -70,9 +80,11 @@ def _numbers(outputs: Arrays) -> dict[str, Sequence[object]]:
 
 
 @contextlib.contextmanager
-def _archive(file: Path, paths: Sequence[str] | None, class_names: Sequence[str]) -> Iterator[Write]:
+def _archive(file: Path, paths: Sequence[str] | None, class_names: Sequence[str], kept: Kept | None) -> Iterator[Write]:
     """Writes every output, `paths` and `class_names`. A zip is written in sequence, so outputs are spooled first."""
     known = {name: np.array(values) for name, values in (("paths", paths), ("class_names", class_names)) if values}
+    if kept:
+        known |= {"index": np.array(kept.places)} | {f"input_{own}": np.array(v) for own, v in kept.columns.items()}
     spools: dict[str, IO[bytes]] = {}
     headers: dict[str, dict] = {}
     with contextlib.ExitStack() as stack:
@@ -80,7 +92,9 @@ def _archive(file: Path, paths: Sequence[str] | None, class_names: Sequence[str]
         def write(rows: range, outputs: Arrays) -> None:
             for name, values in outputs.items():
                 if name in known or values.dtype.hasobject:
-                    raise UsageError(f"The output {name!r} must hold numbers, and not be named paths or class_names.")
+                    raise UsageError(
+                        f"The output {name!r} must hold numbers, and not be named {' or '.join(known) or 'paths'}."
+                    )
                 if name not in spools:
                     spools[name] = stack.enter_context(tempfile.TemporaryFile(dir=file.parent))
                 elif headers[name]["shape"][1:] != values.shape[1:]:

@@ -9,6 +9,7 @@ from expkit.data import DataInfo, Source, evaluation_batches, training_batches
 from expkit.data.leakage import ScoredSet
 from expkit.data.pipeline import Prepare
 from expkit.data.scans import source as scans
+from expkit.data.tabular.source import as_trained
 from expkit.errors import UsageError, suggest
 from expkit.experiment import TRAINING_SET
 from expkit.protocols import FROZEN_FEATURES, HasFrozenPart
@@ -48,7 +49,7 @@ class DataSets:
                     f"Experiment.eval_data cannot have a set named {name!r}. Use letters, digits and _.+-, and "
                     "not 'train', under which the training logs stand."
                 )
-            sources[name] = source
+            sources[name] = source = as_trained(source, self._built.data)
             _require_fit(name, source.info, "the training data", self._built.data)
             for other, reference in self._sources.reference.items():
                 _require_fit(name, source.info, f"the reference set '{other}'", reference[0].info)

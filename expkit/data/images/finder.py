@@ -18,13 +18,15 @@ log = logging.getLogger(__name__)
 
 # A folder with more text files than this has one for each image, such as boxes or captions.
 _MOST_TABLES = 24
-_NOT_LABELS = ("submission", "readme", "license", "licence")
+_NOT_LABELS = ("submission", "readme", "license", "licence", "~$")
 
 
 def from_table(file: Path, image_root: Path | None, rules: Rules, is_found: bool) -> Catalog:
     """Reads one table, which alone says which images there are. If it `is_found` in a folder, split folders count."""
     root = (image_root or file.parent).absolute()
-    table = open_table(file, Lookup(root, lambda: _images_if_any(root)), rules.path_column, is_named=True)
+    table = open_table(
+        file, Lookup(root, lambda: _images_if_any(root)), rules.path_column, rules.encoding, is_named=True
+    )
     assert table
     table.named_split = None
     (rows, kind, names) = merged_rows([table], rules, has_class_folders=False)
@@ -96,7 +98,7 @@ def _joined(
     if not pairs or rules.tables or rules.label_column:
         return joined
     if kind != "classes" or not len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs}):
-        where = rows[next(iter(pairs.values()))].where.rpartition(", line")[0]
+        where = rows[next(iter(pairs.values()))].where.rpartition(", ")[0]
         raise UsageError(
             f"The folders of {root} and {where} put the images into different classes. Set "
             "dataset.image_folder.tables to the tables to read, or to [] to read the folders."
@@ -117,7 +119,9 @@ def _tables(listing: Listing, rules: Rules) -> list[ImageTable]:
         if not (listing.root / name).is_file():
             raise UsageError(f"dataset.image_folder.tables: {listing.root / name} does not exist.")
     names = _candidates(listing) if rules.tables is None else rules.tables
-    tables = (open_table(listing.root / name, lookup, rules.path_column, bool(rules.tables)) for name in names)
+    tables = (
+        open_table(listing.root / name, lookup, rules.path_column, rules.encoding, bool(rules.tables)) for name in names
+    )
     return list(filter(None, tables))
 
 
@@ -170,6 +174,10 @@ def _catalog(root: Path, rows: dict[str, Row], kind: Kind, names: tuple[str, ...
     firsts: dict[str, Row] = {}
     splits = {}
     for split, paths in by_split.items():
+        blank = [path for path in paths if rows[path].label is None and rows[path].where]
+        if 0 < len(blank) < len(paths):
+            log.warning("Leaving out %d row(s) without a label, such as %s.", len(blank), rows[blank[0]].where)
+            paths = [path for path in paths if rows[path].label is not None or not rows[path].where]
         own = [rows[path] for path in paths]
         labels: list[Label] = [row.label for row in own if row.label is not None]
         if 0 < len(labels) < len(own):

@@ -12,7 +12,6 @@ from expkit.data.images import deep, finder, survey
 from expkit.data.images.decoder import Decoder, choose_decoder
 from expkit.data.images.image_files import ImageFiles
 from expkit.data.images.layout import TopFolders
-from expkit.data.images.listing import TABLE_SUFFIXES
 from expkit.data.images.merge_labels import Rules
 from expkit.data.images.store import Store
 from expkit.data.source import Source
@@ -54,6 +53,7 @@ def image_folder(
     full_precision: bool = True,
     drop_duplicates: Evaluation[bool] = False,
     pages: deep.Pages = None,
+    encoding: Operating[str | None] = None,
 ) -> Source | dict[str, Source]:
     """Image files in [split/][class/] folders or listed in tables, with a class, several labels or values.
 
@@ -94,6 +94,7 @@ def image_folder(
             each image in cross-validation. Evaluation always leaves out copies of training images.
         pages: Whether the pages of a TIFF are the 'bands' of one image, or only the 'first' is read. None refuses a
             file of several pages, unless it says that they are channels.
+        encoding: The code page, such as 'cp1252', of tables that are neither UTF-8 nor UTF-16.
     """
     if not labels and (class_names or label_column or kind):
         raise UsageError(
@@ -104,7 +105,16 @@ def image_folder(
             "dataset.image_folder.window must be (low, high). It, bands and pages = 'bands' need full_precision."
         )
     rules = Rules(
-        labels, path_column, label_column, group_column, split_column, kind, tables, top_folders, skip_unreadable
+        labels,
+        path_column,
+        label_column,
+        group_column,
+        split_column,
+        kind,
+        tables,
+        top_folders,
+        skip_unreadable,
+        encoding,
     )
     catalog = _read(Path(path).expanduser(), rules, image_root and Path(image_root))
     names = catalog.class_names(class_names, "dataset.image_folder")
@@ -174,8 +184,6 @@ def _read(path: Path, rules: Rules, image_root: Path | None) -> Catalog:
         if image_root:
             raise UsageError(f"Columns and image_root apply to a table, but {path} is a folder without labels.csv.")
         return finder.from_folder(path, rules)
-    if found[0].suffix.lower() not in TABLE_SUFFIXES:
-        raise UsageError(f"{path} is neither a folder nor a CSV or TSV table. Save a spreadsheet as 'CSV UTF-8'.")
     return finder.from_table(found[0], image_root, rules, is_found=path.is_dir())
 
 

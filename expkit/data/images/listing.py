@@ -12,12 +12,13 @@ from pathlib import Path
 from expkit.data.file_names import composed, is_clutter
 from expkit.data.images.decoding import SUFFIXES
 from expkit.data.splits import split_of
+from expkit.data.tabular import sheet
 from expkit.errors import UsageError
 from expkit.storage.file_index import stamp
 
 log = logging.getLogger(__name__)
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+TABLE_SUFFIXES = (*sheet.SUFFIXES, ".jsonl", ".csv.gz", ".tsv.gz", ".csv.zip")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

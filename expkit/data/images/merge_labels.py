@@ -28,6 +28,7 @@ class Rules:
     tables: Sequence[str] | None
     top_folders: TopFolders
     skip_missing: bool
+    encoding: str | None = None
 
 
 class Row(NamedTuple):
@@ -54,6 +55,7 @@ def merged_rows(
     rows: dict[str, Row] = {}
     for place, table in enumerate(tables):
         table.resolve(splits[place], rules.skip_missing)
+        table.sheet.report()
         # Logged so that the user notices when a group column with an unusual heading was not detected.
         used = {**table.used, "label": ", ".join(headings[place][:12]) or None}
         log.info("Columns of %s: %s.", table.file, ", ".join(f"{role} = {used.get(role)!r}" for role in HEADINGS))

@@ -7,12 +7,14 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from expkit.data.catalog import Kind, Label
 from expkit.data.images.tables import HEADINGS, ImageTable
-from expkit.data.tabular.columns import are_amounts
-from expkit.data.tabular.numbers import Numbers, is_missing, is_number
-from expkit.data.tabular.sheet import Sheet
-from expkit.data.tabular.text import plain
+from expkit.data.spelling import plain
+from expkit.data.splits import is_by_name
+from expkit.data.tabular import numbers
+from expkit.data.tabular.numbers import is_missing, is_number
 from expkit.errors import UsageError
 
 _PLURAL = ("labels", "classes", "categories", "tags", "genres", "findinglabels")
@@ -68,13 +70,19 @@ def read_targets(tables: Sequence[ImageTable], headings: Sequence[list[str]], ki
         kind = kind or (_kind_of_flags(columns) if _are_flags(cells) else "values")
     else:
         kind = kind or _kind_of_column(table, own[0], collections.Counter(filter(None, cells)))
+    if kind == "values":
+        for name in own:
+            if len({_unit(one, name) for one, names in zip(tables, used, strict=True) if name in names}) > 1:
+                raise UsageError(
+                    f"{table.file} and another table have different units under {name!r}. Use one for all."
+                )
     separator = next((mark for mark in "|;," if any(mark in cell for cell in cells)), " ")
     labels: list[list[Label | None]] = []
     for one, names, each in zip(tables, used, columns, strict=True):
         if not any(map(any, each)):
             labels.append([None] * len(one.written))
         elif kind == "values":
-            labels.append(list(_numbers(one, names, each)))
+            labels.append(list(_numbers(one, names)))
         elif len(names) > 1:
             labels.append(list(_flagged(one, names, each, kind)))
         else:
@@ -92,7 +100,8 @@ def _are_flags(cells: Sequence[str]) -> bool:
 
 def _are_measurements(cells: Sequence[str]) -> bool:
     """Whole numbers may as well be sizes, counts or codes that are not meant to be predicted."""
-    return all(map(is_number, cells)) and not all(map(_WHOLE.fullmatch, cells))
+    present = [cell for cell in set(cells) if not is_missing(cell)]
+    return all(map(is_number, present)) and not all(map(_WHOLE.fullmatch, present))
 
 
 def _kind_of_flags(columns: list[list[list[str]]]) -> Kind:
@@ -111,11 +120,8 @@ def _kind_of_column(table: ImageTable, heading: str, counts: collections.Counter
         if not are_whole and (len(counts) > min(_FEW, counts.total() / 2) or not names_classes):
             return "values"
         raise UsageError(f"{where} has {len(counts)} different numbers. {_KIND} 'classes' or 'values'.")
-    if not names_classes and present and are_amounts(present):
-        raise UsageError(
-            f"{where} has numbers with a unit, such as {present[0]!r}. Remove the unit, or set "
-            "dataset.image_folder.kind to 'classes'."
-        )
+    if not (names_classes or is_by_name()) and _unit(table, heading):
+        return "values"
     if _has_lists(counts, is_plural):
         return "labels"
     spaced = [cell for cell in counts if " " in cell and all(word in counts for word in cell.split())]
@@ -162,11 +168,14 @@ def _flagged(table: ImageTable, names: list[str], columns: list[list[str]], kind
     return labels
 
 
-def _numbers(table: ImageTable, names: list[str], columns: list[list[str]]) -> list[Label]:
-    sheet = Sheet(table.file, dict(zip(names, columns, strict=True)), table.lines, ",")
-    for name, column in sheet.columns.items():
-        for row, cell in enumerate(column):
-            if not is_number(cell):
-                raise UsageError(f"{table.where(row)} has {cell or 'nothing'} under {name!r}, which needs a number.")
-    numbers = Numbers(sheet, names, has_settings=False)
-    return list(zip(*(numbers.read(name).tolist() for name in names), strict=True))
+def _unit(table: ImageTable, heading: str) -> str:
+    bare, words = numbers.census(table.sheet.cells(heading), ())
+    return numbers.find_unit(table.sheet, heading, bare, words, ", or set dataset.image_folder.kind = 'classes'")
+
+
+def _numbers(table: ImageTable, names: list[str]) -> list[Label | None]:
+    """A row that lacks one of its numbers has no label."""
+    units = {name: _unit(table, name) for name in names}
+    mark = numbers.decimal_mark(table.sheet, units)
+    rows = np.stack([numbers.read(table.sheet, name, units[name], mark) for name in names], 1, dtype=np.float32)
+    return [None if np.isnan(row).any() else tuple(row.tolist()) for row in rows]

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def find(
-    path: Path, roles: Roles, label_table: Path | None, seeks_table: bool, reads_structures: bool
+    path: Path, roles: Roles, label_table: Path | None, seeks_table: bool, reads_structures: bool, encoding: str | None = None
 ) -> tuple[Collection, Sheet | None]:
     """Returns the cases at `path`, and the table that their rows refer to.
 
@@ -32,7 +32,7 @@ def find(
         raise UsageError(f"dataset.nifti.path: {path} does not exist.")
     table = None
     if not path.is_dir():
-        collection = tables.of_paths(table := tables.read(path), roles)
+        collection = tables.of_paths(table := tables.read(path, encoding), roles)
     elif (path / challenges.IMAGES).is_dir():
         if roles != Roles():
             raise UsageError(f"dataset.nifti.channels and .mask have no effect on {path}, which has imagesTr.")
@@ -40,9 +40,9 @@ def find(
     else:
         collection = subjects.read(path, roles)
         if seeks_table and not label_table:
-            return _with_found_table(collection)
+            return _with_found_table(collection, encoding)
     if label_table:
-        collection = tables.joined(collection, table := tables.read(label_table))
+        collection = tables.joined(collection, table := tables.read(label_table, encoding))
     return collection, table
 
 
@@ -98,7 +98,7 @@ def _cases_at(path: Path, scans: Mapping[str, Any]) -> list[Case]:
     return [Case(name, own) for name, own in challenges.group_channels(files, is_numbered).items()]
 
 
-def _with_found_table(collection: Collection) -> tuple[Collection, Sheet | None]:
+def _with_found_table(collection: Collection, encoding: str | None) -> tuple[Collection, Sheet | None]:
     root = collection.root
     found = [entry for entry in entries(root) if entry.suffix.lower() in sheet.SUFFIXES]
     named = [entry for entry in found if "label" in entry.stem.casefold()]

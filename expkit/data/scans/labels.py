@@ -1,6 +1,7 @@
 """Turns the columns of a table into the labels that `task.medical` learns: classes, numbers and survival."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,17 @@ import numpy as np
 
 from expkit.data.hdf5.files import MISSING
 from expkit.data.hdf5.survey import Tally
-from expkit.data.tabular.numbers import Numbers, is_missing, is_number
+from expkit.data.spelling import spelling
+from expkit.data.splits import is_by_name
+from expkit.data.tabular import numbers
+from expkit.data.tabular.numbers import FEW_VALUES, SPREADSHEET_ERROR, is_missing
 from expkit.data.tabular.sheet import Sheet
-from expkit.data.tabular.text import SPREADSHEET_ERROR, spelling
 from expkit.errors import UsageError
 
+log = logging.getLogger(__name__)
+
+# Tasks take -1 for a missing label, so the number -1 is stored as the next float32, which is 6e-8 away.
+_MINUS_ONE = np.nextafter(np.float32(MISSING), np.float32(0))
 _EVENT = re.compile(r"(.*?)[\s_.-]*event", re.IGNORECASE)
 _TRUTHS = {"0": 0, "1": 1, "no": 0, "yes": 1, "false": 0, "true": 1}
 
@@ -48,16 +55,25 @@ class Label:
         return [int(value) if is_few else 0 for value in values]
 
 
-def read(sheet: Sheet, headings: Sequence[str], rows: Sequence[int]) -> dict[str, Label]:
+def read(
+    sheet: Sheet, headings: Sequence[str], rows: Sequence[int], missing: Sequence[str] | None = None
+) -> dict[str, Label]:
     """Returns the labels of `rows` by name, in the columns' order.
 
     The columns `event` and `time`, after any one prefix, are one label.
+
+    Args:
+        missing: What marks a missing label, besides the usual words. None infers whether -1 does.
     """
-    numeric = [heading for heading in headings if _is_numeric(sheet.cells(heading))]
-    numbers = Numbers(sheet, numeric, has_settings=False)
+    sheet = dataclasses.replace(sheet, reading=dataclasses.replace(sheet.reading, missing=missing or ()))
+    numeric = {heading: unit for heading in headings if (unit := _unit(sheet, heading)) is not None}
+    mark = numbers.decimal_mark(sheet, numeric)
+
+    def amounts(heading: str) -> np.ndarray:
+        return numbers.read(sheet, heading, numeric.get(heading, ""), mark).astype(np.float32)[list(rows)]
 
     def column(heading: str) -> np.ndarray:
-        return np.nan_to_num(numbers.read(heading), nan=MISSING)[list(rows)]
+        return np.nan_to_num(amounts(heading), nan=MISSING)
 
     labels, columns, left = {}, {}, list(headings)
     for heading in headings:
@@ -73,14 +89,46 @@ def read(sheet: Sheet, headings: Sequence[str], rows: Sequence[int]) -> dict[str
     for heading in left:
         if heading in labels:
             raise UsageError(f"{sheet.file} has a column {heading!r}, and an event and a time of that name too.")
-        labels[heading] = Label(column(heading)) if heading in numeric else _classes(sheet, heading, rows)
+        labels[heading] = (
+            _numbers(sheet, heading, amounts(heading), missing)
+            if heading in numeric
+            else _classes(sheet, heading, rows)
+        )
     return dict(sorted(labels.items(), key=lambda pair: headings.index(columns.get(pair[0], pair[0]))))
 
 
-def _is_numeric(cells: Sequence[str]) -> bool:
-    """A column of mostly numbers counts, so that a stray word is reported and does not turn it into classes."""
-    present = [cell for cell in cells if not is_missing(cell)]
-    return 2 * sum(map(is_number, present)) > len(present)
+def _unit(sheet: Sheet, heading: str) -> str | None:
+    """Returns None unless most cells are numbers. A stray word is then reported, and does not make them classes."""
+    bare, words = numbers.census(sheet.cells(heading), sheet.reading.missing)
+    advice = ", or leave the column out of dataset.nifti.labels"
+    unit = "" if is_by_name() else numbers.find_unit(sheet, heading, bare, words, advice)
+    return unit if unit or bare > words.total() else None
+
+
+def _numbers(sheet: Sheet, heading: str, values: np.ndarray, missing: Sequence[str] | None) -> Label:
+    """Among class numbers -1 is the usual mark of a missing label. Among measurements it may be one of them."""
+    is_minus_one, others = values == MISSING, np.unique(values[~np.isnan(values) & (values != MISSING)])
+    stored = np.nan_to_num(values, nan=MISSING)
+    if not is_minus_one.any() or is_by_name():
+        return Label(stored)
+    are_classes = len(others) <= FEW_VALUES and (others == np.abs(others.round())).all()
+    if are_classes and missing is None and len(others) > 1:
+        log.warning(
+            "Taking -1 under %r in %s for a missing label, in %d row(s). If it is a class, set "
+            "dataset.nifti.missing = [].",
+            *(heading, sheet.file, is_minus_one.sum()),
+        )
+        return Label(stored)
+    if are_classes:
+        classes = [MISSING, *others]
+        indices = np.where(np.isnan(values), MISSING, np.searchsorted(classes, stored))
+        return Label(indices.astype(np.float32), tuple(f"{value:g}" for value in classes))
+    if missing is None and others.min() >= 0 and "-1" in sheet.cells(heading).distinct:
+        raise UsageError(
+            f"{sheet.first(heading, '-1')}, which may be a number or mark a missing label. Set dataset.nifti.missing "
+            "to [] or to ['-1']."
+        )
+    return Label(np.where(is_minus_one, _MINUS_ONE, stored))
 
 
 def _event(sheet: Sheet, heading: str, row: int) -> int:
@@ -93,7 +141,7 @@ def _classes(sheet: Sheet, heading: str, rows: Sequence[int]) -> Label:
     spellings: dict[str, str] = {}
     for row, cell in zip(rows, cells, strict=True):
         # 'None' is a usual name for a class, as in the grade of a symptom.
-        if cell == str(MISSING) or (is_missing(cell) and cell.casefold() != "none"):
+        if cell == str(MISSING) or cell in sheet.reading.missing or (is_missing(cell) and cell.casefold() != "none"):
             continue
         if SPREADSHEET_ERROR.fullmatch(cell):
             raise UsageError(f"{sheet.where(row)} has the spreadsheet error {cell} under {heading!r}.")

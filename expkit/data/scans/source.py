@@ -26,7 +26,7 @@ from expkit.data.scans.subjects import Roles
 from expkit.data.source import DataInfo, Source
 from expkit.data.splits import held_out
 from expkit.errors import UsageError
-from expkit.parameters import NonNegativeInt
+from expkit.parameters import NonNegativeInt, Operating
 from expkit.registry import register
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,8 @@ def nifti(
     test_fraction: HeldOut = 0.0,
     split_seed: NonNegativeInt = 0,
     structures: Mapping[str, NonNegativeInt] | None = None,
+    missing: Sequence[str] | None = None,
+    encoding: Operating[str | None] = None,
 ) -> Source | Mapping[str, Source]:
     """Scans with masks for `task.segment`, or with classes, numbers and survival for `task.medical`.
 
@@ -68,9 +70,11 @@ def nifti(
         split_seed: The seed that assigns cases to splits. `Experiment.seed` does not affect them.
         structures: The value that each structure has in the masks, as in {'liver': 1, 'ignore': 255}. It replaces the
             labels of dataset.json.
+        missing: What marks a missing label, besides an empty cell and NA. None takes -1 for one among class numbers.
+        encoding: The code page, such as 'cp1252', of tables that are neither UTF-8 nor UTF-16.
     """
     seeks_table = labels is None or bool(labels)
-    collection, table = finder.find(Path(path), Roles(channels, mask), label_table, seeks_table, structures is None)
+    collection, table = finder.find(Path(path), Roles(channels, mask), label_table, seeks_table, structures is None, encoding)
     if structures is not None:
         declared = Structures.declared(structures, None, "dataset.nifti.structures")
         collection = dataclasses.replace(collection, structures=declared)
@@ -80,7 +84,7 @@ def nifti(
         if labels is not None:
             headings = [table.require(heading, "dataset.nifti.labels") for heading in labels]
         try:
-            read_labels = table_labels.read(table, headings, [case.row or 0 for case in cases])
+            read_labels = table_labels.read(table, headings, [case.row or 0 for case in cases], missing)
         except UsageError as fault:
             if labels or label_table:
                 raise

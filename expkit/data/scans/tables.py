@@ -10,7 +10,8 @@ from expkit.data.scans.cases import Case, Collection, columns_of_scans
 from expkit.data.scans.formats import stem
 from expkit.data.scans.subjects import Roles
 from expkit.data.splits import split_in_cell
-from expkit.data.tabular.sheet import Sheet, read_sheet
+from expkit.data.tabular.header import read_sheet
+from expkit.data.tabular.sheet import UNNAMED, Reading, Sheet
 from expkit.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)
@@ -20,8 +21,11 @@ _GROUPS = ("group", "patient", "patient_id", "subject", "subject_id")
 _SPLIT = "split"
 
 
-def read(file: Path) -> Sheet:
-    return read_sheet(file, *_NAMES, "image")
+def read(file: Path, encoding: str | None = None) -> Sheet:
+    sheet = read_sheet(file, Reading("dataset.nifti", encoding), [*_NAMES, "image"])
+    sheet.report()
+    kept = {name: cells for name, cells in sheet.columns.items() if not name.startswith((UNNAMED, "__index_level_"))}
+    return dataclasses.replace(sheet, columns=kept)
 
 
 def file_columns(sheet: Sheet) -> list[str]:
@@ -56,7 +60,7 @@ def of_paths(sheet: Sheet, roles: Roles) -> Collection:
     images = [tuple(path(heading, row) for heading in channels) for row in rows]
     naming = _name_column(sheet, required=False)
     candidates = [
-        sheet.columns[naming] if naming else [],
+        list(sheet.columns[naming]) if naming else [],
         [stem(files[0].name) for files in images],
         [files[0].parent.name for files in images],
         [stem(cell).replace("\\", "/") for cell in sheet.columns[channels[0]]],

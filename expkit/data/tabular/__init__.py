@@ -1,1 +1,5 @@
-"""Tables in CSV, TSV and Parquet files: their cells, the kinds of their columns, and `dataset.table`."""
+"""The one reader of tables, for data, labels and prediction inputs, and `dataset.table`.
+
+`formats` opens a file as a `Sheet` of text, and `header` finds the table in it. `columns` infers what each column holds
+and reads it, with `numbers`, `dates` and `categories`.
+"""

@@ -1,7 +1,8 @@
-"""Decides whether a column holds numbers, categories or text, and describes its training values."""
+"""Infers what a column holds, reads any file in the way that training inferred, and describes the values."""
 
 import collections
 import dataclasses
+import functools
 import keyword
 import re
 import string
@@ -10,104 +11,170 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from expkit.data.tabular.numbers import Numbers, is_missing, is_number
-from expkit.data.tabular.sheet import Sheet
-from expkit.data.tabular.text import spelling
+from expkit.data.splits import is_by_name
+from expkit.data.tabular import categories, dates, numbers
+from expkit.data.tabular.numbers import FEW_VALUES
+from expkit.data.tabular.sheet import Reading, Sheet
 from expkit.errors import UsageError
-
-Kind = Literal["number", "category", "text"]
 
 # The features that the loop reads, and the names that a function cannot take as keywords.
 _RESERVED = {"label", "sample_weight", "self", *keyword.kwlist}
-_DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?)([ T].*)?")
-_AMOUNT = re.compile(r"-?(?P<before>[$€£¥]?)\s?-?\d[\d.,\s]*(?P<after>[%$€£¥]|[^\W\d]{1,4}|)")
-_CODE = re.compile(r"0\d+")
-_FEW_VALUES = 20
+_CODE = re.compile(r"(?=.*\d)(?=.*[A-Z/-])[^a-z]*([A-Z][a-z]*[^a-z]*)*")
 _WORDS_OF_TEXT = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """An input of the model. `name` is its feature, and its input in the export."""
+    """An input of the model. `name` is its feature, and its input in the export.
+
+    Attributes:
+        unit: What stands beside each number.
+        part: For a number that comes from a date, its field: 'days', or one of `dates.PERIODS`.
+        day_first: The order of that date, if training showed one.
+    """
 
     heading: str
-    name: str
-    kind: Kind
+    kind: Literal["number", "category", "text"]
+    unit: str = ""
+    part: str = ""
+    day_first: bool | None = None
+    name: str = ""
 
 
-def named(kinds: Mapping[str, Kind]) -> list[Column]:
-    """Returns the columns by heading, sorted by name so that their order in the file has no effect."""
+def infer(sheet: Sheet, heading: str) -> list[Column]:
+    """Returns the inputs that a column gives: several for a date, and none if it has no value."""
+    cells = sheet.cells(heading)
+    if cells.declared == "nested":
+        raise UsageError(f"{sheet.file}: {heading!r} holds lists or bytes. Name it in dataset.table.ignore.")
+    bare, words = numbers.census(cells, sheet.reading.missing)
+    if not (bare or words):
+        return []
+    # A run that is divided by names was trained with dates and amounts as categories, and refused codes.
+    if not is_by_name() and cells.declared != "category":
+        is_compact = bare and re.search("(?i)date|day|datum", heading) and dates.are_dates(cells.distinct)
+        if is_compact or (words.total() > bare and dates.are_dates(words)):
+            order = dates.find_order(sheet, heading)
+            parts = dates.parts_of(dates.read(sheet, heading, order))
+            return [Column(heading, "number", part=part, day_first=order) for part in parts]
+        advice = ", or name the column in dataset.table.categorical or dataset.table.ignore"
+        if unit := numbers.find_unit(sheet, heading, bare, words, advice):
+            return [Column(heading, "number", unit)]
+    if bare > words.total() and not _are_codes(sheet, heading, words):
+        return [Column(heading, "number")]
+    values = cells.coded[0].filter(np.bincount(cells.coded[1], ~numbers.absent(cells, sheet.reading.missing)) > 0)
+    is_wordy = pc.sum(pc.count_substring(values, " ")).as_py() >= (_WORDS_OF_TEXT - 1) * len(values)
+    is_text = is_wordy and len(values) > max(FEW_VALUES, (bare + words.total()) / 10)
+    return [Column(heading, "text" if is_text else "category")]
+
+
+def _are_codes(sheet: Sheet, heading: str, words: collections.Counter[str]) -> bool:
+    """Whether a column of mostly numbers names things. One stray word is a mistake, to be refused."""
+    cells = sheet.cells(heading)
+    values = numbers.floats(cells)
+    is_whole, is_word = values == np.floor(values), np.isnan(values)
+    if cells.declared == "text" and not (is_by_name() or (is_whole | is_word).all()):
+        return len(cells.coded[0]) <= FEW_VALUES
+    padded = cells.array.filter(is_whole & pc.starts_with(cells.array, "0").to_numpy()) if is_whole.any() else None
+    if cells.declared in ("text", "category") or (
+        padded and pc.any(pc.match_substring_regex(padded, r"^0\d+$")).as_py()
+    ):
+        return True
+    if not words or any(map(numbers.SPREADSHEET_ERROR.fullmatch, words)):
+        return False
+    is_level = (is_whole | is_word).all() and len(cells.coded[0]) <= FEW_VALUES  # As in 2, 3, 4 and '5more'.
+    codes = sum(len(word) < 40 and bool(_CODE.fullmatch(word)) for word in words)
+    return (is_level and words.total() >= max(3, len(cells) / 20)) or codes >= max(3, len(words) / 2)
+
+
+def named(inputs: Iterable[Column]) -> list[Column]:
+    """Names the inputs, and sorts them by name so that their order in the file has no effect."""
     columns: dict[str, Column] = {}
-    for heading in sorted(kinds):
-        letters = unicodedata.normalize("NFKD", heading).encode("ascii", "ignore").decode()
+    for column in sorted(inputs, key=lambda column: (bool(column.part), column.heading)):
+        letters = unicodedata.normalize("NFKD", f"{column.heading} {column.part}").encode("ascii", "ignore").decode()
         name = stem = re.sub(r"[^a-z0-9]+", "_", letters.lower()).strip("_")
         if not stem[:1].isalpha() or stem in _RESERVED or stem.startswith(("label_", "sample_weight_")):
             name = stem = f"column_{stem}".rstrip("_")
         while name in columns:
             name = f"{stem}_{len(columns)}" if name == stem else f"{name}_"
-        columns[name] = Column(heading, name, kinds[heading])
+        columns[name] = dataclasses.replace(column, name=name)
     return [columns[name] for name in sorted(columns)]
 
 
-def infer_kind(sheet: Sheet, heading: str, rows: Sequence[int], missing: Collection[str]) -> Kind | None:
-    """Returns the kind of a column from the training `rows`, or None if it has no value there."""
-    cells = sheet.cells(heading)
-    counts = collections.Counter(cells[row] for row in rows)
-    counts = collections.Counter({cell: count for cell, count in counts.items() if not is_missing(cell, missing)})
-    if not counts:
-        return None
-    numeric = sum(count for cell, count in counts.items() if is_number(cell))
-    if heading not in sheet.strings and 2 * numeric > counts.total():
-        return "category" if any(map(_CODE.fullmatch, counts)) else "number"
-    if all(map(_DATE.fullmatch, counts)) or are_amounts(counts):
-        cell = next(iter(counts))
-        raise UsageError(
-            f"{sheet.where(cells.index(cell))} has {cell!r} under {heading!r}. Dates and numbers with a unit are not "
-            "read as numbers: convert the column to plain numbers, or name it in dataset.table.ignore or "
-            "dataset.table.categorical."
-        )
-    wordy = sum(len(cell.split()) for cell in counts) >= _WORDS_OF_TEXT * len(counts)
-    return "text" if wordy and len(counts) > max(_FEW_VALUES, counts.total() / 10) else "category"
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """What training has inferred. It is stored in `DataInfo.facts['table']`, and reads every other file.
+
+    Attributes:
+        spellings: The categories of training, by the input's name.
+        target_unit: What stands beside each number of the target.
+    """
+
+    reading: Reading
+    inputs: Sequence[Column]
+    spellings: Mapping[str, Collection[str]]
+    target_unit: str = ""
+
+    @classmethod
+    def from_facts(cls, facts: Mapping[str, Any]) -> "Schema":
+        def build(kind: Any, stored: Mapping[str, Any]) -> Any:
+            return kind(**{own.name: stored[own.name] for own in dataclasses.fields(kind) if own.name in stored})
+
+        spellings = {own["name"]: own["vocabulary"] for own in facts["columns"] if own["kind"] == "category"}
+        inputs = [build(Column, own) for own in facts["columns"]]
+        return cls(build(Reading, facts), inputs, spellings, facts.get("target_unit", ""))
+
+    def facts(self, arrays: Mapping[str, np.ndarray], vocabulary_size: int) -> dict[str, Any]:
+        """Returns itself as JSON, with what a model needs to know of these training values."""
+        described = [_describe(column, arrays[column.name], vocabulary_size) for column in self.inputs]
+        target = moments(arrays["label"]) if arrays["label"].dtype.kind == "f" else {}
+        reading = dataclasses.asdict(self.reading)
+        return {"columns": described, "target": target, "target_unit": self.target_unit, **reading}
+
+    def mark_of(self, sheet: Sheet, amounts: str | None = None) -> str | None:
+        """Returns a file's decimal mark. `amounts` is the heading of a regression's target."""
+        units = {own.heading: own.unit for own in self.inputs if own.kind == "number" and not own.part}
+        return numbers.decimal_mark(sheet, units | ({amounts: self.target_unit} if amounts else {}))
+
+    def read(self, sheet: Sheet, mark: str | None) -> dict[str, np.ndarray]:
+        """Returns each input by name: float32 with NaN for missing numbers, or an object array of UTF-8 bytes."""
+        seconds, arrays = functools.cache(functools.partial(dates.read, sheet)), {}
+        for column in self.inputs:
+            name, heading = column.name, column.heading
+            if column.part:
+                arrays[name] = dates.part(seconds(heading, column.day_first), column.part).astype(np.float32)
+            elif column.kind == "number":
+                arrays[name] = numbers.read(sheet, heading, column.unit, mark).astype(np.float32)
+            else:
+                known = set(self.spellings.get(name, ()))
+                values, codes = categories.read(sheet, heading, known)
+                arrays[name] = np.array([value.encode() for value in values], object)[codes]
+                if known and (rows := np.flatnonzero(np.array([value not in known for value in values])[codes])).size:
+                    sheet.notes.append(
+                        f"{len(rows):,} row(s) of {sheet.file} have a value under {heading!r} that training lacks, "
+                        f"such as {values[codes[rows[0]]]!r}."
+                    )
+        return arrays
 
 
-def are_amounts(cells: Collection[str]) -> bool:
-    """Whether these distinct cells are numbers with a unit, and not names such as '1st' or '2B'."""
-    units = {match and match["before"] + match["after"] for match in map(_AMOUNT.fullmatch, cells)}
-    if None in units:
-        return False
-    are_many = len(cells) > _FEW_VALUES or any("." in cell or "," in cell for cell in cells)
-    return any(unit in tuple("%$€£¥") for unit in units) or (len(units) == 1 and units != {""} and are_many)
-
-
-def require_one_spelling(sheet: Sheet, heading: str) -> None:
-    cells, spellings = sheet.cells(heading), dict[str, str]()
-    for cell in dict.fromkeys(cells):
-        if (other := spellings.setdefault(spelling(cell), cell)) != cell:
-            raise UsageError(
-                f"{sheet.where(cells.index(cell))} has {cell!r} under {heading!r}, and an earlier row has {other!r}. "
-                "Spell one value in one way, or name the column in dataset.table.categorical if they do differ."
-            )
-
-
-def read_values(sheet: Sheet, columns: Iterable[Column], numbers: Numbers) -> dict[str, np.ndarray]:
-    """Returns each column by name: float32 with NaN for missing numbers, or an object array of UTF-8 bytes."""
-    return {
-        column.name: numbers.read(column.heading)
-        if column.kind == "number"
-        else np.array([cell.encode() for cell in sheet.cells(column.heading)], object)
-        for column in columns
-    }
-
-
-def describe(column: Column, values: np.ndarray, vocabulary_size: int) -> dict[str, Any]:
-    """Returns what a model needs to know of a column's training values, as JSON."""
+def _describe(column: Column, values: np.ndarray, vocabulary_size: int) -> dict[str, Any]:
     facts = dataclasses.asdict(column)
     if column.kind == "number":
-        return facts | moments(values) | {"has_missing": bool(np.isnan(values).any())}
-    counts = collections.Counter(values if column.kind == "category" else (w for v in values for w in _words(v)))
+        period = {"period": dates.PERIODS[column.part]} if column.part in dates.PERIODS else {}
+        return facts | moments(values) | period | {"has_missing": bool(np.isnan(values).any())}
+    if column.kind == "category":
+        counts = collections.Counter(values.tolist())
+    else:  # Split as `keras.layers.TextVectorization` does by default, which lowers only ASCII letters.
+        counts = collections.Counter()
+        for start in range(0, len(values), 2**13):
+            text = b" ".join(values[start : start + 2**13]).lower().translate(None, string.punctuation.encode())
+            words = pc.ascii_split_whitespace(pa.array([text], pa.large_string())).flatten().cast(pa.large_binary())
+            counts.update(dict(zip(*(own.to_pylist() for own in words.value_counts().flatten()), strict=True)))
+        counts.pop(b"", None)
     counts.pop(b"[UNK]", None)  # Keras reserves it.
-    common = sorted(counts, key=lambda value: (-counts[value], value))[:vocabulary_size]
+    common = sorted(sorted(counts), key=counts.__getitem__, reverse=True)[:vocabulary_size]
     return facts | {"vocabulary": [value.decode() for value in common]}
 
 
@@ -117,8 +184,3 @@ def moments(values: np.ndarray) -> dict[str, float]:
     if not present.size:
         return {"mean": 0.0, "deviation": 1.0}
     return {"mean": float(present.mean()), "deviation": float(present.std()) if present[0] < present[-1] else 1.0}
-
-
-def _words(cell: bytes) -> list[bytes]:
-    """Splits as `keras.layers.TextVectorization` does by default, which lowers only ASCII letters."""
-    return cell.lower().translate(None, string.punctuation.encode()).split()

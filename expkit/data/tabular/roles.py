@@ -1,61 +1,82 @@
-"""Reads the columns of a table that are not inputs: the target, the groups and the splits."""
+"""The columns of a table that are not inputs: the target, the groups, the splits and identifiers."""
 
-import collections
-import logging
-from collections.abc import Collection, Sequence
-from typing import Literal
+import re
+from collections.abc import Collection
 
-from expkit.data.catalog import Files
-from expkit.data.splits import split_in_cell
-from expkit.data.tabular.columns import are_amounts, require_one_spelling
-from expkit.data.tabular.numbers import is_missing, is_number
+import numpy as np
+
+from expkit.data.spelling import plain
+from expkit.data.splits import is_by_name, split_in_cell
+from expkit.data.tabular import numbers
+from expkit.data.tabular.columns import Column
+from expkit.data.tabular.numbers import FEW_VALUES
 from expkit.data.tabular.sheet import Sheet
-from expkit.data.tabular.text import GROUP_HEADINGS, SPREADSHEET_ERROR, plain
 from expkit.errors import UsageError
 
-log = logging.getLogger(__name__)
+GROUP_HEADINGS = ("group", "groupid", "patient", "patientid", "subject", "subjectid", "slide", "slideid")
 
-_FEW_CLASSES = 20
 _FEW_GROUPS = 5
+_IDENTIFIER = re.compile(
+    r"(?i:(.*[\W_])?(id|uu?id|guid)|id[\W_].*|unnamed.*|(row|user|customer|object|order)id)|.*[a-z](Id|ID)"
+)
+_NUMBERING = re.compile(r"(?i:(.*[\W_])?(index|idx|row|no|nr|num|number|key|serial|record|#)\.?)|.*[a-z](No|Number)")
 
 
-def filled(sheet: Sheet, heading: str, allowed: Collection[str] = (), missing: Collection[str] = ()) -> list[str]:
-    """Returns the cells of a column in which none may be missing. Values in `allowed` never count as missing."""
-    cells = sheet.cells(heading)
-    for cell in dict.fromkeys(cells):
-        if cell not in allowed and (is_missing(cell, missing) or SPREADSHEET_ERROR.fullmatch(cell)):
-            hint = " If it is a class, list the classes in dataset.table.class_names." if cell else ""
-            found = repr(cell) if cell else "nothing"
+def with_targets(sheet: Sheet, target: str, class_names: Collection[str]) -> Sheet:
+    """Leaves out the rows that have no target."""
+    cells, missing = sheet.cells(target), sheet.reading.missing
+    is_absent = numbers.absent(cells, missing)
+    bare, words = numbers.census(cells, missing)
+    for cell in filter(numbers.SPREADSHEET_ERROR.fullmatch, words):
+        raise UsageError(f"{sheet.first(target, cell)}. Correct it, or name it in dataset.table.missing.")
+    for cell in cells.array.filter(is_absent).unique().to_pylist():
+        if cell in class_names or (cell == "-" and "+" in words):
+            is_absent = is_absent & ~cells.equal(cell)
+        elif cell.lower() in ("none", "-") and words.total() > bare and not (class_names or cell in missing):
             raise UsageError(
-                f"{sheet.where(cells.index(cell))} has {found} under {heading!r}. Fill it in or delete the row.{hint}"
+                f"{sheet.first(target, cell)}. If that is a class, list the classes in dataset.table.class_names. If "
+                "it marks a row without a target, name it in dataset.table.missing."
             )
-    return cells
+    if is_absent.all():
+        raise UsageError(f"{sheet.file} has no value under {target!r}. Give such a file to --mode=predict.")
+    return sheet.without(is_absent, f"without a value under {target!r}")
 
 
-def target_kind(sheet: Sheet, target: str) -> Literal["classes", "regression"]:
-    values = collections.Counter(cell for cell in sheet.cells(target) if not is_missing(cell))
-    numeric = sum(count for cell, count in values.items() if is_number(cell))
-    if 2 * numeric <= values.total() and (are_amounts(values) or len(values) > max(_FEW_CLASSES, values.total() / 2)):
+def target_unit(sheet: Sheet, target: str) -> str:
+    bare, words = numbers.census(sheet.cells(target), sheet.reading.missing)
+    return numbers.find_unit(sheet, target, bare, words, ", or set dataset.table.kind = 'classes'")
+
+
+def has_classes(sheet: Sheet, target: str) -> bool:
+    """Infers `dataset.table.kind`."""
+    cells = sheet.cells(target)
+    bare, words = numbers.census(cells, sheet.reading.missing)
+    count = len(cells.coded[0])
+    unit = target_unit(sheet, target) if count > 2 and not is_by_name() else ""
+    if bare <= words.total() and not unit:
+        if count > max(FEW_VALUES, len(cells) / 2):
+            raise UsageError(
+                f"The target {target!r} of {sheet.file} has values such as {cells[0][:80]!r}, which look neither like "
+                "numbers nor like classes. Choose another, or set dataset.table.kind = 'classes'."
+            )
+        return True
+    is_text = cells.declared == "text" and not unit and (count <= FEW_VALUES or is_by_name())
+    if is_text or cells.declared == "category" or count <= 2:
+        return True
+    if count <= FEW_VALUES and not any(re.search(r"\d[.,]\d*[1-9]|\d[eE]", cell) for cell in cells.distinct):
         raise UsageError(
-            f"The target {target!r} of {sheet.file} has values such as {next(iter(values))!r}, which look neither like "
-            "plain numbers nor like classes. Remove any unit, or set dataset.table.kind = 'classes'."
-        )
-    if sheet.require(target) in sheet.strings or 2 * numeric <= values.total() or len(values) <= 2:
-        return "classes"
-    if len(values) <= _FEW_CLASSES and all(value.removesuffix(".0").lstrip("-").isdecimal() for value in values):
-        raise UsageError(
-            f"The target {target!r} of {sheet.file} has {len(values)} whole numbers, which may be classes or amounts. "
+            f"The target {target!r} of {sheet.file} has {count} whole numbers, which may be classes or amounts. "
             "Set dataset.table.kind to 'classes' or 'regression'."
         )
-    return "regression"
+    return False
 
 
-def find_group(sheet: Sheet, taken: Collection[str | None], inputs: Collection[str]) -> str | None:
+def find_group(sheet: Sheet, taken: Collection[str | None], inputs: Collection[str | None]) -> str | None:
     """Returns the column whose heading says that it holds groups. Raises `UsageError` if it may be an input.
 
     Args:
         taken: The columns that have another role.
-        inputs: The columns that the config declares to be categories or text.
+        inputs: The columns that the config declares to be inputs.
     """
     found = [heading for heading in sheet.columns if plain(heading) in GROUP_HEADINGS and heading not in taken]
     if len(found) > 1:
@@ -65,7 +86,7 @@ def find_group(sheet: Sheet, taken: Collection[str | None], inputs: Collection[s
         )
     if not found:
         return None
-    heading, values = found[0], set(sheet.cells(found[0]))
+    heading, values = found[0], sheet.cells(found[0]).distinct
     is_wordy = sum(len(value.split()) for value in values) >= 3 * len(values)
     # 'group' also heads the arms of a trial, and 'subject' the titles of messages.
     if heading in inputs or (plain(heading) in ("group", "subject") and (len(values) <= _FEW_GROUPS or is_wordy)):
@@ -76,29 +97,40 @@ def find_group(sheet: Sheet, taken: Collection[str | None], inputs: Collection[s
     return heading
 
 
-def rows_of(sheet: Sheet, labels: list[str], group: str | None, prefix: str) -> Files:
-    """Names each row by its place below the header, from 1, which no way of saving the file changes."""
-    if group:
-        require_one_spelling(sheet, group)
-    groups = filled(sheet, group, allowed=set(sheet.cells(group)) - {""}) if group else None
-    return Files([f"{prefix}{row + 1}" for row in range(len(labels))], labels, groups)
-
-
-def by_split(sheet: Sheet, files: Files, heading: str | None) -> dict[str, Files]:
-    if not heading:
-        return {"train": files}
-    rows = collections.defaultdict(list)
+def splits_in(sheet: Sheet, heading: str) -> dict[str, np.ndarray]:
+    """Returns which rows each split has."""
+    cells, found = sheet.cells(heading), dict[str, np.ndarray]()
     advice = ", or set dataset.table.split_column = '' if the column means something else"
-    for row, cell in enumerate(sheet.cells(heading)):
-        rows[split_in_cell(cell, sheet.where(row), advice)].append(row)
-    return {split: files.select(chosen) for split, chosen in rows.items()}
+    for cell in cells.distinct:
+        rows = cells.equal(cell)
+        split = split_in_cell(cell, sheet.where(rows.argmax()), advice)
+        found[split] = rows | found.get(split, False)
+    return found
 
 
-def warn_if_identifier(sheet: Sheet, heading: str, is_numeric: bool, rows: Sequence[int]) -> None:
-    """A column that names or numbers the rows lets a model learn them by heart, or read a sorted target from them."""
-    cells = sheet.cells(heading)
-    if len(rows) < _FEW_CLASSES or len({cells[row] for row in rows}) < len(rows):
-        return
-    words = heading.lower().replace("_", " ").replace(":", " ").split()
-    if not is_numeric or {"id", "index", "unnamed"} & set(words) or heading.endswith(("Id", "ID")):
-        log.warning("%r in %s seems to identify the rows. If so, name it in dataset.table.ignore.", heading, sheet.file)
+def is_named_identifier(heading: str) -> bool:
+    return bool(_IDENTIFIER.fullmatch(heading))
+
+
+def is_identifier(sheet: Sheet, column: Column, mark: str | None) -> bool:
+    """Whether a column names or numbers rows, from which a model would learn them by heart, or a sorted target."""
+    cells, heading = sheet.cells(column.heading), column.heading
+    if column.unit or column.part or (column.kind == "text" and not is_named_identifier(heading)):
+        return False
+    if column.kind == "number":
+        values = numbers.floats(cells, mark or ".")
+        if (values > np.floor(values)).any():
+            return False
+        values = np.unique(values[~np.isnan(values)])
+    count, rows = len(values if column.kind == "number" else cells.coded[0]), len(cells)
+    if is_named_identifier(heading):  # A few that recur name kinds of things, such as shops.
+        return count > FEW_VALUES or 2 * count > rows
+    if count < 0.9 * rows or re.search("(?i)year", heading):
+        return False
+    if column.kind != "number":
+        return rows >= FEW_VALUES
+    span = values[-1] - values[0] + 1
+    if _NUMBERING.fullmatch(heading):
+        return rows >= FEW_VALUES or span == rows > 2
+    # So many measurements within this span would repeat about `rows ** 2 / (2 * span)` times, or more.
+    return rows >= FEW_VALUES and span <= 20 * rows and rows**2 / (2 * span) >= 10 * max(1, rows - count)

@@ -1,124 +1,193 @@
-"""A table file as columns of text, whatever its format."""
+"""A table as columns of text, whatever its format, and the settings with which a file is read."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from expkit.data.file_names import composed
-from expkit.data.tabular import text
+from expkit.data.spelling import plain
 from expkit.errors import UsageError, suggest
 
-PARQUET_SUFFIXES = (".parquet", ".pq")
-SUFFIXES = (*text.SUFFIXES, *PARQUET_SUFFIXES)
+log = logging.getLogger(__name__)
+
+# By these a table is found in a folder. One that a setting names may have any ending.
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".pq", ".xlsx")
+UNNAMED = "Unnamed: 0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How to read a file. Most attributes are the parameters of `dataset.table`, where `header` is `columns`.
+
+    Attributes:
+        component: The data set whose settings a message may advise.
+        mark: The decimal mark that the training file showed, if any.
+        delimiter: What separated the cells of that file.
+    """
+
+    component: str = "dataset.table"
+    encoding: str | None = None
+    sheet: str | None = None
+    header: Sequence[str] | None = None
+    missing: Sequence[str] = ()
+    decimal: str | None = None
+    day_first: bool | None = None
+    mark: str | None = None
+    delimiter: str = ","
+
+    def advise(self, setting: str, otherwise: str = "") -> str:
+        """Chooses the end of a message, since only `dataset.table` has a setting for everything."""
+        return setting if self.component == "dataset.table" else otherwise
+
+
+class Cells:
+    """A column's text, trimmed and in composed Unicode. An empty cell is ''.
+
+    Attributes:
+        declared: What the file's own types say of it. An 'index' names the rows, and 'nested' is no single value.
+        floats: Where `numbers` keeps what it has parsed.
+    """
+
+    def __init__(self, array: pa.ChunkedArray, declared: Literal["", "text", "category", "index", "nested"] = ""):
+        self.array, self.declared = array, declared
+        self.floats: dict[str, np.ndarray] = {}
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "Cells":
+        return cls(pa.chunked_array([texts], pa.string()))
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, row: int | np.integer) -> str:
+        return self.array[row].as_py()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.array.to_pylist())
+
+    @functools.cached_property
+    def coded(self) -> tuple[pa.Array, np.ndarray]:
+        """The distinct cells in the order in which they first occur, and each row's place among them."""
+        coded = self.array.dictionary_encode().combine_chunks()
+        return coded.dictionary, coded.indices.to_numpy()
+
+    @property
+    def distinct(self) -> list[str]:
+        return self.coded[0].to_pylist()
+
+    def mapped(self, function: Callable[[str], object], dtype: type = object) -> np.ndarray:
+        """Returns the function's value for each row, from one call for each distinct cell."""
+        return np.array(list(map(function, self.distinct)), dtype)[self.coded[1]]
+
+    def equal(self, cell: str) -> np.ndarray:
+        return pc.equal(self.array, cell).to_numpy()
 
 
 @dataclasses.dataclass(frozen=True)
 class Sheet:
-    """The cells of a table, trimmed and in composed Unicode. An empty cell is ''.
+    """The cells of a table. Until its header has been found, the columns are named '1', '2' and so on.
 
     Attributes:
-        columns: The cells under each heading.
-        lines: The line of each row in a text file.
-        delimiter: What separates the cells of a text file, and '' for Parquet.
-        strings: The headings whose cells the file itself declares to be text.
-        nested: The headings whose cells are lists, records or bytes. They read as empty.
+        lines: Each row's line in a text file, or else its row in the file.
+        places: Each row's place below the header, from 0. Leaving out rows does not change it.
+        delimiter: What separates the cells of a text file, and '' for other formats.
+        widths: How many cells each row of a text file has.
+        tab: The name of a workbook's sheet.
+        notes: A sentence about each thing that has been left out or read as something else.
     """
 
     file: Path
-    columns: dict[str, list[str]]
-    lines: Sequence[int]
+    reading: Reading
+    columns: dict[str, Cells]
+    lines: np.ndarray
+    places: np.ndarray
+    widths: np.ndarray
     delimiter: str = ""
-    strings: frozenset[str] = frozenset()
-    nested: frozenset[str] = frozenset()
+    has_header: bool = False
+    tab: str = ""
+    notes: list[str] = dataclasses.field(default_factory=list)
 
-    def where(self, row: int) -> str:
+    @classmethod
+    def of(cls, file: Path, reading: Reading, columns: dict[str, Cells], lines: Sequence[int] | np.ndarray) -> "Sheet":
+        widths = np.full(len(lines), len(columns), np.int32)
+        return cls(file, reading, columns, np.array(lines, np.int32), np.arange(len(lines), dtype=np.int32), widths)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def where(self, row: int | np.integer) -> str:
         return f"{self.file}, {'line' if self.delimiter else 'row'} {self.lines[row]}"
+
+    def has(self, row: int | np.integer, heading: str) -> str:
+        """Returns the start of a message about a cell."""
+        cell = self.cells(heading)[row]
+        return f"{self.where(row)} has {repr(cell[:80]) if cell else 'nothing'} under {heading!r}"
+
+    def first(self, heading: str, cell: str) -> str:
+        """Returns the start of a message about the first row that has `cell`."""
+        return self.has(self.cells(heading).equal(cell).argmax(), heading)
 
     def find(self, heading: str) -> str | None:
         """Returns the file's spelling of `heading`, whose case and separators may differ, or None."""
         if composed(heading) in self.columns:
             return composed(heading)
-        found = [own for own in self.columns if text.plain(own) == text.plain(heading)]
+        found = [own for own in self.columns if plain(own) == plain(heading)]
         if len(found) > 1:
             raise UsageError(f"{self.file} has the columns {found[0]!r} and {found[1]!r}. Which is {heading!r}?")
         return found[0] if found else None
 
     def require(self, heading: str, setting: str = "") -> str:
         if (found := self.find(heading)) is None:
-            hint = suggest(heading, self.columns) or f" It has: {', '.join(list(self.columns)[:40])}."
+            hint = suggest(heading, self.columns) or f" Its header has: {', '.join(list(self.columns)[:40])}."
             raise UsageError(f"{setting and setting + ': '}{self.file} has no column {heading!r}.{hint}")
         return found
 
-    def cells(self, heading: str) -> list[str]:
-        found = self.require(heading)
-        if found in self.nested:
-            raise UsageError(f"{self.file}: {found!r} holds lists, records or bytes. Name it in dataset.table.ignore.")
-        return self.columns[found]
+    def cells(self, heading: str) -> Cells:
+        return self.columns[self.require(heading)]
 
+    def rows(self, start: int, stop: int) -> list[list[str]]:
+        columns = (cells.array[start:stop].to_pylist() for cells in self.columns.values())
+        return [list(row) for row in zip(*columns, strict=True)]
 
-def read_sheet(file: Path, *known_headings: str) -> Sheet:
-    """In a text file, the header is the first row that has one of `known_headings`, so a title may precede it."""
-    if file.suffix.lower() not in SUFFIXES:
-        raise UsageError(f"{file} is not a CSV, TSV or Parquet file. Save a spreadsheet as 'CSV UTF-8'.")
-    sheet = _parquet(file) if file.suffix.lower() in PARQUET_SUFFIXES else _text(file, known_headings)
-    if not sheet.lines:
-        raise UsageError(f"{file} has no rows below its header.")
-    return sheet
+    def select(self, kept: np.ndarray) -> "Sheet":
+        """Returns the rows for which `kept` is true. It shares its notes with this sheet."""
+        if kept.all():
+            return self
+        rows = np.flatnonzero(kept)
+        is_range = len(rows) and rows[-1] - rows[0] == len(rows) - 1  # Which needs no copy.
+        columns = {
+            heading: Cells(own.array[rows[0] : rows[-1] + 1] if is_range else own.array.take(rows), own.declared)
+            for heading, own in self.columns.items()
+        }
+        lines, places, widths = self.lines[rows], self.places[rows], self.widths[rows]
+        return dataclasses.replace(self, columns=columns, lines=lines, places=places, widths=widths)
 
+    def without(self, left_out: np.ndarray, what: str) -> "Sheet":
+        self.note_left_out(left_out, what)
+        return self.select(~left_out)
 
-def _text(file: Path, known_headings: Sequence[str]) -> Sheet:
-    rows, delimiter = text.read_cells(file)
-    if not rows:
-        raise UsageError(f"{file} is empty.")
-    wanted = set(map(text.plain, known_headings))
-    top = next((at for at, (_, cells) in enumerate(rows[:20]) if wanted.intersection(map(text.plain, cells))), 0)
-    header, rows = [composed(heading) for heading in rows[top][1]], rows[top + 1 :]
-    width = max(place + 1 for place, heading in enumerate(header) if heading)
-    for line, cells in rows:
-        if any(cells[width:]):
-            raise UsageError(
-                f"{file}, line {line} has more cells than the header. Quote cells that hold {delimiter!r}."
-            )
-        if len(cells) < width:
-            raise UsageError(f"{file}, line {line} has {len(cells)} of {width} cells. Is it cut short, or a note?")
-        if cells[:width] == header[:width]:
-            raise UsageError(f"{file}, line {line} repeats the header. Delete it.")
-    columns: dict[str, list[str]] = {}
-    for place, heading in enumerate(header[:width]):
-        column = [cell if cell.isascii() else _tidy(cell) for cell in (cells[place] for _, cells in rows)]
-        if heading in columns:
-            raise UsageError(f"{file} has two columns named {heading!r}. Rename one.")
-        if heading:
-            columns[heading] = column
-        elif place and any(column):  # The first is where pandas and R write row numbers.
-            raise UsageError(f"Column {place + 1} of {file} has no heading. Give it one.")
-    return Sheet(file, columns, [line for line, _ in rows], delimiter)
+    def note_left_out(self, rows: np.ndarray, what: str) -> None:
+        """Notes the count of these rows, and the first of them."""
+        if rows.any():
+            row = int(rows.argmax())
+            start = ", ".join(filter(None, self.rows(row, row + 1)[0]))[:60]
+            self.notes.append(f"Leaving out {rows.sum():,} row(s) {what}, first {self.where(row)}: {start!r}.")
 
+    def empty_rows(self) -> np.ndarray:
+        empty = np.ones(len(self), bool)
+        for cells in self.columns.values():
+            if empty.any():
+                empty &= cells.equal("")
+        return empty
 
-def _parquet(file: Path) -> Sheet:
-    # Imported here because it takes a while, and runs on other data do not need it.
-    import pyarrow as pa
-    import pyarrow.parquet
-
-    try:
-        with file.open("rb") as stream:
-            table = pyarrow.parquet.read_table(stream)
-    except (OSError, pa.ArrowException) as error:
-        raise UsageError(f"Cannot read {file} as Parquet: {error}") from None
-    columns, strings, nested = {}, set(), set()
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if name.startswith("__index_level_"):  # Row numbers from pandas.
-            continue
-        heading = composed(name.strip())
-        if pa.types.is_nested(column.type) or column.type in (pa.binary(), pa.large_binary()):
-            nested.add(heading)
-            columns[heading] = [""] * table.num_rows
-            continue
-        if pa.types.is_dictionary(column.type) or column.type in (pa.string(), pa.large_string()):
-            strings.add(heading)
-        columns[heading] = [_tidy((cell or "").strip()) for cell in column.cast(pa.large_string()).to_pylist()]
-    return Sheet(file, columns, range(1, table.num_rows + 1), "", frozenset(strings), frozenset(nested))
-
-
-def _tidy(cell: str) -> str:
-    return composed(cell).replace("\u00a0", " ")
+    def report(self) -> None:
+        for note in dict.fromkeys(self.notes):
+            log.warning("%s", note)

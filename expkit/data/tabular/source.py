@@ -1,70 +1,96 @@
 """One split of a table, held in memory as raw values, and the identities of its rows."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
-import re
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from expkit.data import chance, hashing
-from expkit.data.catalog import Files
 from expkit.data.identities import Identities
 from expkit.data.indexed import IndexedSource
-from expkit.data.source import DataInfo, Features
-from expkit.data.tabular import columns
-from expkit.data.tabular.columns import Column
-from expkit.data.tabular.numbers import Numbers
-from expkit.data.tabular.text import plain
-from expkit.errors import UsageError
+from expkit.data.parts import Selection
+from expkit.data.source import DataInfo, Features, Source
+from expkit.data.spelling import plain
+from expkit.data.splits import is_by_name
+from expkit.data.tabular import categories, roles
+from expkit.data.tabular.columns import Column, Schema
 
-_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|index|row|unnamed.*)|.*[a-z](Id|ID)")
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Some rows of one file.
+
+    Attributes:
+        arrays: Each input by name, and `label`.
+        places: Each row's place below the header, which no way of saving the file changes.
+    """
+
+    arrays: dict[str, np.ndarray]
+    places: np.ndarray
+    groups: np.ndarray | None
+    identities: Identities
+
+    def select(self, rows: np.ndarray) -> "Rows":
+        arrays = {name: values[rows] for name, values in self.arrays.items()}
+        groups = None if self.groups is None else self.groups[rows]
+        return Rows(arrays, self.places[rows], groups, self.identities.select(rows))
 
 
 class TableRows(IndexedSource):
-    """Has a scalar feature for each column, and `label`: a class index, or a float32 number.
+    """Has a scalar feature for each input, and `label`: a class index, or a float32 number.
 
     `info.facts['table']` has `target` and `columns`, with their statistics and vocabularies over these rows.
 
     Args:
-        files: The name and group of each row.
-        reading: The settings that `--mode=predict` needs to read another file in the same way.
+        prefix: Precedes the number by which each row is named.
+        read_again: Returns the same rows as another schema and other class names read them.
     """
 
     def __init__(
         self,
-        arrays: dict[str, np.ndarray],
-        inputs: Sequence[Column],
-        files: Files,
+        rows: Rows,
+        schema: Schema,
         class_names: Sequence[str],
-        identities: Identities,
         is_test: bool,
         vocabulary_size: int,
-        reading: dict[str, Any],
+        prefix: str,
+        read_again: Callable[[Schema, Sequence[str]], "TableRows"],
     ) -> None:
-        self._arrays, self._columns, self._files = arrays, inputs, files
-        self._vocabulary_size, self._reading, self._identities = vocabulary_size, reading, identities
-        digest = hashlib.sha256(repr((tuple(class_names), [(c.name, c.kind) for c in inputs])).encode())
-        for array in arrays.values():
-            digest.update(b"\0".join(array) if array.dtype == object else array.tobytes())
+        self._rows, self._schema, self._vocabulary_size, self._prefix = rows, schema, vocabulary_size, prefix
+        self._read_again = read_again
+        digest = hashlib.sha256(repr((tuple(class_names), [(c.name, c.kind) for c in schema.inputs])).encode())
+        for array in rows.arrays.values():
+            digest.update(b"\0".join(array.tolist()) if array.dtype == object else array.data)
         self.info = DataInfo(
-            examples=len(files.paths),
-            features={name: tf.TensorSpec([], tf.as_dtype(array.dtype)) for name, array in arrays.items()},
+            examples=len(rows.places),
+            features={name: tf.TensorSpec([], tf.as_dtype(array.dtype)) for name, array in rows.arrays.items()},
             class_names=tuple(class_names),
             fingerprint=digest.hexdigest()[:16],
             is_test=is_test,
-            facts=self.facts_for(np.arange(len(files.paths))),
+            facts={"table": schema.facts(rows.arrays, vocabulary_size)},
         )
 
     def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
-        described = [columns.describe(c, self._arrays[c.name][rows], self._vocabulary_size) for c in self._columns]
-        target = self._arrays["label"][rows]
-        moments = columns.moments(target) if target.dtype.kind == "f" else {}
-        return {"table": {"columns": described, "target": moments, **self._reading}}
+        return {"table": self._schema.facts(self._rows.select(rows).arrays, self._vocabulary_size)}
+
+    def as_trained(self, trained: DataInfo) -> "TableRows":
+        """Returns these rows as training's inferences read them. A file that is bound apart has made its own."""
+        own, schema = Schema.from_facts(self.info.facts["table"]), Schema.from_facts(trained.facts["table"])
+        is_alike = (own.inputs, own.reading.mark, own.target_unit) == (
+            schema.inputs,
+            schema.reading.mark,
+            schema.target_unit,
+        )
+        is_alike &= self.info.class_names == trained.class_names
+        if is_alike and not any(
+            categories.respellings(own.spellings[n], known) for n, known in schema.spellings.items()
+        ):
+            return self
+        return self._read_again(schema, trained.class_names)
 
     def load(self, reference: tf.Tensor) -> Features:
         return {name: tf.gather(values, reference) for name, values in self._tensors.items()}
@@ -77,49 +103,49 @@ class TableRows(IndexedSource):
         return True
 
     def labels(self) -> np.ndarray:
-        return self._arrays["label"]
+        return self._rows.arrays["label"]
 
     def example_names(self) -> Sequence[str]:
-        return self._files.paths
+        return [f"{self._prefix}{place + 1}" for place in self._rows.places.tolist()]
 
     def example_groups(self) -> Sequence[Hashable] | None:
-        return self._files.groups
+        return None if self._rows.groups is None else self._rows.groups.tolist()
 
     def identities(self) -> Identities:
-        return self._identities
+        return self._rows.identities
 
     @functools.cached_property
     def _tensors(self) -> Features:
         with tf.init_scope(), tf.device("CPU:0"):
-            return {name: tf.constant(array, self.info.features[name].dtype) for name, array in self._arrays.items()}
+            return {name: tf.constant(own, self.info.features[name].dtype) for name, own in self._rows.arrays.items()}
+
+
+def as_trained(source: Source, trained: DataInfo) -> Source:
+    """Returns an evaluation set as the model's training inferences read it, if it is a table or a part of one."""
+    if isinstance(source, Selection) and (full := as_trained(source.full, trained)) is not source.full:
+        return Selection(full, np.isin(np.arange(full.info.examples), source.rows))
+    is_table = isinstance(source, TableRows) and "table" in trained.facts and not is_by_name()
+    return source.as_trained(trained) if is_table and isinstance(source, TableRows) else source
 
 
 def identify_rows(
-    inputs: Mapping[str, np.ndarray], ignored: Mapping[str, np.ndarray], labels: np.ndarray
+    inputs: Mapping[Column, np.ndarray], ignored: Mapping[Column, np.ndarray], labels: np.ndarray
 ) -> Identities:
     """Identifies the rows of one stored split by their parsed values, which saving or sorting a file leaves alone.
 
     Copies have equal `inputs`. Splits go by the `ignored` columns too, so that runs which ignore different columns hold
-    out the same rows. A column that only numbers the rows counts for neither.
+    out the same rows. An identifier counts for neither, nor do the calendar fields that a date's 'days' imply.
     """
-    own = [heading for heading in inputs if not _IDENTIFIER.fullmatch(heading)] or list(inputs)
-    kept = {heading: inputs[heading] for heading in own}
-    kept |= {heading: values for heading, values in ignored.items() if not _IDENTIFIER.fullmatch(heading)}
-    hashes = {heading: hashing.of_rows(kept[heading]) for heading in sorted(kept, key=plain)}
+    own = [c for c in inputs if c.part in ("", "days", "hour") and not roles.is_named_identifier(c.heading)]
+    kept = {column: inputs[column] for column in own or inputs}
+    copied = list(kept)
+    kept |= {column: values for column, values in ignored.items() if column.part in ("", "days", "hour")}
+    hashes = {c: hashing.of_rows(kept[c]) for c in sorted(kept, key=lambda c: (plain(c.heading), c.part))}
     keys, ties = hashing.mix(*hashes.values()), hashing.of_rows(labels)
-    contents = keys if len(own) == len(kept) else hashing.mix(*(hashes[name] for name in hashes if name in own))
-    found = Identities.of(contents, chance.bits_of_columns((inputs[heading] for heading in own), contents))
-    return dataclasses.replace(
-        found, places=hashing.mix(keys.sum(), hashing.numbered(keys, ties)), keys=keys, ties=ties
-    )
-
-
-def read_ignored(numbers: Numbers, headings: Sequence[str], missing: Collection[str]) -> dict[str, np.ndarray]:
-    """Reads those of the columns that could be inputs. Others, such as dates, differ with how the file was saved."""
-    sheet, found = numbers.sheet, dict[str, np.ndarray]()
-    for heading in headings:
-        with contextlib.suppress(UsageError):
-            if kind := columns.infer_kind(sheet, heading, range(len(sheet.lines)), missing):
-                own = dataclasses.replace(numbers, headings=[*numbers.headings, heading])
-                found |= columns.read_values(sheet, [columns.Column(heading, heading, kind)], own)
-    return found
+    contents = keys if len(copied) == len(kept) else hashing.mix(*(hashes[c] for c in hashes if c in copied))
+    del hashes
+    # Numbers come first, since they soonest rule out a coincidence.
+    ordered = (inputs[column] for column in sorted(copied, key=lambda column: column.kind != "number"))
+    found = Identities.of(contents, chance.bits_of_columns(ordered, contents))
+    places = hashing.mix(keys.sum(), hashing.numbered(keys, ties))
+    return dataclasses.replace(found, places=places, keys=keys, ties=ties)

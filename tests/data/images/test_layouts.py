@@ -161,8 +161,8 @@ def test_continuous_columns_are_a_regression(tmp_path, lines, options, names):
 
 def test_numbers_with_a_unit_are_not_taken_for_classes(tmp_path):
     root = write(tmp_path, [("{n}.png", TRAIN)], {"labels.csv": ["path,weight", ("{n}.png,{ink} kg", TRAIN)]})
-    with pytest.raises(UsageError, match="has numbers with a unit"):
-        image_folder(root)
+    source = image_folder(root)
+    np.testing.assert_allclose(source.labels()[:, 0], np.array(numbers(source)) / 7 + 0.01, rtol=1e-6)
 
 
 MANY = [("{n}.png", range(30))]

@@ -1,5 +1,7 @@
 import unicodedata
 
+import openpyxl
+import pandas as pd
 import pytest
 
 from expkit.data import image_folder
@@ -24,7 +26,27 @@ ON_DISK = unicodedata.normalize("NFD", "img/é.png")
 def test_tables_as_spreadsheets_save_them(tmp_path, text, encoding):
     write(tmp_path, "img/a 1.png", ON_DISK)
     (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
-    assert labelled(image_folder(tmp_path, "all")) == {"img/a 1.png": "größe", ON_DISK: "niño, 2"}
+    assert labelled(image_folder(tmp_path, "all", encoding="cp1252")) == {"img/a 1.png": "größe", ON_DISK: "niño, 2"}
+
+
+@pytest.mark.parametrize("name", ["train.csv", "train.txt"])
+def test_a_code_page_is_refused_until_it_is_named(tmp_path, name):
+    write(tmp_path, "1.png", "2.png")
+    (tmp_path / name).write_bytes("1.png,кошка\n2.png,собака\n".encode("cp1251"))
+    (tmp_path / "notes.txt").write_bytes("Größe".encode("cp1252"))
+    with pytest.raises(UsageError, match=rf"{name}, line 1 .*dataset.image_folder.encoding"):
+        image_folder(tmp_path, "all")
+    assert labelled(image_folder(tmp_path, "all", encoding="cp1251")) == {"1.png": "кошка", "2.png": "собака"}
+
+
+@pytest.mark.parametrize("name", ["train.xlsx", "train.parquet", "train.csv.gz", "train.csv"])
+def test_every_format_gives_labels_and_rows_without_one_are_counted(tmp_path, name, caplog):
+    write(tmp_path, "1.png", "2.png", "3.png")
+    rows = pd.DataFrame({"file": ["1.png", "2.png", "3.png"], "breed": ["a", None, "b"]}, index=[5, 7, 8])
+    {"xlsx": rows.to_excel, "parquet": rows.to_parquet}.get(name.partition(".")[2], rows.to_csv)(tmp_path / name)
+    openpyxl.Workbook().save(tmp_path / "unrelated.xlsx")
+    assert labelled(image_folder(tmp_path, "all")) == {"1.png": "a", "3.png": "b"}
+    assert "Leaving out 1 row(s) without a label" in caplog.text
 
 
 def test_named_columns_and_a_test_split_without_labels(tmp_path):
@@ -56,7 +78,9 @@ def test_groups_stay_in_one_split_whatever_the_order_of_rows(tmp_path):
         ("path,label,group\n1.png,a,p\n2.png,a,", "line 3 has nothing under 'group'"),
         ("path,label,slide,patient\n1.png,a,s,p", "choose with group_column"),
         ("path,label\n1.png,a\n./1.png,b", "line 3 lists 1.png again"),
-        ("path,label\n1.png,a\n2.png,", "line 3 has no label"),
+        ("path,label\n1.png,a\n2.png,a.", "classes 'a' and 'a.'"),
+        ("path,weight\n1.png,1.5 kg\n2.png,20 g", "Use one unit"),
+        ("path,weight\n1.png,1.5\n2.png,<0.5", "a bound"),
         ("path,label\n1.png,a\n2.png,#N/A", "line 3 has #N/A"),
         ("path,label\n1.png,1\n2.png,1.0", "classes '1' and '1.0'"),
         ("path,label\n1.png,a\n2.png,b,c", "line 3 has more cells"),

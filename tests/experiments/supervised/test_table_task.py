@@ -60,7 +60,7 @@ def test_a_regression_learns_from_every_kind_of_column_and_exports_raw_inputs(wo
         keras.saving.load_model("run/export/model.keras")(tensors)["prediction"], served, rtol=1e-6
     )
     expkit.run(mode="predict", run_dir="run", input="new.csv", output="out.csv")
-    written = np.genfromtxt("out.csv", delimiter=",", names=True, encoding="utf-8-sig")
+    written = np.genfromtxt("out.csv", delimiter=",", names=True, encoding="utf-8-sig", usecols=(0, 1))
     np.testing.assert_allclose(written["prediction"][240:], served, rtol=1e-6)
 
 
@@ -85,3 +85,47 @@ def test_classes_are_scored_and_predicted_by_name(cli):
 def test_it_resumes_exactly_on_replicas_in_mixed_precision(workdir):
     bindings = [*write(PRICE), *TWO_REPLICAS, "Experiment.precision = 'mixed_float16'", "Experiment.train_steps = 12"]
     assert_resumes_exactly(bindings, "table.gin")
+
+
+def test_calendar_fields_are_encoded_as_waves(workdir):
+    Path("days.csv").write_text("day,y\n2024-01-01,a\n2024-03-05,b\n")
+    model = keras.Model(*table_inputs(table(Path("days.csv"), "y", validation_fraction=0).info))
+    fields = {
+        "day_day": [31, np.nan],
+        "day_days": [19755, np.nan],
+        "day_month": [3, np.nan],
+        "day_weekday": [0, np.nan],
+    }
+    found = model({name: tf.constant(values) for name, values in fields.items()})
+    np.testing.assert_allclose(found, [[0, 0, 1, 1, 0, 1, 0, 0, -1, 0, 0, 1, 1], [0] * 13], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_prediction_and_a_file_that_is_bound_apart_are_read_as_training_was(workdir):
+    rows = [f"{n + 1};{n % 2 == 0};{n % 40 + 1}.000;{n % 28 + 1}/01/2024;{n % 40},5" for n in range(80)]
+    Path("cars.csv").write_text("\n".join(["id;used;km;sold;y", *rows]))
+    Path("later.tsv").write_text(
+        "id\tused\tkm\tsold\ty\n=1\tTRUE\t80.000\t2024-02-01\t-2\nb\t0\t7.000\t2024-02-02\t3\nc\t1\t9\t2024-02-02\t40\n"
+    )
+    apart = ["path = 'later.tsv'", "split = 'train'", "validation_fraction = 0", "kind = 'regression'"]
+    bindings = ["TABLE = 'cars.csv'", "TARGET = 'y'", "Experiment.train_steps = 4", "dataset.table.encoding = 'cp1251'"]
+    scores = expkit.run("table.gin", [*bindings, *(f"held_out/dataset.table.{own}" for own in apart)], run_dir="run")
+    expkit.run(mode="predict", run_dir="run", input="later.tsv", output="later.csv")
+    later = csv_rows("later.csv")
+    assert [(row["id"], row["y"]) for row in later] == [("'=1", "-2"), ("b", "3"), ("c", "40")]
+    errors = [abs(float(row["prediction"]) - float(row["y"])) for row in later]
+    assert scores["eval/mae"] == pytest.approx(np.mean(errors), rel=1e-4)
+
+    content = "index;used;km;sold\nЖ;true;80.000;01/02/2024\n;;;\nb;True;80000;2024-02-01\n;;;\n"
+    Path("new.csv").write_bytes(content.encode("cp1251"))
+    expkit.run(mode="predict", run_dir="run", input="new.csv", output="out.csv")
+    found = csv_rows("out.csv")
+    assert [(row["index"], row["input_index"]) for row in found] == [("0", "Ж"), ("1", ""), ("2", "b")]
+    assert found[0]["prediction"] == found[2]["prediction"] == later[0]["prediction"] != found[1]["prediction"]
+
+    Path("new.csv").write_bytes(content.replace("Ж", "ł").encode("cp1250"))
+    expkit.run(
+        (), "dataset.table.encoding = 'cp1250'", mode="predict", run_dir="run", input="new.csv", output="out.npz"
+    )
+    with np.load("out.npz") as written:
+        assert (written["index"].tolist(), written["input_index"].tolist()) == ([0, 1, 2], ["ł", "", "b"])

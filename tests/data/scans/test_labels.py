@@ -1,0 +1,46 @@
+"""The labels in a table of scans."""
+
+import numpy as np
+import pytest
+
+from expkit import UsageError
+from expkit.data.scans import labels, tables
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(cells, missing=None):
+        (tmp_path / "labels.csv").write_text("\n".join(["case,y", *(f"c{n},{cell}" for n, cell in enumerate(cells))]))
+        return labels.read(tables.read(tmp_path / "labels.csv"), ["y"], range(len(cells)), missing)["y"]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("cells", "missing"), [([-2.5, -1, 0.3], None), ([2.5, -1.0, 0.3], None), ([2.5, -1, 0.3], [])]
+)
+def test_minus_one_among_measurements_is_a_number(read, cells, missing):
+    label = read(cells, missing)
+    np.testing.assert_allclose(label.values, cells, rtol=1e-7)
+    assert not label.facts(range(3))["missing"]
+
+
+def test_minus_one_among_positive_measurements_needs_a_choice(read):
+    with pytest.raises(UsageError, match=r"line 3 has '-1'.*dataset.nifti.missing"):
+        read([61.5, -1, 40])
+    assert read([61.5, -1, 40], ["-1"]).values.tolist() == [61.5, -1, 40]
+
+
+def test_minus_one_among_classes_is_missing_and_counted_unless_it_must_be_one(read, caplog):
+    assert read([0, -1, 1]).facts(range(3))["missing"] and "in 1 row(s)" in caplog.text
+    for label, names, values in (
+        (read([1, -1, ""]), ("-1", "1"), [1, 0, -1]),
+        (read([0, -1, 1], []), ("-1", "0", "1"), [1, 0, 2]),
+    ):
+        assert (label.names, label.values.tolist()) == (names, values)
+
+
+def test_numbers_with_one_unit_are_numbers(read):
+    assert read(["1.5 ml", "NA", "3 ml"]).values.tolist() == [1.5, -1, 3]
+    with pytest.raises(UsageError, match="Use one unit"):
+        read(["1.5 ml", "2 l"])
