@@ -4,6 +4,7 @@ Usage: python -m benchmarks.tables [--rows=200000] [--turns=5]
 """
 
 import argparse
+import logging
 import multiprocessing
 import statistics
 import tempfile
@@ -77,6 +78,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
+    logging.disable()
     print("| Table | Measure | expkit | pandas | Ratio |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         small, file = Path(folder, "small.csv"), Path(folder, "rows.csv")

@@ -109,9 +109,22 @@ class Catalog:
         component: str,
         units: Callable[[], np.ndarray],
         every_class: bool = True,
-        times: np.ndarray | None = None,
     ) -> dict[str, Files]:
-        """Holds out the validation and test fractions, and returns all splits.
+        """Holds out the validation and test fractions as `parts` does, and returns all splits."""
+        parts = self.parts(validation, test, seed, component, units, every_class)
+        return self.splits | {split: self.splits["train"].select(rows.tolist()) for split, rows in parts.items()}
+
+    def parts(
+        self,
+        validation: float | str | None,
+        test: float,
+        seed: int,
+        component: str,
+        units: Callable[[], np.ndarray],
+        every_class: bool = True,
+        times: np.ndarray | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Returns the rows of the stored training split that each split gets, or nothing if none are held out.
 
         Args:
             units: Returns the `Identities.units` of the stored training split.
@@ -136,7 +149,7 @@ class Catalog:
         if seed and not (validation or test):
             raise UsageError(f"split_seed has no effect, since no fraction of {self.root} is held out.")
         if not (validation or test):
-            return stored
+            return {}
         pool = stored["train"]
         if times is not None:
             homes = holdout.by_time(times, validation, test)
@@ -145,10 +158,8 @@ class Catalog:
             homes = holdout.by_name(names, pool.strata(), validation, test, seed)
         else:
             homes = holdout.by_content(units(), pool.strata(), validation, test, seed, every_class)
-        rows: dict[str, list[int]] = collections.defaultdict(list)
-        for row, home in enumerate(homes):
-            rows[home].append(row)
-        splits = stored | {split: pool.select(chosen) for split, chosen in rows.items()}
+        array = np.array(homes, object)
+        splits = {home: np.flatnonzero(array == home) for home in dict.fromkeys(homes)}
         for name, fraction in (("validation", 0 if may_lack_one else validation), ("test", test)):
             if fraction and name not in splits:
                 kind = "groups in each class" if pool.groups else "different examples in each class"

@@ -9,11 +9,14 @@ import xxhash
 def mix(*parts: np.ndarray | int) -> np.ndarray:
     """Combines uint64 arrays and numbers elementwise. Their order counts."""
     state = np.zeros(np.broadcast_shapes((1,), *map(np.shape, parts)), np.uint64)
-    for part in parts:  # Each round is the output function of SplitMix64.
-        state = state + np.asarray(part, np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
+    shifted = np.empty_like(state)
+    for part in parts:  # Each round is the output function of SplitMix64, in place.
+        state += np.asarray(part, np.uint64)
+        state += np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            state ^= np.right_shift(state, np.uint64(shift), out=shifted)
+            state *= np.uint64(factor)
+        state ^= np.right_shift(state, np.uint64(31), out=shifted)
     return state
 
 
@@ -49,11 +52,18 @@ def of_rows(values: np.ndarray) -> np.ndarray:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64)
 
 
+def are_distinct(hashes: np.ndarray) -> bool:
+    """It takes a tenth of the time of finding out which are equal."""
+    return bool(np.diff(np.sort(hashes)).all())
+
+
 def numbered(hashes: np.ndarray, ties: np.ndarray | None = None) -> np.ndarray:
     """Makes equal hashes differ, by numbering them in the order of `ties` and then in their own.
 
     The first of each keeps its value, so new examples change no earlier one's.
     """
+    if are_distinct(hashes):
+        return hashes.copy()
     order = np.argsort(hashes, kind="stable") if ties is None else np.lexsort((ties, hashes))
     ranked, places = hashes[order], np.arange(len(hashes))
     starts = np.maximum.accumulate(np.where(np.r_[True, ranked[1:] != ranked[:-1]], places, 0))

@@ -31,8 +31,8 @@ def by_content(
     """
     draws = hashing.mix(units, seed) / 2.0**64
     splits = np.where(draws < validation, _VALIDATION, np.where(1 - draws < test, _TEST, _TRAIN))
-    numbers: dict[Hashable, int] = {}
-    kinds = np.fromiter((numbers.setdefault(stratum, len(numbers)) for stratum in strata), np.int64)
+    numbers = {stratum: number for number, stratum in enumerate(dict.fromkeys(strata))}
+    kinds = np.fromiter(map(numbers.__getitem__, strata), np.int64)
 
     def untrained(splits: np.ndarray) -> np.ndarray:
         return np.bincount(kinds[splits == _TRAIN], minlength=len(numbers))[kinds] == 0
@@ -42,7 +42,8 @@ def by_content(
     splits[np.isin(units, units[rows[np.unique(kinds[rows], return_index=True)[1]]])] = _TRAIN
     for split, fraction, order in ((_TEST, test, -draws), (_VALIDATION, validation, draws)):
         parts = kinds if every_stratum and len(numbers) <= _FEW_STRATA else np.zeros_like(kinds)
-        for part in np.setdiff1d(parts, parts[splits == split]) if fraction else ():
+        lacking = np.flatnonzero(np.bincount(parts[splits == split], minlength=parts.max(initial=-1) + 1) == 0)
+        for part in lacking if fraction else ():
             rows = np.flatnonzero((parts == part) & (splits == _TRAIN))
             for row in rows[np.argsort(order[rows])] if split not in splits[parts == part] else ():
                 moved = np.where(units == units[row], split, splits)

@@ -164,7 +164,9 @@ class TableInputs:
         sheet.report()
 
     def predict(self, rows: range) -> Arrays:
-        return _predict(self._trained, {name: array[rows.start : rows.stop] for name, array in self._arrays.items()})
+        return _predict(
+            self._trained, {name: np.asarray(own[rows.start : rows.stop]) for name, own in self._arrays.items()}
+        )
 
 
 def open_inputs(trained: Predictor, path: Path, settings: Mapping[str, Any]) -> ImageInputs | ArrayInputs | TableInputs:

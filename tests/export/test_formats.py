@@ -94,6 +94,14 @@ def test_a_table_goes_to_onnx_and_names_the_op_that_litert_lacks(workdir):
 
 
 @pytest.mark.slow
+def test_a_table_with_text_names_the_ops_that_onnx_lacks(workdir):
+    Path("rows.csv").write_text("\n".join(["note,y", *(f"row number {n},{'ab'[n % 2]}" for n in range(50))]))
+    expkit.run("table.gin", ["TABLE='rows.csv'", "TARGET='y'", "Experiment.train_steps=1"], "train", "run")
+    with pytest.raises(expkit.RunError, match=r"cannot convert the op .*String"):
+        export("onnx")
+
+
+@pytest.mark.slow
 def test_nothing_is_published_if_an_op_is_missing_or_the_outputs_differ(workdir, monkeypatch):
     expkit.run(TOY, ["Experiment.task=@task.exotic", "Experiment.train_steps=1", UNTRACED], "train", "exotic")
     with pytest.raises(expkit.RunError, match="cannot convert the op Lgamma"):

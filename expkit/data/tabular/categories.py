@@ -1,6 +1,7 @@
 """Keeps one spelling for each category or class: within a file, and in other files the one that training had."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Collection
 
@@ -12,6 +13,21 @@ from expkit.data.tabular.sheet import Sheet
 from expkit.errors import UsageError
 
 _TRUTHS = {"true": "1", "false": "0"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Coded:
+    """A column of text as an object array of UTF-8 `values`, and each row's place among them. It acts as an array."""
+
+    values: np.ndarray
+    codes: np.ndarray
+    dtype = np.dtype(object)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Coded":
+        return Coded(self.values, self.codes[rows])
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return self.values[self.codes]
 
 
 def require_one_spelling(sheet: Sheet, heading: str, what: str, advice: str = "") -> None:
@@ -47,7 +63,8 @@ def read(sheet: Sheet, heading: str, known: Collection[str]) -> tuple[list[str],
         count = np.array([cell in changed for cell in values])[codes].sum()
         pairs = ", ".join(f"{cell!r} as {changed[cell]!r}" for cell in list(changed)[:5])
         sheet.notes.append(f"Reading {count:,} cell(s) under {heading!r} in {sheet.file} in another spelling: {pairs}.")
-    return [changed.get(cell, cell) for cell in values], codes
+        values = [changed.get(cell, cell) for cell in values]
+    return values, codes
 
 
 def _meaning(cell: str) -> str:

@@ -23,7 +23,10 @@ from expkit.errors import UsageError
 # The features that the loop reads, and the names that a function cannot take as keywords.
 _RESERVED = {"label", "sample_weight", "self", *keyword.kwlist}
 _CODE = re.compile(r"(?=.*\d)(?=.*[A-Z/-])[^a-z]*([A-Z][a-z]*[^a-z]*)*")
+_DATE = re.compile(r"(?i)(date|datum|fecha)(time)?([\W_]|$)|day$")
 _WORDS_OF_TEXT = 3
+
+Values = np.ndarray | categories.Coded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +57,8 @@ def infer(sheet: Sheet, heading: str) -> list[Column]:
         return []
     # A run that is divided by names was trained with dates and amounts as categories, and refused codes.
     if not is_by_name() and cells.declared != "category":
-        is_compact = bare and re.search("(?i)date|day|datum", heading) and dates.are_dates(cells.distinct)
-        if is_compact or (words.total() > bare and dates.are_dates(words)):
+        is_numbered = bare and _DATE.search(heading) and (dates.are_serial(cells) or dates.are_dates(cells.distinct))
+        if is_numbered or (words.total() > bare and dates.are_dates(words)):
             order = dates.find_order(sheet, heading)
             parts = dates.parts_of(dates.read(sheet, heading, order))
             return [Column(heading, "number", part=part, day_first=order) for part in parts]
@@ -65,7 +68,7 @@ def infer(sheet: Sheet, heading: str) -> list[Column]:
     if bare > words.total() and not _are_codes(sheet, heading, words):
         return [Column(heading, "number")]
     values = cells.coded[0].filter(np.bincount(cells.coded[1], ~numbers.absent(cells, sheet.reading.missing)) > 0)
-    is_wordy = pc.sum(pc.count_substring(values, " ")).as_py() >= (_WORDS_OF_TEXT - 1) * len(values)
+    is_wordy = np.mean([len(value.split()) for value in values[:5000].to_pylist()]) >= _WORDS_OF_TEXT
     is_text = is_wordy and len(values) > max(FEW_VALUES, (bare + words.total()) / 10)
     return [Column(heading, "text" if is_text else "category")]
 
@@ -77,10 +80,9 @@ def _are_codes(sheet: Sheet, heading: str, words: collections.Counter[str]) -> b
     is_whole, is_word = values == np.floor(values), np.isnan(values)
     if cells.declared == "text" and not (is_by_name() or (is_whole | is_word).all()):
         return len(cells.coded[0]) <= FEW_VALUES
-    padded = cells.array.filter(is_whole & pc.starts_with(cells.array, "0").to_numpy()) if is_whole.any() else None
-    if cells.declared in ("text", "category") or (
-        padded and pc.any(pc.match_substring_regex(padded, r"^0\d+$")).as_py()
-    ):
+    wholes = cells.array if is_whole.all() else cells.array.filter(is_whole)
+    padded = wholes.filter(pc.starts_with(wholes, "0")).unique()
+    if cells.declared in ("text", "category") or pc.any(pc.match_substring_regex(padded, r"^0\d+$")).as_py():
         return True
     if not words or any(map(numbers.SPREADSHEET_ERROR.fullmatch, words)):
         return False
@@ -126,10 +128,10 @@ class Schema:
         inputs = [build(Column, own) for own in facts["columns"]]
         return cls(build(Reading, facts), inputs, spellings, facts.get("target_unit", ""))
 
-    def facts(self, arrays: Mapping[str, np.ndarray], vocabulary_size: int) -> dict[str, Any]:
+    def facts(self, arrays: Mapping[str, Values], vocabulary_size: int) -> dict[str, Any]:
         """Returns itself as JSON, with what a model needs to know of these training values."""
         described = [_describe(column, arrays[column.name], vocabulary_size) for column in self.inputs]
-        target = moments(arrays["label"]) if arrays["label"].dtype.kind == "f" else {}
+        target = moments(np.asarray(arrays["label"])) if arrays["label"].dtype.kind == "f" else {}
         reading = dataclasses.asdict(self.reading)
         return {"columns": described, "target": target, "target_unit": self.target_unit, **reading}
 
@@ -138,9 +140,9 @@ class Schema:
         units = {own.heading: own.unit for own in self.inputs if own.kind == "number" and not own.part}
         return numbers.decimal_mark(sheet, units | ({amounts: self.target_unit} if amounts else {}))
 
-    def read(self, sheet: Sheet, mark: str | None) -> dict[str, np.ndarray]:
-        """Returns each input by name: float32 with NaN for missing numbers, or an object array of UTF-8 bytes."""
-        seconds, arrays = functools.cache(functools.partial(dates.read, sheet)), {}
+    def read(self, sheet: Sheet, mark: str | None) -> dict[str, Values]:
+        """Returns each input by name: float32 with NaN for missing numbers, or text."""
+        seconds, arrays = functools.cache(functools.partial(dates.read, sheet)), dict[str, Values]()
         for column in self.inputs:
             name, heading = column.name, column.heading
             if column.part:
@@ -150,7 +152,7 @@ class Schema:
             else:
                 known = set(self.spellings.get(name, ()))
                 values, codes = categories.read(sheet, heading, known)
-                arrays[name] = np.array([value.encode() for value in values], object)[codes]
+                arrays[name] = categories.Coded(np.array(list(map(str.encode, values)), object), codes)
                 if known and (rows := np.flatnonzero(np.array([value not in known for value in values])[codes])).size:
                     sheet.notes.append(
                         f"{len(rows):,} row(s) of {sheet.file} have a value under {heading!r} that training lacks, "
@@ -159,17 +161,20 @@ class Schema:
         return arrays
 
 
-def _describe(column: Column, values: np.ndarray, vocabulary_size: int) -> dict[str, Any]:
+def _describe(column: Column, values: Values, vocabulary_size: int) -> dict[str, Any]:
     facts = dataclasses.asdict(column)
-    if column.kind == "number":
+    if isinstance(values, np.ndarray):
         period = {"period": dates.PERIODS[column.part]} if column.part in dates.PERIODS else {}
         return facts | moments(values) | period | {"has_missing": bool(np.isnan(values).any())}
+    counts = collections.Counter[bytes]()
     if column.kind == "category":
-        counts = collections.Counter(values.tolist())
+        found = np.bincount(values.codes)
+        for value, count in zip(values.values[np.flatnonzero(found)], found[found > 0].tolist(), strict=True):
+            counts[value] += count
     else:  # Split as `keras.layers.TextVectorization` does by default, which lowers only ASCII letters.
-        counts = collections.Counter()
-        for start in range(0, len(values), 2**13):
-            text = b" ".join(values[start : start + 2**13]).lower().translate(None, string.punctuation.encode())
+        for start in range(0, len(values.codes), 2**15):
+            text = b" ".join(np.asarray(values[start : start + 2**15]).tolist())
+            text = text.lower().translate(None, string.punctuation.encode())
             words = pc.ascii_split_whitespace(pa.array([text], pa.large_string())).flatten().cast(pa.large_binary())
             counts.update(dict(zip(*(own.to_pylist() for own in words.value_counts().flatten()), strict=True)))
         counts.pop(b"", None)

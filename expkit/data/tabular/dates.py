@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from expkit.data.tabular import numbers
-from expkit.data.tabular.sheet import Sheet
+from expkit.data.tabular.sheet import Cells, Sheet
 from expkit.errors import UsageError
 
 # After how much each calendar field repeats. 'days', the time since 1970, does not.
 PERIODS = {"month": 12, "day": 31, "weekday": 7, "hour": 24}
 
 _DAY = 86400
+_SERIAL_OF_1970 = 25569
 _CELL = re.compile(
     r"(?:[A-Za-z]{3,9}, )?(?P<date>.*?)(?:(?:^|,? |T)(?P<hour>\d\d?)(?::|(?<=T\d\d))(?P<minute>\d\d)"
     r"(?::?(?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[AaPp][Mm])? ?(?:Z|UTC|GMT)?(?P<offset>[-+]\d\d(?::?\d\d)?)?)?"
@@ -38,6 +39,12 @@ def are_dates(cells: Collection[str]) -> bool:
     return bool(found) and is_most and not is_few_times
 
 
+def are_serial(cells: Cells) -> bool:
+    """Whether they are a spreadsheet's day numbers, from 1982 to 2064. Other programs' counts of days are smaller."""
+    values = numbers.floats(cells)[~numbers.absent(cells, ())]
+    return bool(values.size and ((values > 30_000) & (values < 60_000)).all())
+
+
 def find_order(sheet: Sheet, heading: str, usual: bool | None = None) -> bool | None:
     """Returns whether the day precedes the month, or None if no cell of the column needs to say."""
     cells = sheet.cells(heading)
@@ -51,7 +58,7 @@ def find_order(sheet: Sheet, heading: str, usual: bool | None = None) -> bool | 
             return fits[0]
     if usual is not None or all("." in date for date in dates):  # Nobody who writes points puts the month first.
         return True if "." in dates[0] else usual
-    if unclear := next((date for date in dates if _day(date, True) not in (_day(date, False), np.nan)), None):
+    if unclear := next((date for date in dates if abs(_day(date, True) - _day(date, False)) > 0), None):
         cell = next(cell for cell in cells.distinct if unclear in cell)
         raise UsageError(
             f"{sheet.first(heading, cell)}, which may begin with the day or the month. Set dataset.table.day_first to "
@@ -68,6 +75,8 @@ def read(sheet: Sheet, heading: str, day_first: bool | None) -> np.ndarray:
         cells.array[is_absent.argmin() :][:1].cast(pa.timestamp("us"))
         moments = pc.if_else(is_absent, None, cells.array).cast(pa.timestamp("us"))
         return moments.cast(pa.int64()).to_numpy() / 1e6
+    if are_serial(cells):
+        return np.round((numbers.floats(cells) - _SERIAL_OF_1970) * _DAY)
     order = find_order(sheet, heading, day_first) is not False
     seconds = cells.mapped(lambda cell: _seconds(cell, order), float)
     if (wrong := np.flatnonzero(np.isnan(seconds) & ~is_absent)).size:
@@ -116,7 +125,7 @@ def _day(text: str, day_first: bool) -> float:
         formats = tuple(f"{'%d %m' if day_first else '%m %d'} {year}" for year in ("%Y", "%y"))
     elif re.fullmatch(r"(19|20)\d{6}", text):
         formats = ("%Y%m%d",)
-    elif not re.search(r"^(1[6-9]|2[01])\d\d[-/.年]|[A-Za-z]{3}.*\d\d$", text):
+    elif not re.search(r"^(1[6-9]|2[01])\d\d[-/.年]|(?i:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec).*\d\d$", text):
         return np.nan
     for form in formats:
         with contextlib.suppress(ValueError):

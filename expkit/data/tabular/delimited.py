@@ -18,7 +18,7 @@ from expkit.data.tabular.sheet import Cells, Reading, Sheet
 from expkit.errors import UsageError
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
-_SAMPLE = 2**12  # Characters.
+_SAMPLE = 2**12  # Bytes.
 _LONGEST_ROW = 2**21  # Bytes.
 _BREAK = r"\r\n|\r|\n"
 _QUOTED = r'"(?:[^"]++|"")*+"'
@@ -32,8 +32,10 @@ class EmptyError(UsageError):
     """The file has no cell at all."""
 
 
-def decode(file: Path, data: bytes, reading: Reading) -> str:
-    """Unicode is recognised, and anything else is in the code page of the setting, since a guess is often wrong."""
+def decode(file: Path, data: bytes, reading: Reading) -> bytes:
+    """Returns UTF-8. What is not Unicode is in the code page of the setting, since a guess is often wrong."""
+    if data.isascii() and b"\0" not in data:
+        return data
     # A run that is divided by names was trained on such a file as Windows-1252.
     page = reading.encoding or ("cp1252" if is_by_name() else None)
     sample = data if page else data[: 2**16]
@@ -46,30 +48,29 @@ def decode(file: Path, data: bytes, reading: Reading) -> str:
     except LookupError:
         raise UsageError(f"{reading.component}.encoding: there is no encoding {page!r}.") from None
     except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding, "replace")
+        before = data[: error.start].decode(encoding, "replace").encode()
         raise CodePageError(
             f"{file}, line {_line(before)} is not {encoding} text. Save it as 'CSV UTF-8', or name its code page, as "
             f"in {reading.component}.encoding = 'cp1252' for Western Europe and the Americas. Others are 'cp1250' for "
             "Central Europe, 'cp1251' for Cyrillic, 'cp932' for Japanese and 'gbk' for Chinese."
         ) from None
     if "\0" in text:
+        before = text.partition("\0")[0].encode()
         raise UsageError(
-            f"{file} is not a table in plain text: line {_line(text[: text.index(chr(0))])} has a NUL byte. Save it as "
+            f"{file} is not a table in plain text: line {_line(before)} has a NUL byte. Save it as "
             "'CSV UTF-8', .xlsx or Parquet."
         )
-    return composed(text)
+    return composed(text).encode()
 
 
-def read(file: Path, text: str, reading: Reading) -> Sheet:
+def read(file: Path, data: bytes, reading: Reading) -> Sheet:
     """Returns every row but the blank lines. Short rows are filled up with empty cells."""
-    if not text or text.isspace():
+    if not data or data.isspace():
         raise EmptyError(f"{file} is empty.")
-    sample = text[: max(_SAMPLE, text.find("\n", _SAMPLE, 8 * _SAMPLE))]
+    sample = data[: max(_SAMPLE, data.find(b"\n", _SAMPLE, 8 * _SAMPLE))].decode(errors="ignore")
     dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
     delimiter = (dialect and dialect.delimiter) or ","
-    text, has_quotes = _with_sound_quotes(file, text, delimiter) if '"' in text else (text, False)
-    data = text.encode()
-    del text  # A large file is in memory several times over.
+    data, has_quotes = _with_sound_quotes(file, data, delimiter) if b'"' in data else (data, False)
     usual = collections.Counter(line.count(delimiter) + 1 for line in re.sub(_QUOTED, "", sample).splitlines() or [""])
     try:
         arrays, widths = _parse(data, usual.most_common(1)[0][0], delimiter, has_quotes)
@@ -79,7 +80,9 @@ def read(file: Path, text: str, reading: Reading) -> Sheet:
     if has_quotes and max(data.count(b"\n"), data.count(b"\r")) - data.endswith((b"\n", b"\r")) >= len(lines):
         breaks = np.sum([pc.count_substring_regex(array, _BREAK).to_numpy() for array in arrays], axis=0)
         lines += np.cumsum(breaks) - breaks
-    columns = {str(place + 1): Cells(pc.utf8_trim_whitespace(arrays.pop(0))) for place in range(len(arrays))}
+    for place in range(len(arrays)) if b" " in data or b"\t" in data or has_quotes or not data.isascii() else ():
+        arrays[place] = pc.utf8_trim_whitespace(arrays[place])
+    columns = {str(place + 1): Cells(array) for place, array in enumerate(arrays)}
     sheet = dataclasses.replace(Sheet.of(file, reading, columns, lines), widths=widths, delimiter=delimiter)
     is_blank = sheet.empty_rows()
     if is_blank.any() and len(columns) > 1:  # Unlike a blank line, one of bare separators is a row without values.
@@ -89,11 +92,13 @@ def read(file: Path, text: str, reading: Reading) -> Sheet:
     return sheet
 
 
-def _with_sound_quotes(file: Path, text: str, delimiter: str) -> tuple[str, bool]:
+def _with_sound_quotes(file: Path, text: bytes, delimiter: str) -> tuple[bytes, bool]:
     """Returns the text and whether its quotes enclose cells. Arrow would let an unclosed one swallow later rows."""
     inside = f"[^{delimiter}\\r\\n]"
-    trimmed = re.sub(f"(?<!{inside}) *({_QUOTED})", r"\1", text) if f'{delimiter} "' in text else text
-    sound = re.match(f'(?:[^"]++|(?<!{inside}){_QUOTED} *(?!{inside})|(?<={inside})")*+', trimmed)
+    trimmed = (
+        re.sub(f"(?<!{inside}) *({_QUOTED})".encode(), rb"\1", text) if f'{delimiter} "'.encode() in text else text
+    )
+    sound = re.match(f'(?:[^"]++|(?<!{inside}){_QUOTED} *(?!{inside})|(?<={inside})")*+'.encode(), trimmed)
     if sound and sound.end() < len(trimmed):
         if delimiter == "\t":  # Many programs write TSV without quoting.
             return text, False
@@ -137,5 +142,5 @@ def _parse(data: bytes, width: int, delimiter: str, has_quotes: bool) -> tuple[l
     return [column.take(places).fill_null("") for column in table.columns], widths
 
 
-def _line(before: str) -> int:
-    return len(re.findall(_BREAK, before)) + 1
+def _line(before: bytes) -> int:
+    return len(re.findall(_BREAK.encode(), before)) + 1

@@ -133,15 +133,16 @@ def _held_out(
     """Returns the rows of each split, within the stored split that it is or comes from."""
 
     def files(rows: Rows) -> Files:
-        labels = np.array(classes, object)[rows.arrays["label"]].tolist() if classes else [""] * len(rows.places)
-        # Only a division by names reads the names, and making them takes as long as parsing a column.
-        names: list = [str(place + 1) for place in rows.places.tolist()] if is_by_name() else (rows.places + 1).tolist()
+        labels = (
+            np.array(classes, object)[np.asarray(rows.arrays["label"])].tolist() if classes else [""] * len(rows.places)
+        )
+        # Only a division by names reads them, and making them takes as long as parsing several columns.
+        names = [str(place + 1) for place in rows.places.tolist()] if is_by_name() else [""] * len(labels)
         return Files(names, labels, None if rows.groups is None else rows.groups.tolist())
 
     catalog = Catalog(request.files["train"], {name: files(rows) for name, rows in stored.items()})
-    divided = catalog.divided(validation, test, seed, "dataset.table", stored["train"].identities.units, times=times)
-    places = {name: stored.get(name, stored["train"]).places for name in divided}
-    return {name: np.searchsorted(places[name], np.array(own.paths, np.int32) - 1) for name, own in divided.items()}
+    parts = catalog.parts(validation, test, seed, "dataset.table", stored["train"].identities.units, times=times)
+    return {name: np.arange(len(rows.places)) for name, rows in stored.items()} | parts
 
 
 def _read_again(

@@ -182,15 +182,15 @@ def read_rows(
             raise UsageError(
                 f"{sheet.first(own.target, value)}, which is none of the classes {', '.join(classes[:20])}."
             )
-        arrays["label"] = np.array([index[value] for value in values], np.int32)[codes]
+        labels = np.array([index[value] for value in values], np.int32)[codes]
     else:
-        arrays["label"] = numbers.read(sheet, own.target, schema.target_unit, mark).astype(np.float32)
-    unused = {}
+        labels = numbers.read(sheet, own.target, schema.target_unit, mark).astype(np.float32)
+    arrays["label"], unused = labels, {}
     for column in ignored:
         with contextlib.suppress(UsageError):
             alone = Schema(schema.reading, [column], {})
             unused[column] = alone.read(sheet, mark or alone.mark_of(sheet))[column.name]
-    found = identify_rows({column: arrays[column.name] for column in schema.inputs}, unused, arrays["label"])
+    found = identify_rows({column: arrays[column.name] for column in schema.inputs}, unused, labels)
     if not own.group:
         return Rows(arrays, sheet.places, None, found.grouped(_undeclared_groups(sheet, own)))
     categories.require_one_spelling(sheet, own.group, "group")

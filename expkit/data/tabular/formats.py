@@ -47,9 +47,8 @@ def open_sheet(file: Path, reading: Reading, known: Sequence[str]) -> Sheet:
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise UsageError(f"{file} is an .xls workbook, or has a password. Save it as .xlsx without one.")
     read = _json_lines if ".jsonl" in file.name.lower() else delimited.read
-    contents = [data]  # Handed on without a name, so that each copy of a large file is freed in its turn.
-    del data
-    return read(file, delimited.decode(file, contents.pop(), reading), reading)
+    data = delimited.decode(file, data, reading)
+    return read(file, data, reading)
 
 
 def sheet_of_rows(file: Path, reading: Reading, rows: Sequence[Sequence[str]], lines: Sequence[int]) -> Sheet:
@@ -73,9 +72,9 @@ def _unpacked(file: Path, data: bytes) -> bytes:
     return archive.read(names[0])
 
 
-def _json_lines(file: Path, text: str, reading: Reading) -> Sheet:
+def _json_lines(file: Path, data: bytes, reading: Reading) -> Sheet:
     records = {}
-    for line, content in enumerate(text.split("\n"), 1):
+    for line, content in enumerate(data.split(b"\n"), 1):
         try:
             if content.strip():
                 records[line] = dict(json.loads(content))

@@ -30,7 +30,7 @@ def read_sheet(file: Path, reading: Reading, known: Sequence[str], keeps_empty_r
         count = f"{sheet.widths[short[0]]} of {len(sheet.columns)}"
         raise UsageError(f"{sheet.where(short[0])} has {count} cells. Is it cut short, or a note?")
     for heading, cells in list(sheet.columns.items()):
-        if not pc.all(pc.string_is_ascii(cells.array)).as_py():
+        if any("\u00a0".encode() in bytes(chunk.buffers()[2] or b"") for chunk in cells.array.chunks):
             sheet.columns[heading] = Cells(pc.replace_substring(cells.array, "\u00a0", " "), cells.declared)
     return sheet
 

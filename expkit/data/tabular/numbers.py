@@ -50,11 +50,18 @@ def plain_floats(cells: Cells) -> np.ndarray | None:
     if "plain" not in cells.floats:
         cells.floats["plain"] = np.empty(0)
         with contextlib.suppress(pa.ArrowInvalid):
-            for part in (cells.array[:_SAMPLE], cells.array):  # Arrow is slow to fail on a whole column.
-                absent = pc.is_in(part, _USUALLY_MISSING)
-                values = (pc.if_else(absent, None, part) if pc.any(absent).as_py() else part).cast(pa.float64())
-            cells.floats["plain"] = values.to_numpy()
+            _cast(cells.array[:_SAMPLE], _USUALLY_MISSING)  # Arrow is slow to fail on a whole column.
+            try:
+                cells.floats["plain"] = _cast(cells.array, None)
+            except pa.ArrowInvalid:
+                cells.floats["plain"] = _cast(cells.array, _USUALLY_MISSING)
     return cells.floats["plain"] if len(cells.floats["plain"]) else None
+
+
+def _cast(array: pa.ChunkedArray, missing: pa.Array | None) -> np.ndarray:
+    """Without `missing`, only empty cells are, which takes a fraction of the time to find."""
+    gaps = pc.is_in(array, missing) if missing else pc.equal(pc.binary_length(array), 0)
+    return (pc.if_else(gaps, None, array) if pc.any(gaps).as_py() else array).cast(pa.float64()).to_numpy()
 
 
 def floats(cells: Cells, mark: str | None = None) -> np.ndarray:

@@ -121,7 +121,8 @@ def is_identifier(sheet: Sheet, column: Column, mark: str | None) -> bool:
         values = numbers.floats(cells, mark or ".")
         if (values > np.floor(values)).any():
             return False
-        values = np.unique(values[~np.isnan(values)])
+        values = np.sort(values[~np.isnan(values)])
+        values = values[np.r_[True, values[1:] > values[:-1]]]
     count, rows = len(values if column.kind == "number" else cells.coded[0]), len(cells)
     if is_named_identifier(heading):  # A few that recur name kinds of things, such as shops.
         return count > FEW_VALUES or 2 * count > rows

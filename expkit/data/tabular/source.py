@@ -17,7 +17,7 @@ from expkit.data.source import DataInfo, Features, Source
 from expkit.data.spelling import plain
 from expkit.data.splits import is_by_name
 from expkit.data.tabular import categories, roles
-from expkit.data.tabular.columns import Column, Schema
+from expkit.data.tabular.columns import Column, Schema, Values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Rows:
         places: Each row's place below the header, which no way of saving the file changes.
     """
 
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, Values]
     places: np.ndarray
     groups: np.ndarray | None
     identities: Identities
@@ -63,7 +63,7 @@ class TableRows(IndexedSource):
         self._rows, self._schema, self._vocabulary_size, self._prefix = rows, schema, vocabulary_size, prefix
         self._read_again = read_again
         digest = hashlib.sha256(repr((tuple(class_names), [(c.name, c.kind) for c in schema.inputs])).encode())
-        for array in rows.arrays.values():
+        for array in map(np.asarray, rows.arrays.values()):
             digest.update(b"\0".join(array.tolist()) if array.dtype == object else array.data)
         self.info = DataInfo(
             examples=len(rows.places),
@@ -103,7 +103,7 @@ class TableRows(IndexedSource):
         return True
 
     def labels(self) -> np.ndarray:
-        return self._rows.arrays["label"]
+        return np.asarray(self._rows.arrays["label"])
 
     def example_names(self) -> Sequence[str]:
         return [f"{self._prefix}{place + 1}" for place in self._rows.places.tolist()]
@@ -117,7 +117,10 @@ class TableRows(IndexedSource):
     @functools.cached_property
     def _tensors(self) -> Features:
         with tf.init_scope(), tf.device("CPU:0"):
-            return {name: tf.constant(own, self.info.features[name].dtype) for name, own in self._rows.arrays.items()}
+            return {
+                name: tf.constant(np.asarray(own), self.info.features[name].dtype)
+                for name, own in self._rows.arrays.items()
+            }
 
 
 def as_trained(source: Source, trained: DataInfo) -> Source:
@@ -128,9 +131,7 @@ def as_trained(source: Source, trained: DataInfo) -> Source:
     return source.as_trained(trained) if is_table and isinstance(source, TableRows) else source
 
 
-def identify_rows(
-    inputs: Mapping[Column, np.ndarray], ignored: Mapping[Column, np.ndarray], labels: np.ndarray
-) -> Identities:
+def identify_rows(inputs: Mapping[Column, Values], ignored: Mapping[Column, Values], labels: np.ndarray) -> Identities:
     """Identifies the rows of one stored split by their parsed values, which saving or sorting a file leaves alone.
 
     Copies have equal `inputs`. Splits go by the `ignored` columns too, so that runs which ignore different columns hold
@@ -140,12 +141,16 @@ def identify_rows(
     kept = {column: inputs[column] for column in own or inputs}
     copied = list(kept)
     kept |= {column: values for column, values in ignored.items() if column.part in ("", "days", "hour")}
-    hashes = {c: hashing.of_rows(kept[c]) for c in sorted(kept, key=lambda c: (plain(c.heading), c.part))}
+    hashes = {c: _hashes(kept[c]) for c in sorted(kept, key=lambda c: (plain(c.heading), c.part))}
     keys, ties = hashing.mix(*hashes.values()), hashing.of_rows(labels)
     contents = keys if len(copied) == len(kept) else hashing.mix(*(hashes[c] for c in hashes if c in copied))
     del hashes
     # Numbers come first, since they soonest rule out a coincidence.
-    ordered = (inputs[column] for column in sorted(copied, key=lambda column: column.kind != "number"))
+    ordered = (np.asarray(inputs[column]) for column in sorted(copied, key=lambda column: column.kind != "number"))
     found = Identities.of(contents, chance.bits_of_columns(ordered, contents))
     places = hashing.mix(keys.sum(), hashing.numbered(keys, ties))
     return dataclasses.replace(found, places=places, keys=keys, ties=ties)
+
+
+def _hashes(values: Values) -> np.ndarray:
+    return hashing.of_rows(values) if isinstance(values, np.ndarray) else hashing.of_rows(values.values)[values.codes]

@@ -58,7 +58,8 @@ def table(
         ignore: The headings of columns that are not inputs.
         categorical: The headings of columns to read as categories, whatever they hold.
         text: The headings of columns to read as free text, whatever they hold.
-        missing: What marks a missing number, date or target, such as '-999', besides an empty cell, NA, N/A, NaN, null, None and ?.
+        missing: What marks a missing number, date or target, such as '-999', besides an empty cell, NA, N/A, NaN,
+            null, None and ?.
         decimal: The decimal mark. None infers it from the file.
         class_names: The class names in index order. The default is the sorted classes of all splits.
         validation_path: A file with the validation split.

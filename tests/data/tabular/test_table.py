@@ -178,7 +178,7 @@ def test_another_file_is_read_as_training_inferred(is_bound_apart, caplog):
     [
         ("6%", "0,06", "may be a fraction or a percentage"),
         ("6%", "6 kg", "line 2 has '6 kg' under 'share', which is not a number in '%'"),
-        ("01/02/2024", "45323", "not a date like the others"),
+        ("01/02/2024", "soon", "not a date like the others"),
         (";", ",", "may be a decimal or thousands"),
         ("ow", "ittle", r"other.csv, line 2 .* shares no class with rows.csv"),
     ],
