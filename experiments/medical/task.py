@@ -238,7 +238,9 @@ class Medical(Task):
     def predict_files(self, prediction: Prediction) -> int:
         """Also reads scans or HDF5 samples, whichever the model was trained on."""
         if self.whole_scans and prediction.input.suffix.lower() not in (".npz", ".npy"):
-            cases = finder.to_predict(prediction.input, self.whole_scans.scans)
+            cases = finder.to_predict(
+                prediction.input, self.whole_scans.scans, prediction.table_settings.get("encoding")
+            )
             outputs = (self._predict_scan(prediction.members, case.images) for case in cases)
             return prediction.write_rows(outputs, [case.name for case in cases])
         if files := new_samples.files_at(prediction.input):

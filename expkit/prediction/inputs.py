@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import logging
 import zipfile
 import zlib
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +23,8 @@ from expkit.data.tabular.columns import Schema
 from expkit.data.tabular.header import read_sheet
 from expkit.data.tabular.sheet import Sheet
 from expkit.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 

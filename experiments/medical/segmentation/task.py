@@ -183,7 +183,7 @@ class Segment(Task):
         return {"probabilities": total / len(mirrorings)}
 
     def predict_files(self, prediction: Prediction) -> int:
-        cases = finder.to_predict(prediction.input, self._scans)
+        cases = finder.to_predict(prediction.input, self._scans, prediction.table_settings.get("encoding"))
         segmenters = []
         for member in prediction.members:
             assert isinstance(member.task, Segment)

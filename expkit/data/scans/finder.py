@@ -20,7 +20,12 @@ log = logging.getLogger(__name__)
 
 
 def find(
-    path: Path, roles: Roles, label_table: Path | None, seeks_table: bool, reads_structures: bool, encoding: str | None = None
+    path: Path,
+    roles: Roles,
+    label_table: Path | None,
+    seeks_table: bool,
+    reads_structures: bool,
+    encoding: str | None = None,
 ) -> tuple[Collection, Sheet | None]:
     """Returns the cases at `path`, and the table that their rows refer to.
 
@@ -54,9 +59,9 @@ def without_labels(collection: Collection, fault: UsageError) -> Collection:
     return dataclasses.replace(collection, table_fault=str(fault))
 
 
-def to_predict(path: Path, scans: Mapping[str, Any]) -> list[Case]:
+def to_predict(path: Path, scans: Mapping[str, Any], encoding: str | None = None) -> list[Case]:
     """Returns the checked cases in a scan, a table, or a folder. `scans` describes the training data."""
-    cases = [dataclasses.replace(case, mask=None) for case in _cases_at(path, scans)]
+    cases = [dataclasses.replace(case, mask=None) for case in _cases_at(path, scans, encoding)]
     for case in cases:
         if formats.is_picture(case.images[0]) != scans.get("are_pictures", False):
             kind = "2D pictures" if scans.get("are_pictures") else "scans with a spacing, and not on pictures"
@@ -66,7 +71,7 @@ def to_predict(path: Path, scans: Mapping[str, Any]) -> list[Case]:
     return cases
 
 
-def _cases_at(path: Path, scans: Mapping[str, Any]) -> list[Case]:
+def _cases_at(path: Path, scans: Mapping[str, Any], encoding: str | None) -> list[Case]:
     named = scans["files"] if scans["layout"] in ("subjects", "table") else None
     if formats.is_scan(path) and not (path.is_dir() and any(map(formats.is_volume, entries(path)))):
         return [Case(stem(path.absolute().name), (path,))]
@@ -74,7 +79,7 @@ def _cases_at(path: Path, scans: Mapping[str, Any]) -> list[Case]:
     wanted = named or (scans["channels"] if len(scans["channels"]) > 1 else None)
     roles = Roles(wanted, "" if wanted else None)
     if not path.is_dir():
-        table = tables.read(path)
+        table = tables.read(path, encoding)
         is_lone = len(tables.file_columns(table)) == 1 and len(named or ()) < 2
         return tables.of_paths(table, Roles(None, "") if is_lone else roles).cases
     files = scans_in(path)
@@ -108,7 +113,7 @@ def _with_found_table(collection: Collection, encoding: str | None) -> tuple[Col
             raise UsageError(
                 f"{root} has {found[0].name} and {found[1].name}. Choose one with dataset.nifti.label_table."
             )
-        table = tables.read(found[0]) if found else None
+        table = tables.read(found[0], encoding) if found else None
         return (tables.joined(collection, table) if table else collection), table
     except UsageError as fault:
         if any(map(_divides, found)):
@@ -118,5 +123,5 @@ def _with_found_table(collection: Collection, encoding: str | None) -> tuple[Col
 
 def _divides(file: Path) -> bool:
     with contextlib.suppress(UsageError):
-        return tables.divides(tables.read(file))
+        return tables.divides(tables.read(file, "cp437"))  # Any code page shows the headings that matter.
     return False

@@ -74,7 +74,9 @@ def nifti(
         encoding: The code page, such as 'cp1252', of tables that are neither UTF-8 nor UTF-16.
     """
     seeks_table = labels is None or bool(labels)
-    collection, table = finder.find(Path(path), Roles(channels, mask), label_table, seeks_table, structures is None, encoding)
+    collection, table = finder.find(
+        Path(path), Roles(channels, mask), label_table, seeks_table, structures is None, encoding
+    )
     if structures is not None:
         declared = Structures.declared(structures, None, "dataset.nifti.structures")
         collection = dataclasses.replace(collection, structures=declared)

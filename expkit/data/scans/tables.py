@@ -29,7 +29,11 @@ def read(file: Path, encoding: str | None = None) -> Sheet:
 
 
 def file_columns(sheet: Sheet) -> list[str]:
-    return columns_of_scans(sheet.columns, sheet.file.parent, naming=set(map(sheet.find, (*_NAMES, *_GROUPS))))
+    return columns_of_scans(
+        {heading: list(cells) for heading, cells in sheet.columns.items()},
+        sheet.file.parent,
+        naming=set(map(sheet.find, (*_NAMES, *_GROUPS))),
+    )
 
 
 def divides(sheet: Sheet) -> bool:

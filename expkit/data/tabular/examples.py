@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from expkit.data.spelling import plain
 from expkit.data.splits import is_by_name
 from expkit.data.tabular import categories, columns, dates, numbers, roles
 from expkit.data.tabular.columns import Column, Schema
@@ -47,6 +48,7 @@ class Roles:
     Attributes:
         declared: The setting that names each column.
         finds_groups: Whether `group_column` is left to its default.
+        wanted: The columns that are inputs even if they look like identifiers.
     """
 
     target: str
@@ -56,6 +58,7 @@ class Roles:
     time: str | None
     declared: dict[str | None, str]
     finds_groups: bool
+    wanted: list[str | None]
 
     @classmethod
     def of(cls, sheet: Sheet, request: Request) -> "Roles":
@@ -85,8 +88,10 @@ class Roles:
         is_classes = (
             request.kind == "classes" if request.kind else request.class_names or roles.has_classes(sheet, target)
         )
+        time = chosen("time_column")
+        groups = [own for own in sheet.columns if plain(own) in roles.GROUP_HEADINGS and request.group_column == ""]
         return cls(
-            target, bool(is_classes), group, split, chosen("time_column"), declared, request.group_column is None
+            target, bool(is_classes), group, split, time, declared, request.group_column is None, [time, *groups]
         )
 
     @property
@@ -104,7 +109,7 @@ def infer_schema(sheet: Sheet, training: Sheet, own: Roles) -> tuple[Schema, lis
             found.append(Column(heading, "text" if setting == "text" else "category"))
         elif setting == "numeric":
             found.append(Column(heading, "number"))
-        elif setting is None and cells.declared == "index" and heading != own.time:
+        elif setting is None and cells.declared == "index" and heading not in own.wanted:
             identifiers.append(heading)
         elif setting is None:
             found += (inferred := columns.infer(training, heading))
@@ -116,7 +121,7 @@ def infer_schema(sheet: Sheet, training: Sheet, own: Roles) -> tuple[Schema, lis
     for column in found:
         # A run that is divided by names was trained on its identifiers too.
         if column.heading not in own.declared and not is_by_name():
-            if column.heading != own.time and roles.is_identifier(training, column, mark):
+            if column.heading not in own.wanted and roles.is_identifier(training, column, mark):
                 identifiers.append(column.heading)
                 continue
             if roles.is_named_identifier(column.heading) and not (column.unit or column.part):

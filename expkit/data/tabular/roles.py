@@ -119,7 +119,7 @@ def is_identifier(sheet: Sheet, column: Column, mark: str | None) -> bool:
         return False
     if column.kind == "number":
         values = numbers.floats(cells, mark or ".")
-        if (values > np.floor(values)).any():
+        if (values > np.floor(values)).any() or np.isnan(values).all():
             return False
         values = np.sort(values[~np.isnan(values)])
         values = values[np.r_[True, values[1:] > values[:-1]]]

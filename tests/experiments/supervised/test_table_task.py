@@ -105,7 +105,7 @@ def test_prediction_and_a_file_that_is_bound_apart_are_read_as_training_was(work
     rows = [f"{n + 1};{n % 2 == 0};{n % 40 + 1}.000;{n % 28 + 1}/01/2024;{n % 40},5" for n in range(80)]
     Path("cars.csv").write_text("\n".join(["id;used;km;sold;y", *rows]))
     Path("later.tsv").write_text(
-        "id\tused\tkm\tsold\ty\n=1\tTRUE\t80.000\t2024-02-01\t-2\nb\t0\t7.000\t2024-02-02\t3\nc\t1\t9\t2024-02-02\t40\n"
+        "id\tused\tkm\tsold\ty\n=1\tTRUE\t80.000\t2024-02-01\t-2\nb\tfalse\t7.000\t2024-02-02\t3\nc\tTRUE\t9\t2024-02-02\t40\n"
     )
     apart = ["path = 'later.tsv'", "split = 'train'", "validation_fraction = 0", "kind = 'regression'"]
     bindings = ["TABLE = 'cars.csv'", "TARGET = 'y'", "Experiment.train_steps = 4", "dataset.table.encoding = 'cp1251'"]
