@@ -4,12 +4,10 @@ A table of a few categories repeats rows by chance. They are no copies, and a sc
 rare rows. The unit is the bit: an example with b bits equals another with a probability of 2 ** -b.
 """
 
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
-import pyarrow as pa
-
-from expkit.data import hashing
 
 CERTAIN = 64.0
 # An input with at most this many values is taken column by column.
@@ -35,11 +33,10 @@ def bits_of_columns(columns: Iterable[np.ndarray], contents: np.ndarray) -> np.n
     A value is as likely as it is frequent among the rows with other `contents`, so that copies do not make each other
     look common. A value that none of those has is as likely as the column's precision allows.
     """
-    if hashing.are_distinct(contents):
-        first = distinct = np.arange(len(contents))
-        repeats = np.ones(len(contents), np.int64)
-    else:
-        _, first, distinct, repeats = np.unique(contents, return_index=True, return_inverse=True, return_counts=True)
+    columns = list(columns)
+    if any(total >= CERTAIN for total in itertools.accumulate(map(_fewest_bits, columns))):
+        return np.full(len(contents), CERTAIN)
+    _, first, distinct, repeats = np.unique(contents, return_index=True, return_inverse=True, return_counts=True)
     others, bits = np.maximum(len(contents) - repeats, 1), np.zeros(len(first))
     for column in columns:
         values, codes = _coded(column[first])
@@ -62,11 +59,16 @@ def bits_of_arrays(values: np.ndarray) -> np.ndarray:
     return np.minimum(varying + _BITS_OF_A_COLOUR * has_colour, CERTAIN)
 
 
+def _fewest_bits(column: np.ndarray) -> float:
+    """Returns what every row has at least from a column of floats. That takes a fraction of the time of each row's."""
+    if column.dtype.kind != "f" or len(column) < 2:
+        return 0.0
+    values, counts = np.unique(column, return_counts=True)
+    return -np.log2(max(counts.max() / len(column), _rarest_number(values)))
+
+
 def _coded(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the distinct values, and each entry's place among them."""
-    if column.dtype == np.float32:  # As tables have them. Hashing takes a third of the time of ranking.
-        coded = pa.array(np.where(np.isnan(column), np.float32(np.nan), column + 0)).dictionary_encode()
-        return coded.dictionary.to_numpy(), coded.indices.to_numpy()
     if column.dtype.kind in "biuf":
         return np.unique(column, return_inverse=True)
     places: dict[object, int] = {}
@@ -79,7 +81,7 @@ def _rarest_number(values: np.ndarray) -> float:
     finite = values[np.isfinite(values)].astype(np.float64)
     if len(finite) < 2:
         return 1 / len(values)
-    span, noise = np.ptp(finite), np.abs(finite) * np.finfo(np.float32).eps
+    span, noise = finite[-1] - finite[0], np.abs(finite) * np.finfo(np.float32).eps
     for decimals in range(_MOST_DECIMALS + 1):
         if all((np.abs(finite[:n] - finite[:n].round(decimals)) <= noise[:n]).all() for n in (100, None)):
             return 1 / (span * 10**decimals + 1)

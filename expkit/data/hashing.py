@@ -52,17 +52,12 @@ def of_rows(values: np.ndarray) -> np.ndarray:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64)
 
 
-def are_distinct(hashes: np.ndarray) -> bool:
-    """It takes a tenth of the time of finding out which are equal."""
-    return bool(np.diff(np.sort(hashes)).all())
-
-
 def numbered(hashes: np.ndarray, ties: np.ndarray | None = None) -> np.ndarray:
     """Makes equal hashes differ, by numbering them in the order of `ties` and then in their own.
 
     The first of each keeps its value, so new examples change no earlier one's.
     """
-    if are_distinct(hashes):
+    if np.diff(np.sort(hashes)).all():  # It takes a tenth of the time of finding out which are equal.
         return hashes.copy()
     order = np.argsort(hashes, kind="stable") if ties is None else np.lexsort((ties, hashes))
     ranked, places = hashes[order], np.arange(len(hashes))

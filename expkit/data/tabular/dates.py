@@ -48,7 +48,8 @@ def are_serial(cells: Cells) -> bool:
 def find_order(sheet: Sheet, heading: str, usual: bool | None = None) -> bool | None:
     """Returns whether the day precedes the month, or None if no cell of the column needs to say."""
     cells = sheet.cells(heading)
-    starts = pc.extract_regex(cells.coded[0], r"^(?:\w+, )?(?P<date>\d\d?[-/.] ?\d\d?[-/.] ?\d+)").drop_null()
+    start, distinct = r"^(?:\w+, )?(?P<date>\d\d?[-/.] ?\d\d?[-/.] ?\d+)", cells.coded[0]
+    starts = pc.extract_regex(distinct.filter(pc.match_substring_regex(distinct, start)), start)  # Matching is faster.
     dates = starts.field(0).unique().to_pylist()
     if sheet.reading.day_first is not None or not dates:
         return sheet.reading.day_first

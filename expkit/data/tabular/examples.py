@@ -119,7 +119,9 @@ def infer_schema(sheet: Sheet, training: Sheet, own: Roles) -> tuple[Schema, lis
     mark = Schema(sheet.reading, found, {}, unit).mark_of(sheet, own.amounts)
     inputs = []
     for column in found:
-        # A run that is divided by names was trained on its identifiers too.
+        is_chosen = column.heading in (*own.declared, *own.wanted)
+        if not is_chosen and is_by_name() and roles.is_identifier(training, column, mark):
+            sheet.notes.append(f"{column.heading!r} names or counts the rows, and stays an input as this run began so.")
         if column.heading not in own.declared and not is_by_name():
             if column.heading not in own.wanted and roles.is_identifier(training, column, mark):
                 identifiers.append(column.heading)

@@ -30,7 +30,7 @@ def read_sheet(file: Path, reading: Reading, known: Sequence[str], keeps_empty_r
         count = f"{sheet.widths[short[0]]} of {len(sheet.columns)}"
         raise UsageError(f"{sheet.where(short[0])} has {count} cells. Is it cut short, or a note?")
     for heading, cells in list(sheet.columns.items()):
-        if any("\u00a0".encode() in bytes(chunk.buffers()[2] or b"") for chunk in cells.array.chunks):
+        if any(b"\xa0" in bytes(chunk.buffers()[2] or b"") for chunk in cells.array.chunks):
             sheet.columns[heading] = Cells(pc.replace_substring(cells.array, "\u00a0", " "), cells.declared)
     return sheet
 
@@ -90,16 +90,18 @@ def _header(sheet: Sheet, known: Sequence[str]) -> tuple[list[str], int, bool]:
     filled = [sum(map(bool, row)) for row in rows]
     if given and 2 * max(matches) <= len(given):
         return _supplied(sheet, list(given), known, filled)
-    if any(matches):
-        top = max(range(len(rows)), key=lambda place: (matches[place], filled[place]))
+    # A title may hold a heading too, but it fills few cells.
+    counts = {place: filled[place] for place in range(len(rows)) if matches[place] == max(matches)}
+    top = next((place for place, count in counts.items() if 2 * count > max(counts.values())), 0)
+    cells = {place: cell for place, cell in enumerate(rows[top]) if cell}
+    recurring = [cell for place, cell in cells.items() if any(row[place] == cell for row in rows[top + 1 :])]
+    numeric = sum(map(is_number, cells.values()))
+    # Headings may be years, and a column 'spam' may hold 'spam', so it takes more than one sign.
+    if matches[top]:
+        is_data = bool(numeric and wanted.intersection(map(plain, recurring)))
     else:
-        top = next(place for place, count in enumerate(filled) if 2 * count > max(filled) or not any(filled))
-    cells = [(cell, [row[place] for row in rows[top + 1 :]]) for place, cell in enumerate(rows[top]) if cell]
-    # A heading stands once in its column. A header that is repeated whole is refused later.
-    recurring = [cell for cell, others in cells if cell in others and rows[top] not in rows[top + 1 :]]
-    if wanted.intersection(map(plain, recurring)) or (
-        not matches[top] and (recurring or 2 * sum(is_number(cell) for cell, _ in cells) >= max(len(cells), 1))
-    ):
+        is_data = bool(numeric and recurring) or 2 * numeric >= max(len(cells), 1) or 2 * len(recurring) > len(cells)
+    if is_data and not (matches[top] and rows[top] in rows[top + 1 :]):
         advice = sheet.reading.advise(f"Name its {len(cells)} columns in dataset.table.columns.", "Add one.")
         start = ", ".join(rows[top])[:80]
         raise UsageError(f"{sheet.file} seems to have no header: line {sheet.lines[top]} has {start}. {advice}")

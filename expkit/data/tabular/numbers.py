@@ -68,6 +68,8 @@ def floats(cells: Cells, mark: str | None = None) -> np.ndarray:
     """Returns float64, with NaN for what is no number with that decimal mark, or with either."""
     if mark != "," and (values := plain_floats(cells)) is not None:
         return values
+    if not pc.any(pc.match_substring_regex(cells.coded[0], "^[-+\u2212.,0-9]")).as_py():
+        return np.broadcast_to(np.nan, len(cells))
     if mark is None:
         point, comma = floats(cells, "."), floats(cells, ",")
         first, second = (point, comma) if np.isnan(point).sum() <= np.isnan(comma).sum() else (comma, point)

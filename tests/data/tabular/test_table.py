@@ -106,6 +106,12 @@ def test_rows_without_a_target_are_counted_and_the_others_keep_their_numbers(cap
     assert "3 row(s) without a value under 'price', first rows.csv, line 3" in caplog.text
 
 
+def test_a_heading_may_be_one_of_its_own_values():
+    source = read(",x,spam\n0,1,spam\n1,3,ham\n", "spam")
+    assert (source.info.class_names, source.info.examples) == (("ham", "spam"), 2)
+    assert read("2020,2021,price\n1,2,a\n3,4,b\n").info.examples == 2
+
+
 def test_a_minus_is_a_class_beside_a_plus():
     assert read("x,price\n1,+\n2,-\n3,?\n").info.class_names == ("+", "-")
 
