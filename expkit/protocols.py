@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from expkit.data.pipeline import Batching
 from expkit.data.source import Features, Source
 from expkit.task import Step, Task
 
@@ -47,6 +48,14 @@ class HasFrozenPart(Protocol):
         whole batches if the function draws random numbers or depends on `training`. The examples that it gets
         are prepared as for evaluation.
         """
+
+
+@runtime_checkable
+class ChoosesBatching(Protocol):
+    """A task that can take batches of varying shape."""
+
+    def batching(self, source: Source) -> Batching:
+        """Returns how to batch the examples of `source`, for training or for evaluation. Runs after `build`."""
 
 
 @runtime_checkable

@@ -18,7 +18,8 @@ SECTIONS = {
     "Tasks": "register Task Step Update Prediction remembered Budget",
     "Optional hooks": """task.ServingDefaults protocols.TakesStatistics protocols.HasRateMultipliers
         protocols.HasFrozenPart protocols.EvaluatesWhole protocols.EvaluatesServed protocols.Summarizes
-        protocols.Previews protocols.Adapts protocols.ExtendsExport""",
+        protocols.Previews protocols.Adapts protocols.ExtendsExport protocols.ChoosesBatching
+        data.pipeline.Batching data.padding.Padding""",
     "Random numbers": "Random randomness.fold randomness.digest",
     "Metrics": """Metric Mean evaluation.metrics.Errors evaluation.scores.Score evaluation.scores.Scored losses.Loss
         losses.Terms losses.batch_mean losses.sparse_cross_entropy""",

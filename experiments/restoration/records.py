@@ -16,6 +16,7 @@ from expkit.data.records.fields import Field, parse_field
 from expkit.data.records.files import list_shards
 from expkit.data.source import Source, examples_of
 from expkit.errors import UsageError, suggest
+from expkit.parameters import Operating
 from expkit.registry import register
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,11 @@ TYPES, SHAPES = "output_types.json", "output_shape.json"
 
 @register("dataset")
 def tensor_records(
-    path: Path, split: str | Sequence[str] = "", keys: Sequence[str] | None = None, like: str | None = None
+    path: Path,
+    split: str | Sequence[str] = "",
+    keys: Sequence[str] | None = None,
+    like: str | None = None,
+    allow_missing_shards: Operating[bool] = False,
 ) -> Source | dict[str, Source]:
     """Shards of serialised tensors beside output_types.json and output_shape.json, as decloud writes them.
 
@@ -35,13 +40,14 @@ def tensor_records(
         keys: The keys to read. The default is all keys that the JSON files list.
         like: A folder under `path`, such as 'train'. If it exists, the split must have its keys, with the same dtypes
             and numbers of bands.
+        allow_missing_shards: Whether to read shards whose numbers have a gap.
     """
     if like is not None and not (path / like).is_dir():
         log.info("%s is absent, so other splits are not compared with it.", path / like)
         like = None
 
     def read(place: Path) -> Source:
-        shards = list_shards(place)
+        shards = list_shards(place, allow_missing_shards)
         folder = shards[0].parent
         fields = read_fields(folder, keys)
         if like is not None:

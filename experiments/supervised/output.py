@@ -18,9 +18,12 @@ from expkit.losses.keras_losses import OutputLoss, as_expkit_target, output_mask
 from expkit.losses.probabilities import Link, final_activation, find_link
 from expkit.task import Metric
 
+# The results with the sum of `model.losses` for an example's batch, and whether that is known.
+ADDED_LOSS, HAS_ADDED_LOSS = "added loss", "has added loss"
+
 
 class Output:
-    """One output that has a loss.
+    """One output that has a loss, or metrics alone.
 
     Args:
         prefix: Precedes the names of its logs and scores.
@@ -40,7 +43,7 @@ class Output:
     ) -> None:
         self.name, self.prefix, self.weight = name, prefix, weight
         self._target, self._sample_weight = target, sample_weight
-        self.loss, self._wanted = OutputLoss(_instance(loss)), metrics
+        self.loss, self._wanted = OutputLoss(_instance(loss)) if loss else None, metrics
         self._keras_metrics: dict[str, tuple[Callable[[], keras.metrics.Metric], keras_metrics.Form]] = {}
         self._scores: list[Score] = []
         self._link: Link | None = None
@@ -49,7 +52,8 @@ class Output:
         """Notes the shapes, the mask and the last activation of a traced batch."""
         self._target_spec, self._shape = tf.TensorSpec.from_tensor(batch[self._target]), values.shape
         self._is_masked, self._activation = output_mask(values) is not None, final_activation(values)
-        self.loss.terms(*self._arguments(batch, values))
+        if self.loss:
+            self.loss.terms(*self._arguments(batch, values))
 
     def finish(self) -> None:
         """Finds out what the output means, and makes the metrics. Call it once, after `examine`, outside any graph."""
@@ -70,11 +74,16 @@ class Output:
                 )
 
     def mean_loss(self, batch: Features, values: tf.Tensor) -> tf.Tensor:
+        assert self.loss
         return self.loss.mean(*self._arguments(batch, values))
 
     def evaluate(self, batch: Features, values: tf.Tensor) -> Features:
-        terms = self.loss.terms(*self._arguments(batch, values))
-        results = {f"{self.name}:loss": terms.values, f"{self.name}:count": terms.weights}
+        results = {}
+        if self.loss:
+            terms = self.loss.terms(*self._arguments(batch, values))
+            # Without a mask, Keras counts examples, however many positions they have.
+            counts = terms.weights if self.loss.spans_batch else tf.ones_like(terms.weights)
+            results = {f"{self.name}:loss": terms.values, f"{self.name}:count": counts}
         target, mask, values = batch[self._target], output_mask(values), tf.cast(values, tf.float32)
         for _, form in self._keras_metrics.values():
             # Keras's binary cross-entropy takes no [batch] against [batch, 1] as a metric, though it does as a loss.
@@ -130,23 +139,36 @@ class Output:
 
 
 class MeanLoss(Metric):
-    """Scores `loss`, the weighted sum of the outputs' mean losses, and `<output>/loss` if there are several."""
+    """Scores `loss`, the weighted sum of the outputs' mean losses, and `<output>/loss` if there are several.
+
+    Args:
+        outputs: Those that have a loss.
+        has_added: Whether the model has `losses` of its own, which `loss` includes. An export does not compute them,
+            so its score is named `output_loss`.
+    """
 
     higher_is_better = False
 
-    def __init__(self, outputs: Sequence[Output]) -> None:
-        self._outputs, self._sums = outputs, np.zeros((len(outputs), 2))
-        self.inputs = tuple(f"{output.name}:{part}" for output in outputs for part in ("loss", "count"))
+    def __init__(self, outputs: Sequence[Output], has_added: bool) -> None:
+        self._outputs, self._has_added = outputs, has_added
+        self._pairs = [(f"{output.name}:loss", f"{output.name}:count") for output in outputs]
+        self._pairs += [(ADDED_LOSS, HAS_ADDED_LOSS)] if has_added else []
+        self._sums = np.zeros((len(self._pairs), 2))
+        self.inputs = tuple(key for pair in self._pairs for key in pair)
 
     def update(self, results: Mapping[str, np.ndarray]) -> None:
-        for sums, output in zip(self._sums, self._outputs, strict=True):
-            counts = results[f"{output.name}:count"].astype(np.float64)
-            sums += results[f"{output.name}:loss"] @ counts, counts.sum()
+        for sums, (loss, count) in zip(self._sums, self._pairs, strict=True):
+            counts = results[count].astype(np.float64)
+            sums += results[loss] @ counts, counts.sum()
 
     def result(self) -> dict[str, float]:
-        means = {own: total / (count or 1) for own, (total, count) in zip(self._outputs, self._sums, strict=True)}
-        parts = {f"{output.prefix}loss": mean for output, mean in means.items()}
-        return parts | {"loss": sum(output.weight * mean for output, mean in means.items())}
+        means = [total / (count or 1) for total, count in self._sums]
+        of_outputs = list(zip(self._outputs, means, strict=False))
+        parts = {f"{output.prefix}loss": mean for output, mean in of_outputs if len(of_outputs) > 1}
+        total = sum(output.weight * mean for output, mean in of_outputs)
+        if self._has_added and not self._sums[-1, 1]:
+            return parts | {"output_loss": total} if self._outputs else {}
+        return parts | {"loss": total + means[-1] if self._has_added else total}
 
 
 def _instance(wanted: Any) -> Any:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from expkit.data.source import GROUP_NAMES, DataInfo
 from expkit.errors import UsageError, suggest
+from expkit.models.wiring import all_layers
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +43,32 @@ def make_model(factory: Callable[..., Any], data: DataInfo, chosen: Any) -> tupl
             )
     if model.compiled:
         log.warning("The arguments of model.compile have no effect: the config sets optimizer, loss and metrics.")
+    _refuse_stateful(model)
     inputs = _inputs(model, data, chosen)
     if not model.built:
         specs = data.features
         model(tf.nest.map_structure(lambda name: keras.Input(specs[name].shape, dtype=specs[name].dtype.name), inputs))
+        _refuse_stateful(model)  # Building may have made further layers.
     return model, inputs
+
+
+def _refuse_stateful(model: keras.Model) -> None:
+    if stateful := [layer for layer in all_layers(model) if getattr(layer, "stateful", False) is True]:
+        raise UsageError(
+            f"The layer {stateful[0].name} ({type(stateful[0]).__name__}) is stateful, which task.supervised does not "
+            "support: its state passes from each batch to the next, and expkit regroups batches and evaluates between "
+            "them. Set stateful=False, and make each example a window that is long enough."
+        )
+
+
+def masked_value(model: keras.Model) -> float | None:
+    """Returns the value of an input that the model masks as padding, or None if it masks none."""
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Masking):
+            return layer.mask_value
+        if getattr(layer, "mask_zero", False):
+            return 0
+    return None
 
 
 def _inputs(model: keras.Model | None, data: DataInfo, chosen: Any) -> Inputs:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from expkit.data.identities import Identities
 from expkit.data.indexed import IndexedSource
+from expkit.data.padding import Padding
 from expkit.data.source import Features, Source, untuned
 
 _SCANNED_AT_ONCE = 256
@@ -57,6 +58,9 @@ class Part(Source):
 
     def identities(self) -> Identities:
         return self.full.identities().select(self.rows)
+
+    def padding(self) -> Padding | None:
+        return self.full.padding()
 
     def checksum(self) -> str:
         return self.full.checksum()

@@ -6,10 +6,11 @@ examples per replica, replica `r` gets rows `[r * b, (r + 1) * b)` of the global
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from expkit.data.padding import Padding, vary
 from expkit.data.source import Features, Source, untuned
 from expkit.errors import UsageError
 from expkit.randomness import Purpose, Random, fold
@@ -17,7 +18,24 @@ from expkit.runtime import machine
 
 Prepare = Callable[[Features, Random, bool], Features]
 
+# The feature of an exact batch that says which rows are examples, bool [batch]. The others only even out the replicas.
+IS_EXAMPLE = "expkit:is_example"
+
 _STEPS_AHEAD = 4
+_SHAPE = "expkit:shape:"
+
+
+class Batching(NamedTuple):
+    """How a task takes the examples of one data set. The default is batches that all have one shape.
+
+    Attributes:
+        padding: Brings the examples of a training batch to the size of the largest.
+        exact: Whether to evaluate examples as they are. A batch then ends wherever their shape changes, is not filled
+            up to the batch size, and has the feature `IS_EXAMPLE`.
+    """
+
+    padding: Padding | None = None
+    exact: bool = False
 
 
 def training_batches(
@@ -28,10 +46,12 @@ def training_batches(
     first_step: int,
     context: tf.distribute.InputContext,
     prepare: Prepare,
+    padding: Padding | None = None,
 ) -> tf.data.Dataset:
     """Returns endless batches from `first_step` on. The global batch at a step depends only on the seed and the step.
 
-    A batch can span an epoch boundary, and each epoch contains every example once.
+    A batch can span an epoch boundary, and each epoch contains every example once. With `padding`, the examples
+    of each global batch are padded to its largest, whatever the number of replicas.
     """
     _require_examples(source)
     start = first_step * batch_size
@@ -43,6 +63,9 @@ def training_batches(
     references = source.shuffled(fold(seed, Purpose.ORDER), start, batch_size)
     # With a known infinite cardinality, workers skip the check at every step of whether all of them still have data.
     references = references.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
+    if padding and vary((examples := _prepared(source, references, prepare_at)).element_spec):
+        batches = _shares(padding.batches(examples, batch_size), context, batch_size)
+        return batches.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
     return _load(source, references, batch_size, context, prepare_at)
 
 
@@ -54,8 +77,12 @@ def evaluation_batches(
     context: tf.distribute.InputContext,
     prepare: Prepare,
     examples: int,
+    exact: bool = False,
 ) -> tf.data.Dataset:
-    """Returns the first `examples` examples in a fixed order, padded to full global batches with copies of the last."""
+    """Returns the first `examples` examples in a fixed order, padded to full global batches with copies of the last.
+
+    `Batching` explains `exact`.
+    """
     _require_examples(source)
     if not 0 < examples <= source.info.examples:
         raise UsageError(f"Cannot evaluate {examples} examples of a data set that has {source.info.examples}.")
@@ -69,6 +96,9 @@ def evaluation_batches(
             lambda part: tf.gather(part, tf.minimum(tf.range(batch_size), tf.shape(part)[0] - 1)), references
         )
 
+    if exact:
+        prepared = _prepared(source, source.ordered(examples, batch_size), prepare_at)
+        return _shares(_exact_batches(prepared, batch_size, context.num_replicas_in_sync), context, None)
     return _load(source, source.ordered(examples, batch_size).map(pad), batch_size, context, prepare_at)
 
 
@@ -140,6 +170,57 @@ def _load(
     )
 
 
+def _prepared(
+    source: Source, references: tf.data.Dataset, prepare_at: Callable[[Features, tf.Tensor], Features]
+) -> tf.data.Dataset:
+    """Loads the examples of all replicas, for batches whose shape depends on them all."""
+    numbered = references.unbatch().enumerate()
+    return numbered.map(lambda row, reference: prepare_at(source.load(reference), row), machine.cores(), True)
+
+
+def _exact_batches(examples: tf.data.Dataset, batch_size: int, replicas: int) -> tf.data.Dataset:
+    """Returns global batches of at most `batch_size` consecutive examples of one shape, and some copies of the last."""
+    specs = examples.element_spec
+    varying = [name for name, spec in specs.items() if not spec.shape.is_fully_defined()]
+
+    def with_shapes(example: Features) -> Features:
+        return example | {_SHAPE + name: tf.shape(example[name]) for name in varying}
+
+    def divide(block: Features) -> tf.data.Dataset:
+        count = tf.shape(block[next(iter(specs))])[0]
+        shapes = tf.concat([tf.zeros([count, 1], tf.int32), *(block[_SHAPE + name] for name in varying)], axis=1)
+        changes = tf.cast(tf.where(tf.reduce_any(shapes[1:] != shapes[:-1], axis=1))[:, 0], tf.int32) + 1
+
+        def cut(start: tf.Tensor, stop: tf.Tensor) -> Features:
+            rows = start + tf.range((stop - start + replicas - 1) // replicas * replicas)
+            batch = {name: tf.gather(block[name], tf.minimum(rows, stop - 1)) for name in specs}
+            for name in varying:
+                size = tf.concat([[-1], block[_SHAPE + name][start]], 0)
+                batch[name] = tf.ensure_shape(tf.slice(batch[name], 0 * size, size), [None, *specs[name].shape])
+            return batch | {IS_EXAMPLE: rows < stop}
+
+        bounds = tf.concat([[0], changes], 0), tf.concat([changes, [count]], 0)
+        return tf.data.Dataset.from_tensor_slices(bounds).map(cut)
+
+    return examples.map(with_shapes).padded_batch(batch_size).flat_map(divide)
+
+
+def _shares(batches: tf.data.Dataset, context: tf.distribute.InputContext, batch_size: int | None) -> tf.data.Dataset:
+    """Divides global batches, whose size may be unknown, among this pipeline's replicas."""
+    replicas = context.num_replicas_in_sync
+    own = replicas // context.num_input_pipelines
+    first = own * context.input_pipeline_id
+
+    def divide(values: tf.Tensor) -> tf.Tensor:
+        shape = tf.shape(values)
+        parts = tf.reshape(values, tf.concat([[replicas, shape[0] // replicas], shape[1:]], 0))[first : first + own]
+        return tf.ensure_shape(parts, [own, batch_size and batch_size // replicas, *values.shape[1:]])
+
+    return untuned(
+        _ahead(batches.map(lambda batch: tf.nest.map_structure(divide, batch)).unbatch(), _STEPS_AHEAD * own)
+    )
+
+
 def _ahead(batches: tf.data.Dataset, count: int) -> tf.data.Dataset:
     """Prefetches `count` batches with a parallel identity map.
 
@@ -157,5 +238,7 @@ def _require_fixed_shapes(specs: dict[str, tf.TensorSpec]) -> None:
             raise UsageError(
                 f"The feature {name!r} has shape {spec.shape[1:]}, so examples may differ in size and cannot be "
                 "batched. Set the task's image size if it has one. In a task of your own, crop, pad or resize in "
-                "`prepare`, and state the resulting shape with `tf.ensure_shape` if TensorFlow cannot infer it."
+                "`prepare`, and state the resulting shape with `tf.ensure_shape` if TensorFlow cannot infer it. For "
+                "task.supervised, use `padded_batch` in the pipeline, or mask the padding in the model with "
+                "Embedding(mask_zero=True) or Masking."
             )

@@ -11,6 +11,7 @@ import tensorflow as tf
 from expkit.data import census
 from expkit.data.census import GROUP_NAMES
 from expkit.data.identities import Identities
+from expkit.data.padding import Padding
 from expkit.runtime import console, machine, signals
 
 Features = dict[str, tf.Tensor]
@@ -167,6 +168,17 @@ class Source(abc.ABC):
             return Identities.of(hashes).grouped(self.example_groups())
         found = self._census().identities
         return found if type(self).example_groups is Source.example_groups else found.grouped(self.example_groups())
+
+    def further_identities(self, drawn: int) -> tuple[Identities | None, bool]:
+        """Returns those of the first `drawn` training examples if they may be more than an epoch's, as a stream's may.
+
+        The second value says whether these and `identities` are all that training meets.
+        """
+        return None, True
+
+    def padding(self) -> Padding | None:
+        """Returns how its examples were padded, if they come from padded batches of varying length."""
+        return None
 
     def _census(self) -> census.Census:
         if not (checksum := self.checksum()):

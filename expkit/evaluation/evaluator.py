@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from expkit import data
 from expkit.data.leakage import ScoredSet
+from expkit.data.pipeline import IS_EXAMPLE
 from expkit.errors import UsageError
 from expkit.evaluation import unbatched
 from expkit.evaluation.knn import Knn
@@ -177,7 +178,7 @@ class Evaluator:
         with console.progress(f"Evaluating {name}", 0, examples, shown=not built.experiment.eager) as show:
             for results in batches:
                 yield results
-                done += 1 if self._serve else self._batch_size(examples)
+                done += len(next(iter(results.values()), ()))
                 show(completed=min(examples, done))
 
     def _fastest(self, name: str, source: data.Source, examples: int) -> data.Source:
@@ -195,12 +196,19 @@ class Evaluator:
             self._batches[id(source), examples] = built.devices.distribute(
                 functools.partial(self._datasets.evaluation_batches, source, examples, size), "eval_batch_size"
             )
-        for index, batch in enumerate(self._batches[id(source), examples]):
+        first = 0
+        batches: Any = self._batches[id(source), examples]
+        step = self._step(size)
+        if IS_EXAMPLE in batches.element_spec and not built.experiment.eager:  # One trace serves all their shapes.
+            step = step.get_concrete_function(batches.element_spec, tf.TensorSpec([], tf.int64), reference)
+        for batch in batches:
             built.devices.workers.check_signals()
-            first = index * size
             with built.devices.workers.timed():
-                results = self._step(size)(batch, tf.constant(first, tf.int64), reference)
-                arrays = {key: values.numpy()[: examples - first] for key, values in results.items()}
+                results = step(batch, tf.constant(first, tf.int64), reference)
+                is_example = results.pop(IS_EXAMPLE, None)
+                count = min(size, examples - first) if is_example is None else int(is_example.numpy().sum())
+                arrays = {key: values.numpy()[:count] for key, values in results.items()}
+            first += count
             yield arrays
 
     def _global_step(self, share: int, batch: data.Features, first: tf.Tensor, reference: str | None) -> data.Features:
@@ -211,9 +219,12 @@ class Evaluator:
     def _replica_step(self, share: int, reference: str | None, batch: data.Features, first: tf.Tensor) -> data.Features:
         """For a `reference` set, it computes only what that set's metrics read."""
         task, model, seed = self._built.task, self._built.model, self._built.experiment.seed
-        batch = {name: tf.ensure_shape(values, [share, *values.shape[1:]]) for name, values in batch.items()}
+        is_exact = IS_EXAMPLE in batch
+        rows = None if is_exact else share
+        batch = {name: tf.ensure_shape(values, [rows, *values.shape[1:]]) for name, values in batch.items()}
         replica.reseed_layers(model, seed, Purpose.EVALUATION, first)
-        random = Random(fold(seed, Purpose.EVALUATION), replica.positions(first, share))
+        count = tf.size(batch[IS_EXAMPLE], tf.int64) if is_exact else share
+        random = Random(fold(seed, Purpose.EVALUATION), replica.positions(first, count))
         metrics = [metric for metric in self._metrics() if reference in (None, metric.reference_set)]
         read = {name for metric in metrics for name in metric.inputs}
         results: data.Features = {}
@@ -227,14 +238,14 @@ class Evaluator:
             )
         results = {name: values for name, values in results.items() if name in read or not reference}
         for name, values in results.items():
-            expected = [share, *values.shape[1:]] if name in read and values.shape.rank else [share]
+            expected = [rows, *values.shape[1:]] if name in read and values.shape.rank else [rows]
             if not values.shape.is_compatible_with(expected):
                 raise UsageError(
                     f"{type(task).__name__}.evaluate must return one number per example, but '{name}' has shape "
                     f"{values.shape} for {share} examples. A mean over the batch would count the padding."
                 )
             results[name] = tf.identity(tf.ensure_shape(values, expected))
-        return results
+        return results | {IS_EXAMPLE: batch[IS_EXAMPLE]} if is_exact else results
 
 
 def _list_of_left_out(source: data.Source, scored: ScoredSet) -> bytes:

@@ -127,6 +127,8 @@ class _Choice:
         )
         is_log = origin.is_training_log(keeper.metric)
         rows = {row["step"]: row for row in history.read(run) if is_log or row["step"] > model_changed}
+        if not is_log and origin.has_former_meaning(self._record.training.inputs, keeper.metric):
+            rows = {}
         for step in results.steps():
             stored = results.origin(step)
             if not stored or origin.are_comparable(stored["evaluation"], now, self._metric(results.read(step))):

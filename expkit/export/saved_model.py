@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ import tensorflow as tf
 
 from expkit.data import DataInfo
 from expkit.errors import RunError
+from expkit.export.keras_file import KerasFile
 from expkit.protocols import ExtendsExport, unadapted
 from expkit.runs import converted
 from expkit.runtime import internals
@@ -54,6 +54,7 @@ class Exporter:
         def serve(**tensors: tf.Tensor) -> dict[str, tf.Tensor]:
             return user_code(task.serve)(model, tensors)
 
+        self._keras_file = KerasFile(model, inputs)
         self._module: Any = tf.Module()
         self._module.weights = [variable.value for variable in model.variables]
         if tables := [layer.lookup_table for layer in internals.all_layers(model) if hasattr(layer, "lookup_table")]:
@@ -89,7 +90,8 @@ class Exporter:
             atomic.write_json(draft / "origin.json", stamp.origin)
             atomic.write_json(draft / "export.json", {"step": step, "class_names": self._data.class_names})
             _carry_over(folder, draft)
-        self._write_keras(folder.with_name("model.keras"))
+        if self._keras_file.write(folder.with_name("model.keras")) and unadapted(self.task) is not self.task:
+            log.info("The SavedModel adapts to each input. model.keras cannot, and has the unadapted scores.")
 
     def serve(self, **inputs: np.ndarray) -> dict[str, np.ndarray]:
         """Computes what the export that was last written does."""
@@ -104,19 +106,6 @@ class Exporter:
         for variable in self._trained.variables:
             digest.update(variable.numpy().tobytes())
         return digest.hexdigest()
-
-    def _write_keras(self, path: Path) -> None:
-        atomic.recover(path.parent, path.name)
-        with tempfile.TemporaryDirectory() as scratch:  # Keras requires the suffix, which a temporary name lacks.
-            try:
-                self._model.save(saved := Path(scratch, path.name))
-            except (NotImplementedError, TypeError):
-                log.info("%s is left out: the model or one of its layers needs a `get_config`.", path.name)
-                return
-            with atomic.staged(path) as draft:
-                shutil.copyfile(saved, draft)
-        if unadapted(self.task) is not self.task:
-            log.info("The SavedModel adapts to each input. %s cannot, and has the unadapted scores.", path.name)
 
 
 def _carry_over(earlier: Path, draft: Path) -> None:

@@ -68,7 +68,9 @@ def final_activation(output: tf.Tensor) -> str | None:
     return "Sigmoid" if source.op.type == "Sigmoid" else None
 
 
-def find_link(loss: OutputLoss, target: tf.TensorSpec, output: tf.TensorShape, activation: str | None) -> Link | None:
+def find_link(
+    loss: OutputLoss | None, target: tf.TensorSpec, output: tf.TensorShape, activation: str | None
+) -> Link | None:
     """Returns None for an output that is no probability, such as a regression's or a margin. Call it outside a graph.
 
     Args:
@@ -79,7 +81,7 @@ def find_link(loss: OutputLoss, target: tf.TensorSpec, output: tf.TensorShape, a
     width = output[-1] if output.rank > 1 else 1
     if activation == "Softmax":
         return Link(exclusive=width > 1, from_logits=False)
-    link = _link_of_loss(loss, target.shape, output, width) if width else None
+    link = _link_of_loss(loss, target.shape, output, width) if loss and width else None
     if activation != "Sigmoid":
         return link
     if link:

@@ -78,7 +78,8 @@ class SoftDice(Loss):
 
 def _rows(values: tf.Tensor) -> tf.Tensor:
     """Returns [batch, positions, classes]."""
-    return tf.reshape(values, [-1, values.shape[1:-1].num_elements(), values.shape[-1]])
+    positions = values.shape[1:-1].num_elements() or tf.reduce_prod(tf.shape(values)[1:-1])
+    return tf.reshape(values, [-1, positions, values.shape[-1]])
 
 
 @register("loss", "cox")

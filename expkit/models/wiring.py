@@ -6,6 +6,12 @@ from typing import Any
 import keras
 
 from expkit.errors import UsageError, suggest
+from expkit.runtime import internals
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Returns `model` and every layer in it, also those inside wrappers and layers of your own."""
+    return internals.all_layers(model)
 
 
 def leaves(layer: keras.Layer) -> list[keras.Layer]:

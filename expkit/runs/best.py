@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from expkit.config.settings import Settings
+from expkit.runs import migration
 from expkit.runs.directory import RunDirectory
 from expkit.storage import atomic
 
@@ -34,7 +35,7 @@ class Best:
     def read(cls, folder: Path) -> "Best | None":
         if not (folder / RECORD).exists():
             return None
-        origin = atomic.read_json(folder / ORIGIN) if (folder / ORIGIN).exists() else None
+        origin = migration.best_origin(atomic.read_json(folder / ORIGIN)) if (folder / ORIGIN).exists() else None
         return cls(folder, **atomic.read_json(folder / RECORD), origin=origin)
 
     def write(self, draft: Path) -> None:

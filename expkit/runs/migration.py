@@ -29,6 +29,7 @@ _OTHER_VOXELS = (
     "An earlier version of expkit mirrored scans that have neither qform nor sform, and kept masks of 1 and of 255 "
     "apart. If this run's scans are such, it now gets other voxels. Its mirroring and normalisation remain as planned."
 )
+_OTHER_LOSS = "An earlier version of expkit left regularizers and add_loss terms out of the evaluation loss."
 _READS_TFDS = re.compile(r"dataset\.(tfds|cifar10_c)\b")
 
 
@@ -45,6 +46,8 @@ def record(stored: Json) -> Json:
         upgraded["origin"]["gaps"] = [*upgraded["origin"]["gaps"], gap]
     if "dataset.nifti." in components:
         upgraded["origin"]["gaps"] = [*upgraded["origin"]["gaps"], _OTHER_VOXELS]
+    if _former_loss(stored.get("settings", {})):
+        upgraded["origin"]["gaps"] = [*upgraded["origin"]["gaps"], _OTHER_LOSS]
     return upgraded
 
 
@@ -80,6 +83,11 @@ def result_origin(stored: Json) -> Json:
             name = code_inputs.EVALUATION + key.removeprefix(code_inputs.TRAINING)
             evaluation[name] = Setting(value=entry["value"], role="evaluation", default=True, whole=entry["whole"])
     return stored | {"format_version": 2, "weights": _training(stored["weights"]), "evaluation": evaluation}
+
+
+def best_origin(stored: Settings) -> Settings:
+    """Upgrades best/origin.json, which did not name the release."""
+    return stored if code_inputs.RELEASE in stored else stored | _former_loss(stored)
 
 
 def sweep(stored: Json) -> Json:
@@ -138,7 +146,7 @@ def _training(stored: Json) -> Json:
 
 def _inputs(stored: Settings) -> Settings:
     """A module had one hash, and a path stood for its content."""
-    inputs = _without_tfds_checksums(stored)
+    inputs = _without_tfds_checksums(stored) | _former_loss(stored)
     for key, entry in stored.items():
         if key.startswith(code_inputs.TRAINING):
             inputs[key] = entry.copy()
@@ -150,6 +158,15 @@ def _inputs(stored: Settings) -> Settings:
                     origin.NOT_COMPARED, Role[entry["role"].upper()], place
                 )
     return inputs
+
+
+def _former_loss(stored: Settings) -> Settings:
+    """Returns a mark for a run whose Keras model may have had losses of its own, which its score left out."""
+    has_own_model = (
+        "task.supervised.model" in stored or not stored.get("task.table.encoder", {"default": True})["default"]
+    )
+    mark = Setting(value="without the model's own losses", role="evaluation", default=True)
+    return {origin.FORMER_MEANING + "loss": mark} if has_own_model else {}
 
 
 def _without_tfds_checksums(stored: Settings) -> Settings:

@@ -27,6 +27,8 @@ MODEL_PARAMETERS = ("task", "seed", "precision", "tensor_float_32", "ema_decay",
 NOT_COMPARED = "not compared"
 TOO_MANY_FILES = "further files"
 NOT_RECORDED = "The data and code behind this result were not recorded."
+# Precedes the name of a score that had another definition when these inputs were recorded.
+FORMER_MEANING = "former meaning of "
 
 _EVALUATION_DATA = "evaluation data"
 _CONTENT = ", content"
@@ -241,6 +243,8 @@ def are_comparable(old: Settings, new: Settings, metric: str) -> bool:
     """Whether `metric` measures the same thing under both, although some other evaluation set may have changed."""
     if is_training_log(metric):
         return True
+    if has_former_meaning(old, metric) != has_former_meaning(new, metric):
+        return False
     own = f"{_EVALUATION_DATA} '{metric.partition('/')[0]}'"
     # A set's content covers the settings that lead to it. A mean over several sets has no such entry.
     is_described = all(own + _CONTENT in side for side in (old, new)) and not without_checksum(new)
@@ -253,6 +257,10 @@ def are_comparable(old: Settings, new: Settings, metric: str) -> bool:
         return key.startswith((own, f"{_EVALUATION_DATA} '{REFERENCE}")) if is_described and concerns_data else True
 
     return not any(matters(change.key) for change in differences(old, new))
+
+
+def has_former_meaning(inputs: Settings, metric: str) -> bool:
+    return FORMER_MEANING + metric.split("/", 1)[-1] in inputs
 
 
 def is_training_log(metric: str) -> bool:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from expkit.randomness import Purpose, fold
 
 
-def positions(first: tf.Tensor | int, count: int) -> tf.Tensor:
+def positions(first: tf.Tensor | int, count: tf.Tensor | int) -> tf.Tensor:
     """Returns the positions of this replica's `count` examples, in a global batch that begins at `first`."""
     return tf.cast(first, tf.int64) + _replica_id() * count + tf.range(count, dtype=tf.int64)
 

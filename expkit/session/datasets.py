@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from expkit.data import DataInfo, Source, evaluation_batches, training_batches
 from expkit.data.leakage import ScoredSet
-from expkit.data.pipeline import Prepare
+from expkit.data.pipeline import Batching, Prepare
 from expkit.data.scans import source as scans
 from expkit.data.tabular.source import as_trained
 from expkit.errors import UsageError, suggest
 from expkit.experiment import TRAINING_SET
-from expkit.protocols import FROZEN_FEATURES, HasFrozenPart
+from expkit.protocols import FROZEN_FEATURES, ChoosesBatching, HasFrozenPart
 from expkit.runtime.tracing import user_code
 from expkit.session.builder import BuiltModel
 from expkit.session.exposure import Exposure
@@ -99,6 +99,7 @@ class DataSets:
             first_step=first_step,
             context=context,
             prepare=self._prepare(source),
+            padding=self._batching(source).padding,
         )
 
     def batch_specs(self) -> dict[str, tf.TensorSpec]:
@@ -111,8 +112,18 @@ class DataSets:
     ) -> tf.data.Dataset:
         seed, prepare = self._built.experiment.seed, self._prepare(source)
         return evaluation_batches(
-            source, seed=seed, batch_size=batch_size, context=context, prepare=prepare, examples=examples
+            source,
+            seed=seed,
+            batch_size=batch_size,
+            context=context,
+            prepare=prepare,
+            examples=examples,
+            exact=self._batching(source).exact,
         )
+
+    def _batching(self, source: Source) -> Batching:
+        task = self._built.task
+        return task.batching(source) if isinstance(task, ChoosesBatching) else Batching()
 
     def _prepare(self, source: Source) -> Prepare:
         if FROZEN_FEATURES in source.info.features and self._frozen:  # Cached features come from prepared examples.

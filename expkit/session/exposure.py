@@ -1,8 +1,11 @@
 """Which examples a session's weights have seen, and so which its evaluation leaves out."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable
+
+import numpy as np
 
 from expkit import experiment
 from expkit.config import gin_state, settings, spec, syntax
@@ -50,13 +53,27 @@ class Exposure:
             self.name, self._scored = checkpoint.seen, {}
 
     def train(
-        self, checkpoint: Checkpoint | None, parents: Iterable[Checkpoint], reads_labels: bool, sets: dict[str, Source]
+        self,
+        checkpoint: Checkpoint | None,
+        parents: Iterable[Checkpoint],
+        reads_labels: bool,
+        sets: dict[str, Source],
+        drawn: int,
     ) -> None:
-        """Adds the training data and the parents, and refuses evaluation `sets` of which nothing would be left."""
+        """Adds the training data and the parents, and refuses evaluation `sets` of which nothing would be left.
+
+        Args:
+            drawn: The number of training examples that the run will have drawn at its end.
+        """
         seen = _seen_by(checkpoint, (self._spec, self._sources)) if checkpoint else Seen()
+        with_labels = reads_labels and _has_targets(self._sources.training)
+        further, beyond_epoch = _further(self._sources.training, drawn, with_labels)
+        seen |= beyond_epoch
         if not (checkpoint and checkpoint.seen and self._has_the_data_of(checkpoint)):
             training = self._identities_of(self._sources.training)
-            seen |= Seen.of(training.marks(), reads_labels and _has_targets(self._sources.training))
+            seen |= Seen.of(training.marks(), with_labels)
+            if further and training.later is not None:
+                training = dataclasses.replace(training, later=np.setdiff1d(training.later, further.contents))
             for name, source in sets.items():
                 leakage.require_one_epoch(name, self._identities_of(source), training)
         for parent in (*self._sources.parents, *parents):
@@ -105,6 +122,14 @@ def _has_targets(source: Source) -> bool:
     return len(census.substance(source.info.features)) > 1
 
 
+def _further(source: Source, drawn: int, with_labels: bool) -> tuple[Identities | None, Seen]:
+    """Returns what training draws from a stream that goes on beyond its epoch."""
+    with reading(source):
+        further, is_complete = source.further_identities(drawn)
+    seen = Seen.of(further.marks(), with_labels) if further else Seen()
+    return further, seen if is_complete else seen | Seen(unknown=("an endless pipeline",))
+
+
 def _seen_by(checkpoint: Checkpoint, own_command: tuple[Spec, Sources] | None) -> Seen:
     """Reads the checkpoint's list. Without one, it opens the run's training data, if that is still the same.
 
@@ -132,6 +157,7 @@ def _recomputed(checkpoint: Checkpoint, run: RunDirectory, checked: Spec, source
     source, trained = sources.training, checkpoint.data
     with reading(source):
         seen = Seen.of(source.identities().marks(), _has_targets(source))
+    seen |= _further(source, checkpoint.step * checked.root().batch_size, _has_targets(source))[1]
     changes = checkpoint.training(Record.read(run)).changes
     is_known = (source.info.examples, source.info.fingerprint) == (trained.examples, trained.fingerprint)
     is_known &= not any(origin.is_data(change["key"]) for change in changes)

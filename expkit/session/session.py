@@ -69,5 +69,6 @@ class Session:
         with collecting_parents() as loaded:
             source = None if checkpoint else self.task.initialize(self.model)
         parents = [*self.built.parents, *loaded]
-        self.datasets.exposure.train(checkpoint, parents, self.task.reads_labels, self.datasets.evaluation)
+        drawn = self.built.budget.total_steps * self.built.budget.batch_size
+        self.datasets.exposure.train(checkpoint, parents, self.task.reads_labels, self.datasets.evaluation, drawn)
         return source

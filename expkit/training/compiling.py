@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from expkit.data import Features
+from expkit.data.padding import vary
 from expkit.errors import ExpkitError
 from expkit.runtime import gpu_ops, internals, native_log, process_state
 from expkit.session.builder import BuiltModel
@@ -49,6 +50,8 @@ class Verdict:
 
 def judge(built: BuiltModel, step: TrainStep, specs: dict[str, tf.TensorSpec]) -> Verdict:
     """Lowers `step`, which must have been made with `xla`, for one replica's batch of `specs`. It runs nothing."""
+    if vary(specs):
+        return Verdict(Extent.NOTHING, "the batches differ in length, and each length would be compiled anew")
     verdicts = [_judge_update(built, part, specs) for part in step.parts]
     least = max(verdicts, key=lambda verdict: (list(Extent).index(verdict.extent), not verdict.needs_all_reduce))
     return dataclasses.replace(least, scatters=tuple(dict.fromkeys(name for one in verdicts for name in one.scatters)))

@@ -97,7 +97,8 @@ class UpdateStep:
 
         def part(values: tf.Tensor) -> tf.Tensor:
             # Neither `tf.gather` nor `tf.slice` has a GPU kernel for uint8.
-            return tf.reshape(values, [self._passes, rows, *values.shape[1:]])[index]
+            sizes = [size or tf.shape(values)[axis] for axis, size in enumerate(values.shape[1:], start=1)]
+            return tf.reshape(values, [self._passes, rows, *sizes])[index]
 
         if self._passes > 1:
             batch, positions = tf.nest.map_structure(part, (batch, positions))
@@ -122,7 +123,7 @@ class UpdateStep:
         with tf.GradientTape() as tape:
             returned = hook(descent.declared.loss)(model, batch, self.context(number, positions))
             loss, logs = _checked(returned, descent.title)
-            loss = sum((tf.cast(penalty, loss.dtype) for penalty in descent.penalties()), loss)
+            loss = sum((tf.reduce_sum(tf.cast(penalty, loss.dtype)) for penalty in descent.penalties()), loss)
             objective = descent.objective(loss)
         gradients = tape.gradient(objective, descent.weights)
         self.reached = [gradient is not None for gradient in gradients]

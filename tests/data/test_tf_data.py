@@ -9,7 +9,8 @@ import tensorflow as tf
 
 import expkit
 from expkit.data import from_tf_data, subset
-from tests.runs_on_disk import TOY, TWO_REPLICAS, assert_resumes_exactly
+from expkit.data.padding import Padding, infer
+from tests.runs_on_disk import TOY, TWO_REPLICAS, assert_resumes_exactly, without_export
 
 Dataset = tf.data.Dataset
 POINTS = np.random.default_rng(0).normal(size=(30, 4)).astype("float32")
@@ -172,7 +173,8 @@ def test_a_subset_keeps_examples_with_their_labels():
         (lambda: plain().batch(4, drop_remainder=True), {}, "Set dataset.from_tf_data.batched"),
         (lambda: plain().take(0), {}, "no examples"),
         (lambda: [1, 2], {}, "must return a tf.data.Dataset"),
-        (lambda: Dataset.range(3).map(tf.range).ragged_batch(2), {}, "Pad ragged"),
+        (lambda: Dataset.from_tensors(tf.ragged.constant([[1], [1, 2]])), {"batched": False}, "within one example"),
+        (plain, {"padding": {"point": 1}}, "no feature 'point' whose length varies"),
         (lambda: Dataset.from_tensor_slices(["no such file"]).map(tf.io.read_file), {}, "fails while it is read"),
     ],
 )
@@ -189,6 +191,69 @@ def test_a_pipeline_that_ends_before_its_epoch_is_repeated_in_training_but_never
     np.testing.assert_array_equal(drawn(source, 45), POINTS[np.arange(45) % 30])
     with pytest.raises(expkit.UsageError, match=r"is 45, but .* has 30"):
         source.ordered(45, 5)
+
+
+def longer():
+    points = np.random.default_rng(1).normal(size=(700, 4)).astype("float32")
+    return Dataset.from_tensor_slices(({"point": points}, np.arange(700) % 3)).filter(lambda x, y: True)
+
+
+def endless():
+    return longer().repeat()
+
+
+def end_of_longer():
+    return longer().skip(680).concatenate(plain())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["longer", "endless"])
+def test_what_training_draws_beyond_its_epoch_counts_as_seen(workdir, name):
+    bindings = [
+        *config(name),
+        "Experiment.train_data = @train/dataset.from_tf_data",
+        "train/from_tf_data.examples = 550",
+        "Experiment.eval_data = {'eval': @eval/dataset.from_tf_data}",
+        "eval/own_pipeline.name = 'end_of_longer'",
+        "Experiment.batch_size = 100",
+    ]
+    with without_export():
+        for steps, left_out in ((6, 0), (7, 20)):
+            scores = expkit.run(
+                TOY, [*bindings, f"Experiment.train_steps = {steps}"], run_dir="run", allow_changes=True
+            )
+            assert (scores["eval/left_out"], scores["eval/examples"]) == (left_out, 50 - left_out)
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_is_not_read_to_its_end_is_complete_only_if_it_repeats(monkeypatch):
+    monkeypatch.setattr("expkit.data.tf_data.source._MOST_FORESEEN", 1000)
+    assert from_tf_data(endless, examples=100).further_identities(10**9)[1]
+    assert not from_tf_data(Dataset.counter, examples=100).further_identities(10**9)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_sequence_is_the_same_example_however_it_is_padded(cache):
+    sequences = Dataset.range(1, 9).map(lambda n: (tf.range(1, n + 1), 1.0))
+    pipelines = [lambda: sequences, lambda: sequences.ragged_batch(3), lambda: sequences.padded_batch(3)]
+    pipelines.append(lambda: sequences.padded_batch(5, padding_values=(np.int64(-1), 0.0)))
+    assert len({from_tf_data(one, cache=cache).identities().contents.tobytes() for one in pipelines}) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([[3, 1, 2], [4, -1, -1]], Padding({"x": -1})),
+        ([[3, 1, 2], [9, 9, 4]], Padding({"x": 9}, in_front=True)),
+        ([[3, 5, 2], [4, 2, 0], [2, 0, 0]], Padding({"x": 0})),  # 2 ends each sequence.
+        ([[1, 2]] * 9 + [[1, 2, 3]] * 9, Padding()),
+        ([[1, 0, 1, 1], [0, 1, 0, 0]], Padding()),
+        ([[b"a", b"b", b"c"], [b"b", b"<pad>", b"<pad>"]], Padding({"x": b"<pad>"})),
+    ],
+)
+def test_padded_rows_show_their_padding(rows, expected):
+    assert infer({"x": list(map(np.array, rows))}) == expected
 
 
 def test_a_pipeline_that_is_bound_directly_gets_a_hint(workdir):

@@ -1,4 +1,4 @@
-"""TFRecord files of `tf.train.Example`s, plain or gzipped."""
+"""TFRecord files of `tf.train.Example`s, plain or compressed."""
 
 import contextlib
 import dataclasses
@@ -12,11 +12,12 @@ from google.protobuf.message import DecodeError
 
 from expkit.data.faults import cause
 from expkit.data.records.fields import Field, decode, parse_field
-from expkit.data.records.files import list_shards, surveys
+from expkit.data.records.files import list_shards, refuse_copies, surveys
 from expkit.data.records.source import READ_BYTES, RecordSource, Shard
 from expkit.data.source import DataInfo, Features, Source, parallel_batches
 from expkit.data.splits import names_test
 from expkit.errors import UsageError, suggest
+from expkit.parameters import Operating
 from expkit.registry import register
 
 
@@ -26,8 +27,9 @@ def example_records(
     features: Mapping[str, Mapping[str, Any]],
     split: str | Sequence[str] = "",
     class_names: Sequence[str] = (),
+    allow_missing_shards: Operating[bool] = False,
 ) -> Source | dict[str, Source]:
-    """TFRecord files of `tf.train.Example`s, plain or gzipped, parsed according to a description of their features.
+    """TFRecord files of `tf.train.Example`s, plain or compressed, parsed according to a description of their features.
 
     Args:
         path: The folder that `split` is relative to. If `split` is empty, the folder, file or pattern to read.
@@ -35,6 +37,7 @@ def example_records(
             ('list', the default, or 'raw', 'image' or 'tensor') and 'key' (its key in the record, by default its name).
         split: A folder, a shard or a pattern such as 'train-*', under `path`. A list gives several evaluation sets.
         class_names: The class names in index order. They require a feature `label` that is an int32 scalar.
+        allow_missing_shards: Whether to read shards whose numbers have a gap.
     """
     place = "dataset.example_records.features"
     fields = {name: parse_field(place, name, entry) for name, entry in sorted(features.items())}
@@ -44,7 +47,11 @@ def example_records(
         raise UsageError(f"{place} reads one key under two names.")
     if class_names and ("label" not in fields or (fields["label"].dtype, fields["label"].shape) != (tf.int32, ())):
         raise UsageError("dataset.example_records.class_names needs a feature 'label' that is an int32 scalar.")
-    return open_splits(path, split, lambda where: ExampleSource(list_shards(where), fields, place, tuple(class_names)))
+
+    def read(where: Path) -> Source:
+        return ExampleSource(list_shards(where, allow_missing_shards), fields, place, tuple(class_names))
+
+    return open_splits(path, split, read)
 
 
 def open_splits(path: Path, split: str | Sequence[str], read: Callable[[Path], Source]) -> Source | dict[str, Source]:
@@ -79,8 +86,9 @@ class ExampleSource(RecordSource):
         self._fields, self._described_in, self._classes = fields, described_in, len(class_names)
         self._schema = schema = repr((sorted(fields.items()), class_names))
         found = surveys(files, schema, self._check_first)
+        refuse_copies(files, found)
         self.shards = [Shard(str(file), survey.records) for file, survey in zip(files, found, strict=True)]
-        self._gzipped = [str(file) for file, survey in zip(files, found, strict=True) if survey.gzipped]
+        self._compressions = [survey.compression for survey in found]
         self._record_bytes = sum(survey.length for survey in found) / sum(survey.records for survey in found)
         self.info = DataInfo(
             sum(shard.records for shard in self.shards),
@@ -90,8 +98,9 @@ class ExampleSource(RecordSource):
         )
 
     def records(self, path: tf.Tensor) -> tf.data.Dataset:
-        gzipped = tf.reduce_any(tf.constant(self._gzipped, tf.string) == path)
-        return tf.data.TFRecordDataset(path, tf.where(gzipped, "GZIP", ""), buffer_size=READ_BYTES)
+        is_own = tf.constant([shard.path for shard in self.shards]) == path
+        compression = tf.gather(self._compressions, tf.argmax(tf.cast(is_own, tf.int32)))
+        return tf.data.TFRecordDataset(path, compression, buffer_size=READ_BYTES)
 
     def record_bytes(self) -> float:
         return self._record_bytes

@@ -13,10 +13,10 @@ def is_batched(spec: Any, title: str, declared: bool | None) -> bool:
     """Checks a dataset's `element_spec`, and infers whether its elements are batches unless that is `declared`."""
     leaves = tf.nest.flatten(spec)
     for leaf in leaves:
-        if not isinstance(leaf, tf.TensorSpec) or leaf.shape.rank is None:
+        if not isinstance(leaf, tf.TensorSpec | tf.RaggedTensorSpec) or leaf.shape.rank is None:
             raise UsageError(
-                f"{title} gives {leaf}, and only dense tensors of known rank can be batched. Pad ragged tensors, and "
-                "state shapes with tf.ensure_shape."
+                f"{title} gives {leaf}, and only dense or ragged tensors of known rank can be batched. Use "
+                "tf.sparse.to_dense, and state shapes with tf.ensure_shape."
             )
     leading = {leaf.shape[0] if leaf.shape.rank else "scalar" for leaf in leaves}
     if declared and "scalar" in leading:
@@ -30,6 +30,10 @@ def is_batched(spec: Any, title: str, declared: bool | None) -> bool:
         f"{title} gives tensors of the shapes {', '.join(str(leaf.shape) for leaf in leaves)}, whose first axis may be "
         "a batch or part of one example. Set dataset.from_tf_data.batched to True or False."
     )
+
+
+def is_ragged(spec: Any) -> bool:
+    return any(isinstance(leaf, tf.RaggedTensorSpec) for leaf in tf.nest.flatten(spec))
 
 
 def as_features(element: Any, has_classes: bool) -> Features:
@@ -46,6 +50,8 @@ def as_features(element: Any, has_classes: bool) -> Features:
     for name, values in named:
         if name in features:
             raise UsageError(f"A pipeline's elements have two parts named {name!r}. Rename that input.")
+        if isinstance(values, tf.RaggedTensor):
+            raise UsageError(f"The rows of {name!r} differ in length within one example. Pad them with `to_tensor()`.")
         features[name] = tf.cast(values, tf.float32) if values.dtype == tf.float64 else values
     if has_classes and "label" in features and features["label"].dtype.is_integer:
         features["label"] = tf.cast(features["label"], tf.int32)

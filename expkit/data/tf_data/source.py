@@ -4,17 +4,18 @@ import collections
 import dataclasses
 import logging
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from expkit.data.identities import Identities
+from expkit.data.padding import Padding, infer, vary
 from expkit.data.parts import Selection
-from expkit.data.source import DataInfo, Features, Source, take_census
+from expkit.data.source import DataInfo, Features, Source, batches_of
 from expkit.data.tf_data import elements, survey
-from expkit.errors import UsageError
+from expkit.errors import UsageError, suggest
 from expkit.parameters import PositiveInt
 from expkit.registry import register
 from expkit.runtime import internals
@@ -22,6 +23,8 @@ from expkit.runtime import internals
 log = logging.getLogger(__name__)
 
 _WORTH_MENTIONING = 100_000
+# How far a pipeline is read in advance to learn what training will see, unless two epochs are longer.
+_MOST_FORESEEN = 100_000
 
 
 @register("dataset")
@@ -31,6 +34,7 @@ def from_tf_data(
     class_names: Sequence[str] = (),
     batched: bool | None = None,
     cache: bool = False,
+    padding: Mapping[str, float | str] | None = None,
 ) -> Source:
     """A `tf.data` pipeline of your own, with the elements that `model.fit` takes.
 
@@ -43,8 +47,10 @@ def from_tf_data(
             from their shapes.
         cache: Whether to keep one pass in memory, random augmentation included. Each epoch is then a full permutation,
             and a resume reads nothing again.
+        padding: The value that pads a feature of varying length, by the feature's name. The default is the value that
+            the first 512 examples show, or else 0.
     """
-    pipeline = _Pipeline(function, examples, class_names, batched)
+    pipeline = _Pipeline(function, examples, class_names, batched, padding)
     return _InMemory(pipeline, np.ones(pipeline.info.examples, bool)) if cache else pipeline
 
 
@@ -52,7 +58,7 @@ class _InMemory(Selection):
     """One pass of a pipeline, which need not be the pass that counted it."""
 
     def identities(self) -> Identities:
-        return take_census(self).identities
+        return survey.identify(batches_of(self, self.info.examples), self.info.features, self.padding() or Padding())
 
     def facts_for(self, rows: np.ndarray) -> dict[str, Any]:
         return self.info.facts
@@ -66,7 +72,12 @@ class _Pipeline(Source):
     """
 
     def __init__(
-        self, function: Callable[..., Any], examples: int | None, class_names: Sequence[str], batched: bool | None
+        self,
+        function: Callable[..., Any],
+        examples: int | None,
+        class_names: Sequence[str],
+        batched: bool | None,
+        padding: Mapping[str, float | str] | None,
     ) -> None:
         self._function, self._class_names, self._batched = function, tuple(class_names), batched
         self._title = getattr(function, "__name__", repr(function))
@@ -82,6 +93,8 @@ class _Pipeline(Source):
             raise UsageError(f"{self._title} never ends. Set dataset.from_tf_data.examples, or leave out its repeat().")
         if size >= 0 and examples not in (None, size):
             raise UsageError(f"dataset.from_tf_data.examples is {examples}, but {self._title} has {size}.")
+        self._may_be_longer = bool(examples) and size < 0
+        self._padding = self._find_padding(padding or {})
         first, second = self._read(own, survey.SAMPLE, 1), self._read(own, survey.SAMPLE, 2)
         if not first.hashes.size:
             raise UsageError(f"{self._title} gives no examples.")
@@ -170,6 +183,53 @@ class _Pipeline(Source):
             first = first.select(np.arange(self.info.examples) % len(first))
         return dataclasses.replace(first, later=np.setdiff1d(second.contents, first.contents))
 
+    def further_identities(self, drawn: int) -> tuple[Identities | None, bool]:
+        """Training does not stop at `examples`, so this reads as far as training will, or up to a limit."""
+        epoch = self.info.examples
+        # Which examples come first is open in a pipeline that is not deterministic.
+        wanted = max(drawn, survey.SAMPLE) if self._is_deterministic else max(drawn, survey.SAMPLE, 2 * epoch)
+        if not self._may_be_longer or wanted <= epoch:
+            return None, True
+        limit = min(wanted, max(2 * epoch, _MOST_FORESEEN))
+        found = self._read(self._build(self._seed), limit, 1).identities
+        assert found is not None
+        if epoch < len(found) < limit:
+            log.warning(
+                "dataset.from_tf_data.examples is %d, but %s has %d. Training uses them all.",
+                *(epoch, self._title, len(found)),
+            )
+        only_repeats = np.isin(found.contents[-(limit // 4) :], found.contents[: -(limit // 4)]).all()
+        is_complete = bool(len(found) < limit or (limit >= drawn and self._is_deterministic) or only_repeats)
+        if not is_complete:
+            log.warning(
+                "%s still gives new examples after %s, so the scores may count examples that training has seen. Give "
+                "it an end, and leave out dataset.from_tf_data.examples: expkit repeats it itself.",
+                *(self._title, f"{limit:,}"),
+            )
+        return found, is_complete
+
+    def padding(self) -> Padding | None:
+        return self._padding
+
+    def _find_padding(self, given: Mapping[str, float | str]) -> Padding | None:
+        examples = self._build(self._seed)
+        specs = examples.element_spec
+        varying = [name for name, spec in specs.items() if not spec.shape.is_fully_defined()]
+        for name, value in given.items():
+            if name not in varying:
+                raise UsageError(
+                    f"dataset.from_tf_data.padding: {self._title} has no feature {name!r} whose length varies."
+                    + suggest(name, varying)
+                )
+            if isinstance(value, str) != (specs[name].dtype == tf.string):
+                raise UsageError(
+                    f"dataset.from_tf_data.padding: {name!r} is {specs[name].dtype.name}, and {value!r} is not."
+                )
+        if not (self._has_dense_batches and vary(specs)):
+            return Padding(given) if given else None
+        found = infer(survey.sequences(examples, self._title))
+        return dataclasses.replace(found, values={**found.values, **given})
+
     def _shortfall(self, found: survey.Pass) -> str:
         return f"dataset.from_tf_data.examples is {self.info.examples}, but {self._title} has {len(found.hashes)}."
 
@@ -183,7 +243,9 @@ class _Pipeline(Source):
             if not isinstance(made, tf.data.Dataset):
                 raise UsageError(f"{self._title} must return a tf.data.Dataset, not a {type(made).__name__}.")
             self._class_names = self._class_names or tuple(map(str, getattr(made, "class_names", None) or ()))
-            if elements.is_batched(made.element_spec, self._title, self._batched):
+            is_batched = elements.is_batched(made.element_spec, self._title, self._batched)
+            self._has_dense_batches = is_batched and not elements.is_ragged(made.element_spec)
+            if is_batched:
                 made = made.unbatch()
             has_classes = bool(self._class_names)
             return made.map(lambda *parts: elements.as_features(parts[0] if len(parts) == 1 else parts, has_classes))
@@ -196,7 +258,7 @@ class _Pipeline(Source):
         return examples.map(lambda one: {**one, **{name: tf.io.serialize_tensor(one[name]) for name in varying}})
 
     def _read(self, examples: tf.data.Dataset, limit: int | None, ambient_seed: int) -> survey.Pass:
-        return survey.read(examples, limit, ambient_seed, self._title)
+        return survey.read(examples, limit, ambient_seed, self._title, self._padding or Padding())
 
     def _period(self) -> int:
         """Returns the length of a pass if two whole passes are equal, so that a resume may skip them; otherwise 0."""

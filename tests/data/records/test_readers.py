@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -141,11 +142,10 @@ def test_counting_survives_concurrent_runs_and_an_unwritable_cache(folder, cache
     assert tensor_records(folder).info.examples == 23
 
 
-@pytest.mark.parametrize("gzipped", [False, True])
-def test_a_shard_cut_anywhere_within_a_record_is_refused(folder, gzipped):
-    whole = (folder / "1.records").read_bytes()
-    whole = gzip.compress(whole) if gzipped else whole
-    for size in set(range(len(whole))) - ({len(whole) // 2} if not gzipped else set()):
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, zlib.compress])
+def test_a_shard_cut_anywhere_within_a_record_is_refused(folder, compress):
+    whole = compress((folder / "1.records").read_bytes())
+    for size in set(range(len(whole))) - ({len(whole) // 2} if compress is bytes else set()):
         (folder / "1.records").write_bytes(whole[:size])
         with pytest.raises(UsageError, match=r"1\.records"):
             survey(folder / "1.records")
@@ -155,7 +155,7 @@ def test_a_plain_file_that_starts_like_gzip_is_plain(tmp_path):
     with tf.io.TFRecordWriter(str(tmp_path / "a")) as writer:
         writer.write(bytes(0x088B1F))
     assert (tmp_path / "a").read_bytes().startswith(b"\x1f\x8b\x08")
-    assert not survey(tmp_path / "a")[0].gzipped
+    assert not survey(tmp_path / "a")[0].compression
 
 
 @pytest.mark.parametrize(
@@ -201,14 +201,80 @@ def test_a_split_unlike_the_training_set_is_named(folder):
         tensor_records(folder.parent, "valid", like="train")
 
 
-def test_absent_shards_and_stray_files_are_mentioned(folder, caplog):
+def test_an_absent_shard_is_refused_unless_that_is_allowed(folder, caplog):
     (folder / "4.records").rename(folder / "4.records.part")
-    assert tensor_records(folder).info.examples == 21
+    with pytest.raises(UsageError, match=r"has 11 shard.* lacks 1: 4\.records\..*allow_missing_shards"):
+        tensor_records(folder)
     assert "4.records.part" in caplog.text
-    assert "should have 12 shards, and it has 11" in caplog.text
+    assert tensor_records(folder, allow_missing_shards=True).info.examples == 21
+    assert tensor_records(folder, "1*.records").info.examples == 5
 
 
-def test_plain_examples_in_every_encoding_with_and_without_gzip(tmp_path):
+def test_a_copy_of_a_shard_is_refused(folder):
+    shutil.copy(folder / "4.records", folder / "4 (1).records")
+    with pytest.raises(UsageError, match=r"4 \(1\)\.records.* hold the same records"):
+        tensor_records(folder)
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
+@pytest.mark.parametrize("name", ["a.tfrecord", "a.tfrecord.gz", "a.tfrecords.zlib", "part.bin"])
+def test_the_content_tells_the_compression_under_any_name(tmp_path, compression, name):
+    (tmp_path / "data").mkdir()
+    noise = np.random.default_rng(0).bytes(50_000)
+    write_plain(tmp_path / "data" / name, [{"n": [n], "noise": [noise * n]} for n in range(3)], compression)
+    source = example_records(tmp_path / "data", {"n": {"dtype": "int64"}})
+    assert [int(source.decode(record)["n"]) for record in source.records(source.shards[0].path)] == [0, 1, 2]
+    assert source.info.examples == 3
+
+
+def test_joined_zlib_files_are_refused_since_tensorflow_reads_only_the_first(folder):
+    (folder / "1.records").write_bytes(2 * zlib.compress((folder / "1.records").read_bytes()))
+    with pytest.raises(UsageError, match="joined"):
+        survey(folder / "1.records")
+
+
+def test_records_under_another_name_beside_shards_are_refused(folder):
+    (folder / "11.records").rename(folder / "rest.bin")
+    with pytest.raises(UsageError, match=r"rest\.bin holds records"):
+        tensor_records(folder)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("t.tfrecord-00000-of-00003 t.tfrecord-00001-of-00003", "lacks 1: t.tfrecord-00002-of-00003"),
+        ("t-00001-of-00003.tfrecord.gz t-00002-of-00003.tfrecord.gz", "lacks 1: t-00000-of-00003.tfrecord.gz"),
+        ("t_1_of_3.tfrec t_3_of_3.tfrec", "lacks 1: t_2_of_3.tfrec"),
+        ("a-0-of-2 a-1-of-2 b-0-of-2", "lacks 1: b-1-of-2"),
+        ("part-000.tfrecord part-007.tfrecord", "lacks 6: part-001.tfrecord"),
+        ("t.tfrecord-0 t.tfrecord-2", "lacks 1: t.tfrecord-1"),
+        ("2.records 3.records 4.records", "lacks 1: 1.records"),
+        ("v80.tfrec v81.tfrec v83.tfrec", "lacks 1: v82.tfrec"),
+        ("train00-2071.tfrec train01-2071.tfrec train03-2061.tfrec", "lacks 1: train02-"),
+        ("f1-p0.tfrec f1-p1.tfrec f2-p0.tfrec f2-p2.tfrec", "lacks 1: f2-p1.tfrec"),
+        ("0.tfrec 500.tfrec 1500.tfrec", "lacks 1: 1000.tfrec"),
+        ("t-0-of-2 t-1-of-2 t-1-of-2.gz", "both t-1-of-2 and t-1-of-2.gz"),
+        ("t-0-of-2 t-1-of-2 t-0-of-1", "two writings"),
+        ("0.records 1.records 01.records", "both 01.records and 1.records"),
+        ("a.tfrecord a.tfrecord.gz", "both a.tfrecord and a.tfrecord.gz"),
+        ("t-1-of-2 t-2-of-2 u-0-of-1", None),
+        ("1.records 2.records", None),
+        ("v80.tfrec v81.tfrec", None),
+        ("2019.tfrec 2021.tfrec patient17.tfrec patient340.tfrec a.tfrec", None),
+        ("0.tfrec 500.tfrec 1000.tfrec", None),
+    ],
+)
+def test_names_show_a_missing_or_doubled_shard(tmp_path, names, message):
+    for name in names.split():
+        (tmp_path / name).touch()
+    if message:
+        with pytest.raises(UsageError, match=message):
+            files.list_shards(tmp_path)
+    else:
+        assert len(files.list_shards(tmp_path)) == len(names.split())
+
+
+def test_plain_examples_in_every_encoding_with_mixed_compression(tmp_path):
     pixels = np.arange(4 * 2 * 3 * 3, dtype=np.uint8).reshape(4, 2, 3, 3)
     records = [
         {
@@ -220,7 +286,7 @@ def test_plain_examples_in_every_encoding_with_and_without_gzip(tmp_path):
         for number, image in enumerate(pixels)
     ]
     write_plain(tmp_path / "train-00000-of-00002", records[:3], "GZIP")
-    write_plain(tmp_path / "train-00001-of-00002", records[3:])
+    write_plain(tmp_path / "train-00001-of-00002", records[3:], "ZLIB")
     write_plain(tmp_path / "valid-00000-of-00001", records)
     features = {
         "image": {"dtype": "uint8", "shape": [2, 3, 3], "encoding": "image", "key": "image/encoded"},

@@ -69,6 +69,63 @@ def adapted():
     return keras.Sequential([keras.Input((3,)), normalization, dense(1)])
 
 
+class Penalty(layers.Layer):
+    """Its terms are a mean, a statistic of the whole batch, and a vector."""
+
+    def call(self, x):
+        self.add_loss(0.1 * tf.reduce_mean(tf.square(x - 1)))
+        self.add_loss(0.2 * tf.math.reduce_variance(x))
+        self.add_loss(0.01 * tf.reduce_mean(x, axis=0))
+        return x
+
+
+def penalised():
+    first = dense(4, "tanh")
+    first.kernel_regularizer, first.activity_regularizer = keras.regularizers.L2(0.02), keras.regularizers.L1(0.03)
+    return keras.Sequential([keras.Input((3,)), keras.Sequential([first, Penalty()]), dense(1)])
+
+
+def regularised():
+    model = Subclassed()
+    model.head.kernel_regularizer = keras.regularizers.L2(0.5)
+    return model
+
+
+def active():
+    return keras.Sequential([keras.Input((3,)), dense(2), layers.ActivityRegularization(l2=0.3), dense(1)])
+
+
+def sequence_model(masks, *top):
+    embedding = layers.Embedding(5, 3, keras.initializers.RandomNormal(seed=1), mask_zero=masks)
+    return keras.Sequential([keras.Input((None,), dtype="int64"), embedding, *top])
+
+
+def pooled(masks=True):
+    return sequence_model(masks, layers.GlobalAveragePooling1D(), dense(1))
+
+
+def signal_model():
+    return keras.Sequential([keras.Input((None, 1)), layers.Masking(-1.0), layers.GlobalAveragePooling1D(), dense(1)])
+
+
+def sequences(per_token=False):
+    def trim(tokens, amount):
+        tokens = tokens[tokens > 0]
+        return tokens, tokens % 3 if per_token else amount
+
+    order = np.argsort((TOKENS > 0).sum(1) + 2 * Z[:, 1], kind="stable")
+    return tf.data.Dataset.from_tensor_slices((TOKENS[order], AMOUNT[order])).map(trim)
+
+
+def signals():
+    return sequences().map(lambda x, y: (tf.cast(x, tf.float32)[:, None], y))
+
+
+def stateful():
+    inner = layers.Bidirectional(layers.LSTM(2, stateful=True))
+    return keras.Sequential([keras.Input(batch_shape=(24, 3)), layers.Reshape((3, 1)), keras.Sequential([inner])])
+
+
 @expkit.register("loss")
 def root_of_mean(y_true, y_pred):
     return tf.sqrt(tf.reduce_mean(tf.square(y_true - y_pred)))
@@ -109,6 +166,41 @@ CASES = {
         ["supervised.metrics = [@keras.metrics.AUC]", "keras.metrics.AUC.num_thresholds = 7"],
     ),
     "adapted": (adapted, (X, AMOUNT), {"loss": "mse"}, []),
+    "penalised": (penalised, (X, AMOUNT), {"loss": "mse"}, []),
+    "regularised": (regularised, (X, AMOUNT), {"loss": "mse"}, []),
+    "active": (active, (X, AMOUNT), {"loss": "mse"}, []),
+    "odd": (active, (X[:7], AMOUNT[:7]), {"loss": "mse"}, []),
+    "no loss": (penalised, X, {"loss": None}, []),
+    "one loss": (
+        in_order,
+        ((X, Z), (AMOUNT > 0, AMOUNT)),
+        {"loss": [None, "mse"], "metrics": {"sign": ["accuracy"]}},
+        [],
+    ),
+    "stateful": (stateful, (X, AMOUNT), {"loss": "mse"}, []),
+    # These have a function for the pipeline that Keras gets.
+    "padded": (pooled, lambda: sequences().padded_batch(4), {"loss": "mse", "metrics": ["mae"]}, []),
+    "ragged": (pooled, lambda: sequences().padded_batch(4), {"loss": "mse"}, []),
+    "buckets": (
+        pooled,
+        lambda: sequences().bucket_by_sequence_length(lambda x, y: tf.size(x), [4], [5, 3]),
+        {"loss": "mse"},
+        [],
+    ),
+    "tags": (
+        lambda: sequence_model(True, dense(3, "softmax")),
+        lambda: sequences(per_token=True).padded_batch(4),
+        {"loss": SPARSE, "metrics": ["accuracy"]},
+        [],
+    ),
+    "unmasked": (
+        lambda: sequence_model(False, dense(3, "softmax")),
+        lambda: sequences(per_token=True).padded_batch(4),
+        {"loss": SPARSE},
+        ["Experiment.batch_size = 4"],
+    ),
+    "minus one": (signal_model, lambda: signals().padded_batch(4, padding_values=(-1.0, 0.0)), {"loss": "mse"}, []),
+    "unpadded": (functools.partial(pooled, False), sequences, {"loss": "mse"}, []),
 }
 
 
@@ -119,7 +211,16 @@ def case_model(case: str):
 
 @expkit.register("dataset")
 def case_data(case: str):
-    return tf.data.Dataset.from_tensor_slices(CASES[case][1]).batch(24)
+    if case == "ragged":
+        return sequences().ragged_batch(4)
+    data = CASES[case][1]
+    return data() if callable(data) else tf.data.Dataset.from_tensor_slices(data).batch(24)
+
+
+def as_one_batch(case):
+    """Returns the examples of a case that has a mask, padded to one length."""
+    batches = CASES[case][1]()
+    return batches.unbatch().padded_batch(24, padding_values=(-1.0, 0.0) if case == "minus one" else None)
 
 
 def config(case):
@@ -145,7 +246,7 @@ def config(case):
 
 def finished(case, bindings=()):
     """Returns the run, which tests share."""
-    name = "-".join(["supervised", case, *(binding.split()[0] for binding in bindings)])
+    name = "-".join(["supervised", case.replace(" ", "_"), *(binding.split()[0] for binding in bindings)])
     return once.made(name, lambda folder: expkit.run(BLANK, [*config(case), *bindings], run_dir=folder / "run")) / "run"
 
 
@@ -155,10 +256,15 @@ def fitted(case):
     make, _, arguments, _ = CASES[case]
     model = make()
     model.compile(keras.optimizers.Adam(0.05), run_eagerly=True, **arguments)
-    model.fit(case_data(case).repeat(), steps_per_epoch=10, verbose=0, shuffle=False)
+    data = as_one_batch(case) if callable(CASES[case][1]) and case != "unmasked" else case_data(case)
+    model.fit(data.repeat(), steps_per_epoch=10, verbose=0, shuffle=False)
     if case == "scalar":  # It is scored one example at a time.
         return model.get_weights(), {"loss": np.abs(model(X)[:, 0] - AMOUNT).mean()}
-    return model.get_weights(), model.evaluate(case_data(case), verbose=0, return_dict=True)
+    if make is penalised:  # Its terms depend on the batch.
+        data = data.rebatch(10)
+    elif case in ("padded", "buckets", "minus one"):
+        data = case_data(case)
+    return model.get_weights(), model.evaluate(data, verbose=0, return_dict=True)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +272,11 @@ def fitted(case):
     [
         *((case, []) for case in ("names", "dicts", "weighted", "lists", "masked", "scalar", "text")),
         *((case, TWO_REPLICAS) for case in ("dicts", "masked", "scalar", "text")),
+        *((case, []) for case in ("penalised", "regularised", "no loss", "one loss")),
+        *((case, []) for case in ("padded", "ragged", "tags", "unmasked", "minus one")),
+        *((case, TWO_REPLICAS) for case in ("buckets", "tags")),
+        ("active", TWO_REPLICAS),
+        ("minus one", ["Experiment.accumulation_steps = 2"]),
         ("weighted", ["Experiment.accumulation_steps = 3"]),
     ],
     ids=str,
@@ -181,6 +292,18 @@ def test_it_trains_and_scores_as_keras_does(case, bindings):
 
 def test_mixed_precision_resumes_exactly():
     assert_resumes_exactly([*config("dicts"), "Experiment.precision = 'mixed_float16'", *TWO_REPLICAS])
+
+
+def test_the_copy_that_evens_out_the_replicas_is_in_no_added_loss():
+    source = ["Experiment.eval_data = {'eval': @eval/dataset.from_tf_data}", "eval/case_data.case = 'odd'"]
+    run = finished("active", [*source, *TWO_REPLICAS])
+    (model := active()).compile(loss="mse")
+    model.set_weights(weights(run))
+    assert load(run / "result.json")["eval/loss"] == pytest.approx(model.evaluate(X[:7], AMOUNT[:7], verbose=0), 1e-5)
+
+
+def test_batches_of_varying_length_resume_exactly():
+    assert_resumes_exactly([*config("tags"), "Experiment.batch_size = 5"])
 
 
 @pytest.mark.parametrize("case", ["masked", "scalar"])
@@ -220,6 +343,9 @@ def test_a_stored_config_with_keras_references_runs_again():
         ("names", ["supervised.metrics = [@metric.knn]"], "belongs in Experiment.metrics"),
         ("names", ["case_data.case = 'dicts'", "case_model.case = 'lists'"], "unclear which of the features"),
         ("dicts", ["supervised.loss_weights = {'kinds': 2}"], "no output 'kinds'"),
+        ("names", ["supervised.loss = None", "supervised.metrics = []"], "no layer calls `add_loss`"),
+        ("stateful", [], r"\(Bidirectional\) is stateful"),
+        ("unpadded", [], "use `padded_batch`"),
         ("lists", ["supervised.loss = ['mse']"], "an item for each of the outputs sign, amount"),
     ],
 )
