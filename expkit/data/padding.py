@@ -61,16 +61,16 @@ def vary(specs: Mapping[str, tf.TensorSpec]) -> bool:
 
 def infer(rows: Mapping[str, Sequence[np.ndarray]]) -> Padding:
     """Takes some rows of padded batches for each feature. A feature that shows no padding gets no value."""
-    sides = [{name: _padding_of([row[::turn] for row in own]) for name, own in rows.items()} for turn in (1, -1)]
-    behind, in_front = (sum(count for _, count in side.values()) for side in sides)
-    chosen = sides[in_front > behind]
-    return Padding({name: value for name, (value, count) in chosen.items() if count}, in_front > behind)
+    sides = ({name: _padding_of([row[::turn] for row in own]) for name, own in rows.items()} for turn in (1, -1))
+    behind, in_front = ({name: value for name, value in side.items() if value is not None} for side in sides)
+    return Padding(in_front, in_front=True) if len(in_front) > len(behind) else Padding(behind)
 
 
-def _padding_of(rows: Sequence[np.ndarray]) -> tuple[Any, int]:
-    """Returns the value that pads these rows at their end, and how many positions it fills, which may be none.
+def _padding_of(rows: Sequence[np.ndarray]) -> Any:
+    """Returns the value that pads these rows at their end, or None.
 
-    It is one that nothing else ever follows, and of which rows of one length have different amounts.
+    It is one that nothing else ever follows, and of which rows of one length have different amounts. The ones of an
+    attention mask are like that from the other end, but they fill the longest row of each batch.
     """
     rows = [row for row in rows if row.size]
     for value, count in collections.Counter(row.flat[-1] for row in rows).most_common(_ENOUGH_ROWS):
@@ -78,9 +78,10 @@ def _padding_of(rows: Sequence[np.ndarray]) -> tuple[Any, int]:
         runs, lengths = np.array(list(map(_final_run, filled))), np.array(list(map(len, rows)))
         only_ends = runs.sum() == sum(map(np.sum, filled))
         varies = len(set(zip(lengths, runs, strict=True))) > len(set(lengths))
-        if only_ends and varies and (count >= _ENOUGH_ROWS or (runs[runs < lengths] > 1).any()):
-            return value, int(runs.sum())
-    return None, 0
+        fills_longest = 2 * len(set(lengths[runs == lengths])) > len(set(lengths))
+        if only_ends and varies and not fills_longest and (count >= _ENOUGH_ROWS or runs.max() > 1):
+            return value
+    return None
 
 
 def _filled(sequence: np.ndarray, value: Any) -> np.ndarray:

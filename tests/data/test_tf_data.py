@@ -256,6 +256,19 @@ def test_padded_rows_show_their_padding(rows, expected):
     assert infer({"x": list(map(np.array, rows))}) == expected
 
 
+@pytest.mark.parametrize("turn", [1, -1])
+def test_an_attention_mask_does_not_mislead_about_the_padded_end(turn):
+    tokens = np.array([[5, 6, 7, 8, 9, 4], [6, 5, 8, 7, 1, 1], [7, 9, 5, 4, 6, 1]])[:, ::turn]
+    found = infer({"tokens": list(tokens), "mask": list(1 * (tokens != 1))})
+    assert found == Padding({"tokens": 1, "mask": 0}, in_front=turn < 0)
+
+
+def test_sequences_are_padded_in_front_on_request():
+    sequences = Dataset.range(1, 4).map(lambda n: {"x": tf.range(1, n + 1), "y": n})
+    (batch,) = Padding({"x": -1}, in_front=True).batches(sequences, 3).as_numpy_iterator()
+    assert (batch["x"].tolist(), batch["y"].tolist()) == ([[-1, -1, 1], [-1, 1, 2], [1, 2, 3]], [1, 2, 3])
+
+
 def test_a_pipeline_that_is_bound_directly_gets_a_hint(workdir):
     with pytest.raises(expkit.UsageError, match=r"Bind it to dataset\.from_tf_data\.function"):
         expkit.run(TOY, ["Experiment.train_data = @dataset.own_pipeline", "own_pipeline.name = 'plain'"], "check")
