@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from expkit.build_facts import remembered
 from expkit.errors import ExpkitError, Preempted, RunError, UsageError
 from expkit.registry import register
+from expkit.runtime import startup as _startup
 from expkit.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ _HOMES = {
     "results": "report.frames",
     "run": "commands.runner",
 }
+
+_startup.apply_defaults_on_import()
 
 
 def __getattr__(name: str) -> Any:

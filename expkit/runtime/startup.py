@@ -1,16 +1,19 @@
-"""Loads TensorFlow and the built-in components, late and quietly."""
+"""Loads TensorFlow and the built-in components, late, quietly and with expkit's defaults."""
 
 import atexit
 import contextlib
 import functools
 import gc
 import importlib
+import importlib.machinery
 import logging
 import os
 import pkgutil
 import platform
 import re
 import sys
+import traceback
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # Set by the command line, whose process ends with the run.
 owns_process = False
+
+_came_after_tensorflow = "tensorflow" in sys.modules
 
 _COMPONENTS = (
     "augment",
@@ -42,21 +47,55 @@ _NOISE_WITHOUT_GPU = r".*(cuInit|cuda drivers|computation placer already registe
 
 
 def configure_environment() -> None:
-    """Sets the defaults that TensorFlow reads when it is imported. The user's own TF_ variables win over them."""
+    """Sets the defaults that TensorFlow and Keras read when they start. The user's own TF_ variables win over them."""
+    _configure_tensorflow()
+    process_state.set_environment("KERAS_BACKEND", "tensorflow")
+
+
+def _configure_tensorflow() -> None:
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "1", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     if platform.machine().lower() in ("x86_64", "amd64"):
         defaults["TF_ENABLE_ONEDNN_OPTS"] = "1"
     for name, value in defaults.items():
         process_state.set_environment(name, os.environ.get(name, value))
-    process_state.set_environment("KERAS_BACKEND", "tensorflow")
+
+
+def apply_defaults_on_import() -> None:
+    """Has TensorFlow start with expkit's defaults, whichever module imports it first. The environment stays as it is.
+
+    Any of a hundred modules can be the first that a script imports, and so can TensorFlow itself.
+    """
+    if not _came_after_tensorflow and _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in ("tensorflow", "keras") else None
+        if not (spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader)):
+            return None
+        spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: types.ModuleType) -> None:
+        importers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+        is_for_expkit = any(name.startswith("expkit.") and name != __name__ for name in importers)
+        with process_state.restored(), native_log.held(_log_real_warnings):
+            if is_for_expkit:
+                configure_environment()
+            else:  # A user who imports Keras keeps their backend.
+                _configure_tensorflow()
+            super().exec_module(module)
 
 
 def import_components() -> None:
     """Imports TensorFlow and registers everything that ships. It runs no op, so the process can still be forked."""
     configure_environment()
     with contextlib.nullcontext() if "tensorflow" in sys.modules else _never_collected():
-        with native_log.held(_log_real_warnings):
-            importlib.import_module("tensorflow")
+        importlib.import_module("tensorflow")
         if (backend := importlib.import_module("keras").backend.backend()) != "tensorflow":
             raise UsageError(
                 f"This process has loaded Keras with the {backend} backend, and expkit needs TensorFlow's. Keras "
@@ -66,6 +105,18 @@ def import_components() -> None:
         packages = [f"experiments.{module.name}" for module in pkgutil.iter_modules(methods.__path__)]
         for name in (*_COMPONENTS, *packages):
             importlib.import_module(f"expkit.{name}")
+    if _came_after_tensorflow:
+        _warn_if_onednn_is_off()
+
+
+@functools.cache
+def _warn_if_onednn_is_off() -> None:
+    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and not (_internals().uses_onednn() or gpus.DRIVER.exists()):
+        log.warning(
+            "TensorFlow was imported before expkit, so oneDNN is off. Convolutional networks train about a third more "
+            "slowly on this CPU, and 3D ones several times. Put `import expkit` before TensorFlow and Keras, or set "
+            "TF_ENABLE_ONEDNN_OPTS=1 before Python starts. In a notebook, restart the kernel."
+        )
 
 
 def begin_run() -> None:
