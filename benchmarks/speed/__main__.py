@@ -16,9 +16,9 @@ from expkit.runtime import startup
 def main() -> None:
     stock_environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ}
     startup.import_components()
-    from benchmarks.speed import pytorch, reading, running, saving, sweeping, training, views
+    from benchmarks.speed import pytorch, reading, running, saving, segmenting, sweeping, training, views
 
-    parts = (sweeping, training, views, reading, saving, running)
+    parts = (sweeping, training, segmenting, views, reading, saving, running)
     contests = {name: contest for part in parts for name, contest in part.CONTESTS.items()}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"By default all of: {', '.join(contests)}.")
@@ -26,7 +26,10 @@ def main() -> None:
     parser.add_argument(
         "--pytorch", help="A Python with torchvision, lightning, hydra-core, scikit-learn, tensorboard."
     )
+    parser.add_argument("--hippocampus", help="The folder Task04_Hippocampus, in place of synthetic scans.")
     arguments = parser.parse_args()
+    if arguments.hippocampus:
+        os.environ[segmenting.SCANS] = str(Path(arguments.hippocampus).absolute())
     os.environ[pytorch.PYTHON] = str(Path(arguments.pytorch or "").absolute())
     if unknown := set(arguments.names) - set(contests):
         parser.error(f"There is no {min(unknown)}. Choose from {', '.join(contests)}.")

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +19,7 @@ from expkit.data import ArraySource
 from expkit.experiments.simclr import SimCLR, nt_xent
 from expkit.models.resnet import resnet
 from expkit.optimizers.lars import lars
-from expkit.runtime import fused_norm, internals, kernel_gradient, patches
+from expkit.runtime import conv_gradients, fused_norm, internals, patches
 
 MLP_BATCH, MLP_LAP = 32, 2000
 MLP = [
@@ -34,7 +36,7 @@ def config(folder: Path, bindings: list[str]) -> Path:
     return path
 
 
-def _train(file: Path | str, bindings: list[str], folder: Path, lap: Lap, steps: int, units: float) -> None:
+def train(file: Path | str, bindings: list[str], folder: Path, lap: Lap, steps: int, units: float) -> None:
     """Starts an ordinary run that is timed by an action. Each lap of `steps` steps counts as `units` of work."""
 
     @expkit.register("action", "lap")
@@ -44,12 +46,12 @@ def _train(file: Path | str, bindings: list[str], folder: Path, lap: Lap, steps:
                 lap.rate(units)
 
     endless = ["Experiment.actions = [@action.lap]", "Experiment.train_steps = 10000000"]
-    expkit.run(file, [*samples.array_bindings(folder), *bindings, *endless], "train", tempfile.mkdtemp(dir=folder))
+    expkit.run(file, [*bindings, *endless], "train", tempfile.mkdtemp(dir=folder))
 
 
 def _mlp(folder: Path, lap: Lap) -> None:
     cadence = ["Experiment.log_every = 100", f"Experiment.checkpoint_every = {MLP_LAP // 2}"]
-    _train(config(folder, MLP), cadence, folder, lap, MLP_LAP, MLP_LAP)
+    train(config(folder, MLP), [*samples.array_bindings(folder), *cadence], folder, lap, MLP_LAP, MLP_LAP)
 
 
 def _fit(folder: Path, lap: Lap, steps_per_execution: int, verbose: int | str) -> None:
@@ -68,7 +70,25 @@ def _simclr(
 ) -> None:
     bindings = [f"Experiment.batch_size = {PAIRS}", f"Experiment.log_every = {PAIRS_LAP}"]
     bindings += [f"Experiment.precision = {precision!r}", *settings]
-    _train("simclr_cifar10.gin", bindings, folder, lap, PAIRS_LAP, PAIRS_LAP * PAIRS * per_pair)
+    train(
+        "simclr_cifar10.gin",
+        [*samples.array_bindings(folder), *bindings],
+        folder,
+        lap,
+        PAIRS_LAP,
+        PAIRS_LAP * PAIRS * per_pair,
+    )
+
+
+def _simclr_script(folder: Path, lap: Lap, first_import: str = "expkit") -> None:
+    """Runs `own_component` in a new process, without the variables that this one has set for TensorFlow."""
+    bindings = [f"Experiment.batch_size = {PAIRS}", f"Experiment.log_every = {PAIRS_LAP}"]
+    arguments = [tempfile.mkdtemp(dir=folder), *samples.array_bindings(folder), *bindings]
+    code = f"import {first_import}, benchmarks.speed.own_component"
+    plain = {
+        name: value for name, value in os.environ.items() if name not in ("TF_ENABLE_ONEDNN_OPTS", "KERAS_BACKEND")
+    }
+    pytorch.relay([sys.executable, "-c", code, *arguments], PAIRS_LAP * PAIRS, lap, plain)
 
 
 def _without(patch: str, folder: Path, lap: Lap, precision: str = "float32") -> None:
@@ -101,7 +121,7 @@ def _bare_loop(folder: Path, lap: Lap) -> None:
     model = _network(folder)
     for layer in internals.all_layers(model):
         fused_norm.fuse(layer)  # As in a run, so that only the loop and the input differ.
-    kernel_gradient.use_matrix_products()
+    conv_gradients.use_fast_gradients()
     step = _plain_step(model)
     batch = (*tf.random.uniform([2, PAIRS, 32, 32, 3]), tf.range(PAIRS) % 10)
 
@@ -180,6 +200,20 @@ CONTESTS = {
             Baseline("The usual script", _usual_script, 2, stock=True),
             Baseline("The usual script with oneDNN", _usual_script, 1),
             _torchvision("float32", 1.3),
+        ],
+        _write_cifar,
+    ),
+    "simclr_script": Contest(
+        "SimCLR ResNet-18, 32 px, from a script with its own component",
+        "pairs/s",
+        _simclr_script,
+        [
+            _torchvision("float32", 1.2),
+            Baseline(
+                "The same with TensorFlow imported first",
+                functools.partial(_simclr_script, first_import="tensorflow"),
+                None,
+            ),
         ],
         _write_cifar,
     ),

@@ -19,7 +19,7 @@ from expkit.errors import RunError
 from expkit.export.keras_file import KerasFile
 from expkit.protocols import ExtendsExport, unadapted
 from expkit.runs import converted
-from expkit.runtime import internals
+from expkit.runtime import internals, onednn
 from expkit.runtime.tracing import graph, user_code
 from expkit.storage import atomic
 from expkit.task import Task
@@ -52,7 +52,8 @@ class Exporter:
         inputs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in task.serving_inputs(data).items()}
 
         def serve(**tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-            return user_code(task.serve)(model, tensors)
+            with onednn.exporting():
+                return user_code(task.serve)(model, tensors)
 
         self._keras_file = KerasFile(model, inputs)
         self._module: Any = tf.Module()

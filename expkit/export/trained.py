@@ -80,7 +80,15 @@ class Trained:
         tensors = {name: _conform(name, np.asarray(inputs[name]), wanted) for name, wanted in self.inputs.items()}
         with process_state.restored():
             patches.apply_to_tensorflow(self._patches)
-            return {name: values.numpy() for name, values in self._serve(tensors).items()}
+            is_single = all(tensor.shape[:1] == [1] for tensor in tensors.values())
+            serve = self._serve_one if is_single else self._serve
+            return {name: values.numpy() for name, values in serve(tensors).items()}
+
+    @functools.cached_property
+    def _serve_one(self) -> Any:
+        """Its graph knows that the batch holds one example, which `onednn` needs to avoid a very slow kernel."""
+        specs = {name: tf.TensorSpec([1, *spec.shape[1:]], spec.dtype) for name, spec in self.inputs.items()}
+        return graph(self._serve.python_function, input_signature=[specs])
 
     @functools.cached_property
     def _serve(self) -> Any:

@@ -19,7 +19,7 @@ from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.ops import multi_device_iterator_ops
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import config, kernels, ops
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import control_flow_util, gen_nn_ops
 from tensorflow.python.util import _pywrap_util_port, _pywrap_utils
 
 from expkit.runtime import process_state
@@ -133,6 +133,21 @@ def replace_gradient(op_type: str, replace: Callable[[Callable[..., Any]], Calla
     original = entries[op_type]
     process_state.on_exit(entries.__setitem__, op_type, original)
     entries[op_type] = {**original, "type": replace(original["type"])}
+
+
+def replace_conv2d(replace: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Has `replace(TensorFlow's function)` make every `Conv2D` op until the run ends, for all layers and `tf.nn`."""
+    process_state.set_attribute(gen_nn_ops, "conv2d", replace(gen_nn_ops.conv2d))
+
+
+def conv2d(*inputs: tf.Tensor, **settings: Any) -> tf.Tensor:
+    """Takes the arguments of the public `tf.raw_ops.Conv2D`, which `replace_conv2d` does not reach."""
+    return gen_nn_ops.conv2d(*inputs, **settings)
+
+
+def needs_gradient(op: Any, index: int) -> bool:
+    """Whether the tape that calls a gradient function has a use for the gradient of that input of `op`."""
+    return index not in (getattr(op, "skip_input_indices", None) or ())
 
 
 def replace_moments(layer: keras.layers.BatchNormalization, moments: Callable[..., Any]) -> None:

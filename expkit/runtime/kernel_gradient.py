@@ -4,16 +4,13 @@ That is on small feature maps with many channels. It takes up to 1.6 times as lo
 four times as long in bfloat16.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from expkit.runtime import internals, machine
-from expkit.runtime.tracing import op_by_op_on_cpu
+from expkit.runtime import machine
 
 _SHORTEST_SIDE, _LEAST_CHANNELS, _LEAST_POSITIONS = 4, 128, 512
 _LONGEST_SIDE = {tf.float32: 16, tf.bfloat16: 8}
@@ -22,21 +19,15 @@ _TILE, _WINDOW = 4, 6
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)  # With infinity. These round less than the usual 0, ±1 and ±2.
 
 
-def use_matrix_products() -> None:
-    """Changes how the gradient of `Conv2D` is computed, until the run ends. Only its rounding differs."""
-    internals.replace_gradient("Conv2D", lambda original: functools.partial(_gradients, original))
-
-
-def _gradients(original: Callable[..., Any], op: Any, upstream: tf.Tensor) -> Any:
-    if not _suits(op):
-        return original(op, upstream)
+def gradients(op: Any, upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the gradients of the input and the kernel of a `Conv2D` that `suits` accepts."""
     inputs, kernel = op.inputs
     upstream = tf.ensure_shape(upstream, [*inputs.shape[:3], kernel.shape[3]])
     of_kernel = _by_shifting if inputs.dtype == tf.bfloat16 and machine.has_matrix_unit() else _by_winograd
     return tf.nn.conv2d_transpose(upstream, kernel, inputs.shape, 1), of_kernel(inputs, upstream)
 
 
-def _suits(op: Any) -> bool:
+def suits(op: Any) -> bool:
     inputs, kernel = op.inputs
     if not (inputs.shape.is_fully_defined() and inputs.shape.rank == 4 and inputs.dtype in _LONGEST_SIDE):
         return False
@@ -48,7 +39,6 @@ def _suits(op: Any) -> bool:
         and batch * height * width >= _LEAST_POSITIONS
         and (op.get_attr("padding"), op.get_attr("data_format")) == (b"SAME", b"NHWC")
         and {*op.get_attr("strides"), *op.get_attr("dilations")} == {1}
-        and op_by_op_on_cpu()
     )
 
 

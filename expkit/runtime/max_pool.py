@@ -30,7 +30,7 @@ def _to_first_maxima(
 
     It handles one place of all windows at a time. That takes only slices and pads, which XLA fuses, and no scatter.
     """
-    sides, counts = _sides(inputs), _sides(maxima)
+    sides, counts = tracing.sides_of(inputs), tracing.sides_of(maxima)
     spans = [(count - 1) * stride + 1 for count, stride in zip(counts, strides, strict=True)]
     missing = [tf.maximum(span + size - 1 - side, 0) for span, size, side in zip(spans, window, sides, strict=True)]
     before = [count // 2 for count in missing]
@@ -41,10 +41,8 @@ def _to_first_maxima(
         end = [first + span for first, span in zip(begin, spans, strict=True)]
         is_maximum = tf.equal(tf.strided_slice(padded, begin, end, strides), maxima)
         share = tf.where(is_maximum & ~taken, upstream, tf.zeros_like(upstream))
-        parts.append(tf.raw_ops.StridedSliceGrad(shape=_sides(padded), begin=begin, end=end, strides=strides, dy=share))
+        parts.append(
+            tf.raw_ops.StridedSliceGrad(shape=tracing.sides_of(padded), begin=begin, end=end, strides=strides, dy=share)
+        )
         taken |= is_maximum
     return tf.ensure_shape(tf.slice(tf.add_n(parts), before, sides), inputs.shape)
-
-
-def _sides(tensor: tf.Tensor) -> list[Any]:
-    return [tf.shape(tensor)[axis] if side is None else side for axis, side in enumerate(tensor.shape)]

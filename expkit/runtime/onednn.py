@@ -1,17 +1,27 @@
-"""Works around a bug in TensorFlow's oneDNN kernels.
+"""Works around two bugs in TensorFlow's oneDNN kernels.
 
 For a strided convolution of size 1 on few channels, they give a wrong gradient of the kernel, or write past their
 buffers. With TensorFlow 2.22 and AVX2 that happens below 8 channels, the width of a vector; AVX-512's is 16.
+
+For a `Conv2D` of a single image, TensorFlow asks for a layout of the kernel that only oneDNN's reference code takes.
+That is up to a thousand times slower.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
+
+from expkit.runtime import internals
+from expkit.runtime.tracing import op_by_op_on_cpu
 
 _SAFE_CHANNELS = 16
 _CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+
+_is_exporting = False
 
 
 def is_at_fault(kernel_shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -29,3 +39,41 @@ def _subsampled(strides: Sequence[int], data_format: str, inputs: Any, kernel: A
     space = [slice(None, None, stride) for stride in strides]
     picked = inputs[:, *space] if data_format == "channels_last" else inputs[:, :, *space]
     return keras.ops.conv(picked, kernel, data_format=data_format)
+
+
+def convolve_single_images_as_volumes() -> None:
+    """Applies until the run ends, wherever the batch is known to hold one image. Only the rounding differs."""
+    internals.replace_conv2d(lambda original: functools.partial(_conv2d, original))
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Keeps `Conv2D` in what is traced within the block, since other runtimes have less support for `Conv3D`."""
+    global _is_exporting
+    before, _is_exporting = _is_exporting, True
+    try:
+        yield
+    finally:
+        _is_exporting = before
+
+
+def _conv2d(original: Callable[..., tf.Tensor], *arguments: Any, **keywords: Any) -> tf.Tensor:
+    given = dict(zip(("input", "filter", "strides", "padding"), arguments, strict=False)) | keywords
+    if not _is_single_image(given) or _is_exporting or not (internals.uses_onednn() and op_by_op_on_cpu()):
+        return original(*arguments, **keywords)
+    volume, kernel = (tf.expand_dims(given[name], 0) for name in ("input", "filter"))
+    return tf.squeeze(tf.nn.conv3d(volume, kernel, [1, *given["strides"]], given["padding"]), [0], given.get("name"))
+
+
+def _is_single_image(given: dict[str, Any]) -> bool:
+    """Whether the arguments of a `Conv2D` are a batch of one in float32, with settings that `Conv3D` has too."""
+    images = given["input"]
+    return (
+        isinstance(images, tf.Tensor)
+        and (images.dtype, images.shape.rank) == (tf.float32, 4)
+        and images.shape[0] == 1
+        and images.shape[3] == tf.convert_to_tensor(given["filter"]).shape[2]
+        and tf.compat.as_str(given["padding"]) != "EXPLICIT"
+        and tf.compat.as_str(given.get("data_format") or "NHWC") == "NHWC"
+        and set(given.get("dilations") or [1]) == {1}
+    )

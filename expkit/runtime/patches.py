@@ -10,7 +10,7 @@ Each lasts until the run ends. `Experiment.patches` names those that are applied
 - 'onednn_convolutions': see `onednn`.
 - 'packed_batch_norm': see `batch_norm`.
 - 'max_pool_gradient': see `max_pool`.
-- 'kernel_gradient': see `kernel_gradient`.
+- 'kernel_gradient': see `conv_gradients` and `kernel_gradient`.
 - 'fused_bfloat16_norm': extends 'fused_batch_norm' to mixed bfloat16.
 """
 
@@ -20,7 +20,7 @@ from typing import Literal, get_args
 import keras
 import tensorflow as tf
 
-from expkit.runtime import fused_norm, internals, kernel_gradient, max_pool, onednn, process_state
+from expkit.runtime import conv_gradients, fused_norm, internals, max_pool, onednn, process_state
 
 Patch = Literal[
     "autograph",
@@ -44,8 +44,10 @@ def apply_to_tensorflow(chosen: Collection[Patch]) -> None:
         internals.set_cpu_replica_options(options)
     if "max_pool_gradient" in chosen:
         max_pool.use_compilable_gradient()
+    if "onednn_convolutions" in chosen:
+        onednn.convolve_single_images_as_volumes()
     if "kernel_gradient" in chosen:
-        kernel_gradient.use_matrix_products()
+        conv_gradients.use_fast_gradients()
 
 
 def apply_to_layers(model: keras.Model, chosen: Collection[Patch]) -> None:

@@ -37,6 +37,11 @@ def op_by_op_on_cpu() -> bool:
     return not (internals.in_xla() or has_gpu)
 
 
+def sides_of(tensor: tf.Tensor) -> list[Any]:
+    """Returns the shape as integers, with a tensor for each side that the graph leaves open."""
+    return [tf.shape(tensor)[axis] if side is None else side for axis, side in enumerate(tensor.shape)]
+
+
 @contextlib.contextmanager
 def in_pieces() -> Iterator[None]:
     """Marks the tracing of a step of which XLA compiles pieces, since it cannot compile the whole."""
