@@ -1,8 +1,10 @@
 """Reads the scores and curves that a job has left in its output."""
 
 import json
+import logging
 import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,13 @@ from expkit.errors import RunError
 from expkit.runs import score_names
 from expkit.runs.results import Result
 
+log = logging.getLogger(__name__)
+
 Rows = dict[int, dict[str, float]]
 
 _STEP_NAMES = ("step", "global_step", "iteration", "epoch")
 _MOST_RESULT_BYTES = 10_000_000
+_NUMBER = re.compile(r"\s*[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)\s*", re.IGNORECASE | re.ASCII)
 
 
 def returned(value: object, function: object) -> Result:
@@ -55,15 +60,20 @@ def curves(output: Path, scores: Result) -> Rows:
 
 
 def _in_lines(file: Path) -> Iterator[tuple[int, str, float]]:
-    """A line that is no JSON object is passed over, since a kill may have cut it short."""
-    content = file.read_bytes()
-    for number, line in enumerate(content.decode(json.detect_encoding(content), "replace").splitlines(), 1):
+    """A line that is no JSON object does not fail the job, since the kill of an earlier attempt may have cut it."""
+    content, unread = file.read_bytes(), []
+    text = content.decode(json.detect_encoding(content), "replace")
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):  # `splitlines` would also cut within a string.
         try:
-            row = dict(_numbers(json.loads(line)))
+            row = dict(_numbers(json.loads(line, object_pairs_hook=_with_numbers)))
         except (ValueError, AttributeError, RecursionError):
+            unread += [number] if line.strip() else []
             continue
         step = next((row.pop(name) for name in _STEP_NAMES if name in row), number)
         yield from ((int(step), name, value) for name, value in row.items() if math.isfinite(step))
+    if unread:
+        message = "The curves leave out %d line(s) of %s, first line %d. Each line must be one whole JSON object."
+        log.warning(message, len(unread), file.name, unread[0])
 
 
 def _in_events(output: Path) -> Iterator[tuple[int, str, float]]:
@@ -93,4 +103,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     names = [name for name, _ in pairs]
     if len(set(names)) < len(names):
         raise ValueError(f"it has {next(name for n, name in enumerate(names) if name in names[:n])!r} twice")
-    return dict(pairs)
+    return _with_numbers(pairs)
+
+
+def _with_numbers(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Shell scripts quote their numbers, and so does `json.dump(default=str)` with those of NumPy."""
+    return {name: float(own) if isinstance(own, str) and _NUMBER.fullmatch(own) else own for name, own in pairs}

@@ -159,6 +159,19 @@ def test_scores_are_read_as_any_program_writes_them(workdir, encoding):
     assert scores.curves(workdir, found) == {1: {"eval/a": 3}}
 
 
+def test_numbers_in_quotes_are_numbers(workdir):
+    Path("result.json").write_text('{"a": "0.9", "b": {"c": "-1e-3"}, "model": "r50", "day": "2024_01", "d": "1,5"}')
+    Path("metrics.jsonl").write_text('{"step": "10", "a": "0.5", "note": "x\u2028y"}', "utf-8")
+    assert scores.in_file(workdir) == {"a": 0.9, "b/c": -0.001}
+    assert scores.curves(workdir, {}) == {10: {"eval/a": 0.5}}
+
+
+def test_lines_that_give_no_curve_are_counted(workdir, caplog):
+    Path("metrics.jsonl").write_text('{"a": 1}\n\n{"a": 2,}\n[{"a": 3}]\n')
+    assert scores.curves(workdir, {}) == {1: {"eval/a": 1}}
+    assert "2 line(s) of metrics.jsonl, first line 3" in caplog.text
+
+
 @pytest.mark.parametrize("text", ["", "{'a': 1}", "[1]", '{"a": 1, "a": 2}', '{"a": 0,9}'])
 def test_scores_that_cannot_be_read_fail_the_job(workdir, text):
     Path("result.json").write_text(text)
