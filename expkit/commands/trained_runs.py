@@ -1,14 +1,17 @@
 """`--mode=eval`, `export` and `predict` on the runs of a sweep or study."""
 
+import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from expkit.commands.request import Request
+from expkit.config import syntax
+from expkit.config.settings import Settings
 from expkit.engines.local import LocalEngine
 from expkit.errors import RunError, UsageError
 from expkit.jobs.job import Job
-from expkit.modes.job import ExperimentJob
+from expkit.modes.job import ExperimentJob, loaded
 from expkit.runs import checkpoints, leaks
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
@@ -29,11 +32,9 @@ def of_directory(request: Request) -> Result:
     names = StudyRecord.read(folder).stages if folder.study.exists() else [""]
     stages = [stage for name in names if (stage := RunDirectory(folder.path / name)).sweep.exists()]
     if request.mode == "predict":
-        if request.bindings:
-            raise UsageError("An ensemble predicts with each run's own config, so it takes no --gin_bindings.")
         record = SweepRecord.read(_only(stages))
         entries = [entry for entry in record.current() if not (record.is_search and entry.outcome)]
-        return _predict(request, stages[0], record, entries)
+        return _predict(request, stages[0], record, entries, functools.partial(_stored_settings, request))
     entries_of = {stage: SweepRecord.read(stage).current() for stage in stages}
     runs = [RunDirectory(stage.path / e.name) for stage in stages for e in entries_of[stage] if e.outcome != "pruned"]
     jobs = [ExperimentJob(run, request.options, bindings=tuple(request.bindings)) for run in runs]
@@ -46,8 +47,13 @@ def of_plan(request: Request, plan: Plan) -> Result:
         _only([stage.ledger.folder for stage in plan.stages])
         ledger = plan.stages[0].ledger
         if changed := next((node for node in plan.nodes if node.trial.is_changed), None):
-            raise UsageError(f"{changed.name} was trained otherwise ({ledger.reason(changed.trial)}). Train it first.")
-        return _predict(request, ledger.folder, ledger.record, [ledger.entry(node.trial) for node in plan.nodes])
+            raise UsageError(
+                f"{changed.name} was trained otherwise ({ledger.reason(changed.trial)}). Train it first. To predict "
+                f"with the runs as they are, give --run_dir={ledger.folder} and no gin file."
+            )
+        entries = [ledger.entry(node.trial) for node in plan.nodes]
+        settings = {node.run.path: node.trial.spec.settings for node in plan.nodes}
+        return _predict(request, ledger.folder, ledger.record, entries, lambda run: settings[run.path])
     for stage in (stage for stage in plan.stages if not stage.is_planned):
         log.warning("The stage %s is left out, since it waits for %s.", stage.name, " and ".join(stage.awaited()))
     nodes = [node for node in plan.nodes if node.stage.has_weights and _is_trained(request, plan.folder, node.run)]
@@ -93,7 +99,27 @@ def _only(stages: Sequence[RunDirectory]) -> RunDirectory:
     return stages[0]
 
 
-def _predict(request: Request, folder: RunDirectory, record: SweepRecord, entries: Sequence[Entry]) -> Result:
+def _stored_settings(request: Request, run: RunDirectory) -> Settings:
+    """Returns the settings of a run after the bindings, which may only say how the input is written."""
+    from expkit import prediction
+
+    for binding in syntax.read([], request.bindings).bindings:
+        if not prediction.is_table_setting(str(binding.key)):
+            raise UsageError(
+                f"{binding.origin}: an ensemble predicts with each run's own config. It takes only bindings that say "
+                "how a table in --input is written, such as dataset.table.encoding."
+            )
+    with loaded(ExperimentJob(run, request.options, bindings=tuple(request.bindings)).source()) as checked:
+        return checked.settings
+
+
+def _predict(
+    request: Request,
+    folder: RunDirectory,
+    record: SweepRecord,
+    entries: Sequence[Entry],
+    settings_of: Callable[[RunDirectory], Settings],
+) -> Result:
     """Averages the models of all folds and seeds of the best setting."""
     ExperimentJob.root()
     from expkit import prediction
@@ -112,10 +138,11 @@ def _predict(request: Request, folder: RunDirectory, record: SweepRecord, entrie
         )
     has_choice = len({setting(run.swept) for run in scores.runs}) > 1
     runs = [RunDirectory(folder.path / name) for name in (scores.require_best() if has_choice else scores.best())]
+    settings = settings_of(runs[0])
     log.info("Averaging %d runs: %s.", len(runs), ", ".join(run.path.name for run in runs))
     model = trained.Ensemble.of([trained.load(run.path, request.checkpoint or "latest") for run in runs])
-    batch_size = int(Record.read(runs[0]).settings["Experiment.eval_batch_size"]["value"])
-    examples = prediction.predict(model, request.input, request.output, batch_size)
+    batch_size = int(settings["Experiment.eval_batch_size"]["value"])
+    examples = prediction.predict(model, request.input, request.output, batch_size, settings)
     log.info("Wrote %s.", request.output.absolute())
     return {"models": len(runs), "examples": examples}
 

@@ -18,7 +18,7 @@ from expkit.prediction.outputs import WRITERS
 from expkit.runtime import console, signals
 from expkit.storage import outputs as own_files
 
-__all__ = ["Prediction", "check_paths", "predict"]
+__all__ = ["Prediction", "check_paths", "is_table_setting", "predict"]
 
 _TABLE_READERS = ("dataset.table", "dataset.image_folder", "dataset.nifti")
 # The attribute of `Reading` that each parameter sets.
@@ -139,12 +139,17 @@ def predict(trained: Predictor, input: Path, output: Path, batch_size: int, conf
     return examples
 
 
+def is_table_setting(key: str) -> bool:
+    """Whether a setting says how a table is written, as `dataset.table.encoding` does, with or without a scope."""
+    component, _, name = key.rpartition("/")[2].rpartition(".")
+    return component in _TABLE_READERS and name in _TABLE_SETTINGS
+
+
 def _table_settings(config: Settings) -> dict[str, Any]:
     found = {}
     for key in sorted(config, key=len, reverse=True):  # One without a scope comes last, and wins.
-        component, _, name = key.rpartition("/")[2].rpartition(".")
-        if component in _TABLE_READERS and name in _TABLE_SETTINGS and not config[key]["default"]:
-            found[_TABLE_SETTINGS[name]] = ast.literal_eval(config[key]["value"])
+        if is_table_setting(key) and not config[key]["default"]:
+            found[_TABLE_SETTINGS[key.rpartition(".")[2]]] = ast.literal_eval(config[key]["value"])
     return found
 
 

@@ -13,7 +13,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 import expkit
 from expkit.data import table
 from expkit.models import table_inputs
-from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, csv_rows
+from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, csv_rows, flags
 
 rng = np.random.default_rng(0)
 AREA = np.where(rng.random(300) < 0.2, np.nan, rng.normal(1000, 200, 300).round(1))
@@ -129,3 +129,17 @@ def test_prediction_and_a_file_that_is_bound_apart_are_read_as_training_was(work
     )
     with np.load("out.npz") as written:
         assert (written["index"].tolist(), written["input_index"].tolist()) == ([0, 1, 2], ["ł", "", "b"])
+
+
+@pytest.mark.slow
+def test_an_ensemble_is_told_how_its_input_is_written(cli, workdir):
+    Path("rows.csv").write_text("x,y\n" + "".join(f"{n * 7 % 40}.5,{n * 3 % 41}.25\n" for n in range(40)))
+    bindings = flags("TABLE = 'rows.csv'", "TARGET = 'y'", "Experiment.train_steps = 2", "sweep.folds = 2")
+    cli("--gin_file=table.gin", "--run_dir=cv", "--mode=train", "--jobs=2", *bindings)
+    Path("new.csv").write_bytes("id,x\nЖ,3.5\n".encode("cp1251"))
+    command = ["--run_dir=cv", "--mode=predict", "--input=new.csv", *flags("dataset.table.encoding = 'cp1251'")]
+    cli(*command, "--output=stored.csv")
+    cli(*command, "--output=planned.csv", "--gin_file=table.gin", *bindings)
+    assert csv_rows("stored.csv") == csv_rows("planned.csv") and csv_rows("stored.csv")[0]["id"] == "Ж"
+    with pytest.raises(expkit.UsageError, match=r"TARGET = 'x'.*each run's own config"):
+        expkit.run((), "TARGET = 'x'", mode="predict", run_dir="cv", input="new.csv", output="other.csv")
