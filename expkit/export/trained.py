@@ -158,7 +158,7 @@ def _build(
             task, model = builder.build(root, data_from_json(blueprint["data"]), dict(blueprint["memory"]))
     if "onednn_convolutions" in root.patches:  # This one stays, since the caller may go on to train the model.
         for layer in internals.all_layers(model):
-            onednn.mend(layer)
+            onednn.mend_for_good(layer)
     return task, model, root
 
 

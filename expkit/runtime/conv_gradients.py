@@ -25,21 +25,22 @@ _CACHE_LINE, _LARGE_VOLUME = 16, 4096  # In values, and in voxels.
 _DEPTHWISE = ("DepthwiseConv2dNative", "DepthwiseConv2dNativeBackpropInput", "DepthwiseConv2dNativeBackpropFilter")
 _IMAGES = ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter")
 _VOLUMES = ("Conv3D", "Conv3DBackpropInputV2", "Conv3DBackpropFilterV2")
+_FAMILIES = {op_type: ops for ops in (_IMAGES, _VOLUMES, _DEPTHWISE) for op_type in ops[:2]}
 
 
 def use_fast_gradients() -> None:
     """Applies to every convolution, in a layer or not, until the run ends. Only the gradients' rounding differs."""
-    for ops in (_IMAGES, _VOLUMES, _DEPTHWISE):
-        for op_type in ops[:2]:
-            internals.replace_gradient(op_type, functools.partial(functools.partial, _gradients, ops))
+    for op_type in _FAMILIES:
+        internals.replace_gradient(op_type, lambda original: functools.partial(_gradients, original))
 
 
-def _gradients(ops: tuple[str, str, str], original: Callable[..., Any], op: Any, upstream: tf.Tensor) -> Any:
+def _gradients(original: Callable[..., Any], op: Any, upstream: tf.Tensor) -> Any:
     if not op_by_op_on_cpu():
         return original(op, upstream)
     if op.type == "Conv2D" and kernel_gradient.suits(op):
         return kernel_gradient.gradients(op, upstream)
-    is_transposed, kernel = op.type == ops[1], op.inputs[1]
+    ops, kernel = _FAMILIES[op.type], op.inputs[1]
+    is_transposed = op.type == ops[1]
     inputs, of_outputs = (upstream, op.inputs[2]) if is_transposed else (op.inputs[0], upstream)
     if not (
         internals.uses_onednn()

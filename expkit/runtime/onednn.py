@@ -46,6 +46,21 @@ def convolve_single_images_as_volumes() -> None:
     internals.replace_conv2d(lambda original: functools.partial(_conv2d, original))
 
 
+def mend_for_good(layer: keras.Layer) -> None:
+    """Avoids both bugs in a layer that outlives the run: the second only in eager calls, and so never in an export."""
+    mend(layer)
+    if type(layer) is keras.layers.Conv2D and layer.data_format == "channels_last" and layer.groups == 1:
+        layer.convolution_op = functools.partial(_eager_as_volume, layer, layer.convolution_op)
+
+
+def _eager_as_volume(layer: keras.layers.Conv2D, original: Callable[..., Any], inputs: Any, kernel: Any) -> Any:
+    given = {"input": inputs, "filter": kernel, "strides": [1, *layer.strides, 1], "padding": layer.padding.upper()}
+    is_sound = not is_at_fault(kernel.shape, layer.strides)
+    if is_sound and tf.executing_eagerly() and _is_slow_single_image(given | {"dilations": layer.dilation_rate}):
+        return _as_volume(given)
+    return original(inputs, kernel)
+
+
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
     """Keeps `Conv2D` in what is traced within the block, since other runtimes have less support for `Conv3D`."""
@@ -59,13 +74,15 @@ def exporting() -> Iterator[None]:
 
 def _conv2d(original: Callable[..., tf.Tensor], *arguments: Any, **keywords: Any) -> tf.Tensor:
     given = dict(zip(("input", "filter", "strides", "padding"), arguments, strict=False)) | keywords
-    if not _is_single_image(given) or _is_exporting or not (internals.uses_onednn() and op_by_op_on_cpu()):
-        return original(*arguments, **keywords)
+    return _as_volume(given) if _is_slow_single_image(given) and not _is_exporting else original(*arguments, **keywords)
+
+
+def _as_volume(given: dict[str, Any]) -> tf.Tensor:
     volume, kernel = (tf.expand_dims(given[name], 0) for name in ("input", "filter"))
     return tf.squeeze(tf.nn.conv3d(volume, kernel, [1, *given["strides"]], given["padding"]), [0], given.get("name"))
 
 
-def _is_single_image(given: dict[str, Any]) -> bool:
+def _is_slow_single_image(given: dict[str, Any]) -> bool:
     """Whether the arguments of a `Conv2D` are a batch of one in float32, with settings that `Conv3D` has too."""
     images = given["input"]
     return (
@@ -76,4 +93,6 @@ def _is_single_image(given: dict[str, Any]) -> bool:
         and tf.compat.as_str(given["padding"]) != "EXPLICIT"
         and tf.compat.as_str(given.get("data_format") or "NHWC") == "NHWC"
         and set(given.get("dilations") or [1]) == {1}
+        and internals.uses_onednn()
+        and op_by_op_on_cpu()
     )

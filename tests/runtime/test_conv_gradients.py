@@ -1,5 +1,6 @@
 import itertools
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -140,3 +141,14 @@ def test_a_single_image_is_a_volume_only_in_a_run_and_never_in_an_export():
         with onednn.exporting():
             assert ops() == ["Conv2D"]
     assert ops() == ["Conv2D"]
+
+
+def test_a_loaded_models_layer_takes_a_single_image_as_a_volume_when_called_eagerly(monkeypatch):
+    x, kernel, _ = arrays("single_image")
+    layer, calls, conv3d = keras.layers.Conv2D(4, 3, (2, 1), "same", use_bias=False), [], tf.nn.conv3d
+    layer.build(x.shape)
+    layer.kernel.assign(kernel)
+    onednn.mend_for_good(layer)
+    monkeypatch.setattr(tf.nn, "conv3d", lambda *arguments: calls.append(1) or conv3d(*arguments))
+    assert_close([layer(x), tf.function(layer)(x)], [by_numpy("single_image", x, kernel)[0]] * 2)
+    assert len(calls) == 1
