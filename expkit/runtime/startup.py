@@ -113,9 +113,9 @@ def import_components() -> None:
 def _warn_if_onednn_is_off() -> None:
     if os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and not (_internals().uses_onednn() or gpus.DRIVER.exists()):
         log.warning(
-            "TensorFlow was imported before expkit, so oneDNN is off. Convolutional networks train about a third more "
-            "slowly on this CPU, and 3D ones several times. Put `import expkit` before TensorFlow and Keras, or set "
-            "TF_ENABLE_ONEDNN_OPTS=1 before Python starts. In a notebook, restart the kernel."
+            "TensorFlow was imported before expkit, so oneDNN is off, and convolutional networks can take more than "
+            "twice as long to train. Put `import expkit` before TensorFlow and Keras, or set TF_ENABLE_ONEDNN_OPTS=1 "
+            "before Python starts. In a notebook, restart the kernel."
         )
 
 
