@@ -26,6 +26,14 @@ class RunError(ExpkitError):
     """The run failed although the request was valid, as when the loss is NaN or the disk is full."""
 
 
+class Diverged(RunError):
+    """The loss is not finite. The same settings would diverge again."""
+
+
+class Killed(RunError):
+    """A signal has ended a job's command, which says nothing about its settings."""
+
+
 class Preempted(ExpkitError):
     """A signal stopped the run after its state was saved."""
 

@@ -94,6 +94,15 @@ class ServingDefaults(abc.ABC):
         return {name: _consensus(np.stack([own[name] for own in outputs])) for name in outputs[0]}
 
 
+class _Seed:
+    """Notes that a task has read the seed in Python, after which its graphs serve no trial with another seed."""
+
+    def __get__(self, task: Task | None, owner: type) -> int:
+        if task is None:
+            return 0
+        return vars(task).setdefault("_seed_if_read", vars(task).get("_experiment_seed", 0))
+
+
 class Task(ServingDefaults):
     """A training method. Write `build`, and `loss` or `declare_updates`; the other hooks are optional.
 
@@ -114,7 +123,7 @@ class Task(ServingDefaults):
 
     loss_spans_batch = False
     reads_labels = True
-    experiment_seed = 0
+    experiment_seed = _Seed()
 
     @abc.abstractmethod
     def build(self, data: DataInfo) -> keras.Model:
@@ -225,6 +234,10 @@ class Metric(abc.ABC):
 
     def files(self) -> dict[str, bytes]:
         """Returns pictures and tables by file name. They are stored with the result, and PNGs go to TensorBoard."""
+        return {}
+
+    def pictures(self) -> dict[str, bytes]:
+        """Like `files`, for pictures of what those hold anyway. The trials of a sweep skip them, to save the time."""
         return {}
 
 

@@ -248,6 +248,12 @@ def sweeps(printed):
     (best,) = exported("runs/rates")
     assert result(best)[ACCURACY] == max(result(run)[ACCURACY] for run in rates)
 
+    assert sorted(load(run / "run.json")["status"] for run in trials("runs/search")) == [
+        "completed",
+        "paused",
+        "paused",
+    ]
+
     held_out = csv_rows(only("runs/folds/out_of_fold/*/out_of_fold.csv"))
     assert sorted(int(row["index"]) for row in held_out) == list(range(1102))
     assert {row["fold"] for row in held_out} == {"0", "1"}

@@ -33,11 +33,11 @@ _EVALUATED_BATCH = 100
 
 
 class Lowering:
-    """One build of an experiment. Its *state* is the variables of the model and then those of the optimizer."""
+    """One build of an experiment. Its *state* is the variables of the model and the optimizer, and the seed."""
 
     def __init__(self, session: Session, workload: Workload) -> None:
         self.session, self.workload, self.update = session, workload, Updater(session.built, session.datasets.training)
-        self.state = [*session.model.variables, *self.update.variables["optimizer"]]
+        self.state = [*session.model.variables, *self.update.variables["optimizer"], session.built.seed_variable]
 
     def describe_state(self) -> list[dict[str, Any]]:
         values = (variable.numpy() for variable in self.state)
@@ -117,7 +117,7 @@ def lower(name: str, folder: Path, batch_size: int, bindings: list[str]) -> None
         if name == "cifar10":
             programs["logits"] = built.logits(folder / "logits.mlir")
             steps = tf.range(built.session.built.budget.total_steps, dtype=tf.int64)
-            rates = tf.map_fn(built.update.rate, steps, fn_output_signature=tf.float32).numpy().tolist()
+            rates = tf.map_fn(built.update.rates(), steps, fn_output_signature=tf.float32).numpy().tolist()
     with _built(name, [*timed, "Experiment.deterministic_ops = False"]) as built:
         programs["nondeterministic"] = built.step(folder / "nondeterministic.mlir")
     with _built(name, [*bindings, f"Experiment.batch_size = {_CHECKED_BATCH}"]) as built:

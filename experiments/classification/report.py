@@ -46,10 +46,12 @@ class ClassReport(Metric):
         cells = sorted(self._pairs.items())
         pairs = ([names[label], names[guess] if guess >= 0 else "", count] for (label, guess), count in cells)
         return {
-            "confusion_matrix.png": confusion.draw(self._pairs, self._names),
             "confusion_matrix.csv": csv_file([["label", "prediction", "examples"], *pairs]),
             "per_class.csv": csv_file([["class", *columns], *zip(names, *columns.values(), strict=True)]),
         }
+
+    def pictures(self) -> dict[str, bytes]:
+        return {"confusion_matrix.png": confusion.draw(self._pairs, self._names)}
 
     def _per_class(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Returns the metrics, each [classes], and a mask of the classes that occur as a label or a prediction."""

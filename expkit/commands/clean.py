@@ -79,7 +79,7 @@ def clean(request: Request, folder: RunDirectory, plan: Callable[[], Plan] | Non
 
 def _runs(folder: RunDirectory, planned: Plan | None) -> _Found:
     study = StudyRecord.read(folder) if folder.study.exists() else None
-    wanted = {node.run.path for node in planned.nodes} if planned else set()
+    wanted = {node.run.path for own in planned.stages for node in (*own.nodes, *own.dropped)} if planned else set()
     # A stage that waits for results may yet find its earlier runs again.
     undecided = {
         *(study.unplanned if study else ()),

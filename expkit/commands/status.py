@@ -32,8 +32,8 @@ def of_plan(plan: Plan) -> Result:
     """Compares the gin files, the code and the data as they are now with the directory."""
     jobs, rows = slurm.queued(plan.folder), []
     for stage in plan.stages:
-        rows += [_of_node(node, jobs) for node in stage.nodes]
-        ledger, planned = stage.ledger, {node.trial.name for node in stage.nodes}
+        rows += [_of_node(node, jobs) for node in (*stage.nodes, *stage.dropped)]
+        ledger, planned = stage.ledger, {node.trial.name for node in (*stage.nodes, *stage.dropped)}
         for entry in ledger.record.trials.values():  # A search's trials that ended without a score.
             if stage.search and entry.search == stage.search.database and entry.outcome and entry.name not in planned:
                 rows.append(Row(stage.qualified(entry.name), *_on_record(ledger.run(entry.name), entry, jobs)))
@@ -48,8 +48,12 @@ def of_plan(plan: Plan) -> Result:
 
 
 def _of_node(node: Node, jobs: Mapping[str, str]) -> Row:
-    if node.is_done:
+    if node.state in ("done", "unscored"):
         return Row(node.name, DONE, _caveats(node.run))
+    if node.state == "pruned":
+        return Row(node.name, DONE, _pruned(Record.read(node.run)))
+    if node.state == "paused":
+        return Row(node.name, WAITING, "for the other trials to reach its rung")
     ledger = node.stage.ledger
     state, reason = _on_record(node.run, ledger.record.trials.get(node.trial.name), jobs)
     if state in (RUNNING, FAILED, WAITING):
@@ -103,7 +107,7 @@ def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) 
     if job in jobs:
         return WAITING, f"in Slurm's queue, as job {job}"
     if entry and entry.outcome == "pruned":
-        return DONE, "pruned"
+        return DONE, _pruned(record) if record else "pruned"
     if run.timed_out.exists() and not (record and record.status == "completed"):
         return FAILED, run.timed_out.read_text()
     if (record and record.status == "failed") or (entry and entry.outcome == "failed"):
@@ -111,6 +115,10 @@ def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) 
     if not record:
         return TO_DO, "it is new"
     return (DONE, _caveats(run)) if record.status == "completed" else (TO_DO, record.progress())
+
+
+def _pruned(record: Record) -> str:
+    return f"pruned at step {record.step} of {record.total_steps}"
 
 
 def _caveats(run: RunDirectory) -> str:

@@ -6,13 +6,12 @@ import functools
 import logging
 import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from expkit import report
 from expkit.commands import accept, clean, status, trained_runs
 from expkit.commands.request import Request
 from expkit.engines import slurm, workers
-from expkit.engines.engine import Engine, resources_of
+from expkit.engines.engine import Attempt, Engine, resources_of
 from expkit.engines.local import LocalEngine
 from expkit.errors import RunError, UsageError
 from expkit.jobs.job import isolated
@@ -30,12 +29,12 @@ from expkit.studies import plan as planning
 from expkit.studies.files import Study
 from expkit.studies.plan import Plan, Planner
 from expkit.studies.scores import Scores
-from expkit.studies.stage import Stage
+from expkit.studies.stage import Node, Stage
 
 log = logging.getLogger(__name__)
 
 
-def run(request: Request, study: Study | None, attempted: Mapping[Path, str] | None = None) -> Result:
+def run(request: Request, study: Study | None, attempted: Sequence[Attempt] | None = None) -> Result:
     """Carries out a request.
 
     Args:
@@ -82,7 +81,7 @@ def _stored_plan(request: Request, folder: RunDirectory) -> Plan:
     return planning.of_frozen_configs(folder, ExperimentJob, request.options, request.bindings)
 
 
-def _train(request: Request, plan: Plan, planner: Planner | None, attempted: Mapping[Path, str] | None) -> Result:
+def _train(request: Request, plan: Plan, planner: Planner | None, attempted: Sequence[Attempt] | None) -> Result:
     is_submitted = _check_resources(plan, request.jobs)
     if attempted is None:
         slurm.require_none_queued(plan.folder)
@@ -99,18 +98,20 @@ def _train(request: Request, plan: Plan, planner: Planner | None, attempted: Map
     log.info("%d runs: %d to run, %d finished.%s", len(plan.nodes), len(plan.nodes) - done, done, more if later else "")
     signals.check()
 
-    engine: Engine = LocalEngine(request.jobs)
+    engine: Engine
+    engine = here = LocalEngine(request.jobs)
     if is_submitted:
         again = dataclasses.replace(request, run=plan.folder, restart=False, checkpoint=None)
-        follow_up = functools.partial(_follow_up, again, planner.frozen(plan) if planner else None, attempted or {})
+        follow_up = functools.partial(_follow_up, again, planner.frozen(plan) if planner else None, attempted or [])
         engine = slurm.SlurmEngine(plan.folder, request.jobs if request.jobs > 1 else None, follow_up)
     running = scheduler.Scheduler(plan, engine, attempted)
-    return _finish(plan, running.failures, request.jobs) if running.run() else {}
+    with contextlib.closing(here):
+        return _finish(plan, running.failures, here) if running.run() else {}
 
 
-def _follow_up(request: Request, study: Study | None, earlier: Mapping[Path, str], ended: Mapping[Path, str]) -> None:
+def _follow_up(request: Request, study: Study | None, earlier: Sequence[Attempt], ended: Sequence[Attempt]) -> None:
     with isolated():
-        run(request, study, {**earlier, **ended})
+        run(request, study, [*earlier, *ended])
 
 
 def _check_resources(plan: Plan, jobs: int) -> bool:
@@ -128,7 +129,7 @@ def _check_resources(plan: Plan, jobs: int) -> bool:
     return bool(asked) and not local
 
 
-def _finish(plan: Plan, failures: dict[str, str], jobs: int) -> Result:
+def _finish(plan: Plan, failures: dict[str, str], engine: Engine) -> Result:
     """Exports the best settings, writes the report and prints the table. Returns the results as `<run>/<key>`."""
     scores = {own: Scores(own.ledger.folder, own.ledger.record, own.ledger.record.current()) for own in plan.stages}
     results = {node.name: trained_runs.stored_result(node.run) for node in plan.nodes if node.is_done}
@@ -146,7 +147,7 @@ def _finish(plan: Plan, failures: dict[str, str], jobs: int) -> Result:
     remarks = trained_runs.remarks(runs, results, [doubt for stage in plan.stages for doubt in stage.ledger.doubts])
     console.show("\n" + "\n\n".join(summary.text(stage, own) for stage, own in scores.items()) + remarks)
     try:
-        _export(plan.folder, _best_runs(plan, scores), jobs, files)
+        _export(plan.folder, _best_runs(plan, scores), engine, files)
     finally:
         console.show(f"\nFiles\n{console.columns(files)}")
         if failures:
@@ -155,10 +156,12 @@ def _finish(plan: Plan, failures: dict[str, str], jobs: int) -> Result:
             waiting += [f"the stage {stage.name}" for stage in plan.stages if not stage.is_planned]
             waiting += [f"a part of the stage {stage.name}" for stage in plan.stages if stage.is_partial]
             trained_runs.raise_failures(failures, f", so {' and '.join(waiting)} could not start" if waiting else "")
+    if empty := next((own for own in plan.stages if own.selects and own.is_done and not own.nodes), None):
+        raise RunError(f"No trial of {empty.ledger.folder} has a finite {empty.ledger.record.metric}.")
     return {f"{name}/{key}": value for name, result in results.items() for key, value in result.items()}
 
 
-def _best_runs(plan: Plan, scores: Mapping[Stage, Scores]) -> list[RunDirectory]:
+def _best_runs(plan: Plan, scores: Mapping[Stage, Scores]) -> list[Node]:
     """Returns the runs of the best setting of each finished stage that no other builds on."""
     found = []
     for stage in (stage for stage in scores if stage.is_done):
@@ -166,14 +169,17 @@ def _best_runs(plan: Plan, scores: Mapping[Stage, Scores]) -> list[RunDirectory]
             scores[stage].require_metric()
         if plan.is_final(stage):
             best = scores[stage].best()
-            found += [node.run for node in stage.nodes if node.trial.name in best]
+            found += [node for node in stage.nodes if node.trial.name in best]
     return found
 
 
-def _export(folder: RunDirectory, best: Sequence[RunDirectory], jobs: int, files: dict[str, str]) -> None:
-    best = [run for run in best if run.saved_model.exists() or not checkpoints.is_last_lost(run)]
-    missing = [ExperimentJob(own, Options("export")) for own in best if not own.saved_model.exists()]
-    for ended in scheduler.run_all(missing, LocalEngine(jobs), folder):
+def _export(folder: RunDirectory, nodes: Sequence[Node], engine: Engine, files: dict[str, str]) -> None:
+    keys = {node.run: node.job.process_key if node.job else None for node in nodes}
+    best = [run for run in keys if run.saved_model.exists() or not checkpoints.is_last_lost(run)]
+    missing = [
+        ExperimentJob(own, Options("export"), process_key=keys[own]) for own in best if not own.saved_model.exists()
+    ]
+    for ended in scheduler.run_all(missing, engine, folder):
         if ended.code:
             raise RunError(f"{ended.handle.job.directory} could not be exported: {ended.failure}")
     if best:
@@ -185,7 +191,7 @@ def _check(plan: Plan, jobs: int) -> Result:
     _check_resources(plan, jobs)
     result: Result = {}
     for stage in plan.stages:
-        trials = [node.trial for node in stage.nodes or stage.examples]
+        trials = [node.trial for node in stage.samples]
         kind = "corners of the search" if stage.space else "trials" if stage.is_planned else "trials for each parent"
         rows = {own.name: "  ".join(f"{key} = {text}" for key, text in own.settings.items()) for own in trials}
         console.show(f"{len(trials)} {kind}{stage.name and f' in {stage.name}'}\n{console.columns(rows)}")

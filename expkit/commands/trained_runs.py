@@ -1,5 +1,6 @@
 """`--mode=eval`, `export` and `predict` on the runs of a sweep or study."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -33,7 +34,9 @@ def of_directory(request: Request) -> Result:
     stages = [stage for name in names if (stage := RunDirectory(folder.path / name)).sweep.exists()]
     if request.mode == "predict":
         record = SweepRecord.read(_only(stages))
-        entries = [entry for entry in record.current() if not (record.is_search and entry.outcome)]
+        entries = [
+            entry for entry in record.current() if not ((record.is_search or record.rungs > 1) and entry.outcome)
+        ]
         return _predict(request, stages[0], record, entries, functools.partial(_stored_settings, request))
     entries_of = {stage: SweepRecord.read(stage).current() for stage in stages}
     runs = [RunDirectory(stage.path / e.name) for stage in stages for e in entries_of[stage] if e.outcome != "pruned"]
@@ -75,7 +78,9 @@ def _run_all(request: Request, folder: RunDirectory, jobs: Sequence[Job]) -> Res
     names = {job.directory.path: job.directory.path.relative_to(folder.path).as_posix() for job in jobs}
     results: dict[str, Result] = {name: {} for name in names.values()}
     failures = {}
-    for ended in scheduler.run_all(jobs, LocalEngine(request.jobs), folder):
+    with contextlib.closing(LocalEngine(request.jobs)) as engine:
+        endings = list(scheduler.run_all(jobs, engine, folder))
+    for ended in endings:
         run = ended.handle.job.directory
         if ended.code:
             failures[names[run.path]] = ended.failure

@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from expkit.config.spec import Spec
@@ -33,17 +35,23 @@ class Ended(NamedTuple):
     failure: str = ""
 
 
+class Attempt(NamedTuple):
+    """A job that has ended, with the share of the steps that it was to reach, and what to say if it has not."""
+
+    run: Path
+    share: Fraction
+    failure: str
+
+
 class Engine(Protocol):
     """Starts jobs and reports their ends. It knows nothing of sweeps, results or retries.
 
     Attributes:
         is_queue: Its jobs outlive this process. It then takes jobs whose parents have yet to end, and `poll` only
             hands them over. A queue calls the command again when they have ended.
-        width: How many trials of a search should be under way at once.
     """
 
     is_queue: bool
-    width: int
 
     def has_room(self) -> bool:
         """Whether `submit` may be called now."""
@@ -56,3 +64,6 @@ class Engine(Protocol):
 
     def cancel(self, handles: Sequence[Handle]) -> None:
         """Has these jobs save and stop, or never start."""
+
+    def close(self) -> None:
+        """Ends whatever it has kept for later jobs."""

@@ -30,7 +30,8 @@ class _Running:
 class LocalEngine:
     """Has `width` slots, each with its share of the cores and GPUs.
 
-    A job that has almost finished training gives its slot to the next, if there is memory for both.
+    A slot keeps its process for the next job with the same `process_key`. A job without one gives its slot to the
+    next when it has almost finished training, if there is memory for both.
     """
 
     is_queue = False
@@ -41,6 +42,7 @@ class LocalEngine:
         shares = [{**gpus, "TF_NUM_INTRAOP_THREADS": threads} for gpus in processes.share_gpus(width)]
         self._environments = shares if width > 1 else [{}]
         self._running: dict[Handle, _Running] = {}
+        self._waiting: dict[int, tuple[str | None, processes.Child]] = {}  # By slot.
 
     def has_room(self) -> bool:
         return bool(self._free_slots())
@@ -48,11 +50,17 @@ class LocalEngine:
     def submit(self, job: Job, resources: Resources, after: Sequence[Handle] = ()) -> Handle:
         importlib.import_module(job.preload)
         job.directory.adopt()
-        slot, output, handle = min(self._free_slots()), job.directory.logs / "console.log", Handle(job)
+        output, handle = job.directory.logs / "console.log", Handle(job)
         start = output.stat().st_size if output.exists() else 0
-        child = processes.Child(
-            functools.partial(workers.run, job, resources), self._environments[slot], output, job.timeout
-        )
+        suitable = {slot for slot, (key, child) in self._waiting.items() if key == job.process_key and child.is_waiting}
+        slot, work = min(suitable or self._free_slots()), functools.partial(workers.run, job, resources)
+        if suitable:
+            child = self._waiting.pop(slot)[1]
+            child.go_on(work, output, job.timeout)
+        else:
+            if slot in self._waiting:  # It may hold the memory of the slot's GPU.
+                self._waiting.pop(slot)[1].dismiss()
+            child = processes.Child(work, self._environments[slot], output, job.timeout, bool(job.process_key))
         self._running[handle] = _Running(child, slot, output, start)
         return handle
 
@@ -67,6 +75,8 @@ class LocalEngine:
                 cause = handle.job.note_timeout() if running.child.has_timed_out else code and _cause(running, code)
                 failure = f"{cause} (see {running.output})" if code else ""
                 ended.append(Ended(handle, code, running.child.result() or {}, failure))
+                if running.slot is not None and handle.job.process_key:
+                    self._waiting[running.slot] = handle.job.process_key, running.child
             elif running.slot is not None and self._may_overlap(running.child):
                 running.slot = None
         return ended
@@ -74,6 +84,10 @@ class LocalEngine:
     def cancel(self, handles: Sequence[Handle]) -> None:
         """Returns once they have saved and gone. A second Ctrl-C kills them."""
         processes.finish(*(self._running.pop(handle).child for handle in handles if handle in self._running), stop=True)
+
+    def close(self) -> None:
+        while self._waiting:
+            self._waiting.popitem()[1][1].dismiss()
 
     def _free_slots(self) -> set[int]:
         return set(range(self.width)) - {running.slot for running in self._running.values()}

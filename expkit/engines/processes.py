@@ -13,13 +13,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
 from expkit.config import gin_state
 from expkit.config.statements import Key
-from expkit.errors import RunError, UsageError
+from expkit.errors import Preempted, RunError, UsageError
 from expkit.jobs.job import Job
 from expkit.runtime import console, gpus, handover, signals, startup
 
@@ -28,7 +28,22 @@ _NAME = "expkit job"
 # How long a child has to save before it is killed. After a timeout it has a tenth of that, within these bounds.
 _LEAST_GRACE_SECONDS, _GRACE_SECONDS = 5.0, 60.0
 
+_MOST_GROWTH = 1.5
+
 T = TypeVar("T")
+
+
+class _Start(NamedTuple):
+    job: Callable[[], object]
+    environment: dict[str, str]
+    output: Path | None
+    directory: Path
+    bound: tuple[Key, ...]
+
+
+class _Answer(NamedTuple):
+    value: object
+    stays: bool
 
 
 class Child:
@@ -41,6 +56,7 @@ class Child:
         environment: Added to the child's.
         output: A file to which its console is appended. None shares this process's.
         timeout: After these seconds, `wait` has it save and stop, and a little later kills it.
+        stays: After a job that has succeeded, it may wait for `go_on`. It counts as ended meanwhile.
     """
 
     def __init__(
@@ -49,6 +65,7 @@ class Child:
         environment: Mapping[str, str],
         output: Path | None = None,
         timeout: float | None = None,
+        stays: bool = False,
     ) -> None:
         # A fork is unsafe once TensorFlow has started threads or a GPU, as it usually has in a notebook.
         context: Any = multiprocessing.get_context("forkserver" if startup.runtime_started() else "fork")
@@ -56,19 +73,40 @@ class Child:
             context.set_forkserver_preload([Job.preload])
         sys.stdout.flush()
         (self._news, news), (self._answer, answer) = context.Pipe(duplex=False), context.Pipe(duplex=False)
-        self._received: dict[object, Any] = {}
-        arguments = (job, {**os.environ, **environment}, output, Path.cwd(), gin_state.callers_bindings(), news, answer)
-        self._process = context.Process(target=_main, name=_NAME, args=arguments)
-        with signals.blocked(), news, answer:
+        orders, self._orders = context.Pipe(duplex=False)
+        self._stays = stays
+        start = _Start(job, {**os.environ, **environment}, output, Path.cwd(), gin_state.callers_bindings())
+        self._process = context.Process(target=_main, name=_NAME, args=(start, news, answer, orders if stays else None))
+        with signals.blocked(), news, answer, orders:
             self._process.start()
+        self._begin(timeout)
+
+    def _begin(self, timeout: float | None) -> None:
+        self._received: dict[object, Any] = {}
         self._deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         self._grace = min(max((timeout or 0) / 10, _LEAST_GRACE_SECONDS), _GRACE_SECONDS)
         self._is_late = False
 
+    def go_on(self, job: Callable[[], object], output: Path | None, timeout: float | None) -> None:
+        """Gives a child that `is_waiting` its next job."""
+        self._begin(timeout)
+        with contextlib.suppress(BrokenPipeError):  # It has just been killed, as `code` will say.
+            self._orders.send((job, output))
+
+    @property
+    def is_waiting(self) -> bool:
+        answer = self._receive(self._answer)
+        return bool(answer and answer.stays) and self._process.is_alive() and not self._is_late
+
     @property
     def code(self) -> int | None:
         """None while it runs; minus the signal's number if it was killed."""
-        return self._process.exitcode
+        code = self._process.exitcode
+        if not self._stays:
+            return code
+        if answer := self._receive(self._answer):
+            return 0 if answer.stays else code
+        return Preempted.exit_code if code == 0 else code  # A signal has come before the job.
 
     @property
     def has_timed_out(self) -> bool:
@@ -81,12 +119,15 @@ class Child:
 
     def result(self) -> Any:
         """Returns what the job has returned, and until then None."""
-        return self._receive(self._answer)
+        answer = self._receive(self._answer)
+        return answer and answer.value
 
     def _receive(self, pipe: multiprocessing.connection.Connection) -> Any:
         if not pipe.closed and pipe.poll():
-            with pipe, contextlib.suppress(EOFError, OSError):
+            try:
                 self._received[pipe] = pipe.recv()
+            except (EOFError, OSError):
+                pipe.close()
         return self._received.get(pipe)
 
     def stop(self) -> None:
@@ -95,9 +136,15 @@ class Child:
 
     def kill(self) -> None:
         """Ends it at once, with its workers and their children."""
-        if self.code is None:
+        if self._process.exitcode is None:
             _kill_family(self._process.pid)
         self._process.join()
+
+    def dismiss(self) -> None:
+        """Ends a child whose job has ended."""
+        self.stop()
+        self._process.join(_LEAST_GRACE_SECONDS)
+        self.kill()
 
     def _enforce_timeout(self) -> None:
         if self.code is not None or time.monotonic() < self._deadline:
@@ -182,28 +229,52 @@ def share_gpus(shares: int) -> list[dict[str, str]]:
 
 
 def _main(
-    job: Callable[[], object],
-    environment: dict[str, str],
-    output: Path | None,
-    directory: Path,
-    bound: tuple[Key, ...],
+    first: _Start,
     news: multiprocessing.connection.Connection,
     answer: multiprocessing.connection.Connection,
+    orders: multiprocessing.connection.Connection | None,
 ) -> None:
-    handover.connect(news)
+    if not orders:  # Its next job would start sooner than one in a new process.
+        handover.connect(news)
     os.setpgid(0, 0)
-    os.chdir(directory)
-    os.environ.update(environment)
+    os.chdir(first.directory)
+    os.environ.update(first.environment)
+    _write_to(first.output)
+    with _own_exit_hooks(), signals.inherited(), gin_state.suspended(first.bound):
+        threading.Thread(target=_stop_when_orphaned, daemon=True).start()
+        sys.exit(console.exit_code(lambda: _serve(first.job, answer, orders)))
+
+
+def _serve(
+    job: Callable[[], object],
+    answer: multiprocessing.connection.Connection,
+    orders: multiprocessing.connection.Connection | None,
+) -> None:
+    most_bytes = None
+    while True:
+        value, used = job(), psutil.Process().memory_info().rss
+        most_bytes = most_bytes or _MOST_GROWTH * used  # TensorFlow keeps some memory for every graph.
+        stays = bool(orders) and used < most_bytes and not signals.received()
+        _send(answer, _Answer(value, stays))
+        while orders and stays and not (signals.received() or orders.poll(0.05)):
+            pass
+        if not (orders and stays) or signals.received():
+            return
+        try:
+            job, output = orders.recv()
+        except EOFError:
+            return
+        _write_to(output)
+
+
+def _write_to(output: Path | None) -> None:
     if output:
         output.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        os.dup2(descriptor, 1)
-        os.dup2(descriptor, 2)
+        with output.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
         sys.stdout, sys.stderr = (os.fdopen(n, "w", 1, "utf-8", "backslashreplace", closefd=False) for n in (1, 2))
     console.reset()
-    with _own_exit_hooks(), signals.inherited(), gin_state.suspended(bound):
-        threading.Thread(target=_stop_when_orphaned, daemon=True).start()
-        sys.exit(console.exit_code(lambda: _send(answer, job())))
 
 
 def _send(pipe: multiprocessing.connection.Connection, value: object) -> None:

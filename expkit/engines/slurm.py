@@ -19,7 +19,7 @@ from typing import Any
 from expkit import redaction, registry
 from expkit.config import secrets
 from expkit.engines import processes, workers
-from expkit.engines.engine import Ended, Handle, Resources
+from expkit.engines.engine import Attempt, Ended, Handle, Resources
 from expkit.errors import Preempted, RunError, UsageError
 from expkit.jobs.job import Job
 from expkit.parameters import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Role
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 _TIME_LIMIT_SIGNAL = "SIGUSR2"  # submitit's choice.
 # These say where the cluster is, and what the user's jobs get by default. submitit would drop them too.
 _USERS_OWN = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
-_TRIALS_AT_ONCE = 5
 _LONGEST_ARRAY = 1000  # Slurm's MaxArraySize is 1001 by default.
 _FOR_TRAINING = ("gres", "exclusive", "gpus", "gpus-per-task", "gpus-per-node", "ntasks")
 
@@ -115,8 +114,7 @@ class SlurmEngine:
     Args:
         folder: The run, sweep or study that the jobs belong to.
         at_once: How many jobs of an array may run together.
-        follow_up: Is called in one more job, once all have ended in whatever way. It is given what to say of each
-            run directory if that is not finished.
+        follow_up: Is called in one more job, once all have ended in whatever way.
     """
 
     is_queue = True
@@ -125,10 +123,9 @@ class SlurmEngine:
         self,
         folder: RunDirectory,
         at_once: int | None = None,
-        follow_up: Callable[[dict[Path, str]], object] | None = None,
+        follow_up: Callable[[list[Attempt]], object] | None = None,
     ) -> None:
         self._folder, self._at_once, self._follow_up = folder, at_once, follow_up
-        self.width = at_once or _TRIALS_AT_ONCE
         # The jobs of an array share their folder, their resources and their dependencies.
         self._alike: dict[tuple[Path, str, frozenset[Handle]], tuple[Resources, list[Handle]]] = {}
 
@@ -143,7 +140,7 @@ class SlurmEngine:
 
     def poll(self) -> list[Ended]:
         tag = {"comment": _tag(self._folder)} if self._follow_up else {}
-        attempted: dict[Path, str] = {}
+        attempted: list[Attempt] = []
         arrays = []
         for (folder, _, after), (resources, handles) in self._alike.items():
             parents = ":".join(sorted(f"{handle.id}" for handle in after))
@@ -153,7 +150,7 @@ class SlurmEngine:
                 part = handles[start : start + _LONGEST_ARRAY]
                 arrays.append(self._submit_array(part, resources, RunDirectory(folder), **tag, **waits))
             why = f"its job did not finish it (see {_output(RunDirectory(folder))})"
-            attempted |= {handle.job.directory.path: why for handle in handles}
+            attempted += [Attempt(own.job.directory.path, own.job.options.share, why) for own in handles]
         if self._follow_up and arrays:
             settings = resources["slurm"].beside(**tag, dependency=f"afterany:{':'.join(arrays)}")
             work = functools.partial(self._follow_up, attempted)
@@ -169,6 +166,9 @@ class SlurmEngine:
         if ids := [handle.id for handle in handles if handle.id]:
             subprocess.run(["scancel", *ids], check=False)
 
+    def close(self) -> None:
+        return
+
     def _submit_array(self, handles: list[Handle], resources: Resources, folder: RunDirectory, **options: str) -> str:
         """Returns the array's id, and gives each handle its own."""
         settings, output, name = resources["slurm"].with_options(**options), _output(folder), folder.path.name
@@ -180,7 +180,7 @@ class SlurmEngine:
         for handle in handles if settings.watcher else ():
             handle.job.directory.watch(EARLY)  # It may be queued for longer than checkpoints are kept.
             watching = Options("eval", eval_timeout=settings.watcher_timeout)
-            watch = dataclasses.replace(handle.job, options=watching, cutoff=None, timeout=None)
+            watch = dataclasses.replace(handle.job, options=watching, timeout=None)
             alone = settings.beside(dependency=f"after:{handle.id}")
             log.info("Submitted a watcher, job %s.", *_sbatch(alone, [watch], output, f"watch-{name}"))
         return array

@@ -15,19 +15,17 @@ from expkit.data.leakage import ScoredSet
 from expkit.data.pipeline import IS_EXAMPLE
 from expkit.errors import UsageError
 from expkit.evaluation import unbatched
+from expkit.evaluation.batch_step import BatchStep
 from expkit.evaluation.knn import Knn
 from expkit.evaluation.metrics import Mean
-from expkit.experiment import instantiate
 from expkit.protocols import EvaluatesWhole, Summarizes
-from expkit.randomness import Purpose, Random, fold
 from expkit.runs import leaks
 from expkit.runs.directions import Direction
-from expkit.runtime import console, device_memory, replica
-from expkit.runtime.tracing import graph, hook
+from expkit.runtime import console, device_memory
 from expkit.session.builder import BuiltModel
 from expkit.session.datasets import DataSets
 from expkit.storage.spreadsheet import as_text, csv_file
-from expkit.task import Metric, Task
+from expkit.task import Metric
 
 Results = dict[str, np.ndarray]
 
@@ -49,18 +47,20 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    """Evaluates the model with the weights that it has at the time, on its sets in their listed order."""
+    """Evaluates the model with the weights that it has at the time, on its sets in their listed order.
 
-    def __init__(self, built: BuiltModel, datasets: DataSets) -> None:
+    Args:
+        draws: False leaves out the metrics' `pictures`.
+    """
+
+    def __init__(self, built: BuiltModel, datasets: DataSets, draws: bool = True) -> None:
         self._built, self._datasets, experiment = built, datasets, built.experiment
-        self._serve = unbatched.DistributedServe(built) if isinstance(built.task, EvaluatesWhole) else None
-        self._has_results = bool(self._serve) or type(built.task).evaluate is not Task.evaluate
-        if self._datasets.evaluation and not (self._has_results or experiment.metrics or built.task.metrics()):
+        self.step, self._draws = BatchStep(built), draws
+        if self._datasets.evaluation and not (self.step.has_results or experiment.metrics or built.task.metrics()):
             raise UsageError(f"Experiment.eval_data is set, but {type(built.task).__name__} has no `evaluate`.")
         if not self._datasets.evaluation and (experiment.metrics or experiment.reference_data):
             setting = "metrics" if experiment.metrics else "reference_data"
             raise UsageError(f"Experiment.{setting} has no effect without Experiment.eval_data.")
-        self._steps: dict[int, Any] = {}
         self._directions: dict[str, Direction] = {}
         self._batches: dict[tuple[int, int], Iterable[data.Features]] = {}
 
@@ -74,7 +74,7 @@ class Evaluator:
             scored = self._datasets.scored(name)
             source = scored.source
             examples = min(limit for limit in (source.info.examples, *limits) if limit)
-            metrics = self._metrics(name)
+            metrics = self.step.metrics(name)
             for metric in metrics:
                 for results in references(metric.reference_set) if metric.reference_set else ():
                     metric.update_reference(results)
@@ -87,7 +87,9 @@ class Evaluator:
                 values[leaks.SEEN] = math.nan
             scores |= {f"{name}/{metric}": value for metric, value in values.items()}
             if most_examples is None:  # Drawing plots takes time, and a sample's files would be discarded.
-                files |= {f"{name}/{file}": content for metric in metrics for file, content in metric.files().items()}
+                for metric in metrics:
+                    own = (metric.pictures() if self._draws else {}) | metric.files()
+                    files |= {f"{name}/{file}": content for file, content in own.items()}
                 if scored.left_out.size:
                     files[f"{name}/{leaks.FILE}"] = _list_of_left_out(self._datasets.evaluation[name], scored)
         summary, more_files = built.task.summarize(scores) if isinstance(built.task, Summarizes) else ({}, {})
@@ -96,43 +98,22 @@ class Evaluator:
     def sample(self) -> Evaluation:
         """Evaluates one batch of each set, which shows the names of the scores and any error."""
         with console.muted():
-            return self.run(1 if self._serve else self._batch_size())
+            return self.run(1 if self.step.serve else self._batch_size())
 
     def traced(self, name: str) -> Any:
         """Returns the concrete function of one step on the set `name`, without running it."""
-        if self._serve:
-            return self._serve.step.get_concrete_function()
+        if self.step.serve:
+            return self.step.serve.step.get_concrete_function()
         source = self._datasets.scored(name).source
         context = tf.distribute.InputContext(num_replicas_in_sync=self._built.devices.replicas)
         size = self._batch_size(source.info.examples)
         specs = self._datasets.evaluation_batches(source, source.info.examples, size, context).element_spec
-        return self._step(size).get_concrete_function(specs, tf.constant(0, tf.int64), None)
+        return self.step.of_size(size).get_concrete_function(specs, tf.constant(0, tf.int64), None)
 
     def _batch_size(self, examples: int | None = None) -> int:
         """Is no larger than the examples need, and rounded up for the replicas. Padding never changes a result."""
         wanted, replicas = self._built.experiment.eval_batch_size, self._built.devices.replicas
         return math.ceil(min(wanted, examples or wanted) / replicas) * replicas
-
-    def _step(self, batch_size: int) -> Any:
-        if batch_size not in self._steps:
-            # TensorFlow counts a method's traces over all instances, and would warn after a few runs in one process.
-            step = functools.partial(Evaluator._global_step, self, batch_size // self._built.devices.replicas)
-            self._steps[batch_size] = step if self._built.experiment.eager else graph(step)
-        return self._steps[batch_size]
-
-    def _metrics(self, set_name: str = "") -> list[Metric]:
-        """Returns fresh metrics: the task's, and then those that the config adds."""
-        experiment = self._built.experiment
-        metrics = [*self._built.task.metrics(), *(instantiate(factory, Metric) for factory in experiment.metrics)]
-        if strangers := [metric for metric in metrics if not hasattr(metric, "inputs")]:
-            raise UsageError(f"The metric {type(strangers[0]).__name__} must be an expkit.Metric that has `inputs`.")
-        for metric in metrics:
-            vars(metric)["evaluation_set"] = set_name  # The metric may be a frozen dataclass.
-        if idle := (experiment.reference_data or {}).keys() - {metric.reference_set for metric in metrics}:
-            raise UsageError(
-                f"Experiment.reference_data: no metric reads '{min(idle)}'. For k-NN, set metric.knn.reference to it."
-            )
-        return metrics
 
     def _aggregate(self, batches: Iterator[Results], metrics: list[Metric], from_config: int) -> dict[str, float]:
         """The last `from_config` of the metrics are those of `Experiment.metrics`."""
@@ -163,7 +144,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _reading(self, source: data.Source) -> Iterator[None]:
-        work = f"evaluating batches of {self._batch_size(None if self._serve else source.info.examples)}"
+        work = f"evaluating batches of {self._batch_size(None if self.step.serve else source.info.examples)}"
         with data.reading(source), device_memory.explained(work, "Lower Experiment.eval_batch_size."):
             yield
 
@@ -171,8 +152,8 @@ class Evaluator:
         self, name: str, source: data.Source, examples: int, reference: str | None = None
     ) -> Iterator[Results]:
         built, done = self._built, 0
-        if self._serve and isinstance(built.task, EvaluatesWhole):
-            batches = unbatched.results_of(built.task, source, examples, self._serve, self._batch_size())
+        if self.step.serve and isinstance(built.task, EvaluatesWhole):
+            batches = unbatched.results_of(built.task, source, examples, self.step.serve, self._batch_size())
         else:
             batches = self._batch_results(self._fastest(name, source, examples), examples, reference)
         with console.progress(f"Evaluating {name}", 0, examples, shown=not built.experiment.eager) as show:
@@ -183,7 +164,7 @@ class Evaluator:
 
     def _fastest(self, name: str, source: data.Source, examples: int) -> data.Source:
         """Returns cached features in place of the examples, unless a metric of the user's may read those."""
-        readers = {type(metric).compute_inputs for metric in self._metrics()}
+        readers = {type(metric).compute_inputs for metric in self.step.metrics()}
         return (
             source
             if readers - {Metric.compute_inputs, Knn.compute_inputs}
@@ -198,7 +179,7 @@ class Evaluator:
             )
         first = 0
         batches: Any = self._batches[id(source), examples]
-        step = self._step(size)
+        step = self.step.of_size(size)
         if IS_EXAMPLE in batches.element_spec and not built.experiment.eager:  # One trace serves all their shapes.
             step = step.get_concrete_function(batches.element_spec, tf.TensorSpec([], tf.int64), reference)
         for batch in batches:
@@ -210,42 +191,6 @@ class Evaluator:
                 arrays = {key: values.numpy()[:count] for key, values in results.items()}
             first += count
             yield arrays
-
-    def _global_step(self, share: int, batch: data.Features, first: tf.Tensor, reference: str | None) -> data.Features:
-        strategy = self._built.devices.strategy
-        results = strategy.run(functools.partial(self._replica_step, share, reference), (batch, first))
-        return {name: replica.gather(strategy, values) for name, values in results.items()}
-
-    def _replica_step(self, share: int, reference: str | None, batch: data.Features, first: tf.Tensor) -> data.Features:
-        """For a `reference` set, it computes only what that set's metrics read."""
-        task, model, seed = self._built.task, self._built.model, self._built.experiment.seed
-        is_exact = IS_EXAMPLE in batch
-        rows = None if is_exact else share
-        batch = {name: tf.ensure_shape(values, [rows, *values.shape[1:]]) for name, values in batch.items()}
-        replica.reseed_layers(model, seed, Purpose.EVALUATION, first)
-        count = tf.size(batch[IS_EXAMPLE], tf.int64) if is_exact else share
-        random = Random(fold(seed, Purpose.EVALUATION), replica.positions(first, count))
-        metrics = [metric for metric in self._metrics() if reference in (None, metric.reference_set)]
-        read = {name for metric in metrics for name in metric.inputs}
-        results: data.Features = {}
-        for metric in metrics:
-            results |= hook(metric.compute_inputs)(task, model, batch)
-        if self._has_results and (not reference or read - set(results)):
-            results = {**hook(task.evaluate)(model, batch, random), **results}
-        if missing := read - set(results):
-            raise UsageError(
-                f"A metric reads {', '.join(sorted(missing))}, which {type(task).__name__}.evaluate lacks."
-            )
-        results = {name: values for name, values in results.items() if name in read or not reference}
-        for name, values in results.items():
-            expected = [rows, *values.shape[1:]] if name in read and values.shape.rank else [rows]
-            if not values.shape.is_compatible_with(expected):
-                raise UsageError(
-                    f"{type(task).__name__}.evaluate must return one number per example, but '{name}' has shape "
-                    f"{values.shape} for {share} examples. A mean over the batch would count the padding."
-                )
-            results[name] = tf.identity(tf.ensure_shape(values, expected))
-        return results | {IS_EXAMPLE: batch[IS_EXAMPLE]} if is_exact else results
 
 
 def _list_of_left_out(source: data.Source, scored: ScoredSet) -> bytes:

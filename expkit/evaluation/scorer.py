@@ -173,8 +173,11 @@ class Scorer:
             self._restored = ModelWriter(session, lambda _: self._weights), Evaluator(session.built, session.datasets)
         return *self._restored, checkpoint.step
 
-    def record(self, writer: ModelWriter, step: int, evaluation: Evaluation) -> Result:
-        """Records the scores of the weights that the writer's model has now."""
+    def record(self, writer: ModelWriter, step: int, evaluation: Evaluation, is_rung: bool = False) -> Result:
+        """Records the scores of the weights that the writer's model has now.
+
+        No action sees those of a rung, since a run without that pause would not have had them.
+        """
         scores, files, declared = evaluation
         if self._overrides:
             heading = f"# Differs from the training config in:\n#   {self._listed(chr(10) + '#   ')}\n\n"
@@ -182,7 +185,7 @@ class Scorer:
             for name, defaults in ((self._run.config.name, False), (self._run.operative_config.name, True)):
                 atomic.write_text(self.results.folder / name, heading + configs.text(self._spec, defaults))
         else:
-            watching = self._watching
+            watching = {} if is_rung else self._watching
             directions.write(self._run, declared)
             actions.check_metrics(watching, scores, declared)
             actions.call(

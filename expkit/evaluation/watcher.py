@@ -87,7 +87,8 @@ def _score_next(run: RunDirectory, scorer: Scorer, damaged: dict[tuple[int, int]
 
 
 def _fate(record: Record) -> str:
-    return {"running": "was killed", "preempted": "was preempted"}.get(record.status, f"failed ({record.message})")
+    endings = {"running": "was killed", "preempted": "was preempted", "paused": "has paused at a rung"}
+    return endings.get(record.status, f"failed ({record.message})")
 
 
 def _release_checkpoints(run: RunDirectory, record: Record) -> None:

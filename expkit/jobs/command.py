@@ -18,7 +18,7 @@ from expkit import redaction
 from expkit.config import code, secrets, templates
 from expkit.config.code import Code, File
 from expkit.config.spec import Spec
-from expkit.errors import RunError, UsageError
+from expkit.errors import Killed, RunError, UsageError
 from expkit.jobs import root
 from expkit.runs.directory import RunDirectory
 from expkit.runtime import console, signals
@@ -28,11 +28,15 @@ _PYTHON = re.compile(r"python[\d.]*")
 _WATCHDOG = 'read -r _; kill -s KILL -- "-$1"'
 
 
-def words(spec: Spec, output: str | Path, reveals: bool = False) -> list[str]:
-    """Returns the command with its macros filled in. Its secrets are hidden, unless it `reveals` them."""
+def words(spec: Spec, output: str | Path, reveals: bool = False, steps: int | None = None) -> list[str]:
+    """Returns the command with its macros filled in. Its secrets are hidden, unless it `reveals` them.
+
+    `steps` replaces `Job.steps`, at a rung.
+    """
     arguments, show = spec.root.arguments, secrets.reveal if reveals else lambda value: value
     values = {name: show(value) for name, value in spec.macros.items()}
     values |= {root.OUTPUT: output, root.SEED: arguments["seed"].value}
+    values |= {root.STEPS: steps or arguments["steps"].value}
     return templates.filled(map(show, arguments["command"].value), values)
 
 
@@ -107,7 +111,8 @@ def run(command: Sequence[str], directory: RunDirectory, environment: Mapping[st
     if exit_code:
         ending = f"exited with {exit_code}" if exit_code > 0 else f"was killed by signal {-exit_code}"
         cause = f": {last[-1].strip()}" if last else "."
-        raise RunError(f"The command {ending}{cause}\nIts output is in {directory.command_log}.")
+        error = RunError if exit_code > 0 else Killed
+        raise error(f"The command {ending}{cause}\nIts output is in {directory.command_log}.")
 
 
 def _wait_for(thread: threading.Thread) -> None:

@@ -15,7 +15,6 @@ from expkit.config.settings import Settings
 from expkit.config.spec import Spec
 from expkit.config.statements import Source
 from expkit.errors import RunError
-from expkit.jobs import pruning
 from expkit.runs import configs, continuing, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.files import Files
@@ -47,8 +46,8 @@ class Job(abc.ABC):
         modules: The hash of each of the user's modules at launch. The run records it.
         data: The data that the plan expects. The job fails if it has used other data.
         fold: The fold that it holds out and predicts.
-        cutoff: The scores below which it gives up.
         timeout: The seconds after which its engine ends it.
+        process_key: Jobs with the same key may run in one process, one after the other. None asks for a new process.
         has_weights: Whether this kind leaves checkpoints, which can be evaluated and exported.
         preload: The module to import before such jobs are forked, so that each need not.
     """
@@ -60,8 +59,8 @@ class Job(abc.ABC):
     modules: dict[str, str] | None = None
     data: Settings = dataclasses.field(default_factory=dict)
     fold: int | None = None
-    cutoff: pruning.Cutoff | None = None
     timeout: float | None = None
+    process_key: str | None = None
     prints_result: bool = True
 
     has_weights: ClassVar[bool] = True
@@ -94,6 +93,15 @@ class Job(abc.ABC):
         return True
 
     @classmethod
+    def process_key_of(cls, spec: Spec) -> str | None:
+        return None
+
+    @classmethod
+    def can_pause(cls, spec: Spec) -> bool:
+        """Whether the job follows `Options.share`."""
+        return True
+
+    @classmethod
     def full_name(cls, score: str) -> str:
         """Returns the name under which reports know a score that a config names."""
         return score
@@ -116,7 +124,7 @@ class Job(abc.ABC):
 
     def __call__(self) -> Result:
         output = contextlib.nullcontext() if self.prints_result else contextlib.redirect_stdout(io.StringIO())
-        with isolated(self.directory), output, pruning.applied(self.cutoff, self.directory):
+        with isolated(self.directory), output:
             process_state.set_environment(provenance.LAUNCHED_WITH, json.dumps(self.modules))
             return self.run()
 

@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ from expkit.runs import (
     outputs,
     provenance,
     requeue,
+    rungs,
     score_names,
     set_aside,
 )
@@ -72,6 +74,8 @@ class PlainJob(Job):
         function, words = (spec.root.arguments[name].value for name in ("function", "command"))
         if bool(function) == bool(words):
             raise UsageError(f"{spec.origin}: a job needs either Job.function or Job.command.")
+        if cls.can_pause(spec) != bool(spec.root.arguments["steps"].value):
+            raise UsageError(f"{spec.origin}: Job.steps fills in {{steps}} in Job.command, so each needs the other.")
         if function:
             function.require_arguments([root.SEED])
         elif not any(factory.component.selector == "slurm" for factory in spec.launchers):
@@ -83,6 +87,10 @@ class PlainJob(Job):
     def reads_seed(cls, spec: Spec) -> bool:
         words = spec.root.arguments["command"].value
         return not words or root.SEED in templates.names(words)
+
+    @classmethod
+    def can_pause(cls, spec: Spec) -> bool:
+        return root.STEPS in templates.names(spec.root.arguments["command"].value or ())
 
     @classmethod
     def full_name(cls, score: str) -> str:
@@ -129,7 +137,7 @@ def carry_out(options: Options, checked: Spec, run: RunDirectory, echoes: bool =
         attempt = _Attempt(checked, run, options.allow_changes, mirror)
         try:
             if not attempt.is_finished():
-                attempt.run(echoes)
+                attempt.run(echoes, options.share)
         finally:
             if mirror and run.exists():
                 mirror.push()
@@ -154,27 +162,30 @@ class _Attempt:
             self._publish()
         return outputs.is_intact(run.output, record.output)
 
-    def run(self, echoes: bool) -> None:
+    def run(self, echoes: bool, share: Fraction) -> None:
         words = self._spec.root.arguments["command"].value
         if missing := [path for path in self._spec.root.arguments["inputs"].value if not path.exists()]:
             raise UsageError(f"Job.inputs: there is no {missing[0]}.")
         self._clear_the_way(resumes=bool(words))
         named = self._named_inputs()
+        if self.record.status == "paused":  # Or the scores of a rung could pass for the final ones.
+            (self._run.draft / "result.json").unlink(missing_ok=True)
         before = self._begin()
+        steps = max(self.record.step, rungs.step_at(share, self.record.total_steps))
         try:
-            result = self._run_command(named, echoes) if words else self._call_function(named)
+            result = self._run_command(named, echoes, steps) if words else self._call_function(named)
             self._require_unchanged(before)
-            self._complete(scores.in_file(self._run.draft) | result)
+            self._complete(scores.in_file(self._run.draft) | result, steps)
         except Preempted as stop:
             self._end("preempted", f"Stopped by {stop.signal}")
             raise
         except BaseException as error:
             with contextlib.suppress(OSError):
-                self._end(
-                    "failed", str(error) if isinstance(error, ExpkitError) else f"{type(error).__name__}: {error}"
-                )
+                message = str(error) if isinstance(error, ExpkitError) else f"{type(error).__name__}: {error}"
+                self._end("failed", message, error=error)
             raise
-        self._publish()
+        if self.record.status == "completed":
+            self._publish()
 
     def _clear_the_way(self, resumes: bool) -> None:
         """A command may go on from its own unfinished output, if that stems from the same inputs."""
@@ -222,7 +233,10 @@ class _Attempt:
         inputs = self._inputs()
         record.origin = record.training.continued(0, inputs, self._changes, "").as_json()
         record.settings = checked.settings
-        record.begin_attempt(0, {**provenance.describe(checked), "changes": as_json(self._changes)})
+        record.total_steps = checked.root.arguments["steps"].value or 0
+        record.begin_attempt(
+            min(record.step, record.total_steps), {**provenance.describe(checked), "changes": as_json(self._changes)}
+        )
         configs.keep_code(checked, run)
         for path, defaults in ((run.config, False), (run.operative_config, True)):
             atomic.write_text(path, configs.text(checked, defaults))
@@ -245,8 +259,8 @@ class _Attempt:
             _note_other_modules(self._spec)
         return scores.returned(value, function)
 
-    def _run_command(self, named: list[Path], echoes: bool) -> Result:
-        words = command.words(self._spec, self._run.draft, reveals=True)
+    def _run_command(self, named: list[Path], echoes: bool, steps: int) -> Result:
+        words = command.words(self._spec, self._run.draft, reveals=True, steps=steps)
         script = command.code_of(words)[0]
         configs.keep_copy(script, self._run)
         try:
@@ -273,7 +287,8 @@ class _Attempt:
                 "its output. If the file is no input, such as a cache, list it in Job.ignored."
             )
 
-    def _complete(self, result: Result) -> None:
+    def _complete(self, result: Result, steps: int) -> None:
+        """Stores the scores, and ends the attempt. It pauses the job if `steps` are fewer than its total."""
         run, record = self._run, self.record
         result.pop("global_step", None)
         rows = scores.curves(run.draft, result)
@@ -281,10 +296,12 @@ class _Attempt:
             lines = (json.dumps({"step": step, **atomic.json_numbers(row)}) + "\n" for step, row in rows.items())
             atomic.write_text(run.metrics, "".join(lines))
         atomic.flush(run.draft)
-        record.step = record.total_steps = max([1, *rows])
-        record.output, training = outputs.describe(run.draft), self._training()
+        record.step, training, pauses = steps, self._training(), steps < record.total_steps
+        if not pauses:
+            record.step = record.total_steps = max([1, steps, *rows])
+            record.output = outputs.describe(run.draft)
         Results(run).write(record.step, result, {}, {"weights": training.as_json(), "evaluation": {}})
-        self._end("completed", training=training)
+        self._end("paused" if pauses else "completed", training=training)
 
     def _publish(self) -> None:
         self._run.draft.rename(self._run.output)
@@ -295,9 +312,15 @@ class _Attempt:
     def _training(self) -> Training:
         return self.record.training.having_read(origin.files_of(self._inputs()))
 
-    def _end(self, status: Status, message: str | None = None, training: Training | None = None) -> None:
+    def _end(
+        self,
+        status: Status,
+        message: str | None = None,
+        training: Training | None = None,
+        error: BaseException | None = None,
+    ) -> None:
         self.record.origin = (training or self._training()).as_json()
-        self.record.end_attempt(status, message)
+        self.record.end_attempt(status, message, error)
         self.record.write(self._run)
 
 

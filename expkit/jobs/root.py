@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from expkit import registry
 from expkit.config.statements import Binding, Key
-from expkit.parameters import Kind, Operating, Range, Template
+from expkit.parameters import Kind, Operating, PositiveInt, Range, Template
 
 NAME = "Job"
-OUTPUT, SEED = "output", "seed"
+OUTPUT, SEED, STEPS = "output", "seed", "steps"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,9 +18,10 @@ class JobRoot:
     """A function or a command, with what it reads. docs/jobs.md describes each setting."""
 
     function: Annotated[Callable[..., Any], Kind("job")] | None = None
-    command: Annotated[tuple[str, ...] | None, Template(given=(OUTPUT, SEED))] = None
+    command: Annotated[tuple[str, ...] | None, Template(given=(OUTPUT, SEED, STEPS))] = None
     inputs: tuple[Path, ...] = ()
     seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
+    steps: PositiveInt | None = None
     ignored: Operating[tuple[Path, ...]] = ()
     mirror: Operating[Path | str | None] = None
 

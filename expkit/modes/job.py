@@ -48,6 +48,15 @@ class ExperimentJob(Job):
 
         allocation.check(spec)
 
+    @classmethod
+    def process_key_of(cls, spec: Spec) -> str | None:
+        """Only expkit's own components are known to keep no state in a process. Its devices are set up only once."""
+        modules = [*(part.module for part in spec.components), *(module.name for module in spec.modules)]
+        if spec.launchers or any(name.partition(".")[0] != "expkit" for name in modules):
+            return None
+        keys = spec.keys_behind("strategy", "deterministic_ops", "tensor_float_32", "patches")
+        return repr([(key, spec.settings[key]["value"]) for key in sorted(keys)])
+
     def run(self) -> Result:
         if self.options.watches:
             return watch(self.options, self.source, self.directory, has_own_config=not self.config)
@@ -55,7 +64,7 @@ class ExperimentJob(Job):
             result = carry_out(self.options, checked, locate(self.directory, checked))
         if result and self.options.trains:
             self._require_planned_data()
-            if self.fold is not None:
+            if self.fold is not None and Record.read(self.directory).status == "completed":
                 from expkit.modes import held_out
 
                 with gin_state.suspended(), console.muted():

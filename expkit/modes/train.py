@@ -1,6 +1,7 @@
 """`--mode=train` and `--mode=train_then_eval`."""
 
 import logging
+from fractions import Fraction
 from typing import Any
 
 from expkit.actions import during_command
@@ -8,6 +9,7 @@ from expkit.config import settings
 from expkit.config.spec import Spec
 from expkit.data import splits
 from expkit.errors import UsageError
+from expkit.evaluation.evaluator import Evaluation
 from expkit.evaluation.scorer import NothingToEvaluate, Scorer
 from expkit.export.writer import ModelWriter
 from expkit.runs import checkpoints, origin, sweep
@@ -42,7 +44,7 @@ def train(options: Options, spec: Spec, run: RunDirectory) -> Result:
             raise UsageError("The workers were started with different training settings.")
         if not devices.workers.is_chief:
             with console.muted():
-                _follow(provenance, devices, run, evaluates)
+                _follow(provenance, devices, run, evaluates, options.share)
             return {}
         with run.locked():
             trainer = Trainer(provenance, devices, run, options)
@@ -70,7 +72,7 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
     return Outcome(result, doubts=doubts if trainer.loop else [*doubts, *trainer.doubts])
 
 
-def _follow(provenance: Provenance, devices: Devices, run: RunDirectory, evaluates: bool) -> None:
+def _follow(provenance: Provenance, devices: Devices, run: RunDirectory, evaluates: bool, share: Fraction) -> None:
     """Makes the same collective calls as `_lead`, in the same order, and writes nothing."""
     start = int(devices.workers.from_chief(0)[0])
     if start == _FINISHED:
@@ -83,7 +85,7 @@ def _follow(provenance: Provenance, devices: Devices, run: RunDirectory, evaluat
     loop = Loop(session, checkpoint)
     loop.rehearse(evaluates)
     silent: Any = Silent()
-    loop.train(silent, silent, loop.control(run, silent), session.built.budget.total_steps)
+    loop.train(silent, silent, loop.control(run, silent), loop.step_at(share))
     if evaluates and session.datasets.evaluation and devices.workers.from_chief(False)[0]:
         loop.evaluator.run()
 
@@ -100,6 +102,8 @@ def _evaluate_last_step(trainer: Trainer) -> Result:
     run, devices, loop = trainer.run, trainer.devices, trainer.loop
     if not loop and (stored := Results(run).current(trainer.record)):
         return stored
+    # A sweep may rank by a training log, and a rung need not be a step that is logged.
+    logs = loop.state["logs"] if loop and trainer.record.status == "paused" else {}
     try:
         # The other workers take no part in a finished run.
         own = devices if loop or devices.workers.count == 1 else None
@@ -112,8 +116,11 @@ def _evaluate_last_step(trainer: Trainer) -> Result:
             if stored:
                 return stored
             if loop:
-                return scorer.record(loop.writer, trainer.step, loop.evaluation or loop.evaluator.run())
+                scores, files, declared = loop.evaluation or loop.evaluator.run()
+                return scorer.record(loop.writer, trainer.step, Evaluation(logs | scores, files, declared), bool(logs))
             return scorer.score(checkpoints.path(run, trainer.step))
     except NothingToEvaluate:
+        if logs:
+            return Results(run).write(trainer.step, logs, {}, {"weights": trainer.record.origin, "evaluation": {}})
         log.info("Evaluation is skipped: this experiment has no data to evaluate on.")
         return {"global_step": trainer.step}

@@ -86,6 +86,10 @@ def piecewise(
     return rate
 
 
+# Their rate is a multiple of the learning rate at every step.
+PROPORTIONAL = (constant, warmup_cosine, piecewise)
+
+
 @register("schedule")
 def halving(
     learning_rate: float,

@@ -54,14 +54,28 @@ class Details:
         with contextlib.suppress(OSError, csv.Error):
             if self._left > 0 and file.suffix == ".png" and file.stat().st_size < _EMBEDDED_BYTES / 4:
                 found["src"] = "data:image/png;base64," + base64.b64encode(file.read_bytes()).decode()
+            elif self._left > 0 and (matrix := _undrawn_matrix(file)):
+                found["matrix"] = matrix
             elif self._left > 0 and file.suffix == ".csv":
                 with file.open(encoding="utf-8-sig", errors="replace", newline="") as text:
                     rows = list(itertools.islice(csv.reader(io.StringIO(text.read(50_000))), _MOST_ROWS + 2))
                 is_cut = len(rows) > _MOST_ROWS + 1 or file.stat().st_size > 50_000
                 found["rows"] = [row[:_MOST_COLUMNS] for row in (rows[:-1] if is_cut else rows)]
                 found["cut"] = is_cut or any(len(row) > _MOST_COLUMNS for row in rows)
-        self._left -= len(found.get("src", "")) + len(str(found.get("rows", "")))
+        self._left -= len(found.get("src", "")) + len(str(found.get("rows", found.get("matrix", ""))))
         return found
+
+
+def _undrawn_matrix(file: Path) -> dict[str, list] | None:
+    """Returns the `names` and the `counts` of a small confusion matrix that has no picture, for the page to draw."""
+    if file.name != "confusion_matrix.csv" or file.with_suffix(".png").exists() or file.stat().st_size > 50_000:
+        return None
+    with file.open(encoding="utf-8-sig", errors="replace", newline="") as text:
+        pairs = {(row[0], row[1]): int(row[2]) for row in csv.reader(text) if row[2:] and row[2].isdecimal()}
+    names = list(dict.fromkeys([*(label for label, _ in pairs), *(guess for _, guess in pairs)]))
+    if not 0 < len(names) <= _MOST_ROWS:
+        return None
+    return {"names": names, "counts": [[pairs.get((label, guess), 0) for guess in names] for label in names]}
 
 
 def _files(run: Run) -> list[Path]:

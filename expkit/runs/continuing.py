@@ -87,14 +87,18 @@ def is_finished(
         return False
     if not (is_lost or checkpoints.path(run, record.step).exists()):
         return False
-    evaluation = origin.for_evaluation(inputs)
-    on_record = stored_evaluation or set_aside.evaluation_on_record(results, record) or {}
     has_only_moved = all(change in moves(record, spec) for change in settings.changes(record.settings, spec.settings))
-    if not has_only_moved or origin.differences(on_record, evaluation):
+    if not has_only_moved or not has_same_evaluation(results, record, inputs):
         return False
     has_data = any(map(origin.is_data, stored_evaluation or [origin.TRAINING_DATA]))
     wants_result = options.mode == "train_then_eval" and bool(spec.root.arguments["eval_data"].value) and has_data
     return not wants_result or bool(results.current(record))
+
+
+def has_same_evaluation(results: Results, record: Record, inputs: Settings) -> bool:
+    """Whether the run's stored scores were made as `inputs` would make them."""
+    on_record = results.evaluation() or set_aside.evaluation_on_record(results, record) or {}
+    return not origin.differences(on_record, origin.for_evaluation(inputs))
 
 
 def moves(record: Record, spec: Spec) -> list[Change]:

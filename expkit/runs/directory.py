@@ -50,7 +50,6 @@ class RunDirectory:
     internal = _below(".expkit")
     incoming = _below(".expkit/incoming")  # A download from the mirror, until it has been checked.
     report_settings = _below(".expkit/report.gin")  # Those of the last launch.
-    pruned = _below(".expkit/pruned")  # A search's trial has stopped itself.
     timed_out = _below(".expkit/timed_out")  # Says that `sweep.timeout` has ended the trial's last attempt.
     seconds_used = _below(".expkit/seconds_used")  # Of that timeout, by the earlier starts of its Slurm job.
     applied_flags = _below(".expkit/applied_flags.json")

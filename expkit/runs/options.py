@@ -1,6 +1,7 @@
 """What a command asks to be done with a run."""
 
 import dataclasses
+from fractions import Fraction
 from pathlib import Path
 
 DEFAULT_EVAL_TIMEOUT = 600.0
@@ -13,6 +14,9 @@ class Options:
 
     Attributes:
         exports: Whether training ends with an export. It is no flag: a sweep turns it off for most of its trials.
+        share: The share of its steps after which a run is scored and pauses. Successive halving sets it.
+        draws: Whether the metrics draw their `pictures`. A sweep of several runs leaves that to the report.
+        reuses_graphs: Whether it may use the graphs of an earlier trial in its process, and leave its own.
     """
 
     mode: str = "train_then_eval"
@@ -24,6 +28,9 @@ class Options:
     output: Path | None = None
     format: str = SAVED_MODEL
     exports: bool = True
+    share: Fraction = Fraction(1)
+    draws: bool = True
+    reuses_graphs: bool = False
 
     @property
     def trains(self) -> bool:

@@ -18,7 +18,7 @@ from expkit.storage import atomic
 FORMAT_VERSION = 2
 
 DividedBy = Literal["content", "name"]
-Status = Literal["running", "completed", "preempted", "failed"]
+Status = Literal["running", "completed", "paused", "preempted", "failed"]
 
 
 @dataclasses.dataclass
@@ -85,6 +85,8 @@ class Record:
 
     def progress(self) -> str:
         """Says how far an unfinished run has got."""
+        if self.status == "paused":
+            return f"it has paused at step {self.step} of {self.total_steps}"
         return "it was stopped" if self.is_job else f"it stopped at step {self.step} of {self.total_steps}"
 
     def begin_attempt(self, step: int, details: dict[str, Any]) -> None:
@@ -101,10 +103,14 @@ class Record:
         keys = (change["key"] for own in self.amendments if "accepted_code" in own for change in own["changes"])
         return [f"An edit of the {key} was accepted as harmless." for key in dict.fromkeys(keys)]
 
-    def end_attempt(self, status: Status, message: str | None = None) -> None:
+    def end_attempt(self, status: Status, message: str | None = None, error: BaseException | None = None) -> None:
         message = message and redaction.redact(message)
         self.attempts[-1].update(status=status, ended=_now(), last_step=self.step, message=message)
+        self.attempts[-1].update({"error": type(error).__name__} if error else {})
         self.status, self.message = status, message
+
+    def failed_with(self, kind: type[BaseException]) -> bool:
+        return self.status == "failed" and self.attempts[-1].get("error") == kind.__name__
 
 
 def check_format(version: int, where: str) -> None:

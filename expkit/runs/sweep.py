@@ -69,7 +69,8 @@ class SweepRecord:
     Attributes:
         searches: The database of each search that has been made here, by a hash of all that its scores depend on.
         divided_by: As in `Record`, for its new trials, so that all are scored on the same examples.
-        timeout: `sweep.timeout`, as the last command had it.
+        timeout: `sweep.timeout`, as the last command had it. So are `reduction_factor`, and `rungs`, which is 1
+            without pruning.
     """
 
     format_version: int = FORMAT_VERSION
@@ -80,6 +81,8 @@ class SweepRecord:
     searches: dict[str, str] = dataclasses.field(default_factory=dict)
     divided_by: DividedBy = "content"
     timeout: float | None = None
+    rungs: int = 1
+    reduction_factor: int = 3
 
     @classmethod
     def read(cls, folder: RunDirectory) -> "SweepRecord":

@@ -7,6 +7,7 @@ tests/runtime/test_internals.py checks what each function here relies on.
 import collections
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,9 @@ from expkit.runtime import process_state
 
 _KERAS_NAME_COUNTS = "object_name_uids"
 _KERAS_RANDOM_STATE = ("global_random_seed", "global_seed_generator")
+_KERAS_BOOKKEEPING = re.compile(
+    r"_(tracker|\w*nodes\w*|operations_by_depth|loss_ids|auto_config|call_signature\w*|self_\w+)"
+)
 _group_keys = itertools.count(1000, 1000)
 
 
@@ -205,6 +209,17 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
 def set_path(variable: keras.Variable, path: str) -> None:
     """The public `path` is read-only, and is derived from the name scope in which a variable is made."""
     variable._path = path
+
+
+def move_into(variable: keras.Variable, other: keras.Variable) -> None:
+    """Has `variable` keep its value in the memory of `other` from now on, where the graphs of that one find it."""
+    other.value.assign(variable.value)
+    variable._value = other.value
+
+
+def own_attributes(operation: Any) -> dict[str, Any]:
+    """Returns the attributes of a layer or a Keras metric, without the bookkeeping that holds ids of objects."""
+    return {name: value for name, value in vars(operation).items() if not _KERAS_BOOKKEEPING.fullmatch(name)}
 
 
 def variable_index(optimizer: keras.optimizers.Optimizer, variable: tf.Variable) -> int:

@@ -17,7 +17,7 @@ def is_seed_state(variable: keras.Variable) -> bool:
     return variable.name == "seed_generator_state"
 
 
-def reseed_layers(model: keras.Model, seed: int, purpose: Purpose, moment: tf.Tensor) -> None:
+def reseed_layers(model: keras.Model, seed: tf.Tensor | int, purpose: Purpose, moment: tf.Tensor) -> None:
     """Sets the seeds of layers such as Dropout from the step and the replica.
 
     Otherwise every replica would draw the same mask, and random draws in an evaluation would change those of training.

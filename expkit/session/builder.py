@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from expkit.build_facts import Memory, recalling, remembered
 from expkit.data import DataInfo
@@ -32,6 +33,7 @@ class BuiltModel:
         data: Describes the training set that the model was built for.
         memory: What the task has asked to be `remembered`.
         parents: The other runs that were loaded to build the model.
+        seed_variable: Holds `Experiment.seed`.
     """
 
     devices: Devices
@@ -40,6 +42,7 @@ class BuiltModel:
     data: DataInfo
     memory: Memory
     parents: tuple[Checkpoint, ...]
+    seed_variable: keras.Variable
 
     @classmethod
     def on(cls, devices: Devices, data: DataInfo, memory: Memory) -> "BuiltModel":
@@ -47,9 +50,10 @@ class BuiltModel:
         keras.utils.set_random_seed(experiment.seed)
         with collecting_parents() as parents, policy(devices.precision), devices.strategy.scope():
             task, model = build(experiment, data, memory)
+            seed = keras.Variable(np.int64(experiment.seed), dtype="int64", trainable=False, name="seed")
         if devices.replicas > 1:
             batch_norm.set_synchronized(model, experiment.global_batch_norm, "packed_batch_norm" in experiment.patches)
-        return cls(devices, task, model, data, memory, tuple(parents))
+        return cls(devices, task, model, data, memory, tuple(parents), seed)
 
     @property
     def experiment(self) -> Experiment:
@@ -58,6 +62,11 @@ class BuiltModel:
     @functools.cached_property
     def budget(self) -> Budget:
         return self.devices.budget(self.data)
+
+    @property
+    def seed(self) -> tf.Tensor:
+        """The seed as a graph takes it. It is no constant there, so that the graph can serve other seeds."""
+        return tf.convert_to_tensor(self.seed_variable.value)
 
     def for_export(self) -> tuple[Task, keras.Model]:
         """Returns a second task and an untrained model, in float32 and outside any strategy."""
@@ -70,7 +79,7 @@ def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task,
     """Returns a new task and its model, under the current strategy and dtype policy."""
     with fresh_names(), recalling(memory):
         task = instantiate(experiment.task, Task)
-        vars(task)["experiment_seed"] = experiment.seed  # The task may be a frozen dataclass.
+        vars(task)["_experiment_seed"] = experiment.seed  # The task may be a frozen dataclass.
         model = task.build(data)
     if not isinstance(model, keras.Model) or not model.built:
         raise UsageError(

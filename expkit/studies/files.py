@@ -205,8 +205,6 @@ class _Reader:
                 raise UsageError(
                     f"{need.origin}: {need.macro} is in more than one of study.after, .after_best and .after_all."
                 )
-            if own.pruning:
-                raise UsageError(f"{need.origin}: sweep.pruning compares single runs, so its stage can have no parent.")
             if need.takes_best and not parent.metric:
                 raise UsageError(f"{need.origin}: study.{need.kind} needs sweep.metric in the stage {need.stage}.")
             if (

@@ -9,12 +9,13 @@ import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
 from pathlib import Path
 
 from expkit.config import settings
 from expkit.config.reads import Target
 from expkit.config.settings import Change
-from expkit.errors import UsageError
+from expkit.errors import Diverged, UsageError
 from expkit.jobs.job import Data, Job
 from expkit.runs import (
     checkpoints,
@@ -25,6 +26,7 @@ from expkit.runs import (
     origin,
     out_of_fold,
     provenance,
+    rungs,
     set_aside,
 )
 from expkit.runs.directory import RunDirectory
@@ -33,6 +35,7 @@ from expkit.runs.mirror import Mirror, SweepMirror
 from expkit.runs.options import Options
 from expkit.runs.origin import Training
 from expkit.runs.record import Record
+from expkit.runs.results import Results
 from expkit.runs.sweep import FOLD, Entry, SweepRecord
 from expkit.storage import atomic
 from expkit.studies.sweep import Point
@@ -217,6 +220,29 @@ class Ledger:
 
         return [is_finished(self.run(trial.name), trial) for trial in trials]
 
+    def has_reached(self, trial: Trial, share: Fraction) -> bool:
+        """Whether an unfinished trial has trained a share of its steps, and the scores that it has are current."""
+        run = self.run(trial.name)
+        if self.options.restart or not run.exists() or (trial.is_changed and self.options.trains):
+            return False
+        record, results = Record.read(run), Results(run)
+        step = rungs.step_at(share, record.total_steps, record.settings)
+        if self.options.takes_runs_as_they_are:
+            return record.step >= step or record.status == "completed"
+        if record.status == "completed" or record.step < step or not (record.step > step or results.current(record)):
+            return False
+        inputs = trial.inputs | Files(trial.spec, self._digests).recall(results.evaluation())
+        return record.is_job or continuing.has_same_evaluation(results, record, inputs)
+
+    def would_fail(self, trial: Trial) -> bool:
+        """True for a run that has diverged, since it would again. A mode that does not train takes any failure so."""
+        run, entry = self.run(trial.name), self.record.trials.get(trial.name)
+        if not self.options.trains and entry and entry.outcome == "failed":
+            return True
+        return (
+            run.exists() and not (trial.is_changed or self.options.restart) and Record.read(run).failed_with(Diverged)
+        )
+
     def has_lost_weights(self, trial: Trial) -> bool:
         """True for a completed run whose last checkpoint has been deleted, and that no mirror can bring back."""
         run, record = self.run(trial.name), self._records.get(trial.name)
@@ -288,19 +314,21 @@ class Ledger:
         elif self.mirror:
             self.mirror.pull()
 
-    def freeze(self, trial: Trial, exports: bool = False) -> Job:
+    def freeze(self, trial: Trial, exports: bool = False, draws: bool = True) -> Job:
         """Stores a trial's config and code, and returns the job that runs them."""
         configs.keep_code(trial.spec, self.folder)
         path = self.folder.path / self.entry(trial).config
         if not path.exists() or path.read_text("utf-8") != trial.text:
             atomic.write_text(path, trial.text)
+        key = self.kind.process_key_of(trial.spec)
         return self.kind(
             self.run(trial.name),
-            self.options.for_job(exports),
+            dataclasses.replace(self.options.for_job(exports), draws=draws, reuses_graphs=bool(key)),
             path,
             modules=provenance.hashes(trial.spec.modules),
             data=trial.data.inputs,
             fold=int(trial.settings[FOLD]) if FOLD in trial.settings else None,
+            process_key=key,
         )
 
     def supersede_all_but(self, names: set[str], search: str | None) -> None:

@@ -52,8 +52,7 @@ class Plan:
 
     @property
     def samples(self) -> list[Node]:
-        """The runs, or for a stage that has none yet, its examples."""
-        return [node for stage in self.stages for node in stage.nodes or stage.examples]
+        return [node for stage in self.stages for node in stage.samples]
 
     def is_final(self, stage: Stage) -> bool:
         """Whether it trains, and no other training builds on it."""
@@ -105,18 +104,21 @@ class Plan:
     def record(self, stage: Stage) -> None:
         """Enters a stage's runs in its ledger, and gives each its job. Any other run of the stage is superseded."""
         ledger, database = stage.ledger, stage.search.database if stage.search else None
-        new = [node for node in stage.nodes if not node.job]
+        nodes = [*stage.nodes, *stage.dropped]
+        new = [node for node in nodes if not node.job]
         # Where there is nothing to choose, each run exports itself, which is quicker than a job of its own.
-        exports = self.is_final(stage) and not database and len({setting(n.trial.settings) for n in stage.nodes}) == 1
+        exports = self.is_final(stage) and not database and len({setting(n.trial.settings) for n in nodes}) == 1
         for node in new:
-            node.job = ledger.freeze(node.trial, exports)
+            node.job = ledger.freeze(node.trial, exports, draws=len(nodes) == 1 and not database)
             ledger.record.trials[node.trial.name] = dataclasses.replace(ledger.entry(node.trial), search=database)
-        ledger.supersede_all_but({node.trial.name for node in stage.nodes}, database)
+        for node in (node for node in nodes if node.state in ("failed", "pruned", "unscored")):
+            ledger.record.trials[node.trial.name].outcome = node.state
+        ledger.supersede_all_but({node.trial.name for node in nodes}, database)
         ledger.save()
         for node in new:
             if node.is_done:
                 continuing.follow_move(node.run, node.trial.spec)
-            if stage.has_weights and not (node.is_done and any(node.run.tensorboard.glob("events.*"))):
+            if stage.has_weights and not (node.state != "to do" and any(node.run.tensorboard.glob("events.*"))):
                 hparams.describe_trial(ledger.folder, ledger.record.trials[node.trial.name], stage.name)
 
     def _record_stages(self) -> None:
@@ -169,7 +171,7 @@ class Planner:
         stages: dict[str, Stage] = {}
         for file in self.study.stages:
             expander, sweep, own = self._expanders[file.name], file.config.sweep, RunDirectory(folder.path / file.name)
-            needs_scores = options.trains and (file.name in ranked or sweep.search)
+            needs_scores = options.trains and (file.name in ranked or sweep.search or sweep.pruning)
             chosen = dataclasses.replace(options, mode="train_then_eval") if needs_scores else options
             mirror = SweepMirror.of(expander.base(), own) if uses_mirror else None
             ledger = Ledger(own, expander.kind, chosen, mirror, self._known_data)
@@ -178,6 +180,8 @@ class Planner:
                 sweep.direction,
             )
             ledger.record.is_search, ledger.record.timeout = bool(sweep.search), sweep.timeout
+            ledger.record.rungs = sweep.rungs if sweep.pruning else 1
+            ledger.record.reduction_factor = sweep.reduction_factor
             stages[file.name] = Stage(file.name, ledger, expander, [(need, stages[need.stage]) for need in file.needs])
         return list(stages.values())
 
@@ -191,8 +195,11 @@ class Planner:
                 where = f'--gin_bindings="*:{binding.origin.text}"'
                 raise UsageError(f"{where}: {binding.key} has no effect in any stage.")
         for node in (node for node in samples if node.stage.expander.config.sweep.pruning):
-            if not any(node.trial.spec.root.arguments[name].value for name in ("eval_every", "eval_every_epochs")):
-                raise UsageError("sweep.pruning needs scores during training: set Experiment.eval_every.")
+            if not node.stage.ledger.kind.can_pause(node.trial.spec):
+                raise UsageError(
+                    f"{node.trial.spec.origin}: sweep.pruning needs a training run, or a command that resumes by "
+                    "itself. Set Job.steps, and pass {steps} to the command."
+                )
 
 
 @contextlib.contextmanager
@@ -220,9 +227,12 @@ def of_frozen_configs(folder: RunDirectory, kind: type[Job], options: Options, b
             trials.append(Trial(entry.name, entry.settings, checked))
 
     def stages(options: Options) -> list[Stage]:
+        if options.trains and record.rungs > 1:
+            options = dataclasses.replace(options, mode="train_then_eval")
         ledger = Ledger(folder, kind, options, SweepMirror.of(trials[0].spec, folder) if trials else None, {})
         ledger.record.metric, ledger.record.direction = record.metric, record.direction
-        ledger.record.timeout = record.timeout
+        ledger.record.timeout, ledger.record.rungs = record.timeout, record.rungs
+        ledger.record.reduction_factor = record.reduction_factor
         return [Stage("", ledger, None, stored=trials)]
 
     return Plan(stages, options, folder, None)

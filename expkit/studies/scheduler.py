@@ -5,15 +5,15 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import rich.live
 import rich.table
 import rich.text
 
-from expkit.engines.engine import Ended, Engine, Handle, resources_of
-from expkit.errors import ExpkitError
+from expkit.engines.engine import Attempt, Ended, Engine, Handle, resources_of
+from expkit.errors import Diverged, ExpkitError, Killed, Preempted
 from expkit.jobs.job import Job
 from expkit.runs import history
 from expkit.runs.directory import RunDirectory
@@ -21,35 +21,42 @@ from expkit.runs.record import Record
 from expkit.runtime import console, signals
 from expkit.runtime.full_disk import DiskFull
 from expkit.studies.plan import Plan
-from expkit.studies.stage import Node, Stage
+from expkit.studies.stage import Node
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_MOST_ATTEMPTS = 5  # For each rung. A setting that needs too much memory is killed every time.
 
 
 class Scheduler:
-    """Starts each run once its parents allow and the engine has room. No run that fails is started again.
+    """Starts each run once its parents allow and the engine has room.
+
+    No run that fails is started again. But a crash must not decide a search or a rung, so there a run that was only
+    killed is.
 
     Args:
-        attempted: For each run that an earlier round in a queue has attempted, what to say if it is not finished.
+        attempted: The jobs of earlier rounds in a queue.
 
     Attributes:
         failures: Why each failed run has failed, by its name.
     """
 
-    def __init__(self, plan: Plan, engine: Engine, attempted: Mapping[Path, str] | None = None) -> None:
-        self._plan, self._engine, self._attempted = plan, engine, dict(attempted or {})
+    def __init__(self, plan: Plan, engine: Engine, attempted: Sequence[Attempt] | None = None) -> None:
+        self._plan, self._engine = plan, engine
+        self._attempted: dict[Path, list[Attempt]] = collections.defaultdict(list)
+        for attempt in attempted or ():
+            self._attempted[attempt.run].append(attempt)
         self._running: dict[Node, Handle] = {}
         self._elsewhere: set[Node] = set()  # Another process is training these, and they are waited for.
         self.failures: dict[str, str] = {}
         self._rounds = collections.Counter[tuple[str, str]]()
         for stage in plan.stages if attempted else ():
             for entry in stage.ledger.record.trials.values():
-                if why := self._why_unfinished(stage.ledger.run(entry.name)):
+                if earlier := self._attempted.get((run := stage.ledger.run(entry.name)).path):
                     self._rounds[stage.name, repr(entry.settings)] += 1
-                    if entry.outcome == "failed":  # A search has heard of it, so it is no longer in the plan.
-                        self.failures[stage.qualified(entry.name)] = why
+                    if entry.outcome == "failed" and not (stage.selects and _failed_with(run, Diverged)):
+                        self.failures[stage.qualified(entry.name)] = _failure(run, earlier[-1])
 
     def run(self) -> bool:
         """Returns True when no run can start any more, or False once a queue has taken over."""
@@ -74,14 +81,20 @@ class Scheduler:
                 else:
                     return True
 
-    def _why_unfinished(self, run: RunDirectory) -> str | None:
-        """Returns None unless the run has been attempted."""
-        why = self._attempted.get(run.path)
-        return run.timed_out.read_text() if why and run.timed_out.exists() else why
+    def _why_unfinished(self, node: Node) -> str | None:
+        """Returns None unless the run has been attempted, and is not to be attempted again."""
+        attempts = [own for own in self._attempted[node.run.path] if own.share == node.share]
+        if not attempts or (node.stage.selects and len(attempts) < _MOST_ATTEMPTS and _was_killed(node.run)):
+            return None
+        return _failure(node.run, attempts[-1])
 
     def _start_what_can(self) -> bool:
         """Returns whether the plan has changed meanwhile, so that more may be able to start."""
-        has_changed = any([self._tell(stage) for stage in self._plan.stages])  # noqa: C419  Every stage is told.
+        has_changed = False
+        for stage in self._plan.stages:
+            if stage.decide():
+                self._plan.record(stage)
+                has_changed = True
         # A queue must know a parent before its children. Otherwise children come first, to follow their parent closely.
         for stage in self._plan.stages if self._engine.is_queue else self._plan.stages[::-1]:
             for node in stage.nodes:
@@ -89,7 +102,7 @@ class Scheduler:
                     return has_changed
                 if self._is_ready(node):
                     has_changed |= not self._start(node)
-        return has_changed or (self._engine.has_room() and any(map(self._draw, self._plan.stages[::-1])))
+        return has_changed
 
     def _is_ready(self, node: Node) -> bool:
         if node.state != "to do" or node in self._running:
@@ -110,21 +123,20 @@ class Scheduler:
             self._elsewhere.remove(node)
             node.has_run = True
             node.look_again()
-            if node.is_done:
+            if node.state != "to do":
                 return False
-        why = self._why_unfinished(node.run)
+        why = self._why_unfinished(node)
         # Each stage above it can outdate a run once. Any more, and a queue would go on with new runs for ever.
-        if not why and self._rounds[node.stage.name, repr(node.trial.settings)] >= len(self._plan.stages):
+        is_new = not self._attempted[node.run.path]
+        if is_new and self._rounds[node.stage.name, repr(node.trial.settings)] >= len(self._plan.stages):
             why = "its data or files changed while it was in the queue"
         if why:
             self._fail(node, why, None)
             return False
         node.stage.ledger.prepare_to_train(node.trial)
-        node.run.pruned.unlink(missing_ok=True)
         node.run.timed_out.unlink(missing_ok=True)
-        job, search = dataclasses.replace(node.job, timeout=node.stage.ledger.record.timeout), node.stage.search
-        if search and any(node in nodes for nodes in node.stage.open_trials.values()):
-            job = dataclasses.replace(job, cutoff=search.cutoff(node.stage.ledger.folder))
+        options = dataclasses.replace(node.job.options, share=node.share)
+        job = dataclasses.replace(node.job, options=options, timeout=node.stage.ledger.record.timeout)
         after = [self._running[own] for own in node.ancestors() if own in self._running]
         self._running[node] = self._engine.submit(job, resources_of(node.trial.spec), after)
         if not self._engine.is_queue:
@@ -137,52 +149,49 @@ class Scheduler:
         if ended.failure.startswith(DiskFull.START):  # It is no fault of the trial, and the others would meet it too.
             raise DiskFull(ended.failure.partition(" (see ")[0])
         if ended.code:
-            self._attempted[node.run.path] = ended.failure
-            self._fail(node, ended.failure, ended.code)
+            self._attempted[node.run.path].append(Attempt(node.run.path, node.share, ended.failure))
+            has_own_error = 0 < ended.code != Preempted.exit_code and not _failed_with(node.run, Killed)
+            if has_own_error or self._why_unfinished(node):
+                self._fail(node, ended.failure, ended.code)
+            else:
+                log.warning("The run %s starts again, since %s", node.name, ended.failure)
+        elif node.share < 1 and (record := Record.read(node.run)).status == "paused":
+            node.state = "paused"
+            log.info("Paused %s at step %d of %d.", node.name, record.step, record.total_steps)
         else:
             node.state = "done"
             log.info("Finished %s.", node.name)
 
     def _fail(self, node: Node, why: str, code: int | None) -> None:
         entry = node.stage.ledger.record.trials[node.trial.name]
-        if node.stage.search and node.run.pruned.exists():
-            entry.outcome = node.state = "pruned"
-            log.info("Pruned %s.", node.name)
+        entry.outcome = node.state = "failed"
+        entry.code = code
+        if node.stage.selects and _failed_with(node.run, Diverged):  # To find such settings is part of the work.
+            log.info("The run %s has diverged, and gets the worst score.", node.name)
         else:
-            entry.outcome = node.state = "failed"
-            entry.code, self.failures[node.name] = code, why
+            self.failures[node.name] = why
             log.warning("The run %s failed: %s", node.name, why)
         node.stage.ledger.save()
-
-    def _draw(self, stage: Stage) -> bool:
-        """Adds the next trial of a search, and returns whether there was one."""
-        if not (stage.search and stage.search.undrawn and len(stage.open_trials) < self._engine.width):
-            return False
-        number, point = stage.search.draw(stage.ledger.folder)
-        stage.open_trials[number] = stage.add_trial(number, point)
-        self._plan.record(stage)
-        return True
-
-    def _tell(self, stage: Stage) -> bool:
-        """Tells a search about each trial whose runs have all ended, and returns whether there was one."""
-        ended = {n: nodes for n, nodes in stage.open_trials.items() if all(own.state != "to do" for own in nodes)}
-        for number, nodes in ended.items():
-            assert stage.search
-            state = next((node.state for node in nodes if not node.is_done), "done")
-            if not stage.search.tell(stage.ledger.folder, number, stage.scores(nodes), state):
-                # It counts towards the budget and stays in the report, but no later stage builds on it.
-                stage.nodes = [node for node in stage.nodes if node not in nodes]
-                for node in (node for node in nodes if node.is_done):
-                    stage.ledger.record.trials[node.trial.name].outcome = "unscored"
-            del stage.open_trials[number]
-            stage.ledger.save()  # A mirror gets the search's state with it.
-        return bool(ended)
 
     def _record_ids(self) -> None:
         for node, handle in self._running.items():
             node.stage.ledger.record.trials[node.trial.name].job = handle.id
         for stage in self._plan.stages:
             stage.ledger.save()
+
+
+def _failure(run: RunDirectory, attempt: Attempt) -> str:
+    return run.timed_out.read_text() if run.timed_out.exists() else attempt.failure
+
+
+def _failed_with(run: RunDirectory, kind: type[ExpkitError]) -> bool:
+    return run.exists() and Record.read(run).failed_with(kind)
+
+
+def _was_killed(run: RunDirectory) -> bool:
+    """Whether an unfinished run has ended without an error of its own."""
+    has_failed = run.exists() and Record.read(run).status == "failed" and not _failed_with(run, Killed)
+    return not (has_failed or run.timed_out.exists())
 
 
 def run_all(jobs: Sequence[Job], engine: Engine, root: RunDirectory) -> Iterator[Ended]:

@@ -2,14 +2,16 @@
 
 import statistics
 from collections.abc import Sequence
+from fractions import Fraction
 
 from expkit.errors import UsageError
 from expkit.report import finding, ranking
 from expkit.report.comparison import Comparison
-from expkit.report.run import Goal
-from expkit.runs import choosing
+from expkit.report.run import Goal, Run
+from expkit.runs import choosing, rungs
 from expkit.runs.directory import RunDirectory
 from expkit.runs.sweep import Entry, SweepRecord, setting
+from expkit.studies.wave import Score
 
 
 class Scores:
@@ -30,16 +32,16 @@ class Scores:
     def require_metric(self) -> None:
         """Raises unless every complete run has a final `sweep.metric`, and that is not from a test split."""
         for run in (run for run in self.runs if run.status == "completed"):
-            choosing.require_no_test("sweep.metric", self._metric, run.test_splits)
-            if not any(run.is_final(name) for name in (f"{self._metric}", f"eval/{self._metric}")):
-                known = ", ".join(filter(run.is_final, run.last))
-                raise UsageError(f"sweep.metric: there is no '{self._metric}' in {run.path}. There are: {known}.")
+            self._require_among(run, list(filter(run.is_final, run.last)))
 
     def require_goal(self) -> Goal:
         """Returns `sweep.metric` with its full name and direction. Raises unless it can rank all of these runs."""
         if run := next((run for run in self.runs if run.status != "completed"), None):
             raise UsageError(" ".join([f"{run.path} is {run.status}, so it cannot be ranked.", *run.notes]))
         self.require_metric()
+        return self._require_direction()
+
+    def _require_direction(self) -> Goal:
         if not self.goal:
             raise UsageError(
                 f"sweep.direction is required, since nothing says whether a higher {self._metric} is better. "
@@ -47,10 +49,36 @@ class Scores:
             )
         return self.goal
 
-    def mean(self) -> float:
-        """Returns the mean final score of all runs. It is NaN if one of them is not finite."""
-        metric = self.require_goal().metric
-        return statistics.fmean(run.last[metric].value for run in self.runs)
+    def mean_at(self, share: Fraction) -> Score | None:
+        """Returns the mean score of all runs at a share of their steps, which is NaN if one of them is not finite.
+
+        It is None if a run has gone beyond that step without being scored there.
+        """
+        steps = [rungs.step_at(share, run.total_steps or 0, run.settings) if share < 1 else None for run in self.runs]
+        pairs = list(zip(self.runs, steps, strict=True))
+        has_ended = [not step or (run.status == "completed" and (run.step or 0) <= step) for run, step in pairs]
+        goal = self.require_goal() if all(has_ended) else self._require_goal_so_far()
+        values = []
+        for (run, step), is_final in zip(pairs, has_ended, strict=True):
+            curve = run.curves.get(goal.metric)
+            found = [run.last[goal.metric].value] if is_final else curve.values[curve.steps == step] if curve else []
+            if not len(found):
+                return None
+            values.append(float(found[0]))
+        return Score(statistics.fmean(values), goal.direction == "max", all(has_ended))
+
+    def _require_goal_so_far(self) -> Goal:
+        self.require_metric()
+        for run in (run for run in self.runs if run.status == "paused"):
+            self._require_among(run, list(run.last))
+        return self._require_direction()
+
+    def _require_among(self, run: Run, known: Sequence[str]) -> None:
+        choosing.require_no_test("sweep.metric", self._metric, run.test_splits)
+        if not {f"{self._metric}", f"eval/{self._metric}"} & set(known):
+            raise UsageError(
+                f"sweep.metric: there is no '{self._metric}' in {run.path}. There are: {', '.join(known)}."
+            )
 
     def best(self) -> list[str]:
         """Names the runs of the only setting, or else of the best by `goal`, if there is one."""

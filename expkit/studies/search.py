@@ -1,25 +1,21 @@
 """Random and Bayesian search, through Optuna."""
 
-import collections
 import contextlib
-import math
-import statistics
+import functools
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from expkit.config.statements import render
 from expkit.errors import UsageError, extra
-from expkit.jobs.pruning import Cutoff
-from expkit.runs import history
 from expkit.runs.directory import RunDirectory
 from expkit.runtime import process_state
-from expkit.studies.scores import Scores
 from expkit.studies.sweep import Point, SweepConfig
+from expkit.studies.wave import Verdict
 
 # The database of a directory's first search. After an edit, another search has a hash in its name.
 FIRST_DATABASE = "search.db"
-RANDOM_TRIALS = 5
+_RANDOM_TRIALS = 5
 
 _RANGES = ("uniform", "log", "int", "log_int")
 
@@ -29,13 +25,18 @@ class Space:
 
     Attributes:
         attributes: What else decides which trials are drawn. A database stores it.
+        wave: How many trials are drawn together, or None for all.
     """
 
     def __init__(self, config: SweepConfig) -> None:
         self.sweep = sweep = config.sweep
+        # Random trials that do not compete have no reason to wait for each other.
+        usual = sweep.reduction_factor ** (sweep.rungs - 1) if sweep.pruning else _RANDOM_TRIALS
+        self.wave = sweep.wave or (usual if sweep.pruning or sweep.sampler != "random" else None)
         self.attributes = {
             "goal": [sweep.metric, sweep.direction],
             "method": [sweep.sampler, sweep.search_seed, sweep.pruning],
+            "waves": [self.wave, sweep.rungs, sweep.reduction_factor],
         }
         self.optuna = extra("optuna", "search", "sweep.search")
         self._choices: dict[str, dict[str, Any]] = {}
@@ -73,15 +74,15 @@ class Space:
 
 
 class Search:
-    """The trials that Optuna has drawn for one search. Only `draw` and `tell` write to its database.
+    """The trials of one search, which Optuna draws in waves.
+
+    A wave follows from the seed and from the waves before it, so any process draws the same one. Only waves that
+    have ended are stored, and only `tell` writes.
 
     Args:
         folder: Where the file `database` is. None begins a new search without looking.
 
     Attributes:
-        complete: The points that had a score when it was read, by their trial's number.
-        open: Those that had been drawn and had not ended.
-        undrawn: How many more the budget allows.
         has_same_method: Whether the stored trials were drawn from this space, for this metric and in this way.
     """
 
@@ -89,83 +90,112 @@ class Search:
         self._space, self._sweep, self._optuna, self.database = space, space.sweep, space.optuna, database
         process_state.on_exit(self._optuna.logging.set_verbosity, self._optuna.logging.get_verbosity())
         self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
-        self._study: Any = None
+        self._states = self._optuna.trial.TrialState
+        self._direction = "maximize" if self._sweep.direction == "max" else "minimize"
         trials, stored = [], {}
         if folder and (folder.path / database).exists():
             with contextlib.suppress(KeyError):  # A kill came before the study was made.
                 study = self._optuna.load_study(study_name="sweep", storage=_storage(folder, database))
                 trials, stored = study.trials, study.user_attrs
-        # A kill can leave a trial half drawn. It never ran, and does not count.
-        trials = [trial for trial in trials if trial.distributions == space.distributions or trial.value is not None]
+        # One that was only half drawn never ran, and does not count.
+        self._trials = [own for own in trials if own.distributions == space.distributions or own.value is not None]
         self.has_same_method = all(stored.get(key, own) == own for key, own in space.attributes.items()) and all(
-            trial.distributions == space.distributions for trial in trials
+            trial.distributions == space.distributions for trial in self._trials
         )
-        self.complete, self.open = (
-            {own.number: space.point(own.params) for own in trials if own.state.name == state and self.has_same_method}
-            for state in ("COMPLETE", "RUNNING")
-        )
-        self.undrawn = max(0, self._sweep.trials - len(trials))
+        self._drawn: dict[int, dict[str, Any]] = {}
 
-    def draw(self, folder: RunDirectory) -> tuple[int, Point]:
-        """Returns the number and the point of a new trial."""
-        study, samplers = self._open(folder), self._optuna.samplers
-        # Seeded anew each time, or a resumed search would draw its first points again.
-        seed = (self._sweep.search_seed * 1_000_003 + len(study.trials)) % 2**32
+    @property
+    def complete(self) -> dict[int, Point]:
+        """The points that have their final score, by their trial's number."""
+        told = ((number, own) for number, own in enumerate(self._trials) if not self._is_open(number))
+        return {number: self._space.point(own.params) for number, own in told if own.state == self._states.COMPLETE}
+
+    @property
+    def undrawn(self) -> int:
+        """How many trials the budget allows after the present wave."""
+        return max(0, self._sweep.trials - self._wave.stop)
+
+    @functools.cached_property
+    def _wave(self) -> range:
+        """The numbers of the first wave that has not ended. Empty once the search has."""
+        ended = next((n for n, own in enumerate(self._trials) if not own.state.is_finished()), len(self._trials))
+        total = max(self._sweep.trials, len(self._trials))
+        size = self._space.wave or total
+        return range(total, total) if ended == total else range(first := ended // size * size, min(first + size, total))
+
+    def _is_open(self, number: int) -> bool:
+        """A higher budget can fill up a wave that has ended. Its trials then compete again, with the new ones."""
+        is_told = number < len(self._trials) and self._trials[number].state.is_finished()
+        return not is_told or (self._sweep.pruning and number in self._wave)
+
+    def draw(self) -> dict[int, Point]:
+        """Returns the points of the present wave that have yet to end, by their trial's number."""
+        samplers, study = self._optuna.samplers, self._optuna.create_study(direction=self._direction)
         is_random = self._sweep.sampler == "random"
-        study.sampler = (
-            samplers.RandomSampler(seed)
-            if is_random
-            else samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
-        )
-        self.undrawn -= 1
-        trial = study.ask(self._space.distributions)
-        return trial.number, self._space.point(trial.params)
-
-    def tell(self, folder: RunDirectory, number: int, scores: Scores, state: str) -> bool:
-        """Ends a trial whose runs are 'done', 'failed' or 'pruned'. Returns whether it has a score."""
-        study, states = self._open(folder), self._optuna.trial.TrialState
-        goal = scores.require_goal() if state == "done" else scores.goal
-        # A search without a direction begins before any metric is built, so it minimises, and negates if need be.
-        sign = -1 if goal and goal.direction == "max" and not self._sweep.direction else 1
-        if goal and self._sweep.pruning:
-            study.set_user_attr("scores", [goal.metric, goal.direction, sign])
-            trial = study.trials[number]
-            reporter = self._optuna.Trial(study, trial._trial_id)  # Optuna has no public way to reopen a trial.
-            for step, score in history.curve(RunDirectory(f"{scores.runs[0].path}"), goal.metric).items():
-                if step not in trial.intermediate_values:
-                    reporter.report(sign * score, step)
-        if state == "done" and not math.isnan(value := scores.mean()):
-            study.tell(number, sign * value)
-            return True
-        study.tell(number, state=states.PRUNED if state == "pruned" else states.FAIL)
-        return False
-
-    def cutoff(self, folder: RunDirectory) -> Cutoff | None:
-        """Returns what a trial that starts now must reach, if the search prunes and enough trials are complete."""
-        if not self._sweep.pruning:
-            return None
-        study = self._open(folder)
-        curves = [trial.intermediate_values for trial in study.trials if trial.state.name == "COMPLETE"]
-        if len(curves) < RANDOM_TRIALS or "scores" not in study.user_attrs:
-            return None
-        metric, direction, sign = study.user_attrs["scores"]
-        values: dict[int, list[float]] = collections.defaultdict(list)
-        for curve in curves:
-            for step in sorted(curve)[:-1]:  # At the last step there is nothing left to save.
-                values[step] += [] if math.isnan(curve[step]) else [sign * curve[step]]
-        return Cutoff(metric, direction == "max", {step: statistics.median(own) for step, own in values.items() if own})
-
-    def _open(self, folder: RunDirectory) -> Any:
-        if not self._study:
-            self._study = self._optuna.create_study(
-                storage=_storage(folder, self.database),
-                study_name="sweep",
-                direction="maximize" if self._sweep.direction == "max" else "minimize",
-                load_if_exists=True,
+        study.add_trials([] if is_random else map(self._ranked, self._trials[: self._wave.start]))
+        self._drawn = {}
+        for number in self._wave:
+            seed = (self._sweep.search_seed * 1_000_003 + number) % 2**32
+            study.sampler = (
+                samplers.RandomSampler(seed)
+                if is_random
+                # The constant liar keeps the trials of a wave apart.
+                else samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS, constant_liar=True)
             )
-            for key, value in self._space.attributes.items():
-                self._study.set_user_attr(key, value)
-        return self._study
+            if number < len(self._trials):
+                study.enqueue_trial(self._trials[number].params)
+            self._drawn[number] = study.ask(self._space.distributions).params
+        return {number: self._space.point(own) for number, own in self._drawn.items() if self._is_open(number)}
+
+    def _ranked(self, trial: Any) -> Any:
+        """TPE ignores a failed trial, and would draw it again. A pruned one without a score is the worst to it."""
+        if trial.state != self._states.FAIL:
+            return trial
+        return self._optuna.trial.create_trial(
+            state=self._states.PRUNED, params=trial.params, distributions=trial.distributions
+        )
+
+    def tell(self, folder: RunDirectory, verdicts: Mapping[int, Verdict]) -> None:
+        """Ends the wave that `draw` has returned."""
+        for number, verdict in sorted(verdicts.items()):
+            self._trials[number : number + 1] = [self._trial(self._drawn[number], verdict)]
+        del self._wave
+        study = self._open(folder, self.database)
+        stored = study.get_trials(deepcopy=False)
+        if list(map(_outcome, stored)) == list(map(_outcome, self._trials[: len(stored)])):
+            study.add_trials(self._trials[len(stored) :])
+            return
+        draft = f".{self.database}"  # Optuna cannot change a trial that has ended.
+        (folder.path / draft).unlink(missing_ok=True)
+        self._open(folder, draft).add_trials(self._trials)
+        (folder.path / draft).replace(folder.path / self.database)
+
+    def _trial(self, parameters: dict[str, Any], verdict: Verdict) -> Any:
+        # A search without a direction begins before any metric is built, so it minimises, and negates if need be.
+        values = {
+            rung: -score.value if score.higher_is_better and not self._sweep.direction else score.value
+            for rung, score in verdict.scores.items()
+        }
+        states = {"complete": self._states.COMPLETE, "pruned": self._states.PRUNED, "failed": self._states.FAIL}
+        return self._optuna.trial.create_trial(
+            state=states[verdict.state],
+            value=values[max(values)] if verdict.state == "complete" else None,
+            params=parameters,
+            distributions=self._space.distributions,
+            intermediate_values=values if self._sweep.pruning else {},
+        )
+
+    def _open(self, folder: RunDirectory, database: str) -> Any:
+        study = self._optuna.create_study(
+            storage=_storage(folder, database), study_name="sweep", direction=self._direction, load_if_exists=True
+        )
+        for key in self._space.attributes.keys() - study.user_attrs.keys():
+            study.set_user_attr(key, self._space.attributes[key])
+        return study
+
+
+def _outcome(trial: Any) -> tuple:
+    return trial.state, trial.params, trial.value, trial.intermediate_values
 
 
 def _storage(folder: RunDirectory, database: str) -> str:

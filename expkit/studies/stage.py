@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import hashlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
 from typing import Literal
 
 from expkit.errors import UsageError
 from expkit.jobs.job import Job
+from expkit.runs import rungs
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.sweep import FOLD, SEED, setting
@@ -20,6 +23,7 @@ from expkit.studies.scores import Scores
 from expkit.studies.search import FIRST_DATABASE, Search, Space
 from expkit.studies.sweep import Point
 from expkit.studies.trials import Expander, Lineage, Trial
+from expkit.studies.wave import Wave
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,6 +31,8 @@ class Node:
     """One run of the plan.
 
     Attributes:
+        state: It is 'paused' at a rung until that is decided. 'unscored' is a finished run of a trial without a score.
+        share: The share of its steps that it is to train for now.
         job: What trains it, once the plan has been recorded.
         has_run: This command has seen its job end.
     """
@@ -34,7 +40,8 @@ class Node:
     stage: Stage
     trial: Trial
     parents: tuple[Node, ...] = ()
-    state: Literal["to do", "done", "failed", "pruned"] = "to do"
+    state: Literal["to do", "paused", "done", "failed", "pruned", "unscored"] = "to do"
+    share: Fraction = rungs.WHOLE
     job: Job | None = None
     has_run: bool = False
 
@@ -53,7 +60,7 @@ class Node:
     @property
     def has_ended(self) -> bool:
         """Whether this command will do no more for it."""
-        return self.state != "to do" or any(own.state == "failed" for own in self.ancestors())
+        return self.state not in ("to do", "paused") or any(own.state == "failed" for own in self.ancestors())
 
     @property
     def labels(self) -> dict[str, str]:
@@ -62,6 +69,15 @@ class Node:
 
     def look_again(self) -> None:
         self.state = "done" if all(self.stage.ledger.finished([self.trial])) else "to do"
+        if self.stage.selects:
+            self.aim_at(self.share)
+
+    def aim_at(self, share: Fraction) -> None:
+        """Has it train a share of its steps, unless it has done so, or is known to fail on the way."""
+        self.share, ledger = share, self.stage.ledger
+        if self.state in ("to do", "paused"):
+            is_there = share < 1 and ledger.has_reached(self.trial, share)
+            self.state = "paused" if is_there else "failed" if ledger.would_fail(self.trial) else "to do"
 
     def require_parents(self) -> None:
         """Has each parent that has lost its weights train again, unless this run's own training is over."""
@@ -89,11 +105,12 @@ class Stage:
         expander: None if the trials come from frozen configs, which are then `stored`.
 
     Attributes:
-        nodes: Its runs, as far as they are known.
+        nodes: Its runs, as far as they are known, apart from those that a wave has left without a final score.
+        dropped: Those. They stay in the report, but no later stage builds on them.
         is_planned: Whether they are. A search goes on to add more.
         is_partial: It lacks the runs whose parents have failed.
         examples: Checked runs, which stand in for those that are not known yet.
-        open_trials: The runs of each trial that the search has drawn and has yet to hear of, by its number.
+        wave: The trials that are being compared, in a search or with pruning.
     """
 
     def __init__(
@@ -110,7 +127,9 @@ class Stage:
         self.nodes: list[Node] = []
         self.is_planned = self.is_partial = False
         self.examples: list[Node] = []
-        self.open_trials: dict[int, list[Node]] = {}
+        self.dropped: list[Node] = []
+        self.wave: Wave[Node] | None = None
+        self._complete: set[Node] = set()  # Of earlier waves.
         self._families: list[tuple[Lineage, tuple[Node, ...]]] = []
         self._paired = [(need, parent) for need, parent in needs if need.is_paired]
 
@@ -122,7 +141,17 @@ class Stage:
     @property
     def is_closed(self) -> bool:
         """Whether all its runs are known."""
-        return self.is_planned and not (self.search and (self.search.undrawn or self.open_trials))
+        return self.is_planned and not self.wave
+
+    @property
+    def selects(self) -> bool:
+        """Whether the scores of its trials decide what it goes on to train."""
+        return bool(self.space or self.ledger.record.rungs > 1)
+
+    @property
+    def samples(self) -> list[Node]:
+        """Runs that stand for all that it may have."""
+        return self.examples if self.space else [*self.nodes, *self.dropped] or self.examples
 
     @property
     def is_done(self) -> bool:
@@ -141,8 +170,8 @@ class Stage:
         return [parent.name for need, parent in self.needs if not (parent.nodes and self._can_follow(need, parent))]
 
     def _can_follow(self, need: Need, parent: Stage) -> bool:
-        # The best is known only when all have finished. A search scores a point over all of its parents' runs.
-        if need.kind != "after" or self.space:
+        # The best is known only when all have finished. A wave scores a trial over all of its parents' runs.
+        if need.kind != "after" or self.selects:
             return parent.is_done
         if not self._needs_content(parent):
             return parent.is_closed
@@ -182,6 +211,11 @@ class Stage:
             self._plan_search(self.space)
         else:
             self.nodes = self._placed(self._checked() if self._expander else self._stored)
+            if self.selects:
+                by_setting = collections.defaultdict(list)
+                for node in self.nodes:
+                    by_setting[setting(node.trial.settings)].append(node)
+                self._begin_wave(dict(enumerate(by_setting.values())))
         self.is_planned = True
 
     def scores(self, nodes: Iterable[Node]) -> Scores:
@@ -192,12 +226,49 @@ class Stage:
         names = self.scores(self.nodes).require_best()
         return [node for node in self.nodes if node.trial.name in names]
 
-    def add_trial(self, number: int, point: Point) -> list[Node]:
+    def decide(self) -> bool:
+        """Makes each decision that the stored scores allow, and returns whether there was one. It may write."""
+        has_decided = self._drop_losers()
+        while self.search and self.wave and self.wave.is_over:
+            self._complete |= set(self.nodes)
+            self.search.tell(self.ledger.folder, self.wave.verdicts)
+            self._draw(self.search)
+            has_decided = True
+        return has_decided
+
+    def _draw(self, search: Search) -> None:
+        self._begin_wave({number: self._add_trial(number, point) for number, point in search.draw().items()})
+
+    def _begin_wave(self, trials: Mapping[int, Sequence[Node]]) -> None:
+        count, factor = self.ledger.record.rungs, self.ledger.record.reduction_factor
+        shares = rungs.shares(count, factor)
+        self.wave = Wave(trials, shares, factor, lambda runs, at: self.scores(runs).mean_at(at)) if trials else None
+        self._drop_losers()
+
+    def _drop_losers(self) -> bool:
+        if not (self.wave and self.wave.advance()):
+            return False
+        lost = {
+            node: verdict
+            for number, verdict in self.wave.verdicts.items()
+            for node in self.wave.trials[number]
+            if verdict.state != "complete" and node not in self._complete
+        }
+        for node in (node for node in lost if node.state != "failed"):
+            node.state = "pruned" if lost[node].share < 1 else "unscored"
+        self.dropped += [node for node in self.nodes if node in lost]
+        self.nodes = [node for node in self.nodes if node not in lost]
+        if self.wave.is_over and not self.search:
+            self.wave = None
+        return True
+
+    def _add_trial(self, number: int, point: Point) -> list[Node]:
         """Returns the runs of a search's trial. A point that is drawn twice has the same runs both times."""
         trials = self.expander.trials(self.expander.config.repeats(point), [own for own, _ in self._families])
         known = {node.trial.name: node for node in self.nodes}
         nodes = self._placed([dataclasses.replace(trial, name=f"{number:03}-{trial.name}") for trial in trials])
         self.nodes += [node for node in nodes if node.trial.name not in known]
+        self.dropped = [node for node in self.dropped if all(node.trial.name != own.trial.name for own in nodes)]
         return [known.get(node.trial.name, node) for node in nodes]
 
     def _checked(self) -> list[Trial]:
@@ -242,10 +313,8 @@ class Stage:
                 record.searches[identity] = f"search-{identity}.db" if record.searches or present else FIRST_DATABASE
         self.search = Search(space, record.searches[identity], folder)
         for number, point in self.search.complete.items():
-            self.add_trial(number, point)
-        self.open_trials = {number: self.add_trial(number, point) for number, point in self.search.open.items()}
-        for node in self.examples if self.search.undrawn else ():
-            self.ledger.require_data(node.trial)
+            self._complete.update(self._add_trial(number, point))
+        self._draw(self.search)
 
     def _has_finished(self, search: Search) -> bool:
         """True if a stored search has this stage's method, and its complete trials are finished runs of this stage."""

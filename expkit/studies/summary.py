@@ -18,8 +18,11 @@ def text(stage: Stage, scores: Scores) -> str:
         return f"{stage.name}: waits for {' and '.join(stage.awaited())}"
     runs, goal = scores.runs, scores.goal
     heading = f"{stage.name or 'Trials'}: {sum(run.status == 'completed' for run in runs)} of {len(runs)} runs done"
+    if pruned := sum(run.status == "pruned" for run in runs):
+        heading += f", {pruned} pruned"
     ranked = ranking.by_merit(scores.groups, goal) if goal else []
-    groups = [*ranked, *(group for group in scores.groups if not any(group is own for own in ranked))]
+    others = [group for group in scores.groups if not any(group is own for own in ranked)]
+    groups = [*ranked, *sorted(others, key=lambda group: -_progress(group))]
     if goal and ranked and groups[1:]:
         heading += f", the best first by {goal.metric}"
     # A named case stands for the values that it sets.
@@ -29,7 +32,7 @@ def text(stage: Stage, scores: Scores) -> str:
     last = {metric: point.value for run in runs for metric, point in run.last.items()}
     metrics = _metrics(goal.metric if goal else None, list(console.headline(last)))
 
-    if not (keys or metrics):
+    if not (keys or metrics or any(run.status == "timed out" for run in runs)):
         return heading
     rows = [[*differences.short_names(keys).values(), "runs", *metrics]]
     for group in groups[:_MOST_ROWS]:
@@ -41,7 +44,15 @@ def text(stage: Stage, scores: Scores) -> str:
     return "\n".join([heading, *lines, *more])
 
 
+def _progress(group: Group) -> float:
+    """Returns the share of its steps at which a setting was pruned, or else 0."""
+    first = group.runs[0]
+    return (first.step or 0) / (first.total_steps or 1) if {run.status for run in group.runs} == {"pruned"} else 0
+
+
 def _count(group: Group) -> str:
+    if _progress(group):
+        return f"{len(group.runs)} (pruned at step {group.runs[0].step} of {group.runs[0].total_steps})"
     done, others = sum(run.status == "completed" for run in group.runs), {run.status for run in group.runs}
     others.discard("completed")
     return f"{done} of {len(group.runs)} ({', '.join(sorted(others))})" if others else str(done)

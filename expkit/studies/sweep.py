@@ -31,7 +31,10 @@ class Sweep:
     trials: PositiveInt = 20
     sampler: Literal["bayesian", "random"] = "bayesian"
     search_seed: NonNegativeInt = 0
+    wave: PositiveInt | None = None
     pruning: bool = False
+    rungs: Annotated[int, Range(at_least=2, at_most=10)] = 3
+    reduction_factor: Annotated[int, Range(at_least=2, at_most=100)] = 3
     metric: str | None = None
     direction: Literal["max", "min"] | None = None
     folds: Annotated[int, Range(at_least=2)] | None = None
@@ -42,7 +45,8 @@ class Sweep:
 COMPONENT = registry.Component("sweep", Sweep, role=Role.LAUNCH)
 registry.add(COMPONENT)
 
-_SEARCH_ONLY = ("trials", "sampler", "search_seed", "pruning")
+_SEARCH_ONLY = ("trials", "sampler", "search_seed", "wave")
+_PRUNING_ONLY = ("rungs", "reduction_factor")
 
 
 class SweepConfig:
@@ -179,14 +183,14 @@ class SweepConfig:
             raise refuse("search", "a sweep needs any of sweep.grid, .cases, .search, .seeds and .folds.")
         if "fold_seed" in self._bindings and not sweep.folds:
             raise refuse("fold_seed", "sweep.fold_seed has no effect without sweep.folds.")
-        if sweep.pruning and (sweep.folds or listed):
-            raise refuse("pruning", "sweep.pruning compares single runs, so it cannot be combined with seeds or folds.")
-        if self.is_job and (wrong := [name for name in ("folds", "pruning") if getattr(sweep, name)]):
-            raise refuse(wrong[0], f"sweep.{wrong[0]} needs a training run, and this config is a job.")
+        if self.is_job and sweep.folds:
+            raise refuse("folds", "sweep.folds needs a training run, and this config is a job.")
+        if idle := [name for name in _PRUNING_ONLY if name in self._bindings and not sweep.pruning]:
+            raise refuse(idle[0], f"sweep.{idle[0]} has no effect without sweep.pruning.")
         named = [case[CASE] for case in self._cases if CASE in case]
         if len(set(named)) < len(named):
             raise refuse("cases", f"two cases are named {max(named, key=named.count)!r}. Give each its own 'name'.")
-        if (sweep.direction or sweep.search) and not sweep.metric:
+        if (sweep.direction or sweep.search or sweep.pruning) and not sweep.metric:
             raise refuse("metric", "set sweep.metric, the score by which trials are compared.")
         if idle := [name for name in _SEARCH_ONLY if name in self._bindings and not sweep.search]:
             raise refuse(idle[0], f"sweep.{idle[0]} has no effect without sweep.search.")

@@ -155,7 +155,7 @@ class Expander:
         if FOLD in point:
             trial = self._folded(trial, point)
         hidden = set(self.config.case_keys(point[CASE])) - {CASE} if CASE in point else set()
-        name = name_of({key: text for key, text in trial.settings.items() if key not in hidden})
+        name = name_of({key: _rounded(text) for key, text in trial.settings.items() if key not in hidden})
         return dataclasses.replace(trial, name=name, case_keys=hidden)
 
     def _without_fold(self, point: Point, lineage: Lineage) -> Trial:
@@ -309,6 +309,11 @@ class Expander:
 
 def _chosen(spec: Spec) -> frozenset[tuple[str, str]]:
     return frozenset((key, setting["value"]) for key, setting in spec.settings.items() if not setting["default"])
+
+
+def _rounded(text: str) -> str:
+    """Shortens a number with so many digits that it must have been sampled. The ledger keeps such names apart."""
+    return f"{float(text):.3g}" if re.fullmatch(r"-?\d+\.\d{10,}(e[-+]\d+)?", text) else text
 
 
 def name_of(values: dict[str, str]) -> str:

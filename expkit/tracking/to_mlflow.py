@@ -13,7 +13,7 @@ from typing import Any
 from expkit.runs.directory import RunDirectory
 from expkit.tracking.snapshot import Snapshot
 
-_STATUSES = {"running": "RUNNING", "completed": "FINISHED", "failed": "FAILED"}
+_STATUSES = {"running": "RUNNING", "paused": "SCHEDULED", "completed": "FINISHED", "failed": "FAILED"}
 _MOST_METRICS, _MOST_PARAMETERS, _LONGEST_KEY, _LONGEST_VALUE = 1000, 100, 250, 6000
 
 
@@ -50,7 +50,7 @@ class Mlflow:
             client.log_artifact(run, str(snapshot.files[name]), str(PurePosixPath(name).parent))
             self._files.add(name)
         if (status := _STATUSES.get(snapshot.status, "KILLED")) != self._status:
-            (client.update_run if status == "RUNNING" else client.set_terminated)(run, status)
+            (client.update_run if status in ("RUNNING", "SCHEDULED") else client.set_terminated)(run, status)
         self._open, self._status = (snapshot.id, run), status  # After an error, the server is asked again.
 
     def close(self) -> None:

@@ -6,19 +6,22 @@ import json
 import math
 import time
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, cast
 
 from expkit import actions
 from expkit.errors import Preempted, UsageError
 from expkit.evaluation.evaluator import Evaluation, Evaluator
 from expkit.export.writer import ModelWriter
-from expkit.runs import directions
+from expkit.runs import directions, rungs
 from expkit.runs.directory import RunDirectory
 from expkit.runs.events import Events
+from expkit.runs.options import Options
 from expkit.runs.origin import Training
 from expkit.runtime import console
 from expkit.session.checkpoint import Checkpoint, Variables
 from expkit.session.session import Session
+from expkit.training import reuse
 from expkit.training.cadence import Cadence
 from expkit.training.checks import check_before_training
 from expkit.training.reporter import Reporter, Silent
@@ -35,6 +38,7 @@ class Loop:
 
     Args:
         origin_of: What produces the weights of a step. A loop that writes nothing needs none.
+        options: Say whether it may use an earlier trial's graphs, and whether its metrics draw pictures.
 
     Attributes:
         evaluation: The evaluation of the current step, if it had one.
@@ -46,11 +50,13 @@ class Loop:
         session: Session,
         checkpoint: Checkpoint | None,
         origin_of: Callable[[int], Training] = lambda _: Training("", {}),
+        options: Options | None = None,
     ) -> None:
+        options = options or Options()
         built, datasets = session.built, session.datasets
         self.session, self.writer, self._workers = session, ModelWriter(session, origin_of), built.devices.workers
         self.cadence = Cadence(built.experiment, built.budget, evaluates=bool(datasets.evaluation))
-        self.evaluator = Evaluator(built, datasets)
+        self.evaluator = Evaluator(built, datasets, options.draws)
         configured, test_splits = actions.build(built.experiment), session.provenance.test_splits
         actions.require_no_test(configured, test_splits, is_new=not checkpoint)
         self.actions = actions.without_tests(configured, test_splits)
@@ -65,11 +71,18 @@ class Loop:
             checkpoint.restore(self.variables)
         for name, action in self.actions.items():
             action.state.update(_copy(self.state["actions"].get(name, {}), name))
-        self.stepper = Stepper(built, datasets, self.updater, self.step, self.state["logs"])
+        shared = reuse.share(session, self.updater) if options.reuses_graphs else reuse.Traced(built.task, ())
+        self.stepper = Stepper(built, datasets, self.updater, self.step, self.state["logs"], shared.block)
+        shared.block, shared.evaluation = self.stepper.block, shared.evaluation or self.evaluator.step
+        self.shared, self.evaluator.step = shared, shared.evaluation
 
     def control(self, run: RunDirectory, events: Events | Silent) -> actions.Control:
         rate_scale = self.state["rate_scale"]
         return actions.Control(run, self.session, cast(Events, events), self.step, rate_scale, writer=self.writer)
+
+    def step_at(self, share: Fraction) -> int:
+        """Returns the step at which it will have trained that share of the run, or its own if that is later."""
+        return max(self.step, rungs.step_at(share, self.session.built.budget.total_steps))
 
     def train(self, reporter: Reporter, saver: Saver, control: actions.Control, last_step: int) -> None:
         """Returns at `last_step` or when an action stops it, or raises Preempted; in each case with that step saved.
@@ -144,9 +157,11 @@ class Loop:
 
     def rehearse(self, will_evaluate: bool) -> directions.Declared:
         """Raises now the errors that would otherwise come during training. Returns the metrics' directions."""
-        return check_before_training(
-            self.writer, self.cadence, self.evaluator, self.actions, self.stepper, will_evaluate
-        )
+        if self.shared.directions is None:
+            self.shared.directions = check_before_training(
+                self.writer, self.cadence, self.evaluator, self.actions, self.stepper, will_evaluate
+            )
+        return self.shared.directions
 
 
 def _copy(state: dict[str, Any], owner: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from expkit.runs.events import Events
 from expkit.runtime import console, handover, internals
 from expkit.session.builder import BuiltModel
 from expkit.storage import atomic
+from expkit.training.reuse import Traced
 from expkit.training.stepper import Stepper
 from expkit.training.update_step import LOSS
 
@@ -36,7 +37,13 @@ class Reporter(contextlib.ExitStack):
     """
 
     def __init__(
-        self, run: RunDirectory, built: BuiltModel, stepper: Stepper, step: int, prints_result: bool = False
+        self,
+        run: RunDirectory,
+        built: BuiltModel,
+        stepper: Stepper,
+        shared: Traced,
+        step: int,
+        prints_result: bool = False,
     ) -> None:
         super().__init__()
         self._prints_result = prints_result
@@ -49,27 +56,21 @@ class Reporter(contextlib.ExitStack):
         self.events.restart(step)
         self.events.text(step, "config", run.operative_config.read_text("utf-8"))
         if step == 0:
-            self._describe_model()
+            self._describe_model(shared)
         # A bar would hide a debugger's prompt.
         self._has_bar = console.errors.is_terminal and not built.experiment.eager
         self._show = self.enter_context(console.progress("Training", step, built.budget.total_steps, self._has_bar))
 
-    def _describe_model(self) -> None:
-        model = self._built.model
-        if self._stepper.graph:
-            self.events.graph(self._stepper.graph)
-        for name, images in self._stepper.preview().items():
-            self.events.images(0, name, images)
-        summary = io.StringIO()
-        model.summary(line_length=120, expand_nested=True, print_fn=lambda text, **_: summary.write(text))
-        atomic.write_text(self._run.path / "model.txt", summary.getvalue())
-        if shutil.which("dot") and len(internals.all_layers(model)) <= _MOST_LAYERS_IN_DIAGRAM:
-            try:
-                diagram = keras.utils.model_to_dot(model, show_shapes=True, expand_nested=True, dpi=60)
-                diagram.set("splines", "polyline")  # Graphviz crashes on a transformer with right-angled edges.
-                atomic.write_text(self._run.path / "model.svg", diagram.create_svg().decode())
-            except Exception as error:  # A missing diagram must not fail the run.
-                log.warning("The model's diagram could not be drawn: %s", error)
+    def _describe_model(self, shared: Traced) -> None:
+        """Of the trials that share their graphs, only the first has the graph and the previews in TensorBoard."""
+        if shared.description is None:
+            if self._stepper.graph:
+                self.events.graph(self._stepper.graph)
+            for name, images in self._stepper.preview().items() if shared.previews else ():
+                self.events.images(0, name, images)
+            shared.description = _description(self._built.model)
+        for name, text in shared.description.items():
+            atomic.write_text(self._run.path / name, text)
 
     @contextlib.contextmanager
     def block(self, step: int, count: int) -> Iterator[None]:
@@ -113,6 +114,20 @@ class Reporter(contextlib.ExitStack):
         for variable, gradient in zip(self._stepper.watched, self._stepper.gradients, strict=True):
             self.events.histogram(step, f"weights/{variable.path}", variable.numpy())
             self.events.histogram(step, f"gradients/{variable.path}", gradient.numpy())
+
+
+def _description(model: keras.Model) -> dict[str, str]:
+    summary = io.StringIO()
+    model.summary(line_length=120, expand_nested=True, print_fn=lambda text, **_: summary.write(text))
+    files = {"model.txt": summary.getvalue()}
+    if shutil.which("dot") and len(internals.all_layers(model)) <= _MOST_LAYERS_IN_DIAGRAM:
+        try:
+            diagram = keras.utils.model_to_dot(model, show_shapes=True, expand_nested=True, dpi=60)
+            diagram.set("splines", "polyline")  # Graphviz crashes on a transformer with right-angled edges.
+            files["model.svg"] = diagram.create_svg().decode()
+        except Exception as error:  # A missing diagram must not fail the run.
+            log.warning("The model's diagram could not be drawn: %s", error)
+    return files
 
 
 class Silent:

@@ -3,14 +3,14 @@
 import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from expkit import data
-from expkit.errors import RunError, UsageError
+from expkit.errors import Diverged, UsageError
 from expkit.protocols import Previews
 from expkit.runtime import device_memory, machine
 from expkit.runtime.tracing import graph
@@ -26,48 +26,44 @@ log = logging.getLogger(__name__)
 USE_RANDOM = "Draw from the `Random` that the task is given, or from a Keras layer in the model."
 
 
-class Stepper:
-    """Trains on from `first_step`. How the steps are grouped into blocks never changes the result.
+class Block:
+    """The function that takes a block of steps, on the batches of any iterator like those that `batches` makes.
 
     Args:
-        logs: Those of the step before, from which an update that is not due keeps its own.
+        batches: Takes whether XLA compiles the step, and returns an iterator.
 
     Attributes:
-        names: The logs of a step. In eager execution, the task's are unknown.
-        traced: The concrete function of a block, or None in eager execution.
+        traced: The concrete function, or None in eager execution.
         graph: The graph of one step, likewise.
-        gradients: With `Experiment.histograms`, the latest of the last block, one for each variable in `watched`.
     """
 
-    def __init__(
-        self, built: BuiltModel, datasets: DataSets, updater: Updater, first_step: int, logs: Mapping[str, float]
-    ) -> None:
-        self._built, self._datasets, self._updater, self._logs = built, datasets, updater, dict(logs)
+    def __init__(self, built: BuiltModel, datasets: DataSets, updater: Updater, batches: Callable[[bool], Any]) -> None:
+        self._built, self._updater = built, updater
         self.graph: Any = None
         self.traced: Any = None
-        self.gradients: list[tf.Tensor] = []
-        self.watched: list[Any] = []
-        self._last: list[Outcome] = []
-        self.step, self._is_compiled = self._compiled_step()
+        self.step, self.is_compiled = self._compiled_step(datasets)
         try:
-            self._trace(first_step)
+            self._trace(batches(self.is_compiled))
         except (TypeError, RuntimeError) as error:
-            if not self._is_compiled:
+            if not self.is_compiled:
                 raise
             # A layer that leaves a tensor behind, as `add_loss` does, cannot be compiled apart from the loss.
-            self.step, self._is_compiled = self._uncompiled_step(str(error).strip().partition("\n")[0])
-            self._trace(first_step)
-        self.names = list(dict.fromkeys([LOSS, *self.step.names, "learning_rate"]))
+            self.step, self.is_compiled = self._uncompiled_step(str(error).strip().partition("\n")[0])
+            self._trace(batches(self.is_compiled))
         if self.traced:
-            saved = [variable.value for group in updater.variables.values() for variable in group]
+            saved = [variable.value for group in (*updater.variables.values(), updater.inputs) for variable in group]
             _require_known_variables(self.traced, built, [*saved, *self.step.buffers])
 
-    def _compiled_step(self) -> tuple[TrainStep, bool]:
+    def __call__(self, iterator: Any, step: int, count: int, rate_scale: float) -> Any:
+        """Returns the step that it reached, the last rate, and the outcomes of the last two steps."""
+        return (self.traced or self._steps)(iterator, *_arguments(step, count, rate_scale))
+
+    def _compiled_step(self, datasets: DataSets) -> tuple[TrainStep, bool]:
         """Returns the step with as much of XLA as the config wants and the step allows, and whether that is any."""
         built, step = self._built, TrainStep(self._built, self._updater, xla=self._built.devices.prefers_xla)
         if not built.devices.prefers_xla or built.devices.kind == "TPU":
             return step, built.devices.prefers_xla
-        verdict = compiling.judge(built, step, self._datasets.batch_specs())
+        verdict = compiling.judge(built, step, datasets.batch_specs())
         # On GPUs alone, TensorFlow can compile an all-reduce. That has not been tested, so 'auto' does not try it.
         if verdict.needs_all_reduce and built.experiment.xla is True and built.devices.kind != "CPU":
             return step, True
@@ -84,27 +80,82 @@ class Stepper:
         log.info("XLA is off: %s.", obstacle)
         return TrainStep(self._built, self._updater, xla=False), False
 
-    def _trace(self, first_step: int) -> None:
+    def _trace(self, iterator: Any) -> None:
+        self.element_spec = iterator.element_spec
+        if not self._built.experiment.eager:
+            steps = functools.partial(Block._steps, self)
+            self.traced = graph(steps).get_concrete_function(iterator, *_arguments(0, 1, 1.0))
+
+    def _steps(self, iterator: Any, first: tf.Tensor, end: tf.Tensor, rate_scale: tf.Tensor) -> Any:
+        rate_at = self._updater.rates()
+
+        def unfinished(number: tf.Tensor, _rate: tf.Tensor, _before: Any, last: list[Outcome]) -> tf.Tensor:
+            losses = [tf.reduce_sum(outcome.logs[:1]) for outcome in last]
+            return tf.logical_and(number < end, tf.math.is_finite(sum(losses[1:], losses[0])))
+
+        def take_step(number: tf.Tensor, _rate: tf.Tensor, _before: Any, last: list[Outcome]) -> Any:
+            self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+            rate = rate_at(number) * rate_scale
+            before = [outcome._replace(gradients=[]) for outcome in last]
+            return number + 1, rate, before, self.step.advance(next(iterator), number, rate, last)
+
+        # The logs are vectors of unknown length, since learning their names in advance would take a second trace.
+        last = [part.not_run() for part in self.step.parts]
+        start = (first, tf.zeros([]), [outcome._replace(gradients=[]) for outcome in last], last)
+        shapes = tf.nest.map_structure(lambda one: tf.TensorShape([None]) if one.shape == [0] else one.shape, start)
+        return tf.while_loop(unfinished, take_step, start, shapes, parallel_iterations=1)
+
+
+class Stepper:
+    """Trains on from `first_step`. How the steps are grouped into blocks never changes the result.
+
+    Args:
+        logs: Those of the step before, from which an update that is not due keeps its own.
+        block: One that was traced for the same variables, if there is one.
+
+    Attributes:
+        names: The logs of a step. In eager execution, the task's are unknown.
+        gradients: With `Experiment.histograms`, the latest of the last block, one for each variable in `watched`.
+    """
+
+    def __init__(
+        self,
+        built: BuiltModel,
+        datasets: DataSets,
+        updater: Updater,
+        first_step: int,
+        logs: Mapping[str, float],
+        block: Block | None = None,
+    ) -> None:
+        self._built, self._datasets, self._logs = built, datasets, dict(logs)
+        self.gradients: list[tf.Tensor] = []
+        self.watched: list[Any] = []
+        self._last: list[Outcome] = []
+        batches = functools.cache(functools.partial(self._batches, first_step))
+        if not (block and block.element_spec == batches(block.is_compiled).element_spec):
+            block = Block(built, datasets, updater, batches)
+        self.block, self._iterator = block, batches(block.is_compiled)
+        self.step, self.traced, self.graph = block.step, block.traced, block.graph
+        self.names = list(dict.fromkeys([LOSS, *self.step.names, "learning_rate"]))
+
+    def _batches(self, first_step: int, is_compiled: bool) -> Any:
         def batches(context: tf.distribute.InputContext) -> tf.data.Dataset:
             dataset = self._datasets.training_batches(first_step, context)
             has_strings = len(compiling.numeric(dataset.element_spec)) < len(dataset.element_spec)
-            return dataset.map(compiling.numeric) if self._is_compiled and has_strings else dataset
+            return dataset.map(compiling.numeric) if is_compiled and has_strings else dataset
 
-        self._iterator = iter(self._built.devices.distribute(batches))
-        self._block = functools.partial(self._steps, self._iterator)
-        if not self._built.experiment.eager:
-            self._block = self.traced = graph(self._block).get_concrete_function(*_arguments(first_step, 1, 1.0))
+        return iter(self._built.devices.distribute(batches))
 
     def run(self, step: int, count: int, rate_scale: float) -> dict[str, float]:
         """Takes the `count` steps after `step`, and returns the latest logs of each update, averaged over replicas."""
         with data.reading(self._datasets.training), device_memory.explained(*_memory_advice(self._built)):
-            reached, rate, before, last = self._block(*_arguments(step, count, rate_scale))
+            reached, rate, before, last = self.block(self._iterator, step, count, rate_scale)
             logs = self._latest_logs(last) | {"learning_rate": float(rate)}
         if not self._datasets.training.only_copies:
             machine.trim_heap()
         if not math.isfinite(logs[LOSS]):
             before = self._last if self._last and int(reached) == step + 1 else before
-            raise RunError(
+            raise Diverged(
                 f"The loss is {logs[LOSS]} at step {int(reached)}, so training has stopped; earlier checkpoints are "
                 f"untouched. {_explain_divergence(self.step.parts, before, last, int(reached))} Look for a learning "
                 "rate that is too high, or NaN in the data. With Experiment.eager = True, you can step through it."
@@ -140,25 +191,6 @@ class Stepper:
     def lowered(self, stage: str) -> str:
         """Returns the whole step of one replica as a single XLA program, at a stage such as 'stablehlo'."""
         return compiling.lowered(self._built, self.step, self._datasets.batch_specs(), stage)
-
-    def _steps(self, iterator: Any, first: tf.Tensor, end: tf.Tensor, rate_scale: tf.Tensor) -> Any:
-        """Returns the step that it reached, the last rate, and the outcomes of the last two steps."""
-
-        def unfinished(number: tf.Tensor, _rate: tf.Tensor, _before: Any, last: list[Outcome]) -> tf.Tensor:
-            losses = [tf.reduce_sum(outcome.logs[:1]) for outcome in last]
-            return tf.logical_and(number < end, tf.math.is_finite(sum(losses[1:], losses[0])))
-
-        def take_step(number: tf.Tensor, _rate: tf.Tensor, _before: Any, last: list[Outcome]) -> Any:
-            self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-            rate = self._updater.rate(number) * rate_scale
-            before = [outcome._replace(gradients=[]) for outcome in last]
-            return number + 1, rate, before, self.step.advance(next(iterator), number, rate, last)
-
-        # The logs are vectors of unknown length, since learning their names in advance would take a second trace.
-        last = [part.not_run() for part in self.step.parts]
-        start = (first, tf.zeros([]), [outcome._replace(gradients=[]) for outcome in last], last)
-        shapes = tf.nest.map_structure(lambda one: tf.TensorShape([None]) if one.shape == [0] else one.shape, start)
-        return tf.while_loop(unfinished, take_step, start, shapes, parallel_iterations=1)
 
 
 def _memory_advice(built: BuiltModel) -> tuple[str, str]:

@@ -102,7 +102,8 @@ class Trainer:
             )
         memory = checkpoint.memory if checkpoint else {}
         session = Session.for_training(provenance, self.devices, memory, caches_features=not self._rehearsal)
-        self.loop, self._checkpoint, point.checkpoint = Loop(session, checkpoint, self._origin_of), None, None
+        self.loop = Loop(session, checkpoint, self._origin_of, self._options)
+        self._checkpoint = point.checkpoint = None
         self._will_evaluate = will_evaluate
         self._directions = self.loop.rehearse(will_evaluate)
         if checkpoint and self._changes:
@@ -131,18 +132,18 @@ class Trainer:
             raise continuing.no_steps_left(self.run, self._changes)
 
     def train(self, loop: Loop, last_step: int | None = None) -> None:
-        """Trains to the end and exports; or, given `last_step`, stops there as if preempted."""
+        """Trains to the end and exports. Given `last_step`, or at the options' share of the steps, it pauses."""
         run, built = self.run, loop.session.built
-        end = built.budget.total_steps if last_step is None else last_step
+        end = loop.step_at(self._options.share) if last_step is None else last_step
         with self._attempt(loop):
             with (
                 Saver(run, self.record, self.mirror, built.experiment) as saver,
-                Reporter(run, built, loop.stepper, loop.step, self._will_evaluate) as reporter,
+                Reporter(run, built, loop.stepper, loop.shared, loop.step, self._will_evaluate) as reporter,
             ):
                 control = loop.control(run, reporter.events)
                 loop.train(reporter, saver, control, end)
-            if last_step is not None:
-                return self._end("preempted")
+            if last_step is not None or (end < built.budget.total_steps and not control.stop_reason):
+                return self._end("paused")
             if control.stop_reason:
                 log.info("Stopped early at step %d: %s.", loop.step, control.stop_reason)
             with run.lock("export"):
@@ -177,9 +178,8 @@ class Trainer:
             message = str(error) if isinstance(error, ExpkitError) else f"{type(error).__name__}: {error}"
             log.error("%s", message, exc_info=not isinstance(error, ExpkitError), extra={"file_only": True})
             with contextlib.suppress(OSError):  # A full disk may be the very cause.
-                self._end(
-                    "failed", message if len(message) <= 2 * _END else f"{message[:_END]}\n...\n{message[-_END:]}"
-                )
+                short = message if len(message) <= 2 * _END else f"{message[:_END]}\n...\n{message[-_END:]}"
+                self._end("failed", short, error)
             raise
 
     def _begin(self, loop: Loop) -> None:
@@ -248,8 +248,8 @@ class Trainer:
                     *(key, old, new),
                 )
 
-    def _end(self, status: Status, message: str | None = None) -> None:
+    def _end(self, status: Status, message: str | None = None, error: BaseException | None = None) -> None:
         self.record.origin = self._origin.having_read(self.provenance.files.inputs()).as_json()
-        self.record.end_attempt(status, message)
+        self.record.end_attempt(status, message, error)
         self.record.attempts[-1]["peak_memory"] = device_memory.peaks(self.devices.names)
         self.record.write(self.run)

@@ -5,11 +5,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from expkit import task
+from expkit.config.factory import Factory
 from expkit.data import Source
 from expkit.errors import UsageError
+from expkit.optimizers import schedules
 from expkit.optimizers.groups import Groups
 from expkit.protocols import HasRateMultipliers, TakesStatistics
 from expkit.runtime import internals
@@ -20,19 +23,30 @@ from expkit.training.descent import Descent
 
 
 class Updater:
-    """Owns a `Descent` for each update that the task declares, the schedule, and the moving average of the weights."""
+    """Owns a `Descent` for each update that the task declares, the schedule, and the moving average of the weights.
+
+    Attributes:
+        inputs: The variables that hold the seed and the learning rate. No checkpoint has them.
+        constant_rate: The learning rate, if the schedule makes a constant of it.
+    """
 
     def __init__(self, built: BuiltModel, training: Source) -> None:
         self._experiment = experiment = built.experiment
         self._model = built.model
         if isinstance(built.task, TakesStatistics):
             built.task.take_statistics(training)
-        self._schedule = experiment.schedule(built.devices.learning_rate, built.budget)
+        rate = built.devices.learning_rate
+        target = experiment.schedule.component.target if isinstance(experiment.schedule, Factory) else None
+        self.constant_rate = None if target in schedules.PROPORTIONAL else rate
+        self._schedule = experiment.schedule(1.0 if self.constant_rate is None else rate, built.budget)
         multipliers = built.task.rate_multipliers(self._model) if isinstance(built.task, HasRateMultipliers) else ()
         groups = Groups(experiment.variable_groups, self._model, multipliers)
         with built.devices.strategy.scope(), internals.fresh_names():
             self.descents = [Descent(built, declared, groups) for declared in _declared(built)]
             self._averages = [_shadow(variable) for variable in self._model.variables if experiment.ema_decay]
+            factor = np.float32(rate if self.constant_rate is None else 1)
+            self._factor = keras.Variable(factor, dtype="float32", trainable=False, name="rate")
+        self.inputs = [built.seed_variable, self._factor]
         groups.require_effect()
 
     @property
@@ -41,8 +55,10 @@ class Updater:
         averages = {AVERAGE: self._averages} if self._averages else {}
         return {group: optimizer.variables for group, optimizer in optimizers.items()} | averages
 
-    def rate(self, step: tf.Tensor) -> tf.Tensor:
-        return tf.cast(hook(self._schedule)(step), tf.float32)
+    def rates(self) -> schedules.Schedule:
+        """Returns the rate as a function of the step. It reads its variable now, and not at each step."""
+        factor = tf.convert_to_tensor(self._factor.value)
+        return lambda step: tf.cast(hook(self._schedule)(step), tf.float32) * factor
 
     def average(self, step: tf.Tensor) -> None:
         """Moves the average towards the weights after the step with this number. Runs in replica context."""

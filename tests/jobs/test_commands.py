@@ -182,3 +182,42 @@ def test_scores_that_cannot_be_read_fail_the_job(workdir, text):
 def test_a_score_of_a_test_split_is_known_in_any_spelling():
     names = ["test_f1", "f1_test", "f1/test", "Test/f1", "test.f1", "val_f1", "f1", "latest_f1", "ood/f1"]
     assert list(map(score_names.full, names)) == [*["test/f1"] * 5, "eval/f1", "eval/f1", "eval/latest_f1", "ood/f1"]
+
+
+RESUMING = """
+step=$(cat "$1/step" 2>/dev/null || echo 0)
+while [ "$step" -lt "$2" ]; do step=$((step + 1)); echo "$3" >> steps.log; done
+echo "$step" > "$1/step"
+echo "{\\"accuracy\\": $((step * $3))}" > "$1/result.json"
+"""
+HALVING = "sweep.grid = {'GAIN': [1, 3, 2]}\nsweep.metric = 'accuracy'\nsweep.pruning = True\nsweep.rungs = 2\n"
+
+
+def test_a_command_that_resumes_by_itself_takes_part_in_halving(here):
+    Path("job.sh").write_text(RESUMING)
+    Path("job.gin").write_text(
+        HALVING + "Job.command = ['sh', 'job.sh', '{output}', '{steps}', '{GAIN}']\nJob.steps = 6"
+    )
+    for _ in range(2):
+        assert expkit.run("job.gin", run_dir="run") == {"GAIN=3/global_step": 6, "GAIN=3/accuracy": 18}
+        assert sorted(Path("steps.log").read_text().split()) == ["1"] * 2 + ["2"] * 2 + ["3"] * 6
+    assert [path.parent.name for path in Path("run").glob("*/output")] == ["GAIN=3"]
+
+
+def test_the_score_of_a_rung_never_passes_for_the_final_one(here):
+    Path("job.sh").write_text(f'[ -e "$1/step" ] && exit 0\n{RESUMING}')
+    Path("job.gin").write_text(
+        HALVING + "Job.command = ['sh', 'job.sh', '{output}', '{steps}', '{GAIN}']\nJob.steps = 6"
+    )
+    with pytest.raises(expkit.UsageError, match="there is no 'eval/accuracy'"):
+        expkit.run("job.gin", run_dir="run")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("", "needs a training run, or a command that resumes"), (", '{steps}'", "each needs the other")],
+)
+def test_halving_needs_a_budget_to_pass(here, words, message):
+    Path("job.gin").write_text(f"{HALVING}Job.command = ['true', '{{GAIN}}'{words}]")
+    with pytest.raises(expkit.UsageError, match=message):
+        expkit.run("job.gin", run_dir="run")

@@ -13,14 +13,14 @@ from pathlib import Path
 import optuna
 import pytest
 
-from expkit import Preempted, RunError, experiment, report
+from expkit import RunError, experiment, report
 from expkit.commands import study
 from expkit.config import spec
 from expkit.engines import slurm
 from expkit.engines.engine import Ended, Handle
-from expkit.errors import ExpkitError
+from expkit.errors import Diverged, ExpkitError
 from expkit.jobs.job import Data, Job, isolated
-from expkit.runs import checkpoints, continuing, history, origin, out_of_fold, set_aside
+from expkit.runs import checkpoints, continuing, history, origin, out_of_fold, rungs, set_aside
 from expkit.runs.files import Files
 from expkit.runs.mirror import Mirror
 from expkit.runs.record import Record
@@ -82,18 +82,24 @@ class Killed(BaseException):
     """Ends a command as SIGKILL would: no handler of errors sees it."""
 
 
+class _Signalled(ExpkitError):
+    exit_code = -9
+
+
 @dataclasses.dataclass
 class World:
     """What the fakes share with a test.
 
     Attributes:
         fails: Says whether the job in a directory is to fail after its first step.
+        dies: Says whether it is to be killed there, and to leave no word of that.
         steps: The directory of each step that any job has trained, in order.
         submitted: Each `sbatch` call's settings and number of jobs.
     """
 
     chance: random.Random = dataclasses.field(default_factory=lambda: random.Random(0))
     fails: object = lambda path: False
+    dies: object = lambda path: False
     steps: list = dataclasses.field(default_factory=list)
     most_running: int = 0
     submitted: list = dataclasses.field(default_factory=list)
@@ -102,8 +108,9 @@ class World:
     databases: dict = dataclasses.field(default_factory=dict)
 
     def database(self, folder, name):
-        (path := folder.path / name).touch()
-        return self.databases.setdefault(path, optuna.storages.InMemoryStorage())
+        if not (path := folder.path / name).exists():
+            path.write_text(str(len(self.databases)))
+        return self.databases.setdefault(path.read_text(), optuna.storages.InMemoryStorage())
 
     def trained(self):
         """Returns the runs that have trained since the last call, each by its last two folders."""
@@ -187,7 +194,11 @@ class Adding(Job):
         weight = weight_of(run.path) if record.step else (weight_of(parent) if parent else 0) + settings.seed / 100
         data, target = (float(Path(name).read_text()) for name in ("train.txt", "eval.txt"))
         history.drop_from(run, record.step + 1)
-        while record.step < record.total_steps:
+        while record.step < rungs.step_at(self.options.share, record.total_steps):
+            if settings.learning_rate >= 10_000:
+                record.end_attempt("failed", "The loss is nan.", Diverged())
+                record.write(run)
+                raise Diverged("The loss is nan.")
             weight, record.step = weight + settings.learning_rate * settings.task() * data, record.step + 1
             weight = weight if weight < 1000 else math.nan
             history.append(run, record.step, {"eval/loss": abs(weight - target)})
@@ -195,19 +206,18 @@ class Adding(Job):
             atomic.write_json(checkpoints.path(run, record.step) / "variables.json", weight)
             record.write(run)
             _world.steps.append(run.path)
-            if self.cutoff and self.cutoff.is_missed(run):
-                run.pruned.touch()
-                raise Preempted("SIGTERM")
+            if _world.dies(run.path):
+                raise _Signalled("it was killed")
             if _world.fails(run.path):
                 record.end_attempt("failed", "Told to fail.")
                 record.write(run)
                 raise RunError("Told to fail.")
-        record.end_attempt("completed")
+        record.end_attempt("completed" if record.step == record.total_steps else "paused")
         record.write(run)
         if self.options.mode == "train_then_eval":
             made_by = {"weights": record.origin, "evaluation": inputs}
             Results(run).write(record.step, {"eval/loss": abs(weight - target)}, {}, made_by)
-        if self.fold is not None:
+        if self.fold is not None and record.status == "completed":
             folds = int(checked.settings["dataset.cross_validation.folds"]["value"])
             out_of_fold.store(run, folds, [self.fold], {"fold": [str(self.fold)]})
 
@@ -249,6 +259,9 @@ class Engine:
 
     def cancel(self, handles):
         self._running = [own for own in self._running if own not in handles]
+
+    def close(self):
+        pass
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import signal
 
-import optuna
 import psutil
 import pytest
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
@@ -10,7 +9,7 @@ from tensorboard.context import RequestContext
 from tensorboard.plugins import base_plugin
 from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
 
-from tests.runs_on_disk import assert_same_run, csv_rows, load, toy
+from tests.runs_on_disk import assert_same_run, csv_rows, exported, load, settings, toy, trials
 
 
 def grid(*rates, **options):
@@ -91,30 +90,6 @@ def test_check_lists_the_trials_and_writes_nothing(cli, workdir):
 
 
 @pytest.mark.slow
-def test_a_hopeless_trial_of_a_search_stops_itself(cli, workdir):
-    folder = workdir / "a? 100%"
-    search = ["metric='loss'", "pruning=True", "trials=2", "sampler='random'", "search={'LEARNING_RATE': [0.05, 1e-9]}"]
-    setup = """
-        from pathlib import Path
-        from expkit.studies import search
-        search.RANDOM_TRIALS, draw = 1, search.Search.draw
-        def in_order(self, folder):
-            self._open(folder).enqueue_trial({"LEARNING_RATE": "0.05" if self.undrawn == 2 else "1e-09"})
-            Path("gate").write_text("99" if self.undrawn == 2 else "6")  # The second trial waits to be pruned.
-            return draw(self, folder)
-        search.Search.draw = in_order
-    """
-    bindings = [*(f"sweep.{own}" for own in search), "Experiment.eval_every=2", "Experiment.actions=[@action.gate]"]
-    assert "0 of 1 (pruned)" in cli(*toy(*bindings, run_dir=folder), setup=setup).stdout
-
-    (workdir / "search.db").write_bytes((folder / "search.db").read_bytes())
-    first, second = optuna.load_study(study_name="sweep", storage="sqlite:///search.db").trials
-    entries = load(folder / "sweep.json")["trials"]
-    assert (second.state.name, [entry["outcome"] for entry in entries]) == ("PRUNED", [None, "pruned"])
-    assert first.value == load(folder / entries[0]["name"] / "result.json")["eval/loss"]
-
-
-@pytest.mark.slow
 def test_the_next_trial_starts_while_the_last_one_finishes(cli, workdir):
     setup = """
         import pathlib, time
@@ -140,3 +115,28 @@ def test_a_trial_that_times_out_is_shown_so_and_resumes_without_the_timeout(cli,
     (workdir / "gate").write_text("1000")
     assert "1 of 1 runs done" in cli(*toy(*sweep)).stdout
     assert [path.name for path in (workdir / "run").glob("seed=*")] == ["seed=0"]
+
+
+@pytest.mark.slow
+def test_a_search_with_halving_shares_a_process_and_its_winner_has_the_bits_of_a_run_alone(cli, workdir):
+    folder = workdir / "a? 100%"
+    (workdir / "base.gin").write_text(
+        "include 'classify.gin'\ntask.classification.encoder = @model.mlp\ntask.classification.augment = None\n"
+        "task.classification.dropout = 0.2\nExperiment.train_steps = 8\nExperiment.ema_decay = 0.9\n"
+        "Experiment.actions = [@action.keep_best]\naction.keep_best.metric = 'loss'\n"
+    )
+    (workdir / "search.gin").write_text(
+        "include 'base.gin'\nsweep.search = {'LEARNING_RATE': ('log', 1e-4, 1e-2)}\nsweep.metric = 'loss'\n"
+        "sweep.trials = 3\nsweep.pruning = True\n"
+    )
+    shown = cli("--gin_file=search.gin", f"--run_dir={folder}").stdout
+    assert shown.count("(pruned at step 1 of 8)") == 2
+    (winner,) = exported(folder)
+    assert [attempt["last_step"] for attempt in load(winner / "run.json")["attempts"]] == [1, 3, 8]
+    assert len({own["pid"] for run in trials(folder) for own in load(run / "run.json")["attempts"]}) == 1
+    assert '"matrix"' in (folder / "report.html").read_text() and not list(folder.rglob("confusion_matrix.png"))
+
+    rate = settings(winner)["Experiment.learning_rate"]
+    cli("--gin_file=base.gin", f"--gin_bindings=LEARNING_RATE={rate}", "--run_dir=alone", "--mode=train_then_eval")
+    assert_same_run(winner, workdir / "alone")
+    assert load(winner / "result.json") == load(workdir / "alone/result.json")

@@ -22,19 +22,6 @@ SEARCH = "sweep.search = {'RATE': ('uniform', 0, 5)}\nsweep.metric = 'loss'\nswe
 PAPER = {"first": RANKED, "second": CHILD, "final": FINAL, "paper": "study.parts = ['second.gin', 'final.gin']"}
 
 
-@pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.slow)])
-def run(request, world):
-    """Runs a gin file to its end, in runs/it, and raises what the last job of a queue has raised."""
-
-    def run(file, *bindings, **options):
-        queue = ["slurm.gin"] if request.param == "slurm" else []
-        expkit.run([file, *queue], bindings, run_dir="runs/it", **options)
-        if error := world.drain():
-            raise error
-
-    return run
-
-
 def weights():
     runs = report.read(Path("runs/it")).runs
     return {run.name: weight_of(run.path) for run in runs if run.status == "completed"}
@@ -208,22 +195,6 @@ def test_failed_and_diverged_trials_count_towards_the_budget_and_are_no_parents(
     assert (world.trained(), len(weights())) == ([], 3)
     counts = expkit.run("second.gin", "first:sweep.trials = 9", "status", "runs/it")
     assert (counts["done"], counts["failed"], counts["to do"]) == (3, 1, 0)
-
-
-def test_pruning_stops_the_trials_that_optunas_median_pruner_would(run):
-    write(target=99.0, first=f"{SEARCH}\nsweep.sampler = 'random'\nsweep.pruning = True\nExperiment.eval_every = 1")
-    run("first.gin", "sweep.trials = 5")
-    reference = optuna.create_study(pruner=optuna.pruners.MedianPruner(5))
-    reference.add_trials(drawn())
-    for count in range(6, 10):
-        run("first.gin", f"sweep.trials = {count}")
-        trial, twin = drawn()[-1], reference.ask()
-        twin.report(99 - trial.params["RATE"], 1)
-        assert (trial.state.name == "PRUNED") == twin.should_prune()
-        reference.tell(twin, trial.value if trial.value and trial.state.name == "COMPLETE" else None, trial.state)
-    outcomes = [entry["outcome"] for entry in load("runs/it/sweep.json")["trials"] if not entry["is_superseded"]]
-    assert outcomes == ["pruned" if trial.state.name == "PRUNED" else None for trial in drawn()]
-    assert set(outcomes[5:]) == {"pruned", None}
 
 
 def test_jobs_with_the_same_resources_and_parents_share_an_array(world):

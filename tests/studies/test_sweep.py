@@ -88,7 +88,8 @@ SEARCH = "sweep.metric = 'loss'\nsweep.direction = 'min'\nsweep.search = "
         ("sweep.seeds = 1e12", "1,000,000,000,000 trials; the limit is 10,000"),
         (SEARCH + "{'LEARNING_RATE': ('log', 0, 1)}", "a log range lies above 0"),
         (SEARCH + "{'toy.width': [1]}\nsweep.grid = {'LEARNING_RATE': [1]}", "takes no sweep.grid"),
-        (SEARCH + "{'toy.width': [1]}\nsweep.seeds = 2\nsweep.pruning = True", "compares single runs"),
+        ("sweep.grid = {'toy.width': [1]}\nsweep.pruning = True", "set sweep.metric"),
+        ("sweep.grid = {'toy.width': [1]}\nsweep.rungs = 2", "no effect without sweep.pruning"),
         (SEARCH + "{'toy.dropout': ('uniform', 0, 2)}", "at most 1"),
     ],
 )

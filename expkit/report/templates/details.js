@@ -21,8 +21,24 @@ function lineage(run, open) {
   return lines.length ? [element("div", { className: "lineage" }, element("h2", {}, "Lineage"), ...lines)] : [];
 }
 
-function attachment({ name, href, src, rows, cut }) {
+// A row for each label. Its cells are shaded by their share of the row.
+function confusion({ names, counts }) {
+  const head = element("tr", {}, ...["label \\ prediction", ...names].map((name) => element("th", {}, name)));
+  const body = counts.map((row, place) => {
+    const total = row.reduce((sum, count) => sum + count, 0) || 1;
+    const cells = row.map((count) => {
+      const cell = element("td", {}, count ? String(count) : "");
+      cell.style.background = `rgb(49 130 189 / ${(0.7 * count) / total})`;
+      return cell;
+    });
+    return element("tr", {}, element("th", {}, names[place]), ...cells);
+  });
+  return element("table", { className: "confusion" }, head, ...body);
+}
+
+function attachment({ name, href, src, rows, cut, matrix }) {
   const link = element("a", { href }, name);
+  if (matrix) return element("figure", {}, confusion(matrix), element("figcaption", {}, link));
   if (rows?.length) {
     return savable(element("span", {}, link, cut ? " (its beginning)" : ""), "detail", rows[0], rows.slice(1));
   }

@@ -128,7 +128,7 @@ def test_awkward_names_stay_text():
     files = report.files()
     rows = csv.DictReader(io.StringIO(files["per_class.csv"].decode("utf-8-sig")))
     assert [row["class"] for row in rows] == [names[0], "'=1+1", *names[2:]]
-    assert max(Image.open(io.BytesIO(files["confusion_matrix.png"])).size) < 900
+    assert max(Image.open(io.BytesIO(report.pictures()["confusion_matrix.png"])).size) < 900
 
 
 def test_of_many_classes_the_most_confused_are_drawn_with_all_their_examples():
