@@ -21,7 +21,9 @@ from expkit.runtime import internals, process_state
 ROOT = Path(__file__).parents[2]
 # The private names of other libraries, and of expkit's own classes.
 NOT_TENSORFLOWS = re.compile(
-    r"(self|cls|super\(\)|gin\.config|atexit|sys|os|child|alone|plan|t|trial|Evaluator|DistributedServe)\._\w+|.*\._(replace|asdict|fields|make)"
+    r"(self|cls|super\(\)|gin\.config|atexit|sys|os|child|alone|plan|t|trial|DistributedServe)\._\w+"
+    r"|BatchStep\._global_step|Block\._steps|SweepMirror\._INDEX|reading\._fits"
+    r"|.*\._(replace|asdict|fields|make)"
 )
 
 
