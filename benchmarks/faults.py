@@ -1,6 +1,6 @@
 """Kills a trainer and its watcher at random moments, and checks that nothing is lost.
 
-From a checkout with the dev extra:  python -m benchmarks.faults --kills=100 [--study]
+From a checkout with the dev extra:  python -m benchmarks.faults --kills=100 [--study | --search]
 """
 
 import argparse
@@ -93,8 +93,9 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--study", action="store_true", help="Kill a study's command and its runs instead.")
+    parser.add_argument("--search", action="store_true", help="Kill those of a search with halving instead.")
     arguments = parser.parse_args()
-    kill = study_faults.survive if arguments.study else survive
+    kill = study_faults.survive if arguments.study else study_faults.survive_search if arguments.search else survive
     with tempfile.TemporaryDirectory() as folder:
         for name, count in kill(Path(folder), arguments.kills, arguments.seed).items():
             print(f"{name}: {count}")

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from tests.processes import Process
-from tests.runs_on_disk import TOY, assert_same_run, load
+from tests.runs_on_disk import TOY, assert_same_run, load, trials
 
 _TUNING = """
 from pathlib import Path
@@ -36,6 +36,16 @@ _FILES = {
     "second.gin": _COMMON + "import tuning\nExperiment.task = @task.tune\ntask.tune.parent = %PARENT\n"
     "study.after_best = {'PARENT': 'first.gin'}\n",
 }
+_SEARCH = """include 'classify.gin'
+task.classification.encoder = @model.mlp
+task.classification.augment = None
+Experiment.train_steps = 900
+Experiment.checkpoint_every_epochs = 10
+sweep.search = {'LEARNING_RATE': ('log', 1e-4, 1.0)}
+sweep.metric = 'loss'
+sweep.trials = 18
+sweep.pruning = True
+"""
 
 
 def survive(folder: Path, kills: int, seed: int) -> dict[str, int]:
@@ -64,6 +74,34 @@ def survive(folder: Path, kills: int, seed: int) -> dict[str, int]:
         if tally.total() == kills:
             break
     return {**tally, "studies": number}
+
+
+def survive_search(folder: Path, kills: int, seed: int) -> dict[str, int]:
+    """Kills a search with halving so often, and compares it with the same search on one job, left alone."""
+    (folder / "search.gin").write_text(_SEARCH)
+
+    def start(name: str, jobs: int) -> Process:
+        flags = "--gin_file=search.gin", f"--jobs={jobs}", f"--run_dir={name}"
+        return Process(*flags, cwd=folder, environment={"TF_NUM_INTRAOP_THREADS": "1"})
+
+    started = time.monotonic()
+    whole = start("whole", 1).wait(0)
+    patience, chance = (time.monotonic() - started) / 4, random.Random(seed)
+    tally: collections.Counter[str] = collections.Counter()
+    for number in itertools.count(1):
+        while (command := start(str(number), 2)) and tally.total() < kills:
+            time.sleep(chance.uniform(0, patience))
+            if not (kind := _kill(command, chance)):
+                break
+            tally[kind] += 1
+        command.wait(0)
+        tables = [own.stdout.rpartition("Trials: ")[2].partition("\nFiles")[0] for own in (command, whole)]
+        assert tables[0] == tables[1], tables
+        for run in trials(folder / "whole"):
+            assert_same_run(folder / str(number) / run.name, run)
+        if tally.total() == kills:
+            break
+    return {**tally, "searches": number}
 
 
 def _start(folder: Path, name: str) -> Process:

@@ -27,13 +27,13 @@ class Digits(torch.utils.data.Dataset):
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, learning_rate: float, weight_decay: float, steps: int) -> None:
+    def __init__(self, learning_rate: float, weight_decay: float, steps: int, last_width: int) -> None:
         super().__init__()
         self.save_hyperparameters()
         layers: list[nn.Module] = []
-        for before, width, stride in [(1, 32, 1), (32, 64, 2), (64, 128, 2)]:
+        for before, width, stride in [(1, 32, 1), (32, 64, 2), (64, last_width, 2)]:
             layers += [nn.Conv2d(before, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
-        self.network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+        self.network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(last_width, 10))
 
     def scored(self, batch: list[torch.Tensor], name: str) -> torch.Tensor:
         images, labels = batch
@@ -67,7 +67,7 @@ def main(config: DictConfig) -> None:
     validation, test = (
         torch.utils.data.DataLoader(Digits(rows, plain), 128) for rows in (slice(1102, 1297), slice(1297, None))
     )
-    model = Classifier(config.learning_rate, config.weight_decay, config.steps)
+    model = Classifier(config.learning_rate, config.weight_decay, config.steps, config.width)
     trainer = lightning.Trainer(
         max_steps=config.steps,
         check_val_every_n_epoch=None,
