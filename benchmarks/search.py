@@ -25,7 +25,7 @@ from expkit.runs import rungs
 from expkit.studies.wave import Score, Wave
 
 STEPS, RANDOM_TRIALS, WAVE, MOST_WAVES = 1350, 27, 9, 6
-METRIC = "eval/top_1_accuracy"
+METRIC = "eval/label_top_1_accuracy"
 _ROOT = Path(__file__).parents[1]
 # benchmarks/pytorch/search.py has the same network, data and space.
 _CONFIG = f"""

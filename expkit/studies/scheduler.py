@@ -161,6 +161,8 @@ class Scheduler:
         else:
             node.state = "done"
             log.info("Finished %s.", node.name)
+        if node.stage.selects and not ended.code:  # A metric that cannot rank must not wait for the end of a long wave.
+            node.stage.scores([node]).mean_at(node.share)
 
     def _fail(self, node: Node, why: str, code: int | None) -> None:
         entry = node.stage.ledger.record.trials[node.trial.name]

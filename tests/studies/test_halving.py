@@ -162,6 +162,13 @@ def test_other_validation_data_decides_a_rung_anew(world):
     assert weight_of("runs/it/RATE=1") == weights()["RATE=1"] == 9
 
 
+def test_a_wrong_metric_is_refused_after_the_first_run_of_a_wave(world):
+    write(first=f"{SEARCH}\nsweep.metric = 'los'")
+    with pytest.raises(expkit.UsageError, match="there is no 'los'"):
+        expkit.run("first.gin")
+    assert len(world.trained()) == 1
+
+
 def test_a_folder_rounds_a_sampled_value_and_its_config_does_not(world):
     write(first=f"{SEARCH}\nsweep.trials = 1")
     expkit.run("first.gin", run_dir="runs/it")
