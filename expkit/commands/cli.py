@@ -59,7 +59,9 @@ def _define_flags() -> flags.FlagValues:
     flags.DEFINE_string("input", None, "What to predict: an image, a folder, a table of paths, or arrays.", **own)
     flags.DEFINE_string("output", None, "A .csv or .npz file for predictions, or a new folder for an export.", **own)
     flags.DEFINE_string("format", SAVED_MODEL, f"What --mode=export writes: {', '.join(FORMATS)}.", **own)
-    flags.DEFINE_integer("jobs", 1, "How many trials of a sweep or study run at once.", **own)
+    flags.DEFINE_integer(
+        "jobs", None, "How many trials run at once: by default 1 here, and any number on a cluster.", **own
+    )
     flags.DEFINE_bool("yes", False, "Delete what --mode=clean lists.", **own)
     flags.DEFINE_bool("version", False, "Show expkit's version.", **own)
     flags.DEFINE_bool("help", False, "Show this text.", short_name="h", **own)

@@ -37,7 +37,7 @@ class Request(Options):
     gin_files: Sequence[str | Path] = ()
     bindings: Sequence[str] = ()
     run: RunDirectory | None = None
-    jobs: int = 1
+    jobs: int | None = None
     yes: bool = False
 
     def __post_init__(self) -> None:
@@ -65,7 +65,7 @@ class Request(Options):
             raise UsageError("--yes confirms --mode=clean, and has no effect otherwise.")
         if self.mode in ("status", "clean") and self.bindings and not self.gin_files:
             raise UsageError(f"With --mode={self.mode}, --gin_bindings needs --gin_file.")
-        if not 1 <= self.jobs <= _MOST_JOBS:
+        if self.jobs is not None and not 1 <= self.jobs <= _MOST_JOBS:
             raise UsageError(f"--jobs must be at least 1, and at most {_MOST_JOBS:,}.")
         if not self.eval_timeout >= 0:
             raise UsageError("--eval_timeout must be a number of seconds, at least 0.")

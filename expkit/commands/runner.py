@@ -30,7 +30,7 @@ def run(
     eval_timeout: float = DEFAULT_EVAL_TIMEOUT,
     input: str | Path | None = None,
     output: str | Path | None = None,
-    jobs: int = 1,
+    jobs: int | None = None,
     restart: bool = False,
     yes: bool = False,
     format: str = SAVED_MODEL,

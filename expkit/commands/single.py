@@ -1,5 +1,6 @@
 """What each mode does with a single run: in this process, or through the launchers that its config names."""
 
+import contextlib
 import dataclasses
 import datetime
 import logging
@@ -11,8 +12,9 @@ from expkit.config import settings, syntax
 from expkit.config.spec import Spec
 from expkit.config.statements import Source
 from expkit.engines import slurm, workers
+from expkit.engines.dask import settings as dask
 from expkit.engines.engine import resources_of
-from expkit.errors import UsageError
+from expkit.errors import RunError, UsageError
 from expkit.jobs import plain
 from expkit.jobs import root as job_root
 from expkit.jobs.job import Data, Job
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def run(request: Request) -> Result:
-    if request.jobs > 1:
+    if request.jobs not in (None, 1):
         raise UsageError("--jobs has no effect, since this config is not a sweep.")
     is_stored_job = not request.gin_files and request.run and request.run.exists() and Record.read(request.run).is_job
     if is_stored_job or (request.gin_files and job_root.is_root_of(_source(request).bindings)):
@@ -58,7 +60,7 @@ def run(request: Request) -> Result:
         if request.mode == "accept":
             (data,) = ExperimentJob.data_of([checked], Record.read(directory).divided_by, {})
             return _accept(directory, checked, data)
-        carry_out = _launch if request.trains and checked.launchers else job.carry_out
+        carry_out = _launch if request.trains and _is_launched(checked) else job.carry_out
         result = carry_out(request.options, checked, directory)
         if result and request.trains and request.gin_files:
             configs.keep_report_settings(checked.report, directory)
@@ -89,18 +91,36 @@ def _run_job(request: Request, spec: Spec) -> Result:
         if not PlainJob.is_finished(run, spec, Options(), data.inputs, Files(spec)):
             raise UsageError("A job's scores come from running it. Leave out --mode.")
     options = requeue.remaining(request.options, run)
-    if spec.launchers and not PlainJob.is_finished(run, spec, options, data.inputs, Files(spec)):
-        return _submit_job(options, spec, run)
+    if _is_launched(spec) and not PlainJob.is_finished(run, spec, options, data.inputs, Files(spec)):
+        return _submit_job(options, spec, run, data)
     return summary.show(plain.carry_out(options, spec, run), run)
 
 
-def _submit_job(options: Options, spec: Spec, run: RunDirectory) -> Result:
+def _is_launched(spec: Spec) -> bool:
+    return bool(dask.of(spec) or resources_of(spec).keys() - {"dask"})
+
+
+def _on_a_host(frozen: Job, spec: Spec) -> Result:
+    from expkit.engines.dask.engine import DaskEngine  # Late, as most runs need neither.
+    from expkit.studies import scheduler
+
+    with contextlib.closing(DaskEngine(frozen.directory, [spec], lambda run: spec)) as engine:
+        (ended,) = scheduler.run_all([frozen], engine, frozen.directory, resources_of(spec))
+    if ended.code:
+        raise (UsageError if ended.code == UsageError.exit_code else RunError)(f"The run failed: {ended.failure}")
+    return ended.result
+
+
+def _submit_job(options: Options, spec: Spec, run: RunDirectory, data: Data) -> Result:
     PlainJob.check(spec)
-    slurm.require_sbatch()
+    if not dask.of(spec):
+        slurm.require_sbatch()
     with run.locked():
         if options.restart:
             continuing.restart(run, Mirror.of(spec, run))
         frozen = _freeze(PlainJob, options, spec, run)
+    if dask.of(spec):
+        return summary.show(_on_a_host(dataclasses.replace(frozen, data=data.inputs), spec), run)
     engine = slurm.SlurmEngine(run)
     engine.submit(frozen, resources_of(spec))
     engine.poll()
@@ -121,13 +141,13 @@ def _source(request: Request) -> Source:
 
 
 def _launch(options: Options, spec: Spec, run: RunDirectory) -> Result:
-    """Hands training to Slurm or to local workers, once it is clear that the job will not be refused."""
+    """Hands training to Slurm, Dask or local workers, once it is clear that the job will not be refused."""
     resources = resources_of(spec)
     ExperimentJob.check(spec)
     if "slurm" in resources:
         slurm.check(resources)
         slurm.require_sbatch()
-    else:
+    elif not dask.of(spec):
         workers.check(resources)
     with run.locked():
         options = requeue.remaining(options, run, Mirror.of(spec, run))
@@ -146,6 +166,11 @@ def _launch(options: Options, spec: Spec, run: RunDirectory) -> Result:
         engine.submit(frozen, resources)
         engine.poll()
         return {}
+    elif dask.of(spec):
+        (data,) = ExperimentJob.data_of([spec], Record.read(run).divided_by if run.exists() else "content", {})
+        if unread := [doubt for doubt in data.doubts if "cannot be read" in doubt]:
+            raise UsageError(f"{spec.origin}: {unread[0]}")
+        _on_a_host(dataclasses.replace(frozen, data=data.inputs), spec)
     else:
         workers.run(dataclasses.replace(frozen, prints_result=False), resources)
     record, results = Record.read(run), Results(run)

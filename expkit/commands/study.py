@@ -11,6 +11,8 @@ from expkit import report
 from expkit.commands import accept, clean, status, trained_runs
 from expkit.commands.request import Request
 from expkit.engines import slurm, workers
+from expkit.engines.dask import settings as dask
+from expkit.engines.dask.engine import DaskEngine
 from expkit.engines.engine import Attempt, Engine, resources_of
 from expkit.engines.local import LocalEngine
 from expkit.errors import RunError, UsageError
@@ -55,7 +57,7 @@ def run(request: Request, study: Study | None, attempted: Sequence[Attempt] | No
 
         if request.mode == "check":
             with tempfile.TemporaryDirectory() as scratch:
-                return _check(plan(RunDirectory(scratch), uses_mirror=False) if planner else plan(), request.jobs)
+                return _check(plan(RunDirectory(scratch), uses_mirror=False) if planner else plan(), request.jobs or 1)
         log.info("%s directory: %s", kind.capitalize(), folder)
         if request.mode == "status":
             return status.of_plan(plan())
@@ -82,11 +84,23 @@ def _stored_plan(request: Request, folder: RunDirectory) -> Plan:
 
 
 def _train(request: Request, plan: Plan, planner: Planner | None, attempted: Sequence[Attempt] | None) -> Result:
-    is_submitted = _check_resources(plan, request.jobs)
+    samples = [node.trial.spec for node in plan.samples]
+    if not dask.common(samples):
+        return _schedule(request, plan, planner, attempted, None)
+    with contextlib.closing(DaskEngine(plan.folder, samples, plan.spec_of, request.jobs)) as hosts:
+        return _schedule(request, plan, planner, attempted, hosts)
+
+
+def _schedule(
+    request: Request, plan: Plan, planner: Planner | None, attempted: Sequence[Attempt] | None, hosts: DaskEngine | None
+) -> Result:
+    is_submitted = _check_resources(plan, request.jobs or 1)
     if attempted is None:
         slurm.require_none_queued(plan.folder)
         if is_submitted:
             slurm.require_sbatch()
+    if hosts and (request.restart or any(node.state == "to do" for node in plan.nodes)):
+        hosts.connect()  # Before anything is set aside, since it may refuse.
     plan.begin()
     if request.restart or is_submitted:  # Trials on this machine note for themselves that they have gone back.
         requeue.note_applied(request, plan.folder)
@@ -98,15 +112,18 @@ def _train(request: Request, plan: Plan, planner: Planner | None, attempted: Seq
     log.info("%d runs: %d to run, %d finished.%s", len(plan.nodes), len(plan.nodes) - done, done, more if later else "")
     signals.check()
 
-    engine: Engine
-    engine = here = LocalEngine(request.jobs)
+    here = LocalEngine(1 if hosts else request.jobs or 1)
+    engine: Engine = hosts or here
     if is_submitted:
         again = dataclasses.replace(request, run=plan.folder, restart=False, checkpoint=None)
         follow_up = functools.partial(_follow_up, again, planner.frozen(plan) if planner else None, attempted or [])
-        engine = slurm.SlurmEngine(plan.folder, request.jobs if request.jobs > 1 else None, follow_up)
+        engine = slurm.SlurmEngine(plan.folder, request.jobs, follow_up)
     running = scheduler.Scheduler(plan, engine, attempted)
     with contextlib.closing(here):
-        return _finish(plan, running.failures, here) if running.run() else {}
+        is_over = running.run()
+        if hosts:
+            hosts.close()
+        return _finish(plan, running.failures, here) if is_over else {}
 
 
 def _follow_up(request: Request, study: Study | None, earlier: Sequence[Attempt], ended: Sequence[Attempt]) -> None:
@@ -120,12 +137,13 @@ def _check_resources(plan: Plan, jobs: int) -> bool:
     local = [name for name, resources in asked.items() if "slurm" not in resources]
     if 0 < len(local) < len(asked):
         raise UsageError(f"Some runs have slurm settings, and {local[0]} has none. Include slurm.gin for all.")
+    has_hosts = dask.common([node.trial.spec for node in plan.samples])
     for node in plan.samples:
         node.stage.ledger.kind.check(node.trial.spec)
-        if local:
-            workers.check(asked[node.name], jobs)
-        else:
+        if not local:
             slurm.check(asked[node.name])
+        elif not has_hosts:
+            workers.check(asked[node.name], jobs)
     return bool(asked) and not local
 
 

@@ -78,7 +78,7 @@ def _run_all(request: Request, folder: RunDirectory, jobs: Sequence[Job]) -> Res
     names = {job.directory.path: job.directory.path.relative_to(folder.path).as_posix() for job in jobs}
     results: dict[str, Result] = {name: {} for name in names.values()}
     failures = {}
-    with contextlib.closing(LocalEngine(request.jobs)) as engine:
+    with contextlib.closing(LocalEngine(request.jobs or 1)) as engine:
         endings = list(scheduler.run_all(jobs, engine, folder))
     for ended in endings:
         run = ended.handle.job.directory

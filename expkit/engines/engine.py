@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from expkit.config.spec import Spec
 from expkit.jobs.job import Job
+from expkit.runs.progress import Progress
 from expkit.runs.results import Result
 
 # What a job asks for: the object that each launcher in its config makes, such as `slurm`, by that name.
@@ -20,10 +21,18 @@ def resources_of(spec: Spec) -> Resources:
 
 @dataclasses.dataclass(eq=False)
 class Handle:
-    """A submitted job. `id` is the queue's name for it, once it has one."""
+    """A submitted job.
+
+    Attributes:
+        id: The queue's name for it, once it has one.
+        host: Where it runs, and empty while it waits for a host. None if the engine has no hosts.
+        progress: What its host has last reported.
+    """
 
     job: Job
     id: str | None = None
+    host: str | None = None
+    progress: Progress | None = None
 
 
 class Ended(NamedTuple):

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import importlib
+import multiprocessing.connection
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from expkit.engines import processes, workers
@@ -25,6 +26,8 @@ class _Running:
     slot: int | None
     output: Path
     start: int
+    key: str | None
+    is_stopping: bool = False
 
 
 class LocalEngine:
@@ -48,26 +51,32 @@ class LocalEngine:
         return bool(self._free_slots())
 
     def submit(self, job: Job, resources: Resources, after: Sequence[Handle] = ()) -> Handle:
+        return self.start(job, functools.partial(workers.run, job, resources))
+
+    def start(self, job: Job, work: Callable[[], object], share: Mapping[str, str] | None = None) -> Handle:
+        """Calls `work` in the job's process. `share` is that process's environment, in place of its slot's."""
         importlib.import_module(job.preload)
         job.directory.adopt()
         output, handle = job.directory.logs / "console.log", Handle(job)
         start = output.stat().st_size if output.exists() else 0
-        suitable = {slot for slot, (key, child) in self._waiting.items() if key == job.process_key and child.is_waiting}
-        slot, work = min(suitable or self._free_slots()), functools.partial(workers.run, job, resources)
+        key = job.process_key and f"{job.process_key} {share}"
+        suitable = {slot for slot, (own, child) in self._waiting.items() if own == key and child.is_waiting}
+        slot = min(suitable or self._free_slots())
         if suitable:
             child = self._waiting.pop(slot)[1]
             child.go_on(work, output, job.timeout)
         else:
-            if slot in self._waiting:  # It may hold the memory of the slot's GPU.
-                self._waiting.pop(slot)[1].dismiss()
-            child = processes.Child(work, self._environments[slot], output, job.timeout, bool(job.process_key))
-        self._running[handle] = _Running(child, slot, output, start)
+            for own in [own for own in self._waiting if share or own == slot]:  # It may hold memory on the job's GPU.
+                self._waiting.pop(own)[1].dismiss()
+            child = processes.Child(work, share or self._environments[slot], output, job.timeout, bool(key))
+        self._running[handle] = _Running(child, slot, output, start, key)
         return handle
 
-    def poll(self) -> list[Ended]:
+    def poll(self, *pipes: multiprocessing.connection.Connection) -> list[Ended]:
+        """Also returns as soon as one of `pipes` can be read."""
         children = [running.child for running in self._running.values()]
         if all(child.code is None for child in children):
-            processes.wait(children, _POLL_SECONDS)
+            processes.wait(children, _POLL_SECONDS, *pipes)
         ended = []
         for handle, running in list(self._running.items()):
             if (code := running.child.code) is not None:
@@ -75,11 +84,17 @@ class LocalEngine:
                 cause = handle.job.note_timeout() if running.child.has_timed_out else code and _cause(running, code)
                 failure = f"{cause} (see {running.output})" if code else ""
                 ended.append(Ended(handle, code, running.child.result() or {}, failure))
-                if running.slot is not None and handle.job.process_key:
-                    self._waiting[running.slot] = handle.job.process_key, running.child
+                if running.slot is not None and running.key:
+                    self._waiting[running.slot] = running.key, running.child
             elif running.slot is not None and self._may_overlap(running.child):
                 running.slot = None
         return ended
+
+    def stop(self, handle: Handle) -> None:
+        """Has a job save and stop, without waiting for that. `poll` reports its end."""
+        if not (running := self._running[handle]).is_stopping:
+            running.is_stopping = True
+            running.child.stop()
 
     def cancel(self, handles: Sequence[Handle]) -> None:
         """Returns once they have saved and gone. A second Ctrl-C kills them."""

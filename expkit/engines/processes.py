@@ -177,11 +177,11 @@ def _kill_family(pid: int) -> None:
             kill(target, signal.SIGKILL)
 
 
-def wait(children: Sequence[Child], seconds: float) -> None:
-    """Returns when one of the running `children` ends or hands over, or after `seconds`."""
+def wait(children: Sequence[Child], seconds: float, *others: multiprocessing.connection.Connection) -> None:
+    """Returns when a running child ends or hands over, when one of `others` can be read, or after `seconds`."""
     running = [child for child in children if child.code is None]
     pipes = [pipe for child in running for pipe in (child._news, child._answer) if not pipe.closed]
-    ready = multiprocessing.connection.wait([*(child._process.sentinel for child in running), *pipes], seconds)
+    ready = multiprocessing.connection.wait([*(child._process.sentinel for child in running), *pipes, *others], seconds)
     for child in running:  # A child cannot end before a long message has been read.
         child.handed_over()
         child.result()

@@ -52,7 +52,8 @@ class ExperimentJob(Job):
     def process_key_of(cls, spec: Spec) -> str | None:
         """Only expkit's own components are known to keep no state in a process. Its devices are set up only once."""
         modules = [*(part.module for part in spec.components), *(module.name for module in spec.modules)]
-        if spec.launchers or any(name.partition(".")[0] != "expkit" for name in modules):
+        launchers = {factory.component.selector for factory in spec.launchers} - {"dask"}
+        if launchers or any(name.partition(".")[0] != "expkit" for name in modules):
             return None
         keys = spec.keys_behind("strategy", "deterministic_ops", "tensor_float_32", "patches")
         return repr([(key, spec.settings[key]["value"]) for key in sorted(keys)])

@@ -1,11 +1,13 @@
 """Keeps a copy of a run or sweep in a second place, and brings it back."""
 
+import contextlib
 import copy
 import dataclasses
 import json
 import logging
+import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +16,7 @@ from expkit.config.spec import Spec
 from expkit.errors import ExpkitError, UsageError
 from expkit.runs import checkpoints, origin, set_aside
 from expkit.runs.directory import RunDirectory
+from expkit.runs.mirror_claim import Claim, Lease
 from expkit.runs.mirror_places import DataReader, Index
 from expkit.runs.mirrored_folder import MirroredFolder, stamp, visible_files
 from expkit.runs.record import Record
@@ -24,6 +27,7 @@ from expkit.storage import atomic
 log = logging.getLogger(__name__)
 
 _LEDGER = ".expkit/deleted_checkpoints.txt"
+_CONSOLE = "logs/console.log"  # Each host keeps its own.
 
 
 class _Configured(MirroredFolder):
@@ -48,6 +52,7 @@ class Mirror(_Configured):
     """The copy of a run, without its set_aside/."""
 
     _INDEX = "mirror.json"
+    _lent: Set[str] = frozenset()  # The files that the copy had when it was lent.
 
     def _record_file(self) -> Path:
         return self._run.record
@@ -63,8 +68,13 @@ class Mirror(_Configured):
         return record.id if record else None
 
     def _paths(self) -> Iterator[Path]:
-        yield from (path for path in visible_files(self._run.path) if not path.is_relative_to(self._run.set_aside))
-        yield from self._run.path.glob(_LEDGER)
+        run = self._run
+        apart = (run.set_aside, run.output)
+        yield from (path for path in visible_files(run.path) if not any(map(path.is_relative_to, apart)))
+        yield from run.path.glob(_LEDGER)
+        # A job's hidden files count too, and a command resumes from its unfinished output.
+        for folder in (run.output, *([] if run.draft.is_symlink() else [run.draft])):
+            yield from (path for path in folder.rglob("*") if path.is_file())
 
     def record(self) -> Record | None:
         """Returns the record of the copy, if there is one. The caller may change it."""
@@ -131,6 +141,11 @@ class Mirror(_Configured):
             set_aside.everything(run, "older-than-mirror", copied=[run.logs, run.code])
         self._take_download()
 
+    def _take_download(self) -> None:
+        if (self._index["record"] or {}).get("output"):  # It may have no file.
+            self._run.output.mkdir(exist_ok=True)
+        super()._take_download()
+
     def restore_lost_files(self) -> None:
         """Fetches what has vanished locally, as in a purge of scratch storage, so that `push` does not delete it."""
         theirs, ours = self.record(), self._own_record()
@@ -151,6 +166,96 @@ class Mirror(_Configured):
             log.warning("Fetching %d lost file(s) from the mirror %s.", len(lost + cut_short), self.url)
             self._download(lost + cut_short)
             self._take_download()
+
+    def unread(self) -> "Mirror":
+        """Returns the same mirror, which will look at the copy anew."""
+        return Mirror(self._location, self._run, self._inputs, sweep=self._sweep)
+
+    @classmethod
+    def offer(cls, location: str | Path, parent: RunDirectory) -> Lease:
+        """Makes sure that a parent has a whole copy, and returns a lease with which another host can `follow` it."""
+        mirror = cls(location, parent, sweep=_remembered_sweep(RunDirectory(parent.path.parent)))
+        with parent.locked():
+            mirror.pull()
+            mirror.push_if_changed()
+        return Lease(mirror._found[0])
+
+    def lend(self) -> Lease:
+        """Brings the run and its copy level, and makes the holder of the lease the copy's only writer."""
+        with self._reporting("written"):
+            self._leave_foreign_copy()
+            self._take_over() if self._found[0] else self._take_claim()
+            if self.is_ahead():
+                self.follow()
+            elif self._run.exists():
+                self.restore_lost_files()
+                self.push_if_changed()
+            else:
+                self._publish(None, {})
+        assert self._claim
+        self._lent = set(self._index["files"])
+        return Lease(self._found[0], self._claim.name)
+
+    def take_back(self) -> None:
+        """Ends the lease, so that its holder can write no more, and fetches what it has written."""
+        with self._reporting("written"):
+            self._take_over()
+        if self._index["record"]:
+            self.follow()
+
+    def _take_over(self) -> None:
+        self._claim = Claim(self._files, self._claims)
+        self._found = self._found[0], self._places.index(self._found[0]) or self._index
+
+    def holds_claim(self) -> bool:
+        with self._reporting("read"):
+            self._take_claim()
+            return bool(self._claim and self._claim.is_valid())
+
+    def push_if_changed(self) -> None:
+        ours, theirs = (
+            {n: own for n, own in side.items() if n != _CONSOLE} for side in (self._stamps(), self._index["files"])
+        )
+        if ours != theirs:
+            self.push()
+
+    def follow(self) -> None:
+        """Makes the directory equal to the copy, fetching only what differs. What else it has is set aside."""
+        run, theirs, ours = self._run, self.record(), self._own_record()
+        set_aside.finish_moving(run)
+        if ours and not (
+            theirs and ours.id == theirs.id and _identity(ours.attempts[-1]) in map(_identity, theirs.attempts)
+        ):
+            set_aside.everything(run, "older-than-mirror", copied=[run.logs, run.code])
+        if not theirs:
+            return
+        here, listed = self._stamps(), self._index["files"]
+        self._download(name for name, own in listed.items() if name != _CONSOLE and here.get(name) != own)
+        if (self._incoming / run.record.name).exists():
+            theirs.write(RunDirectory(self._incoming))  # The file may be of a push that was cut short.
+        for name in (name for name in listed if (self._incoming / name).exists() and name.startswith("logs/")):
+            (run.path / name).unlink(missing_ok=True)
+        if run.draft.is_symlink() and not theirs.output:
+            run.draft.unlink()
+        # Where the command runs, a file that the copy has never had is the user's or a watcher's.
+        surplus = here.keys() - listed.keys() if self._lease else (here.keys() & self._lent) - listed.keys()
+        self._take_download()
+        self._clear_away([run.path / name for name in surplus if not name.startswith(("logs/", "code/"))])
+
+    def _clear_away(self, paths: list[Path]) -> None:
+        """Deletes what the run's writer has deleted by its own rules, and sets the rest aside."""
+        run, folder = self._run, None
+        pruned = [checkpoints.path(run, step) for step in checkpoints.deleted(run)]
+        for path in paths:
+            if any(map(path.is_relative_to, (run.internal, run.best, run.former_best, *pruned))):
+                path.unlink()
+            else:
+                set_aside.move(run, path, folder := folder or set_aside.new_folder(run, "older-than-mirror"))
+            with contextlib.suppress(OSError):
+                os.removedirs(path.parent)
+        if self._index["record"].get("output") and not run.draft.exists():
+            with contextlib.suppress(OSError):  # As the job itself leaves it.
+                run.draft.symlink_to(Path("..", run.output.name))
 
     def _lost(self) -> list[str]:
         """Returns the files of the copy that are neither in the local run nor set aside there."""

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import posixpath
 import shutil
 import time
@@ -17,7 +18,7 @@ from expkit.config.settings import Settings
 from expkit.errors import ExpkitError, RunError, UsageError
 from expkit.runs import origin
 from expkit.runs.directory import RunDirectory
-from expkit.runs.mirror_claim import Claim
+from expkit.runs.mirror_claim import Claim, Lease
 from expkit.runs.mirror_places import DataReader, Index, Places, id_of, owner_of
 from expkit.runs.set_aside import hidden_name
 from expkit.storage import atomic
@@ -37,6 +38,7 @@ class MirroredFolder(abc.ABC):
         inputs: The training settings and code that the command asks for. They tell copies of the same name apart.
         data: Does so too. It is called only if nothing proves whose a copy is.
         sweep: The index of the sweep's copy, if the run is a trial.
+        lease: Says which copy it is, on a host that works for another machine's command.
     """
 
     _INDEX: str
@@ -48,9 +50,11 @@ class MirroredFolder(abc.ABC):
         inputs: Settings | None = None,
         data: DataReader | None = None,
         sweep: Index | None = None,
+        lease: Lease | None = None,
     ) -> None:
         self._run, self._location, self._inputs, self._sweep = run, str(location).rstrip("/"), inputs, sweep
         self._claim: Claim | None = None
+        self._lease = lease or Lease.given(run)
         self._incoming = run.incoming
         if isinstance(location, Path):
             original = run.path.resolve()
@@ -97,6 +101,8 @@ class MirroredFolder(abc.ABC):
     def _found(self) -> tuple[str, Index]:
         """The folder of the copy and its index. A new copy has no folder until it is claimed."""
         with self._reporting("read"):
+            if self._lease:
+                return self._lease.place, self._places.index(self._lease.place) or self._new_copy()[1]
             return self._places.find(self._own_id()) or self._new_copy()
 
     def _new_copy(self) -> tuple[str, Index]:
@@ -108,13 +114,16 @@ class MirroredFolder(abc.ABC):
         return self._found[1]
 
     def _is_proven(self) -> bool:
-        return bool(self._found[0]) and self._places.is_proven(self._index, self._own_id())
+        return bool(self._lease or (self._found[0] and self._places.is_proven(self._index, self._own_id())))
 
     def _take_claim(self) -> None:
         """Makes this process the copy's only writer, unless another has written to it since it was read."""
         if self._claim:
             return
         place, index = self._found
+        if self._lease:
+            self._claim = Claim(self._files, self._claims, self._lease.claim)
+            return
         if place:
             self._require_unchanged()
         else:
@@ -124,11 +133,15 @@ class MirroredFolder(abc.ABC):
                     "The mirror already has another %s, which stays as it is. This copy goes to %s.",
                     *(self._run.path.name, self.url),
                 )
-        self._claim = Claim(self._files, self._remote(f".{self._INDEX}.claims"))
+        self._claim = Claim(self._files, self._claims)
         # The earlier writer may have got one more push in, and any file that it changed has to be sent again.
         if place and (latest := self._places.index(place)) and latest.get("time") != index.get("time"):
             known = index["files"]
             index["files"] = {name: own if own == known.get(name) else [] for name, own in latest["files"].items()}
+
+    @property
+    def _claims(self) -> str:
+        return self._remote(f".{self._INDEX}.claims")
 
     def _require_unchanged(self) -> None:
         latest = self._places.index(self._found[0])
@@ -148,20 +161,26 @@ class MirroredFolder(abc.ABC):
 
     def push(self) -> None:
         """Sends what has changed. A kill at any point leaves a copy that can be resumed."""
-        place, index = self._found
         with self._reporting("written"):
-            if place and not self._claim and not self._is_proven() and self._is_departure():
-                self._found = self._new_copy()  # The directory that began the copy may still need it as it is.
-                self._index.update({key: index[key] for key in index.keys() & {"id", "is_restarted"}})
+            self._leave_foreign_copy()
             self._take_claim()
             for _ in range(_RETRIES):
                 with contextlib.suppress(FileNotFoundError):  # A watcher has just replaced a file.
                     return self._push()
             return self._push()
 
+    def _leave_foreign_copy(self) -> None:
+        place, index = self._found
+        if place and not self._claim and not self._is_proven() and self._is_departure():
+            self._found = self._new_copy()  # The directory that began the copy may still need it as it is.
+            self._index.update({key: index[key] for key in index.keys() & {"id", "is_restarted"}})
+
+    def _stamps(self) -> dict[str, list[int]]:
+        return {path.relative_to(self._run.path).as_posix(): stamp(path) for path in sorted(self._paths())}
+
     def _push(self) -> None:
         record, sent = atomic.read_json(self._record_file()), dict(self._index["files"])
-        current = {path.relative_to(self._run.path).as_posix(): stamp(path) for path in sorted(self._paths())}
+        current = self._stamps()
         changed = [name for name in current if sent.get(name) != current[name]]
         if replaced := {_unit(name) for name in changed if name in sent} - {None}:
             self._publish(record, {name: sent[name] for name in sent if _unit(name) not in replaced})
@@ -222,6 +241,8 @@ class MirroredFolder(abc.ABC):
                 except FileNotFoundError:
                     self._require_unchanged()
                     raise
+                if known := self._index["files"][name]:  # By its time, the next comparison knows the file again.
+                    os.utime(target, ns=(known[1], known[1]))
             self._require_unchanged()  # Otherwise the files could stem from different steps.
 
     def _take_download(self) -> None:
@@ -240,7 +261,9 @@ class MirroredFolder(abc.ABC):
         shutil.rmtree(self._incoming, ignore_errors=True)
 
     def _publish(self, record: object, files: dict[str, list[int]]) -> None:
-        index = {**self._index, "record": record, "files": files, "owner": owner_of(self._run), "time": time.time()}
+        index = {**self._index, "record": record, "files": files, "time": time.time()}
+        if not self._lease:
+            index["owner"] = owner_of(self._run)
         if self._inputs:
             index["inputs"] = self._inputs
         if self._sweep:
@@ -255,6 +278,10 @@ class MirroredFolder(abc.ABC):
 
     def _send(self, name: str, path: Path) -> None:
         target = self._remote(name)
+        if self._lease and self._claim:
+            if not self._claim.send(path, target):
+                self._require_claim()
+            return
         if getattr(self._files, "async_impl", False):
             self._require_claim()
             self._files.put_file(str(path), target)

@@ -41,6 +41,7 @@ _COMPONENTS = (
     "vision",
     "engines.workers",
     "engines.slurm",
+    "engines.dask.settings",
 )
 _NOISE = r"WARNING: All log messages before absl::InitializeLog|I\d{4} |.*Unable to register cu\w+ factory"
 _NOISE_WITHOUT_GPU = r".*(cuInit|cuda drivers|computation placer already registered|Cannot dlopen some GPU libraries)"

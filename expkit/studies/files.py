@@ -109,7 +109,7 @@ class _Reader:
         assert top.first_file
         self._top, self._top_file = top, top.first_file
         self._flags = [(stage, text, syntax.read([], [text])) for stage, text in addressed]
-        self._launching = [binding for binding in top.bindings if binding.key.selector == "slurm"]
+        self._launching = [binding for binding in top.bindings if binding.key.selector in ("slurm", "dask")]
         self._stages: dict[Path, StageFile | None] = {}  # None is a file that only lists parts.
         self._used: set[Binding] = set()
 
@@ -243,7 +243,7 @@ def _for_job(binding: Binding, present: set[Key]) -> Binding | None:
     key = binding.key
     if key in (Key("", "Experiment", "mirror"), Key("", "Experiment", "seed")):
         return Binding(key._replace(selector=job_root.NAME), binding.value, binding.origin)
-    selectors = {"", job_root.NAME, "sweep", "study", "slurm", *(own.selector for own in present)}
+    selectors = {"", job_root.NAME, "sweep", "study", "slurm", "dask", *(own.selector for own in present)}
     return binding if key.selector in selectors or key.selector.startswith("job.") else None
 
 

@@ -54,6 +54,12 @@ class Plan:
     def samples(self) -> list[Node]:
         return [node for stage in self.stages for node in stage.samples]
 
+    def spec_of(self, run: RunDirectory) -> spec.Spec:
+        """Returns the config of one of its runs."""
+        stage = next(stage for stage in self.stages if stage.ledger.folder.path == run.path.parent)
+        name = run.path.name
+        return next(node.trial.spec for node in stage.nodes if node.trial.name == name)
+
     def is_final(self, stage: Stage) -> bool:
         """Whether it trains, and no other training builds on it."""
         return stage.has_weights and not any(

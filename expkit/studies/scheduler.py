@@ -4,18 +4,19 @@ import collections
 import contextlib
 import dataclasses
 import logging
+import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import rich.live
 import rich.table
 import rich.text
 
-from expkit.engines.engine import Attempt, Ended, Engine, Handle, resources_of
+from expkit.engines.engine import Attempt, Ended, Engine, Handle, Resources, resources_of
 from expkit.errors import Diverged, ExpkitError, Killed, Preempted
 from expkit.jobs.job import Job
-from expkit.runs import history
+from expkit.runs import progress
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runtime import console, signals
@@ -60,7 +61,7 @@ class Scheduler:
 
     def run(self) -> bool:
         """Returns True when no run can start any more, or False once a queue has taken over."""
-        with _Watching(self._engine, self._plan.folder, self._running.values()) as watching:
+        with _Watching(self._engine, self._plan.folder, self._running.values(), self._metric) as watching:
             while True:
                 while self._start_what_can():
                     self._plan.advance()
@@ -80,6 +81,9 @@ class Scheduler:
                     self._plan.begin()
                 else:
                     return True
+
+    def _metric(self, run: RunDirectory) -> str | None:
+        return next(own.ledger.record.metric for own in self._plan.stages if own.ledger.folder.path == run.path.parent)
 
     def _why_unfinished(self, node: Node) -> str | None:
         """Returns None unless the run has been attempted, and is not to be attempted again."""
@@ -139,7 +143,7 @@ class Scheduler:
         job = dataclasses.replace(node.job, options=options, timeout=node.stage.ledger.record.timeout)
         after = [self._running[own] for own in node.ancestors() if own in self._running]
         self._running[node] = self._engine.submit(job, resources_of(node.trial.spec), after)
-        if not self._engine.is_queue:
+        if not self._engine.is_queue and self._running[node].host is None:
             log.info("Started %s.", node.name, extra={"file_only": console.errors.is_terminal})
         return True
 
@@ -196,22 +200,35 @@ def _was_killed(run: RunDirectory) -> bool:
     return not (has_failed or run.timed_out.exists())
 
 
-def run_all(jobs: Sequence[Job], engine: Engine, root: RunDirectory) -> Iterator[Ended]:
+def run_all(
+    jobs: Sequence[Job], engine: Engine, root: RunDirectory, resources: Resources | None = None
+) -> Iterator[Ended]:
     """Runs jobs that depend on nothing, such as exports, on an engine that is no queue. Yields each as it ends."""
     waiting, running = collections.deque(jobs), set[Handle]()
     with _Watching(engine, root, running) as watching:
         while waiting or running:
             while waiting and engine.has_room():
-                running.add(engine.submit(waiting.popleft(), {}))
+                running.add(engine.submit(waiting.popleft(), resources or {}))
             for ended in watching.poll(len(waiting)):
                 running.remove(ended.handle)
                 yield ended
 
 
 class _Watching(contextlib.AbstractContextManager["_Watching"]):
-    """Shows the `running` jobs on a terminal, and cancels them if the block fails or a signal comes."""
+    """Shows the `running` jobs on a terminal, and cancels them if the block fails or a signal comes.
 
-    def __init__(self, engine: Engine, root: RunDirectory, running: Collection[Handle]) -> None:
+    Args:
+        metric: Names the score of a run. Without one, or until it has been logged, the loss is shown.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        root: RunDirectory,
+        running: Collection[Handle],
+        metric: Callable[[RunDirectory], str | None] = lambda run: None,
+    ) -> None:
+        self._metric, self._drawn = metric, 0.0
         self._engine, self._root, self._running, self._ended = engine, root, running, 0
         self._live = rich.live.Live(console=console.errors, auto_refresh=False, transient=True, redirect_stdout=False)
 
@@ -227,17 +244,33 @@ class _Watching(contextlib.AbstractContextManager["_Watching"]):
             return ended
         signals.check()  # Before the ends are looked at, since jobs that the same signal has stopped have not failed.
         self._ended += len(ended)
-        if console.errors.is_terminal:
+        if console.errors.is_terminal and time.monotonic() > self._drawn + _POLL_SECONDS / 2:
+            self._drawn = time.monotonic()
             self._live.start()
             self._live.update(self._table(waiting), refresh=True)
         return ended
 
     def _table(self, waiting: int) -> rich.table.Table:
-        table = rich.table.Table("run", "step", "loss", box=None, caption=f"{self._ended} ended, {waiting} waiting")
-        for run in (handle.job.directory for handle in self._running):
-            step, loss = "starting", ""
-            with contextlib.suppress(OSError, ExpkitError, LookupError):
-                row = history.read(run)[-1]
-                step, loss = f"{row['step']}/{Record.read(run).total_steps}", console.number(row["train/total_loss"])
-            table.add_row(rich.text.Text(str(run.path.relative_to(self._root.path))), step, loss)
+        started = [handle for handle in self._running if handle.host != ""]
+        shown, has_hosts = (
+            started[: max(1, console.errors.height - 4)],
+            any(own.host is not None for own in self._running),
+        )
+        caption = f"{len(started)} running, {self._ended} ended, {waiting + len(self._running) - len(started)} waiting"
+        table = rich.table.Table("run", *["host"] * has_hosts, "step", "score", box=None, caption=caption)
+        for handle in shown:
+            run = handle.job.directory
+            name = run.path.name if run.path == self._root.path else str(run.path.relative_to(self._root.path))
+            state = self._cells(run, handle.progress if handle.host else progress.of(run))
+            table.add_row(*map(rich.text.Text, [name, *[handle.host or ""] * has_hosts, *state]))
         return table
+
+    def _cells(self, run: RunDirectory, state: progress.Progress | None) -> tuple[str, str]:
+        if not (state and state.latest):
+            return "running" if state and not state.total_steps else "starting", ""
+        metric = self._metric(run) or ""
+        names = (metric, metric.partition("/")[2], "train/total_loss", *state.latest)
+        name = next(name for name in names if name in state.latest)
+        value = state.latest[name]
+        step = f"{state.step}/{state.total_steps}" if state.total_steps else str(state.step)
+        return step, f"{name} {console.number(math.nan if value is None else value)}"

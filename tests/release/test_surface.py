@@ -21,6 +21,8 @@ for described in (RELEASED["names"][name] for name in ("expkit.DataInfo", "expki
 for name in ("expkit.Task", "expkit.vision.ImageTask"):
     del RELEASED["names"][name]["always_prepare"]
 del RELEASED["names"]["expkit.actions.Control"]["__init__"]  # An action is given one, and never makes one.
+RELEASED["flags"]["jobs"] = "None"  # Still 1 on this machine.
+RELEASED["names"]["expkit.run"] = [own.replace("jobs=1", "jobs=None") for own in RELEASED["names"]["expkit.run"]]
 # A task defines these as it did, although `Task` itself no longer has them.
 PROTOCOLS = [own for own in vars(protocols).values() if getattr(own, "__module__", "") == protocols.__name__]
 OPTIONAL_HOOKS = {

@@ -1,0 +1,1 @@
+"""Runs jobs on several machines through Dask's `distributed`, which is imported only once a cluster is needed."""
