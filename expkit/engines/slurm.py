@@ -1,5 +1,6 @@
 """Submits runs to Slurm, where they save before the time limit, requeue themselves and finish."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -14,7 +15,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from expkit import redaction, registry
 from expkit.config import secrets
@@ -35,9 +36,26 @@ _TIME_LIMIT_SIGNAL = "SIGUSR2"  # submitit's choice.
 # These say where the cluster is, and what the user's jobs get by default. submitit would drop them too.
 _USERS_OWN = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 _LONGEST_ARRAY = 1000  # Slurm's MaxArraySize is 1001 by default.
-_FOR_TRAINING = ("gres", "exclusive", "gpus", "gpus-per-task", "gpus-per-node", "ntasks")
+_FOR_TRAINING = ("gres", "exclusive", "gpus", "ntasks")
+_NEVER_FROM_THE_SHELL = ("array", "error", "job-name", "open-mode", "output", "signal", "wait")
+# The variables that are not named after their option, and the options that contradict another.
+_COUNTS_AS = {
+    "timelimit": "time",
+    "array-inx": "array",
+    "no-requeue": "requeue",
+    **dict.fromkeys(("mem-per-node", "mem-per-cpu", "mem-per-gpu"), "mem"),
+    **dict.fromkeys(("gpus-per-node", "gpus-per-task"), "gpus"),
+}
+_TOO_MANY = re.compile(r"SubmitJob|Invalid job array specification|Resource temporarily unavailable")
+_SETTLE_SECONDS = 1.0  # A cancelled job counts against the limit for a moment longer.
+_FULL_QUEUE_SECONDS = 3600.0
 
 _Work = Callable[[], object]
+T = TypeVar("T")
+
+
+class _TooMany(UsageError):
+    """Slurm would take fewer jobs, or a shorter array."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +94,18 @@ class Slurm:
 
     def beside(self, **options: str) -> "Slurm":
         """Returns the settings for a job of one task that does not train."""
-        kept = {key: value for key, value in (self.options or {}).items() if key.lstrip("-") not in _FOR_TRAINING}
-        return dataclasses.replace(
-            self, nodes=1, tasks_per_node=1, gpus_per_node=self.watcher_gpus, watcher=False, options=kept | options
-        )
+        kept = {key: value for key, value in (self.options or {}).items() if _option(key) not in _FOR_TRAINING}
+        alone = dataclasses.replace(_Beside(**vars(self)), nodes=1, tasks_per_node=1, watcher=False)
+        return dataclasses.replace(alone, gpus_per_node=self.watcher_gpus, options=kept | options)
+
+    def overruled(self) -> dict[str, str]:
+        """Returns the SBATCH_ variables that these settings replace. sbatch would prefer them to the job's script."""
+        parameters = self.parameters("")
+        given = [*(name for name, value in parameters.items() if value), *parameters["additional_parameters"]]
+        given += [*(self.options or {}), *_NEVER_FROM_THE_SHELL, *(_FOR_TRAINING if isinstance(self, _Beside) else ())]
+        options = set(map(_option, given))
+        variables = ((name, value) for name, value in os.environ.items() if re.fullmatch(r"SBATCH_\w+", name))
+        return {name: value for name, value in variables if _option(name.removeprefix("SBATCH_")) in options}
 
     def parameters(self, name: str) -> dict[str, Any]:
         """Returns what submitit calls these settings."""
@@ -108,12 +134,19 @@ class Slurm:
         }
 
 
+class _Beside(Slurm):
+    """The settings of a job that does not train."""
+
+
 class SlurmEngine:
     """Collects jobs, and at `poll` submits them as job arrays that depend on each other.
 
+    If the cluster limits how many jobs a user may have, it submits as many as it may. The others get no id, and are
+    left to the `follow_up`.
+
     Args:
         folder: The run, sweep or study that the jobs belong to.
-        at_once: How many jobs of an array may run together.
+        at_once: How many jobs may run together.
         follow_up: Is called in one more job, once all have ended in whatever way.
     """
 
@@ -128,6 +161,11 @@ class SlurmEngine:
         self._folder, self._at_once, self._follow_up = folder, at_once, follow_up
         # The jobs of an array share their folder, their resources and their dependencies.
         self._alike: dict[tuple[Path, str, frozenset[Handle]], tuple[Resources, list[Handle]]] = {}
+        self._tag = {"comment": _tag(folder)} if follow_up else {}
+        self._submitted: dict[Handle, Attempt] = {}
+        self._watchers: dict[Handle, str] = {}
+        self._arrays: list[str] = []
+        self._longest = _LONGEST_ARRAY
 
     def has_room(self) -> bool:
         return True
@@ -139,51 +177,113 @@ class SlurmEngine:
         return handle
 
     def poll(self) -> list[Ended]:
-        tag = {"comment": _tag(self._folder)} if self._follow_up else {}
-        attempted: list[Attempt] = []
-        arrays = []
-        for (folder, _, after), (resources, handles) in self._alike.items():
-            parents = ":".join(sorted(f"{handle.id}" for handle in after))
-            # Without the second option, the children of a failed run would stay in the queue for ever.
-            waits = {"dependency": f"afterok:{parents}", "kill-on-invalid-dep": "yes"} if after else {}
-            for start in range(0, len(handles), _LONGEST_ARRAY):
-                part = handles[start : start + _LONGEST_ARRAY]
-                arrays.append(self._submit_array(part, resources, RunDirectory(folder), **tag, **waits))
-            why = f"its job did not finish it (see {_output(RunDirectory(folder))})"
-            attempted += [Attempt(own.job.directory.path, own.job.options.share, why) for own in handles]
-        if self._follow_up and arrays:
-            settings = resources["slurm"].beside(**tag, dependency=f"afterany:{':'.join(arrays)}")
-            work = functools.partial(self._follow_up, attempted)
-            last = _sbatch(settings, [work], _output(self._folder), self._folder.path.name)
-            log.info(
-                "The last job submits what depends on results, and writes the report. Stop all with: scancel %s",
-                " ".join([*last, *arrays]),
-            )
-        self._alike.clear()
+        deadline = time.monotonic() + _FULL_QUEUE_SECONDS
+        while self._alike:
+            try:
+                self._submit_all()
+                self._alike.clear()
+            except _TooMany as error:
+                # Nobody would read the error of a job, so that waits for the user's other jobs to end.
+                if not os.environ.get("SUBMITIT_EXECUTOR") or time.monotonic() > deadline:
+                    need = " A sweep or study needs room for three jobs." if self._follow_up else ""
+                    raise UsageError(f"{error}\nNothing is queued.{need}") from None
+                self._longest, self._arrays = _LONGEST_ARRAY, []
+                for _ in range(30):
+                    time.sleep(_SETTLE_SECONDS)
+                    signals.check()
         return []
 
     def cancel(self, handles: Sequence[Handle]) -> None:
-        if ids := [handle.id for handle in handles if handle.id]:
+        if ids := [own for handle in handles for own in (handle.id, self._watchers.get(handle)) if own]:
             subprocess.run(["scancel", *ids], check=False)
 
     def close(self) -> None:
         return
 
-    def _submit_array(self, handles: list[Handle], resources: Resources, folder: RunDirectory, **options: str) -> str:
-        """Returns the array's id, and gives each handle its own."""
+    def _submit_all(self) -> None:
+        """Raises `_TooMany` only if none of its jobs is in the queue."""
+        try:
+            self._submit_arrays()
+        except _TooMany:
+            if not self._submitted:
+                raise
+        settings = [*self._alike.values()][-1][0]["slurm"]
+        if last := self._follow_up and self._making_room(functools.partial(self._submit_follow_up, settings)):
+            if left := sum(len(handles) for _, handles in self._alike.values()) - len(self._submitted):
+                log.info("Slurm takes no more jobs for now, so %d are submitted later.", left)
+            log.info(
+                "The last job submits what depends on results, and writes the report. Stop all with: scancel %s",
+                " ".join([last, *self._arrays]),
+            )
+
+    def _submit_arrays(self) -> None:
+        # Slurm limits only the jobs of one array. So each of the places has its last array, which the next waits for.
+        places = collections.deque([""] * (self._at_once or 0))
+        for (folder, _, after), (resources, handles) in self._alike.items():
+            while handles:
+                part = handles[: self._longest]
+                before = sorted(set(list(places)[: len(part)]) - {""})
+                conditions = {"afterok": sorted(f"{handle.id}" for handle in after), "afterany": before}
+                dependency = ",".join(":".join([kind, *ids]) for kind, ids in conditions.items() if ids)
+                # Without the second option, the children of a failed run would stay in the queue for ever.
+                waits = {"dependency": dependency, "kill-on-invalid-dep": "yes"} if dependency else {}
+                try:
+                    self._submit_array(part, resources, RunDirectory(folder), **self._tag, **waits)
+                except _TooMany:
+                    if len(part) == 1:
+                        raise
+                    self._longest = len(part) // 2
+                    continue
+                for _ in range(min(len(part), len(places))):
+                    places.popleft()
+                    places.append(self._arrays[-1])
+                if resources["slurm"].watcher:
+                    self._submit_watchers(part, resources["slurm"], RunDirectory(folder))
+                handles = handles[len(part) :]
+
+    def _submit_array(self, handles: list[Handle], resources: Resources, folder: RunDirectory, **options: str) -> None:
         settings, output, name = resources["slurm"].with_options(**options), _output(folder), folder.path.name
         work = [functools.partial(_run_in_time, own.job, resources) for own in handles]
         for handle, own_id in zip(handles, _sbatch(settings, work, output, name, self._at_once), strict=True):
-            handle.id = own_id
-        array = f"{handles[0].id}".partition("_")[0]
+            handle.id, why = own_id, f"its job did not finish it (see {output})"
+            self._submitted[handle] = Attempt(handle.job.directory.path, handle.job.options.share, why)
+        self._arrays.append(array := f"{handles[0].id}".partition("_")[0])
         log.info("Submitted job %s. Its output goes to %s. Stop it with: scancel %s", array, output, array)
-        for handle in handles if settings.watcher else ():
+
+    def _submit_watchers(self, handles: list[Handle], settings: Slurm, folder: RunDirectory) -> None:
+        def submit(handle: Handle) -> None:
+            if not handle.id:
+                raise _TooMany("It has made room for the watchers of earlier jobs.")
             handle.job.directory.watch(EARLY)  # It may be queued for longer than checkpoints are kept.
             watching = Options("eval", eval_timeout=settings.watcher_timeout)
             watch = dataclasses.replace(handle.job, options=watching, timeout=None)
             alone = settings.beside(dependency=f"after:{handle.id}")
-            log.info("Submitted a watcher, job %s.", *_sbatch(alone, [watch], output, f"watch-{name}"))
-        return array
+            (self._watchers[handle],) = _sbatch(alone, [watch], _output(folder), f"watch-{folder.path.name}")
+            log.info("Submitted a watcher, job %s.", self._watchers[handle])
+
+        for handle in handles:
+            self._making_room(functools.partial(submit, handle), handle)
+
+    def _submit_follow_up(self, settings: Slurm) -> str:
+        assert self._follow_up
+        last = settings.beside(**self._tag, dependency=f"afterany:{':'.join(self._arrays)}")
+        work = functools.partial(self._follow_up, list(self._submitted.values()))
+        return _sbatch(last, [work], _output(self._folder), self._folder.path.name)[0]
+
+    def _making_room(self, submit: Callable[[], T], serves: Handle | None = None) -> T:
+        """Withdraws the latest jobs until Slurm takes this one. It gives up once the job that it `serves` has gone."""
+        while True:
+            try:
+                return submit()
+            except _TooMany:
+                if not self._submitted or (serves and not serves.id):
+                    raise
+                self.cancel([latest := self._submitted.popitem()[0]])
+                latest.job.directory.unwatch(EARLY)
+                latest.id = None
+                if not self._submitted or latest is serves:
+                    raise
+                time.sleep(_SETTLE_SECONDS)
 
 
 def check(resources: Resources) -> None:
@@ -221,6 +321,11 @@ def _shell(line: str) -> str:
     return f'eval "${{{secrets.stash(line)}:?a line of slurm.setup has a secret, so the job needs --export=ALL}}"'
 
 
+def _option(name: str) -> str:
+    plain = name.lstrip("-").lower().replace("_", "-")
+    return _COUNTS_AS.get(plain, plain)
+
+
 def _tag(folder: RunDirectory) -> str:
     return f"expkit-{hashlib.sha256(os.fsencode(folder.path.resolve())).hexdigest()[:12]}"
 
@@ -237,16 +342,32 @@ def _sbatch(settings: Slurm, work: Sequence[_Work], output: Path, name: str, at_
         raise UsageError(f"Slurm reads the % in {output} as a pattern. Choose another --run_dir.")
     require_sbatch()
     executor = submitit.SlurmExecutor(output)
-    executor.update_parameters(**settings.parameters(name), array_parallelism=at_once or len(work))
+    parameters, overruled = settings.parameters(name), settings.overruled()
+    # They are still the defaults of the jobs that this one submits.
+    parameters["setup"] += [_shell(f"export {name}={shlex.quote(value)}") for name, value in overruled.items()]
+    executor.update_parameters(**parameters, array_parallelism=at_once or len(work))
     try:
-        with _outside_any_job(), executor.batch():
+        with _outside_any_job(), _without(overruled), executor.batch():
             sharing = settings.tasks_per_node if settings.gpus_per_node else 1
             submitted = [
                 executor.submit(_InSlurm(secrets.Sealed(own), settings.most_requeues, sharing)) for own in work
             ]
     except submitit.core.utils.FailedJobError as error:
-        raise UsageError(f"Slurm refused the job: {str(error).strip()}") from None
+        for unused in output.glob(f"{'[0-9a-f]' * 32}.pkl"):
+            unused.unlink()
+        kind = _TooMany if _TOO_MANY.search(str(error)) else UsageError
+        raise kind(f"Slurm refused the job: {str(error).strip()}") from None
     return [job.job_id for job in submitted]
+
+
+@contextlib.contextmanager
+def _without(variables: Mapping[str, str]) -> Iterator[None]:
+    for name in variables:
+        os.environ.pop(name, None)
+    try:
+        yield
+    finally:
+        os.environ.update(variables)
 
 
 @contextlib.contextmanager
@@ -309,17 +430,24 @@ class _InSlurm:
         try:
             self.work()
         except Preempted as stop:
-            # SIGTERM is scancel, or a preemption after which Slurm requeues the job itself.
-            if (
-                stop.signal == _TIME_LIMIT_SIGNAL
-                and os.environ["SLURM_PROCID"] == "0"
-                and requeue.starts_before() < self.most_requeues
-            ):
-                print("Saved before the time limit. Requeueing.", flush=True)
-                array = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
-                job_id = "_".join(map(str, array)) if all(array) else os.environ["SLURM_JOB_ID"]
+            array = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+            job_id = "_".join(map(str, array)) if all(array) else os.environ["SLURM_JOB_ID"]
+            is_late = stop.signal == _TIME_LIMIT_SIGNAL
+            may_requeue = os.environ["SLURM_PROCID"] == "0" and requeue.starts_before() < self.most_requeues
+            if may_requeue and (is_late or _is_being_preempted(job_id)):
+                print(f"Saved before {'the time limit' if is_late else 'being preempted'}. Requeueing.", flush=True)
                 subprocess.run(["scontrol", "requeue", job_id], check=True)
             raise
+
+
+def _is_being_preempted(job_id: str) -> bool:
+    """Tells the grace time of a preemption from scancel, since both send SIGTERM.
+
+    Slurm would requeue a job that simply exits in its grace time too, but as one whose launch has failed, and after
+    `MaxBatchRequeue` such times it holds the job.
+    """
+    shown = subprocess.run(["scontrol", "show", "job", job_id], capture_output=True, text=True).stdout
+    return bool(re.search(r"\bJobState=RUNNING\b", shown) and re.search(r"\bPreemptTime=\d", shown))
 
 
 def _seconds(limit: int | str) -> int:

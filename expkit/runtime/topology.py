@@ -8,6 +8,8 @@ import re
 import subprocess
 from collections.abc import Mapping
 
+import psutil
+
 from expkit.errors import UsageError
 
 _ROLES = ("chief", "worker")
@@ -42,7 +44,8 @@ def detect(environment: Mapping[str, str] = os.environ) -> Topology | None:
         topology = _from_tf_config(text)
     else:
         # The step's variables, not the job's: a batch script that asked for four tasks is itself one process.
-        topology = _from_slurm(environment) if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
+        has_peers = int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _is_typed(environment)
+        topology = _from_slurm(environment) if has_peers else None
     return topology if topology and len(topology.addresses) > 1 else None
 
 
@@ -79,6 +82,17 @@ def _from_tf_config(text: str) -> Topology | None:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"The environment variable TF_CONFIG cannot be used: {problem}.") from None
+
+
+def _is_typed(environment: Mapping[str, str]) -> bool:
+    """True at the prompt of `srun -n4 --pty bash`, whose other tasks have no terminal and run nothing."""
+    if "SLURM_PTY_PORT" not in environment:
+        return False
+    try:  # An srun that is typed there inherits the variable, but its tasks have something to run.
+        words = psutil.Process(int(environment["SLURM_TASK_PID"])).cmdline()
+    except (KeyError, psutil.Error):
+        return True
+    return all(word.startswith("-") for word in words[1:])
 
 
 def _from_slurm(environment: Mapping[str, str]) -> Topology:

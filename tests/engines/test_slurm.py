@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+import sys
 import time
 
 import pytest
 
+from tests.engines.lab import write_project
 from tests.runs_on_disk import assert_same_run, csv_rows, evaluated, holding, load, steps, toy
 from tests.studies import project
 
@@ -140,3 +142,84 @@ def test_a_queued_job_gets_its_secrets_from_the_environment_and_no_file_has_them
         load(next(workdir.glob("run/*/run.json")))["status"] == "completed" and (workdir / "run/report.html").exists()
     )
     assert holding("canary", workdir / "run") == []
+
+
+STEPS = """
+import os, sys, time
+import expkit
+
+@expkit.register("job")
+def note(output, /, number=0):
+    while os.path.exists("hold"):
+        open("held", "a").write(".") if os.path.getsize("held") <= int(os.getenv("SLURM_RESTART_COUNT", 0)) else 0
+        time.sleep(0.02)
+    (output / "number.txt").write_text(str(number))
+    return {"loss": number}
+
+@expkit.register("job")
+def total(output, /, notes: list):
+    return {"sum": sum(int(open(f"{note}/number.txt").read()) for note in notes)}
+"""
+DESCENT = """
+import json, sys
+output, rate, steps = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
+json.dump({"loss": abs(1 - rate) ** steps}, open(f"{output}/result.json", "w"))
+"""
+JOBS = {
+    "steps.py": STEPS,
+    "descent.py": DESCENT,
+    "note.gin": "import steps\nJob.function = @job.note\n",
+    "notes.gin": "include 'note.gin'\nsweep.grid = {'job.note.number': [1, 2, 3, 4]}\n",
+    "total.gin": "import steps\nJob.function = @job.total\nstudy.after_all = {'N': 'notes.gin'}\njob.total.notes = %N",
+    "search.gin": """Job.command = ['python', 'descent.py', '{output}', '{RATE}', '{steps}']
+Job.steps = 4
+RATE = 1
+sweep.search = {'RATE': ('uniform', 0.1, 1.9)}
+sweep.trials = 4
+sweep.metric = 'loss'
+sweep.pruning = True
+sweep.rungs = 2
+sweep.reduction_factor = 2
+""",
+    "paper.gin": "study.parts = ['search.gin', 'total.gin']\n",
+}
+
+
+@pytest.mark.slow
+def test_a_search_with_halving_and_jobs_that_do_not_train_run_from_one_submission(cli, workdir):
+    """It has more jobs in a stage than the cluster's MaxArraySize, and the shell names a partition that is missing."""
+    write_project(workdir, JOBS)
+    queue = ("--gin_file=slurm.gin", "--gin_bindings=slurm.partition='main'")
+    cli("--gin_file=paper.gin", "--run_dir=queued", *queue, environment={"SBATCH_PARTITION": "missing"})
+    table = cli("--gin_file=paper.gin", "--run_dir=here").stdout.partition("\nFiles")[0]
+    until(lambda: not slurm("squeue", "--noheader", "--name=queued,search,notes,total"), workdir / "queued")
+    assert "2 pruned" in table and load(workdir / "queued/total/base/result.json")["eval/sum"] == 10
+    assert any(table in output.read_text() for output in workdir.glob("queued/logs/slurm/*.out"))
+    queued, here = ([run.name for run in sorted(workdir.glob(f"{own}/search/0*"))] for own in ("queued", "here"))
+    assert queued == here and len(here) == 4
+
+
+@pytest.mark.slow
+def test_a_preempted_job_requeues_itself_and_a_cancelled_one_does_not(cli, workdir):
+    write_project(workdir, JOBS | {"hold": "", "held": ""})
+    job = cli("--gin_file=note.gin", "--gin_file=slurm.gin", "--run_dir=run").stderr.split("job ")[1].split(".")[0]
+    preemptions = int(os.environ.get("EXPKIT_TEST_PREEMPTIONS", 1))
+    for starts in range(1, preemptions + 1):
+        until(lambda starts=starts: len((workdir / "held").read_text()) == starts, workdir / "run")
+        slurm("srun", "--partition=urgent", "--exclusive", "true")
+    until(lambda: len((workdir / "held").read_text()) > preemptions, workdir / "run")
+    slurm("scancel", job)
+    until(lambda: not slurm("squeue", "--noheader", f"--job={job}"), workdir / "run")
+    (output,) = workdir.glob("run/logs/slurm/*.out")
+    assert output.read_text().count("Saved before being preempted. Requeueing.") == preemptions
+
+
+@pytest.mark.slow
+def test_a_command_that_is_typed_in_an_interactive_step_has_no_peers(workdir):
+    probe = f"{sys.executable} -c 'from expkit.runtime import topology as t; print(\"Alone:\", not t.detect())'"
+    ours, theirs = os.openpty()
+    with subprocess.Popen(["srun", "-n2", "--pty", "sh"], stdin=theirs, stdout=subprocess.PIPE, text=True) as shell:
+        (workdir / "typed.sh").write_text(f"{probe} >typed\nsrun --overlap -n2 {probe} >nested\n")
+        until(lambda: os.write(ours, b"sh typed.sh; exit\n") and shell.poll() is not None, workdir)
+    os.close(ours), os.close(theirs)
+    assert [(workdir / name).read_text() for name in ("typed", "nested")] == ["Alone: True\n", "Alone: False\n" * 2]

@@ -8,6 +8,7 @@ import json
 import math
 import pickle
 import random
+import re
 from pathlib import Path
 
 import optuna
@@ -102,6 +103,7 @@ class World:
     dies: object = lambda path: False
     steps: list = dataclasses.field(default_factory=list)
     most_running: int = 0
+    most_queued: float = math.inf
     submitted: list = dataclasses.field(default_factory=list)
     queue: dict = dataclasses.field(default_factory=dict)
     codes: dict = dataclasses.field(default_factory=dict)
@@ -118,6 +120,8 @@ class World:
         return names
 
     def sbatch(self, settings, work, output, name, at_once=None):
+        if len(self.queue) + len(work) > self.most_queued:
+            raise slurm._TooMany("Slurm refused the job: QOSMaxSubmitJobPerUserLimit")
         self.submitted.append((settings, len(work)))
         ids = [f"{len(self.submitted)}_{index}" for index in range(len(work))]
         dependency = (settings.options or {}).get("dependency", "")
@@ -129,10 +133,10 @@ class World:
         error = None
         while self.queue:
             waiting = {*self.queue, *(own.partition("_")[0] for own in self.queue)}
-            free = [own for own, (after, _) in self.queue.items() if not waiting & set(after.split(":"))]
+            free = [own for own, (after, _) in self.queue.items() if not waiting & set(re.split("[:,]", after))]
             after, work = self.queue.pop(own := self.chance.choice(free))
             self.codes[own], error = 1, None
-            if not (after.startswith("afterok") and any(map(self.codes.get, after.split(":")))):
+            if not (after.startswith("afterok") and any(map(self.codes.get, after.partition(",")[0].split(":")))):
                 try:
                     pickle.loads(work)()
                     self.codes[own] = 0

@@ -220,6 +220,37 @@ def test_a_long_array_is_divided_and_the_last_job_asks_for_no_gpu(world, monkeyp
     ]
 
 
+def test_jobs_beyond_the_clusters_limit_are_submitted_later(world, monkeypatch):
+    monkeypatch.setattr(slurm, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(slurm.subprocess, "run", lambda command, **_: [world.queue.pop(own) for own in command[1:]])
+    write(first="sweep.seeds = 5")
+    world.most_queued = 1
+    with pytest.raises(expkit.UsageError, match="Nothing is queued"):
+        expkit.run(["first.gin", "slurm.gin"], run_dir="runs/it")
+    assert not world.queue
+    world.most_queued = 3
+    expkit.run(["first.gin", "slurm.gin"], run_dir="runs/it")
+    assert world.drain() is None
+    assert sorted(world.trained()) == [f"it/seed={seed}" for seed in range(5)]
+
+
+def test_jobs_limits_all_arrays_together(world, monkeypatch):
+    monkeypatch.setattr(slurm, "_LONGEST_ARRAY", 2)
+    write(first="sweep.seeds = 5")
+    expkit.run(["first.gin", "slurm.gin"], jobs=1)
+    waits = [settings.options.get("dependency") for settings, _ in world.submitted]
+    assert waits == [None, "afterany:1", "afterany:2", "afterany:1:2:3"]
+
+
+def test_the_config_wins_over_the_shells_sbatch_variables(monkeypatch):
+    for name in ("PARTITION", "ACCOUNT", "TIMELIMIT", "MEM_PER_CPU", "QOS", "GRES", "ARRAY_INX"):
+        monkeypatch.setenv(f"SBATCH_{name}", "1")
+    settings = slurm.Slurm(partition="gpu", memory_gb=1, options={"--qos": "long"})
+    overruled = {f"SBATCH_{name}" for name in ("PARTITION", "TIMELIMIT", "MEM_PER_CPU", "QOS", "ARRAY_INX")}
+    assert settings.overruled().keys() == overruled
+    assert settings.beside().overruled().keys() == overruled | {"SBATCH_GRES"}
+
+
 def test_the_jobs_of_a_submission_that_slurm_refuses_midway_are_cancelled(world, monkeypatch):
     def sbatch(*arguments):
         if world.submitted:
