@@ -97,6 +97,11 @@ def configs(printed):
     assert rows(only("runs/simclr-*"))[-1]["learning_rate"] == pytest.approx(0.02)
 
 
+def dask(printed):
+    logs = [Path(f"runs/seeds/seed={seed}/logs/command.log").read_text() for seed in range(3)]
+    assert logs == ["0\n", "1\n", "2\n"]
+
+
 def data(printed):
     """Its blocks only define data sets."""
     assert printed == ["", ""]

@@ -28,7 +28,7 @@ def load(*bindings, files=("simclr.gin",)):
         return checked
 
 
-LAUNCHERS = {"slurm.gin", "local_workers.gin"}  # No experiments themselves; tests/engines runs them.
+LAUNCHERS = {"slurm.gin", "dask.gin", "local_workers.gin"}  # No experiments themselves; tests/engines runs them.
 SHIPPED_EXPERIMENTS = sorted({path.name for path in syntax.SHIPPED.glob("*.gin")} - LAUNCHERS)
 
 

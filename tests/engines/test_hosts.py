@@ -79,4 +79,4 @@ def test_a_study_outlives_a_worker_the_scheduler_the_command_and_a_cut(hosts, st
         assert {own["host"] for own in attempts} <= {"alpha", "beta"}
         first_steps.append(attempts[-1]["first_step"])
     assert len(first_steps) == 2 and max(first_steps) >= 5  # It has gone on from a checkpoint of the other host.
-    assert load(folder / "compare/base/result.json")["eval/bytes"] > 0
+    assert load(folder / "compare/base/result.json")["bytes"] > 0

@@ -193,7 +193,7 @@ def test_a_search_with_halving_and_jobs_that_do_not_train_run_from_one_submissio
     cli("--gin_file=paper.gin", "--run_dir=queued", *queue, environment={"SBATCH_PARTITION": "missing"})
     table = cli("--gin_file=paper.gin", "--run_dir=here").stdout.partition("\nFiles")[0]
     until(lambda: not slurm("squeue", "--noheader", "--name=queued,search,notes,total"), workdir / "queued")
-    assert "2 pruned" in table and load(workdir / "queued/total/base/result.json")["eval/sum"] == 10
+    assert "2 pruned" in table and load(workdir / "queued/total/base/result.json")["sum"] == 10
     assert any(table in output.read_text() for output in workdir.glob("queued/logs/slurm/*.out"))
     queued, here = ([run.name for run in sorted(workdir.glob(f"{own}/search/0*"))] for own in ("queued", "here"))
     assert queued == here and len(here) == 4
@@ -218,8 +218,10 @@ def test_a_preempted_job_requeues_itself_and_a_cancelled_one_does_not(cli, workd
 def test_a_command_that_is_typed_in_an_interactive_step_has_no_peers(workdir):
     probe = f"{sys.executable} -c 'from expkit.runtime import topology as t; print(\"Alone:\", not t.detect())'"
     ours, theirs = os.openpty()
-    with subprocess.Popen(["srun", "-n2", "--pty", "sh"], stdin=theirs, stdout=subprocess.PIPE, text=True) as shell:
+    with subprocess.Popen(["srun", "-n2", "--pty", "sh"], stdin=theirs, stdout=theirs) as shell:
         (workdir / "typed.sh").write_text(f"{probe} >typed\nsrun --overlap -n2 {probe} >nested\n")
-        until(lambda: os.write(ours, b"sh typed.sh; exit\n") and shell.poll() is not None, workdir)
+        # srun may discard what was typed before its prompt.
+        until(lambda: (workdir / "typed").exists() or not os.write(ours, b"sh typed.sh; exit\n"), workdir)
+        shell.wait(240)
     os.close(ours), os.close(theirs)
     assert [(workdir / name).read_text() for name in ("typed", "nested")] == ["Alone: True\n", "Alone: False\n" * 2]
