@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from expkit.prediction import Prediction
     from expkit.randomness import Random
     from expkit.report.frames import results
+    from expkit.runs.predictions import predictions
+    from expkit.statistics.head import Head
     from expkit.task import Metric, Step, Task, Update
 
 
@@ -30,6 +32,7 @@ __all__ = [
     "DataInfo",
     "Experiment",
     "ExpkitError",
+    "Head",
     "Mean",
     "Metric",
     "Prediction",
@@ -43,6 +46,7 @@ __all__ = [
     "Update",
     "UsageError",
     "load",
+    "predictions",
     "rebuild",
     "register",
     "remembered",
@@ -55,6 +59,7 @@ _HOMES = {
     "Budget": "optimizers.budget",
     "DataInfo": "data.source",
     "Experiment": "experiment",
+    "Head": "statistics.head",
     "Mean": "evaluation.metrics",
     "Metric": "task",
     "Prediction": "prediction",
@@ -65,6 +70,7 @@ _HOMES = {
     "Trained": "export.trained",
     "Update": "task",
     "load": "export.trained",
+    "predictions": "runs.predictions",
     "rebuild": "export.trained",
     "results": "report.frames",
     "run": "commands.runner",

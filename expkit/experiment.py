@@ -30,6 +30,7 @@ from expkit.parameters import (
 )
 from expkit.runtime import strategies
 from expkit.runtime.patches import ALL_PATCHES, Patch
+from expkit.statistics.fitting import Fitting
 
 T = TypeVar("T")
 
@@ -72,6 +73,9 @@ class Experiment:
     eval_batch_size: Evaluation[PositiveInt] = 256
     eval_steps: Evaluation[PositiveInt | None] = None
     score_seen: Evaluation[Literal["nothing", "unlabelled", "all"]] = "nothing"
+    calibrate: Evaluation[bool] = False
+    threshold_for: Evaluation[Literal["f1"] | Mapping[str, float] | None] = None
+    positive_class: Evaluation[str | None] = None
 
     strategy: Operating[StrategyFactory] = strategies.auto
     trusted_network: Operating[bool] = False
@@ -91,6 +95,11 @@ class Experiment:
     mirror: Operating[Path | str | None] = None
     histograms: Operating[bool] = False
     profile_steps: Operating[tuple[PositiveInt, PositiveInt] | None] = None
+
+    @property
+    def fitting(self) -> Fitting:
+        """What is fitted to a classifier on validation data."""
+        return Fitting(self.calibrate, self.threshold_for, self.positive_class)
 
 
 COMPONENT = registry.Component("Experiment", Experiment)

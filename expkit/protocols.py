@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from expkit.data.pipeline import Batching
 from expkit.data.source import Features, Source
+from expkit.statistics.head import Head
 from expkit.task import Step, Task
 
 Serve = Callable[..., dict[str, np.ndarray]]
@@ -80,6 +81,14 @@ class EvaluatesServed(Protocol):
 
 
 @runtime_checkable
+class HasHeads(Protocol):
+    """A task whose predictions are classes, labels or a few values."""
+
+    def output_heads(self) -> Sequence[Head]:
+        """Describes those outputs. Runs after `build`. `evaluate` must include each head's `results`."""
+
+
+@runtime_checkable
 class Summarizes(Protocol):
     """A task with scores that span several evaluation sets."""
 
@@ -113,6 +122,10 @@ class ExtendsExport(Protocol):
 
     def extend_export(self, module: tf.Module, model: keras.Model) -> None:
         """Adds attributes to the object that `tf.saved_model.load` returns, such as a `__call__`."""
+
+
+def heads_of(task: Task) -> Sequence[Head]:
+    return task.output_heads() if isinstance(task, HasHeads) else ()
 
 
 def unadapted(task: Task) -> Task:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.prediction import Prediction
 from expkit.randomness import Random
+from expkit.statistics.head import Decision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,12 +208,14 @@ class Metric(abc.ABC):
             and the report then need no direction.
         reference_set: A set that `update_reference` receives first: 'train', or a name in `Experiment.reference_data`.
         evaluation_set: The evaluation set that it scores, which is assigned before it receives anything.
+        head_decisions: The temperature and thresholds of each of the task's heads by its name, assigned likewise.
     """
 
     inputs: tuple[str, ...]
     higher_is_better: bool | Mapping[str, bool] | None = None
     reference_set: str | None = None
     evaluation_set: str = ""
+    head_decisions: Mapping[str, Decision] = types.MappingProxyType({})
 
     def compute_inputs(self, task: Task, model: keras.Model, batch: Features) -> Features:
         """Returns more results for each example, [batch, ...], beside those of `Task.evaluate`.
@@ -231,6 +235,13 @@ class Metric(abc.ABC):
     @abc.abstractmethod
     def result(self) -> dict[str, float]:
         """Returns scores by name, without the name of the set. Name a per-class score like `recall/<class>`."""
+
+    def per_example(self, results: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns columns [examples] for the stored predictions of one batch.
+
+        A score that is the mean of the column with its name gets an interval over test sets.
+        """
+        return {}
 
     def files(self) -> dict[str, bytes]:
         """Returns pictures and tables by file name. They are stored with the result, and PNGs go to TensorBoard."""

@@ -204,6 +204,12 @@ def scans(printed):
     assert {row["size_class"] for row in outcomes} <= {"small", "large"}
 
 
+def predictions(printed):
+    scores = result("runs/screening")
+    assert scores["eval/sensitivity"] >= 0.9 and scores["eval/fitted_temperature"] > 0 and "test/auc" in scores
+    assert Path("runs/screening/predictions/test.parquet").exists()
+
+
 def scores(printed):
     assert (result("runs/overlap")["eval/examples"], result("runs/overlap")["eval/left_out"]) == (297, 100)
     assert len(csv_rows(only("runs/overlap/details/*/eval/left_out.csv"))) == 100

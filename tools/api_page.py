@@ -14,14 +14,15 @@ These are the names that your own code can rely on. [Your own task](own-task.md)
 [Components](components.md) lists what a gin file can select. `make reference` writes this page from the docstrings."""
 
 SECTIONS = {
-    "Running": "run results load Trained rebuild ExpkitError UsageError RunError Preempted errors.suggest",
+    "Running": "run results predictions load Trained rebuild ExpkitError UsageError RunError Preempted errors.suggest",
     "Tasks": "register Task Step Update Prediction remembered Budget",
     "Optional hooks": """task.ServingDefaults protocols.TakesStatistics protocols.HasRateMultipliers
         protocols.HasFrozenPart protocols.EvaluatesWhole protocols.EvaluatesServed protocols.Summarizes
-        protocols.Previews protocols.Adapts protocols.ExtendsExport protocols.ChoosesBatching
+        protocols.HasHeads protocols.Previews protocols.Adapts protocols.ExtendsExport protocols.ChoosesBatching
         data.pipeline.Batching data.padding.Padding""",
     "Random numbers": "Random randomness.fold randomness.digest",
-    "Metrics": """Metric Mean evaluation.metrics.Errors evaluation.scores.Score evaluation.scores.Scored losses.Loss
+    "Metrics": """Metric Mean Head
+        evaluation.metrics.Errors evaluation.scores.Score evaluation.scores.Scored losses.Loss
         losses.Terms losses.batch_mean losses.sparse_cross_entropy""",
     "Data": """DataInfo Source data.ArraySource data.IndexedSource data.RecordSource data.Shard data.CachedSource
         data.require data.reading data.faults.read_in_python data.has_one_shape data.images.decode data.from_tf_data

@@ -1,7 +1,7 @@
 """What the final dense layer's outputs mean: one class, any number of labels, or values."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -11,15 +11,17 @@ from expkit.errors import UsageError
 from expkit.evaluation.metrics import Errors
 from expkit.experiments.classification.report import ClassReport, LabelReport
 from expkit.losses.standard import sparse_cross_entropy
+from expkit.prediction import serving
+from expkit.statistics.head import Head
 from expkit.task import Metric
-from expkit.vision.classifier import accuracies, accuracy, predictions
+from expkit.vision.classifier import accuracies, accuracy, class_head, predictions
 
 
 class Objective(abc.ABC):
     """All methods take the layer's outputs [batch, names] as `logits`, and the feature `label`."""
 
-    def __init__(self, data: DataInfo, smoothing: float) -> None:
-        self.names, self._smoothing = data.class_names, smoothing
+    def __init__(self, head: Head, smoothing: float) -> None:
+        self.head, self.names, self._smoothing = head, head.names, smoothing
 
     @abc.abstractmethod
     def losses(
@@ -33,17 +35,13 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def metric(self) -> Metric: ...
 
-    @abc.abstractmethod
     def outputs(self, logits: tf.Tensor) -> Features:
         """Returns the export's outputs."""
+        return {"logits": logits} | serving.outputs(self.head, logits)
 
     def logits(self, outputs: Features) -> tf.Tensor:
         """Undoes `outputs`."""
         return outputs["logits"]
-
-    @abc.abstractmethod
-    def ensemble(self, mean: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Returns an ensemble's outputs, from the means of its members'."""
 
 
 class OneClass(Objective):
@@ -59,20 +57,18 @@ class OneClass(Objective):
 
     def evaluate(self, logits: tf.Tensor, label: tf.Tensor) -> Features:
         diverged = tf.reduce_any(tf.math.is_nan(logits), axis=1)
-        return accuracies(logits, label) | {
-            "loss": sparse_cross_entropy(label, logits),
-            "label": label,
-            "class_id": tf.where(diverged, -1, predictions(logits)["class_id"]),
-        }
+        return (
+            accuracies(logits, label)
+            | self.head.results(label, logits)
+            | {
+                "loss": sparse_cross_entropy(label, logits),
+                "label": label,
+                "class_id": tf.where(diverged, -1, predictions(logits)["class_id"]),
+            }
+        )
 
     def metric(self) -> Metric:
         return ClassReport(self.names)
-
-    def outputs(self, logits: tf.Tensor) -> Features:
-        return predictions(logits)
-
-    def ensemble(self, mean: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {"probabilities": mean["probabilities"], "class_id": mean["probabilities"].argmax(1).astype(np.int32)}
 
 
 class SeveralLabels(Objective):
@@ -91,23 +87,17 @@ class SeveralLabels(Objective):
 
     def evaluate(self, logits: tf.Tensor, label: tf.Tensor) -> Features:
         loss = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(label, logits), axis=1)
-        return {"loss": loss, "label": label, "logits": logits}
+        return {"loss": loss, "label": label, "logits": logits} | self.head.results(label, logits)
 
     def metric(self) -> Metric:
         return LabelReport(self.names)
-
-    def outputs(self, logits: tf.Tensor) -> Features:
-        return {"logits": logits, "probabilities": tf.sigmoid(logits), "present": logits > 0}
-
-    def ensemble(self, mean: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {"probabilities": mean["probabilities"], "present": mean["probabilities"] > 0.5}
 
 
 class Values(Objective):
     """The squared error of values that are standardised with the training split's statistics."""
 
     def __init__(self, data: DataInfo, smoothing: float) -> None:
-        super().__init__(data, smoothing)
+        super().__init__(Head("values", data.class_names), smoothing)
         columns = data.facts["target"]["columns"]
         self._mean, self._deviation = (np.array([c[key] for c in columns], np.float32) for key in ("mean", "deviation"))
 
@@ -119,7 +109,8 @@ class Values(Objective):
 
     def evaluate(self, logits: tf.Tensor, label: tf.Tensor) -> Features:
         loss, _ = self.losses(logits, label, None)
-        return {"loss": loss, "target": label, "prediction": self.outputs(logits)["values"]}
+        values = self.outputs(logits)["values"]
+        return {"loss": loss, "target": label, "prediction": values} | self.head.results(label, values)
 
     def metric(self) -> Metric:
         return Errors(self.names)
@@ -130,17 +121,15 @@ class Values(Objective):
     def logits(self, outputs: Features) -> tf.Tensor:
         return (outputs["values"] - self._mean) / self._deviation
 
-    def ensemble(self, mean: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {"values": mean["values"]}
-
 
 def for_data(data: DataInfo, smoothing: float) -> Objective:
     if "target" in data.facts:
-        return (Values if data.facts["target"]["kind"] == "values" else SeveralLabels)(data, smoothing)
+        is_values = data.facts["target"]["kind"] == "values"
+        return Values(data, smoothing) if is_values else SeveralLabels(Head("labels", data.class_names), smoothing)
     names = data.class_names if "label" in data.features else ()
     if len(names) < 2:
         raise UsageError(
             "task.classification needs labels of at least two classes, and Experiment.train_data has "
             + (f"only {names[0]!r}." if names else "no labels.")
         )
-    return OneClass(data, smoothing)
+    return OneClass(class_head(names), smoothing)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from expkit.evaluation.scores.classes import average_precision, roc_auc
 from expkit.experiments.classification import confusion
+from expkit.statistics.estimates import auc, average_precision
 from expkit.storage.spreadsheet import as_text, csv_file
 from expkit.task import Metric
 
@@ -73,8 +73,9 @@ class ClassReport(Metric):
 class LabelReport(Metric):
     """Each label's precision, recall, F1, average precision and AUC, as scikit-learn defines them, and their means.
 
-    A label is predicted where its probability is above 0.5. A ratio with a zero denominator is 0. Average precision is
-    NaN for a label that no example has, and AUC also for one that all have; their means leave those out.
+    A label is predicted where its probability is above 0.5, or reaches its fitted threshold. A ratio with a zero
+    denominator is 0. Average precision is NaN for a label that no example has, and AUC also for one that all have;
+    their means leave those out.
     """
 
     inputs = ("label", "logits")
@@ -85,13 +86,14 @@ class LabelReport(Metric):
         self._batches: list[np.ndarray] = []
 
     def update(self, results: Mapping[str, np.ndarray]) -> None:
-        self._batches.append(np.stack([results[key] for key in self.inputs]))
+        present = results.get("present", results["logits"] > 0)
+        self._batches.append(np.stack([results["label"], results["logits"], present]))
 
     def result(self) -> dict[str, float]:
-        truth, logits = np.concatenate(self._batches, axis=1)
-        columns, hits = self._per_label(), (logits > 0) == (truth > 0)
+        truth, logits, present = np.concatenate(self._batches, axis=1)
+        columns, hits = self._per_label(), (present > 0) == (truth > 0)
         scores = {f"macro_{name}": columns[name].mean() for name in ("precision", "recall", "f1")}
-        scores["micro_f1"] = 2 * np.sum(hits & (truth > 0)) / max(1, np.sum(truth > 0) + np.sum(logits > 0))
+        scores["micro_f1"] = 2 * np.sum(hits & (truth > 0)) / max(1, np.sum(truth > 0) + np.sum(present))
         scores["exact_match"] = hits.all(axis=1).mean()
         for name, title in (("average_precision", "mean_average_precision"), ("auc", "macro_auc")):
             defined = columns[name][~np.isnan(columns[name])]
@@ -108,14 +110,14 @@ class LabelReport(Metric):
         return {"per_label.csv": csv_file([["label", *columns], *rows])}
 
     def _per_label(self) -> dict[str, np.ndarray]:
-        truth, logits = np.concatenate(self._batches, axis=1)
-        truth, predicted = truth > 0, logits > 0
+        truth, logits, present = np.concatenate(self._batches, axis=1)
+        truth, predicted = truth > 0, present > 0
         hits, support = np.sum(truth & predicted, axis=0), truth.sum(axis=0)
         return {
             "precision": hits / np.maximum(predicted.sum(axis=0), 1),
             "recall": hits / np.maximum(support, 1),
             "f1": 2 * hits / np.maximum(support + predicted.sum(axis=0), 1),
-            "average_precision": np.array(list(map(average_precision, truth.T, logits.T))),
-            "auc": np.array(list(map(roc_auc, truth.T, logits.T))),
+            "average_precision": np.array([own.value for own in map(average_precision, truth.T, logits.T)]),
+            "auc": np.array([own.value for own in map(auc, truth.T, logits.T)]),
             "support": support,
         }

@@ -25,6 +25,7 @@ from expkit.parameters import (
 from expkit.protocols import FROZEN_FEATURES
 from expkit.randomness import Random
 from expkit.registry import register
+from expkit.statistics.head import Head
 from expkit.task import Metric, Step
 from expkit.vision.classifier import CLASSIFIER, evaluation_labels
 from expkit.vision.pretrained.source import chosen
@@ -102,11 +103,11 @@ class Classification(ImageTask):
 
     def build(self, data: DataInfo) -> keras.Model:
         """Returns a model from float images to `features` and `logits`, both float32."""
-        self._data, self._class_names = data, data.class_names
+        self._data = data
         self._objective = objectives.for_data(data, self._label_smoothing)
         self._weights: list[float] | None = None
         if isinstance(self._class_weights, Mapping):
-            self._weights = weighting.by_name(self._class_weights, self._class_names) if self._class_weights else None
+            self._weights = weighting.by_name(self._class_weights, data.class_names) if self._class_weights else None
         elif self._class_weights and "target" in data.facts:
             raise UsageError("task.classification.class_weights balances single classes only. Give weights by name.")
         image = self.pretrained_input(data, self._pretrained)
@@ -192,8 +193,12 @@ class Classification(ImageTask):
         return {"features": outputs["features"]} | self._objective.outputs(outputs["logits"])
 
     def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-        names = outputs[0].keys() & {"probabilities", "values"}
-        return self._objective.ensemble({name: np.mean([own[name] for own in outputs], axis=0) for name in names})
+        if self._objective.head.kind == "values":
+            return {"values": np.mean([own["values"] for own in outputs], axis=0)}
+        return self._objective.head.served(np.mean([own["probabilities"] for own in outputs], axis=0))
+
+    def output_heads(self) -> Sequence[Head]:
+        return [self._objective.head]
 
     def _classified(self, features: Any, **mode: bool) -> Any:
         for layer in self._head:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from expkit.data.hdf5.files import INPUT, LABEL, MISSING
 from expkit.data.source import DataInfo
 from expkit.errors import UsageError, suggest
+from expkit.statistics.head import Head
 
 Kind = Literal["class", "mask", "survival", "values"]
 Shape = tuple[int, ...]
@@ -53,6 +54,17 @@ class Output:
     @property
     def shape(self) -> Shape:
         return (*self.space, self.width)
+
+    @property
+    def head(self) -> Head | None:
+        """Masks, pictures and survival have none."""
+        name = identifier(self.name)
+        if self.kind == "class":
+            return Head("class", tuple(map(str, self.titles)), name, f"{self.name}_", codes=self.classes)
+        if self.kind == "values" and not self.space:
+            places = tuple(map(str, range(self.width)))
+            return Head("values", places, name, f"{self.name}_", columns=tuple(f"{name}_values_{at}" for at in places))
+        return None
 
     def target(self, stored: tf.Tensor) -> tf.Tensor:
         """Converts a batch of stored labels to the format that `Loss` describes. An unknown class becomes all zeros."""

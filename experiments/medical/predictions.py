@@ -12,7 +12,8 @@ from expkit.data.hdf5.files import MISSING
 from expkit.data.hdf5.source import text_of
 from expkit.errors import UsageError
 from expkit.evaluation.scores.classes import class_counts, dice_of, softmax
-from expkit.experiments.medical.outputs import Output
+from expkit.experiments.medical.outputs import Output, identifier
+from expkit.statistics.head import UNFITTED, Decision
 from expkit.storage.spreadsheet import as_text, csv_file
 from expkit.task import Metric
 
@@ -72,7 +73,10 @@ class Predictions(Metric):
         def row(indices: list[int], **names: object) -> _Row:
             for output in self._outputs:
                 truth, predicted, _ = (parts[key][indices] for key in _keys(output))
-                names |= {f"{output.name}_{key}": cell for key, cell in _cells(output, truth, predicted).items()}
+                decision = self.head_decisions.get(identifier(output.name), UNFITTED)
+                names |= {
+                    f"{output.name}_{key}": cell for key, cell in _cells(output, truth, predicted, decision).items()
+                }
             return names
 
         files = enumerate(zip(self._files, self._subjects, strict=True))
@@ -114,7 +118,7 @@ def _keys(output: Output) -> list[str]:
     return [f"{output.name}:{part}" for part in ("true", "predicted", "unknown")]
 
 
-def _cells(output: Output, truth: np.ndarray, predicted: np.ndarray) -> _Row:
+def _cells(output: Output, truth: np.ndarray, predicted: np.ndarray, decision: Decision) -> _Row:
     """Returns an output's columns for some patches taken together. A missing label leaves its cells empty."""
     if output.kind == "mask":
         counts, found = truth.sum(axis=0), predicted.sum(axis=0)[2]
@@ -131,12 +135,13 @@ def _cells(output: Output, truth: np.ndarray, predicted: np.ndarray) -> _Row:
     def agreed(values: Sequence[object] | np.ndarray) -> object:
         return values[0] if len(values) == 1 else _DIFFERING if len(values) else ""
 
-    if output.kind == "class":
-        probabilities = softmax(predicted).mean(axis=0)
+    if output.kind == "class" and (head := output.head):
+        probabilities = softmax(predicted / decision.temperature).mean(axis=0)
+        (decided,) = head.decide(probabilities[None], decision)
         titles = list(map(as_text, output.names)) or output.classes
         return {
             "true": agreed([titles[label.argmax()] for label in labels]),
-            "predicted": titles[probabilities.argmax()] if np.isfinite(probabilities).all() else np.nan,
+            "predicted": titles[decided] if decided >= 0 else np.nan,
             **{f"probability_{value}": p for value, p in zip(output.titles, probabilities, strict=True)},
         }
     columns = labels.astype(np.float32).T

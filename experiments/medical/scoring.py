@@ -26,6 +26,10 @@ class Labelled(Scored):
     def update(self, results: Mapping[str, np.ndarray]) -> None:
         super().update({key: results[key][results[self._flag] > 0] for key in self.inputs})
 
+    def per_example(self, results: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        is_labelled = results[self._flag] > 0
+        return {name: np.where(is_labelled, own, np.nan) for name, own in super().per_example(results).items()}
+
     def result(self) -> dict[str, float]:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # The mean of no examples is NaN.
             return super().result()

@@ -41,6 +41,7 @@ from expkit.parameters import (
 from expkit.prediction import Prediction
 from expkit.randomness import Random
 from expkit.registry import register
+from expkit.statistics.head import Head
 from expkit.task import Metric, Step, Task
 
 log = logging.getLogger(__name__)
@@ -176,6 +177,13 @@ class Medical(Task):
         results = {"file": batch["file"], "subject": batch["subject"]}
         results |= Predictions(self._outputs).measure(targets, predictions)
         for output in self._outputs:
+            if head := output.head:
+                truth = targets[output.name]
+                if output.classes:
+                    truth = tf.where(tf.reduce_max(truth, 1) > 0, tf.argmax(truth, 1, tf.int32), -1)
+                else:
+                    truth = tf.where(output.labelled(truth)[:, None] > 0, truth, math.nan)
+                results |= head.results(truth, predictions[output.name])
             for score in self._scores[output.name]:
                 results |= Labelled(score, output).measure(targets[output.name], predictions[output.name])
         for name, image in self._backdrops().items():
@@ -189,6 +197,9 @@ class Medical(Task):
             *(slices.Gallery(identifier(name)) for name in self._backdrops()),
             *([Masks(self._outputs)] if self._store_masks else []),
         ]
+
+    def output_heads(self) -> Sequence[Head]:
+        return [head for output in self._outputs if (head := output.head)]
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
         """Adds each set's `loss`: the weighted sum of the losses of the outputs that have labels in that set."""
@@ -241,7 +252,7 @@ class Medical(Task):
             cases = finder.to_predict(
                 prediction.input, self.whole_scans.scans, prediction.table_settings.get("encoding")
             )
-            outputs = (self._predict_scan(prediction.members, case.images) for case in cases)
+            outputs = (self._predict_scan(prediction.trained, case.images) for case in cases)
             return prediction.write_rows(outputs, [case.name for case in cases])
         if files := new_samples.files_at(prediction.input):
             samples = (new_samples.read(file, self._shapes) for file in files)
@@ -258,9 +269,11 @@ class Medical(Task):
             combined[f"{name}_class"] = classes[combined[f"{name}_probabilities"].argmax(axis=-1)]
         return combined
 
-    def _predict_scan(self, members: Sequence[Any], files: Sequence[Path]) -> dict[str, np.ndarray]:
+    def _predict_scan(self, trained: Any, files: Sequence[Path]) -> dict[str, np.ndarray]:
         """Each fold has planned its own grid. Classes get their names back."""
-        outputs = self.ensemble([one.predict(**{NAME: one.task.whole_scans.read(files)[None]}) for one in members])
+        outputs = trained.combine(
+            [one.predict(**{NAME: one.task.whole_scans.read(files)[None]}) for one in trained.members]
+        )
         for output in (output for output in self._outputs if output.names):
             key = f"{identifier(output.name)}_class"
             outputs[key] = np.array(output.names)[outputs[key]]

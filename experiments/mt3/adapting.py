@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import keras
 import tensorflow as tf
@@ -17,6 +17,7 @@ from expkit.errors import UsageError
 from expkit.experiments.mt3 import adaptation, network, table
 from expkit.experiments.mt3.augment import BatchAugment
 from expkit.randomness import Purpose, Random, digest, fold
+from expkit.statistics.head import Head
 from expkit.vision.classifier import accuracies, evaluation_labels, predictions, top_k_hits
 from expkit.vision.task import ImageSize, ImageTask
 
@@ -125,10 +126,14 @@ class AdaptingTask(ImageTask):
         adapted = tf.map_fn(one, indices, fn_output_signature=unadapted.dtype, parallel_iterations=1)
         return tf.concat([unadapted, adapted], axis=1)
 
+    def output_heads(self) -> Sequence[Head]:
+        """The predictions are those after the last adaptation step, as in the export."""
+        return [Head("class", self._class_names, accuracy=table.accuracy_after(self.adapt_steps))]
+
     def evaluate(self, model: keras.Model, batch: Features, rng: Random) -> Features:
         labels, logits = evaluation_labels(batch), self.logits_by_step(model, batch["image"], self._adaptation_random())
         finite = tf.reduce_all(tf.math.is_finite(logits), axis=2)
-        results = accuracies(logits[:, 0], labels)
+        results = accuracies(logits[:, 0], labels) | self.output_heads()[0].results(labels, logits[:, -1])
         for step in range(self.adapt_steps + 1):
             hits = top_k_hits(logits[:, step], labels, 1)
             results[table.accuracy_after(step)] = tf.where(finite[:, step], hits, 0.0)
@@ -151,6 +156,7 @@ class AdaptingTask(ImageTask):
     def evaluate_served(self, outputs: Features, batch: Features) -> Features:
         logits, labels = outputs["logits"], evaluation_labels(batch)
         results = {table.accuracy_after(self.adapt_steps): top_k_hits(logits, labels, 1)}
+        results |= self.output_heads()[0].results(labels, logits)
         return results if self.adapt_steps else results | accuracies(logits, labels)
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:

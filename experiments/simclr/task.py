@@ -24,7 +24,7 @@ from expkit.parameters import (
 from expkit.randomness import Random
 from expkit.registry import register
 from expkit.task import Step
-from expkit.vision.classifier import CLASSIFIER, accuracies, accuracy, cross_entropy, evaluation_labels
+from expkit.vision.classifier import CLASSIFIER, accuracy, cross_entropy
 from expkit.vision.pretrained.source import chosen
 from expkit.vision.task import ImageSize, ImageTask
 
@@ -147,9 +147,7 @@ class SimCLR(ImageTask):
         view = self.evaluation_view(batch)
         outputs = model(view, training=False)
         results = {"regularization_loss": tf.fill(tf.shape(view)[:1], self._decay(model))}
-        if "logits" in outputs:
-            results |= accuracies(outputs["logits"], evaluation_labels(batch))
-        return results
+        return results | self.evaluate_served(outputs, batch)
 
     def extend_export(self, module: tf.Module, model: keras.Model) -> None:
         endpoints.attach(module, model, self._built_encoder, self.stages[0])

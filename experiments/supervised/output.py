@@ -16,10 +16,12 @@ from expkit.experiments.supervised.wiring import required_parameters
 from expkit.losses import Loss
 from expkit.losses.keras_losses import OutputLoss, as_expkit_target, output_mask
 from expkit.losses.probabilities import Link, final_activation, find_link
+from expkit.statistics.head import Head
 from expkit.task import Metric
 
 # The results with the sum of `model.losses` for an example's batch, and whether that is known.
 ADDED_LOSS, HAS_ADDED_LOSS = "added loss", "has added loss"
+_MOST_VALUES = 32  # A wider output is a signal or a picture, and no row of a table.
 
 
 class Output:
@@ -47,6 +49,7 @@ class Output:
         self._keras_metrics: dict[str, tuple[Callable[[], keras.metrics.Metric], keras_metrics.Form]] = {}
         self._scores: list[Score] = []
         self._link: Link | None = None
+        self.head: Head | None = None
 
     def examine(self, batch: Features, values: tf.Tensor) -> None:
         """Notes the shapes, the mask and the last activation of a traced batch."""
@@ -73,6 +76,34 @@ class Output:
                     f"a {type(metric).__name__}. An expkit.Metric belongs in Experiment.metrics."
                 )
 
+    def make_head(self, class_names: tuple[str, ...], is_served: bool) -> None:
+        """Gives it a `head`, unless it has several positions. Call it after `finish`."""
+        width, target = (self._shape[-1] if self._shape.rank > 1 else 1), self._target_spec.shape[1:].num_elements()
+        if self._shape.rank > 2 or not width or self._is_masked or self._target_spec.dtype == tf.string:
+            return
+        name = "" if is_served else self.name
+        if not self._link:
+            names = (self.name,) if self._shape.rank == 1 else tuple(f"{self.name}_{at}" for at in range(width))
+            if target == width <= _MOST_VALUES:
+                self.head = Head("values", names, name, self.prefix, columns=names)
+        elif target == width or (target == 1 and self._link.exclusive):
+            count = max(width, 2)
+            names = class_names if len(class_names) == count else tuple(map(str, range(count)))
+            kind: Any = "class" if self._link.exclusive or width == 1 else "labels"
+            self.head = Head(kind, names, name, self.prefix, is_served=is_served)
+
+    def _head_results(self, head: Head, target: tf.Tensor, values: tf.Tensor) -> Features:
+        values = values if values.shape.rank == 2 else values[:, None]
+        truth = tf.reshape(tf.cast(target, tf.float32), [-1, self._target_spec.shape[1:].num_elements()])
+        logits = self._link.logits(values) if self._link else values
+        if head.kind != "class":
+            return head.results(truth, logits)
+        if truth.shape[1] > 1:
+            classes = tf.where(tf.reduce_max(truth, 1) > 0, tf.argmax(truth, 1, tf.int32), -1)
+        else:  # A target between two classes belongs to neither.
+            classes = tf.cast(tf.where(tf.equal(truth, tf.round(truth)), truth, -1.0)[:, 0], tf.int32)
+        return head.results(classes, tf.pad(logits, [[0, 0], [1, 0]]) if logits.shape[1] == 1 else logits)
+
     def mean_loss(self, batch: Features, values: tf.Tensor) -> tf.Tensor:
         assert self.loss
         return self.loss.mean(*self._arguments(batch, values))
@@ -92,7 +123,7 @@ class Output:
         for score in self._scores:
             given = self._as("output" if "values" in score.kinds else "logits", values)
             results |= Scored(score, self.prefix).measure(as_expkit_target(target, values, score.kinds), given)
-        return results
+        return results | self._head_results(self.head, target, values) if self.head else results
 
     def metrics(self) -> list[Metric]:
         own = self._keras_metrics.items()

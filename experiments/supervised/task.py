@@ -17,6 +17,7 @@ from expkit.experiments.supervised.output import ADDED_LOSS, HAS_ADDED_LOSS, Mea
 from expkit.parameters import Evaluation, ModelFactory
 from expkit.randomness import Random
 from expkit.registry import register
+from expkit.statistics.head import Head
 from expkit.task import Metric, Step, Task
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,8 @@ class Supervised(Task):
         for output in self._outputs:
             output.finish()
         self._trained = [output for output in self._outputs if output.loss]
+        for output in self._outputs:
+            output.make_head(data.class_names, is_served=self._trained == [output])
         self._has_added_loss |= not self._trained
         self._masked_value, self._has_warned = wiring.masked_value(model), False
         self.loss_spans_batch = any(output.loss and output.loss.spans_batch for output in self._outputs)
@@ -142,6 +145,9 @@ class Supervised(Task):
         own = (metric for output in self._outputs for metric in output.metrics())
         return [MeanLoss(self._trained, self._has_added_loss), *own]
 
+    def output_heads(self) -> Sequence[Head]:
+        return [output.head for output in self._outputs if output.head]
+
     def embed(self, model: keras.Model, batch: Features) -> tf.Tensor:
         """Returns the output of the layer `features`, or else the model's output of that name or its only one."""
         values = self._call(self._encoder or model, batch, training=False)
@@ -162,10 +168,9 @@ class Supervised(Task):
 
     def ensemble(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
         combined = super().ensemble(outputs)
-        if {"probabilities", "class_id"} <= combined.keys():
-            combined["class_id"] = combined["probabilities"].argmax(axis=1).astype(np.int32)
-        if {"probabilities", "present"} <= combined.keys():
-            combined["present"] = combined["probabilities"] > 0.5
+        for head in (head for head in self.output_heads() if head.kind != "values" and head.is_served):
+            if combined["probabilities"].shape[1:] == (len(head.names),):  # The model's own output may have that name.
+                combined |= head.served(combined["probabilities"])
         return combined
 
     def _call(self, model: keras.Model, batch: Features, training: bool) -> Features:

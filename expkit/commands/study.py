@@ -6,9 +6,10 @@ import functools
 import logging
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from expkit import report
-from expkit.commands import accept, clean, status, trained_runs
+from expkit.commands import accept, clean, ensemble, status, trained_runs
 from expkit.commands.request import Request
 from expkit.engines import slurm, workers
 from expkit.engines.dask import settings as dask
@@ -165,7 +166,11 @@ def _finish(plan: Plan, failures: dict[str, str], engine: Engine) -> Result:
     remarks = trained_runs.remarks(runs, results, [doubt for stage in plan.stages for doubt in stage.ledger.doubts])
     console.show("\n" + "\n\n".join(summary.text(stage, own) for stage, own in scores.items()) + remarks)
     try:
-        _export(plan.folder, _best_runs(plan, scores), engine, files)
+        _export(plan.folder, best := _best_runs(plan, scores), engine, files)
+        if ensemble.predict_test_splits(plan.folder, best, engine):
+            files["report"] = str(report.refresh(plan.folder.path))
+        if "report" in files:
+            ensemble.show(RunDirectory(Path(files["report"]).parent))
     finally:
         console.show(f"\nFiles\n{console.columns(files)}")
         if failures:

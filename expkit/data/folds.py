@@ -2,7 +2,7 @@
 
 import collections
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Annotated
 
 import numpy as np
@@ -14,6 +14,23 @@ from expkit.data.source import Source
 from expkit.errors import TooManyFolds, UsageError
 from expkit.parameters import DatasetFactory, NonNegativeInt, Range
 from expkit.registry import register
+
+
+@register("dataset", "test_splits")
+def only_test_splits(sets: Mapping[str, DatasetFactory]) -> dict[str, Source]:
+    """The test splits among some evaluation sets. `sweep.folds` uses it to score the best setting's ensemble.
+
+    Args:
+        sets: What `Experiment.eval_data` would be without folds.
+    """
+    found = {}
+    for name, factory in sets.items():
+        with splits.cross_validation():
+            made = factory()
+        for own, source in (made if isinstance(made, Mapping) else {"": made}).items():
+            if source.info.is_test or splits.names_test(own or name):
+                found["test" if (own or name) == "eval" else own or name] = source
+    return found
 
 
 @register("dataset")

@@ -24,12 +24,14 @@ class ScoredSet:
         left_out: The places in the whole set of those that are not scored.
         is_copy: For each of those, whether it was seen itself. Otherwise another example of its group was.
         was_seen: For each scored example, whether the weights have seen it, which `Experiment.score_seen` allows.
+        identities: Those of the whole set.
     """
 
     source: Source
     left_out: np.ndarray
     is_copy: np.ndarray
     was_seen: np.ndarray
+    identities: Identities
 
 
 def matches(identities: Identities, seen: Seen, only_labelled: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -53,7 +55,7 @@ def leave_out(name: str, source: Source, identities: Identities, seen: Seen, all
             + ("'all'." if had_labels else "'unlabelled', which allows those that were seen without their labels.")
         )
     kept = Remainder(source, ~is_out) if is_out.any() else source
-    return ScoredSet(kept, np.flatnonzero(is_out), is_copy[is_out], was_seen[~is_out])
+    return ScoredSet(kept, np.flatnonzero(is_out), is_copy[is_out], was_seen[~is_out], identities)
 
 
 def require_one_epoch(name: str, identities: Identities, training: Identities) -> None:

@@ -9,8 +9,9 @@ from expkit import data
 from expkit.data.pipeline import IS_EXAMPLE
 from expkit.errors import UsageError
 from expkit.evaluation import unbatched
-from expkit.experiment import instantiate
-from expkit.protocols import EvaluatesWhole
+from expkit.evaluation.heads import ScoreOfHead
+from expkit.evaluation.scores import Score
+from expkit.protocols import EvaluatesWhole, heads_of
 from expkit.randomness import Purpose, Random, fold
 from expkit.runtime import replica
 from expkit.runtime.tracing import graph, hook
@@ -42,7 +43,7 @@ class BatchStep:
     def metrics(self, set_name: str = "") -> list[Metric]:
         """Returns fresh metrics: the task's, and then those that the config adds."""
         experiment = self._built.experiment
-        metrics = [*self._built.task.metrics(), *(instantiate(factory, Metric) for factory in experiment.metrics)]
+        metrics = [*self._built.task.metrics(), *map(self._added, experiment.metrics)]
         if strangers := [metric for metric in metrics if not hasattr(metric, "inputs")]:
             raise UsageError(f"The metric {type(strangers[0]).__name__} must be an expkit.Metric that has `inputs`.")
         for metric in metrics:
@@ -52,6 +53,13 @@ class BatchStep:
                 f"Experiment.reference_data: no metric reads '{min(idle)}'. For k-NN, set metric.knn.reference to it."
             )
         return metrics
+
+    def _added(self, factory: Any) -> Metric:
+        if isinstance(made := factory(), Score):
+            return ScoreOfHead(made, heads_of(self._built.task))
+        if not isinstance(made, Metric):
+            raise UsageError(f"{factory!r} must return a Metric, but it returned a {type(made).__name__}.")
+        return made
 
     def _global_step(self, share: int, batch: data.Features, first: tf.Tensor, reference: str | None) -> data.Features:
         strategy = self._built.devices.strategy
@@ -79,6 +87,7 @@ class BatchStep:
                 f"A metric reads {', '.join(sorted(missing))}, which {type(task).__name__}.evaluate lacks."
             )
         results = {name: values for name, values in results.items() if name in read or not reference}
+        read |= {name for head in heads_of(task) for name in head.inputs}
         for name, values in results.items():
             expected = [rows, *values.shape[1:]] if name in read and values.shape.rank else [rows]
             if not values.shape.is_compatible_with(expected):

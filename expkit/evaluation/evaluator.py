@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,14 +16,17 @@ from expkit.data.pipeline import IS_EXAMPLE
 from expkit.errors import UsageError
 from expkit.evaluation import unbatched
 from expkit.evaluation.batch_step import BatchStep
+from expkit.evaluation.heads import HeadScores, Rows, ScoreOfHead
 from expkit.evaluation.knn import Knn
 from expkit.evaluation.metrics import Mean
-from expkit.protocols import EvaluatesWhole, Summarizes
+from expkit.experiment import MAIN_SET
+from expkit.protocols import EvaluatesWhole, Summarizes, heads_of
 from expkit.runs import leaks
 from expkit.runs.directions import Direction
 from expkit.runtime import console, device_memory
 from expkit.session.builder import BuiltModel
 from expkit.session.datasets import DataSets
+from expkit.statistics.head import UNFITTED
 from expkit.storage.spreadsheet import as_text, csv_file
 from expkit.task import Metric
 
@@ -39,11 +42,13 @@ class Evaluation(NamedTuple):
         scores: `<set>/<metric>`, and the `leaks.COUNTS` of every set.
         files: The metrics' files, as `<set>/<file name>`.
         directions: What the metrics have declared, by the name of the score without its set.
+        predictions: An open Parquet file for each set, if they were asked for.
     """
 
     scores: dict[str, float]
     files: dict[str, bytes]
     directions: dict[str, Direction]
+    predictions: Mapping[str, IO[bytes]] = {}
 
 
 class Evaluator:
@@ -61,25 +66,66 @@ class Evaluator:
         if not self._datasets.evaluation and (experiment.metrics or experiment.reference_data):
             setting = "metrics" if experiment.metrics else "reference_data"
             raise UsageError(f"Experiment.{setting} has no effect without Experiment.eval_data.")
+        self._heads = heads_of(built.task)
+        experiment.fitting.check(self._heads)
+        self._validation = self._validation_set() if experiment.fitting else None
         self._directions: dict[str, Direction] = {}
         self._batches: dict[tuple[int, int], Iterable[data.Features]] = {}
 
-    def run(self, most_examples: int | None = None) -> Evaluation:
+    def _validation_set(self) -> str:
+        usable = [name for name, is_test in self._datasets.test_splits.items() if not is_test]
+        if not usable:
+            raise UsageError(
+                "A threshold or temperature is fitted on validation data, and Experiment.eval_data has no set that is "
+                "not a test split. Evaluate a slice of the training split that is not trained on as 'eval'."
+            )
+        return MAIN_SET if MAIN_SET in usable else usable[0]
+
+    def fit(self, most_examples: int | None = None) -> None:
+        """Fits the temperature and thresholds that the config asks for to the present weights, on validation data."""
+        if not (name := self._validation):
+            return
+        source, fitting = self._datasets.scored(name).source, self._built.experiment.fitting
+        heads = list(filter(fitting.applies_to, self._heads))
+        keys = {key for head in heads for key in head.inputs}
+        with self._reading(source):
+            results = self._results(name, source, self._examples(source, most_examples))
+            batches = [{key: batch[key] for key in keys & batch.keys()} for batch in results]
+        if keys - batches[0].keys():
+            raise UsageError(f"{type(self._built.task).__name__}.evaluate lacks the `results` of its heads.")
+        for head in heads:
+            truth, logits = (np.concatenate([batch[key] for batch in batches]) for key in head.inputs)
+            if most_examples:  # A sample need not have every class, and only shows the names of the scores.
+                truth = np.full_like(truth, fitting.unfitted(head).positive)
+            self._built.decisions[head.name] = fitting.fit(head, truth, logits)
+
+    def _examples(self, source: data.Source, most: int | None = None) -> int:
+        steps, size = self._built.experiment.eval_steps, self._built.experiment.eval_batch_size
+        return min(limit for limit in (source.info.examples, most, steps and steps * size) if limit)
+
+    def run(self, most_examples: int | None = None, predicts: bool = False) -> Evaluation:
         built, experiment = self._built, self._built.experiment
-        limits = [most_examples, experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size]
+        self.fit(most_examples)
+        predictions: dict[str, IO[bytes]] = {}
         references = functools.cache(functools.partial(self._reference_results, most_examples))
         scores: dict[str, float] = {}
         files: dict[str, bytes] = {}
         for name in self._datasets.evaluation:
             scored = self._datasets.scored(name)
             source = scored.source
-            examples = min(limit for limit in (source.info.examples, *limits) if limit)
+            examples = self._examples(source, most_examples)
             metrics = self.step.metrics(name)
             for metric in metrics:
                 for results in references(metric.reference_set) if metric.reference_set else ():
                     metric.update_reference(results)
             with self._reading(source):
-                values = self._aggregate(self._results(name, source, examples), metrics, len(experiment.metrics))
+                rows = Rows(scored) if predicts and built.devices.workers.is_chief else None
+                values = self._aggregate(self._results(name, source, examples), metrics, len(experiment.metrics), rows)
+                if rows and "." not in name:  # A suite has too many sets for pictures of each.
+                    files |= {f"{name}/{file}": content for file, content in rows.files().items()}
+            predictions |= {name: rows.finish()} if rows else {}
+            for head in filter(experiment.fitting.applies_to, self._heads) if name == self._validation else ():
+                values |= experiment.fitting.as_scores(head, built.decisions[head.name])
             values |= {leaks.EXAMPLES: examples, leaks.LEFT_OUT: len(scored.left_out)}
             if experiment.score_seen != "nothing":
                 values[leaks.SEEN] = int(scored.was_seen[:examples].sum())
@@ -93,7 +139,7 @@ class Evaluator:
                 if scored.left_out.size:
                     files[f"{name}/{leaks.FILE}"] = _list_of_left_out(self._datasets.evaluation[name], scored)
         summary, more_files = built.task.summarize(scores) if isinstance(built.task, Summarizes) else ({}, {})
-        return Evaluation(scores | summary, files | more_files, dict(self._directions))
+        return Evaluation(scores | summary, files | more_files, dict(self._directions), predictions)
 
     def sample(self) -> Evaluation:
         """Evaluates one batch of each set, which shows the names of the scores and any error."""
@@ -115,25 +161,40 @@ class Evaluator:
         wanted, replicas = self._built.experiment.eval_batch_size, self._built.devices.replicas
         return math.ceil(min(wanted, examples or wanted) / replicas) * replicas
 
-    def _aggregate(self, batches: Iterator[Results], metrics: list[Metric], from_config: int) -> dict[str, float]:
+    def _aggregate(
+        self, batches: Iterator[Results], metrics: list[Metric], from_config: int, rows: Rows | None = None
+    ) -> dict[str, float]:
         """The last `from_config` of the metrics are those of `Experiment.metrics`."""
-        first = next(batches)
-        read = {name for metric in metrics for name in metric.inputs}
+        first, built = next(batches), self._built
+        decisions = {head.name: built.experiment.fitting.unfitted(head) for head in self._heads} | built.decisions
+        # A subclass of a built-in task may evaluate in its own way, without its parent's heads.
+        heads = [HeadScores(head, decisions[head.name]) for head in self._heads if head.inputs[0] in first]
+        read = {name for metric in (*metrics, *heads) for name in metric.inputs}
         if missing := read - first.keys():
             raise UsageError(f"A metric reads {', '.join(sorted(missing))}, which the task's results lack.")
-        unread = first.keys() - read
-        metrics = [*map(Mean, sorted(unread)), *metrics]
+        metrics = [*map(Mean, sorted(first.keys() - read)), *metrics]
+        for metric in metrics:
+            vars(metric)["head_decisions"] = decisions
         for results in itertools.chain([first], batches):
-            for metric in metrics:
+            for head in heads:
+                results = results | head.decided(results)
+            for metric in (*metrics, *heads):
                 metric.update(results)
+            if rows:
+                rows.add(results, [*metrics, *heads])
         scores: dict[str, float] = {}
         added = len(metrics) - from_config
         for place, metric in enumerate(metrics):
             own = {name: float(value) for name, value in metric.result().items()}
-            if place >= added and (taken := own.keys() & scores.keys()):
+            taken = own.keys() & scores.keys()
+            if place >= added and taken and not isinstance(metric, ScoreOfHead):
                 raise UsageError(f"Experiment.metrics: two scores are named '{min(taken)}'. Give one another name.")
             scores |= own
             self._directions |= _directions(metric, own)
+        for head in heads:  # A score that the task reports itself stays, unless it would ignore what has been fitted.
+            own = head.result()
+            scores |= {name: own[name] for name in own if name not in scores or head.decision != UNFITTED}
+            self._directions |= _directions(head, own)
         return scores
 
     def _reference_results(self, most_examples: int | None, name: str) -> list[Results]:

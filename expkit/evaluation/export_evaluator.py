@@ -10,7 +10,8 @@ from expkit.data.source import examples_of, untuned
 from expkit.evaluation import unbatched
 from expkit.evaluation.evaluator import Evaluator, Results
 from expkit.experiment import MAIN_SET
-from expkit.protocols import EvaluatesServed, EvaluatesWhole, Serve
+from expkit.prediction import serving
+from expkit.protocols import EvaluatesServed, EvaluatesWhole, Serve, heads_of
 from expkit.randomness import Purpose, fold
 from expkit.runtime import console, signals
 from expkit.runtime.tracing import graph, user_code
@@ -56,12 +57,12 @@ def scores(built: BuiltModel, datasets: DataSets, task: Task, serve: Serve, titl
 
 class _ExportEvaluator(Evaluator):
     def score(self, task: Task, serve: Serve, title: str) -> dict[str, float]:
-        sources, experiment = self._datasets.evaluation, self._built.experiment
+        sources = self._datasets.evaluation
         name = MAIN_SET if MAIN_SET in sources else next(iter(sources))
         source = self._datasets.scored(name).source
-        most = experiment.eval_steps and experiment.eval_steps * experiment.eval_batch_size
-        examples = min(source.info.examples, most or source.info.examples)
+        examples = self._examples(source)
         metrics: list[Metric] = list(task.metrics())
+        self._heads = heads_of(task)
         with self._reading(source):
             values = self._aggregate(self._export_results(task, source, examples, serve, title), metrics, from_config=0)
         return {f"{name}/{metric}": value for metric, value in values.items()}
@@ -85,7 +86,12 @@ class _ExportEvaluator(Evaluator):
         prepared = self._datasets.evaluation_batches(source, examples, 1, tf.distribute.InputContext())
         for example, batch in zip(examples_of(source, examples), prepared, strict=True):
             outputs = {name: tf.constant(values) for name, values in serve(**_raw_inputs(built, example)).items()}
-            yield {name: values.numpy() for name, values in evaluate(outputs, batch).items()}
+            results = {name: values.numpy() for name, values in evaluate(outputs, batch).items()}
+            for head in (head for head in self._heads if head.name in built.decisions):
+                # The export has applied the temperature, which the scores must not do a second time.
+                logits = serving.logits_of(head, outputs[head.named("probabilities")]).numpy()
+                results[head.inputs[1]] = logits * built.decisions[head.name].temperature
+            yield results
 
 
 def _raw_inputs(built: BuiltModel, example: Results) -> Results:

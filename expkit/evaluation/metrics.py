@@ -26,6 +26,10 @@ class Mean(Metric):
     def result(self) -> dict[str, float]:
         return {self.inputs[0]: self._total / self._count}
 
+    def per_example(self, results: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        values = results[self.inputs[0]]
+        return {self.inputs[0]: values.astype(np.float32).reshape(len(values), -1).mean(axis=1)}
+
 
 class Errors(Metric):
     """`mae`, `rmse` and `r2`, as means over the values, and for several values also of each, as in `mae/<name>`.

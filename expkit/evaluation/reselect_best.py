@@ -110,6 +110,8 @@ class _Choice:
             set_aside.copy(run, [run.best], folder := set_aside.new_folder(run, "best-by-another-metric"))
             log.warning("The best checkpoint was chosen by an earlier %s. It is now in %s.", incumbent.metric, folder)
         writer = self._restore(winner.folder)
+        if keeper.export and self._provenance.experiment.fitting:
+            self._evaluator.fit()
         for entry, following in itertools.pairwise(records):
             best.keep_as_former(run, entry, entry.folder, following.step, checkpoints.steps(run))
         keeper.keep(run, writer, winner.step, winner.value)
@@ -151,7 +153,7 @@ class _Choice:
             with contextlib.suppress(Damaged):
                 self._restore(folder)
                 log.info("Evaluating step %d, to choose the best checkpoint again.", step)
-                scores, _, declared = self._evaluator.run()
+                scores, _, declared, _ = self._evaluator.run()
                 actions.check_metrics({"@action.keep_best": self._keeper}, scores, declared)
                 return {step: scores[self._keeper.metric]}
         return {}

@@ -18,7 +18,7 @@ from expkit.evaluation.evaluator import Evaluation, Evaluator
 from expkit.export.writer import ModelWriter
 from expkit.parameters import Role
 from expkit.runs import checkpoints, configs, directions, origin, set_aside
-from expkit.runs.directory import MAIN, RunDirectory
+from expkit.runs.directory import MAIN, TEST_OF_FOLDS, RunDirectory
 from expkit.runs.events import Events, put_in_order
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
@@ -153,13 +153,20 @@ class Scorer:
         """Evaluates the checkpoint in `folder`. The caller holds the lock of `results`."""
         writer, evaluator, step = self._restore(folder)
         evaluation = self._in_advance.pop(_stamp(folder), None)
-        return self.record(writer, step, evaluation or evaluator.run())
+        if evaluation:
+            evaluator.fit()  # Another checkpoint may have been fitted since.
+        return self.record(writer, step, evaluation or evaluator.run(predicts=self._is_latest(folder)))
+
+    def _is_latest(self, folder: Path) -> bool:
+        return folder.is_relative_to(self._run.checkpoints) and checkpoints.step_of(folder) >= max(
+            checkpoints.steps(self._run), default=0
+        )
 
     def _evaluate_in_advance(self, checks_actions: bool) -> None:
         if not (self._first or checkpoints.steps(self._run)):
             return
         folder = self._first or checkpoints.path(self._run, checkpoints.steps(self._run)[-1])
-        evaluation = self._in_advance[_stamp(folder)] = self._restore(folder)[1].run()
+        evaluation = self._in_advance[_stamp(folder)] = self._restore(folder)[1].run(predicts=self._is_latest(folder))
         if checks_actions:
             actions.check_metrics(self._watching, evaluation.scores, evaluation.directions)
 
@@ -178,7 +185,7 @@ class Scorer:
 
         No action sees those of a rung, since a run without that pause would not have had them.
         """
-        scores, files, declared = evaluation
+        scores, files, declared, predictions = evaluation
         if self._overrides:
             heading = f"# Differs from the training config in:\n#   {self._listed(chr(10) + '#   ')}\n\n"
             configs.keep_code(self._spec, self._run)
@@ -200,7 +207,7 @@ class Scorer:
         # This evaluation may have read files that the folder's stored inputs do not list yet.
         read = origin.for_evaluation(self._provenance.files.inputs())
         self.results.set_evaluation((self.results.evaluation() or self._evaluation) | read)
-        result = self.results.write(step, scores, files, made_by)
+        result = self.results.write(step, scores, files, made_by, None if is_rung else predictions)
         shown = console.inline(console.headline(scores))
         log.info("Evaluated step %d  %s", step, shown, extra={"file_only": step == self.printed_step})
         if step == self.printed_step:
@@ -250,6 +257,8 @@ def _name(overrides: list[settings.Change]) -> str:
     """Names an evaluation after its overrides, so that asking again finds its results."""
     if not overrides:
         return MAIN
+    if any(change.key == "dataset.test_splits.sets" for change in overrides):
+        return TEST_OF_FOLDS
     words = "-".join(f"{change.key.rpartition('.')[2]}={change.new}" for change in overrides if change.new)
     digest = hashlib.sha256(repr([(change.key, change.new) for change in overrides]).encode()).hexdigest()[:8]
     return re.sub(r"[^A-Za-z0-9_=.-]+", "_", words.replace("'", ""))[:60].strip("_") + f"-{digest}"

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +15,14 @@ import numpy as np
 import tensorflow as tf
 
 from expkit.data import DataInfo
-from expkit.errors import RunError
+from expkit.errors import RunError, UsageError
 from expkit.export.keras_file import KerasFile
-from expkit.protocols import ExtendsExport, unadapted
+from expkit.prediction import serving
+from expkit.protocols import ExtendsExport, heads_of, unadapted
 from expkit.runs import converted
 from expkit.runtime import internals, onednn
 from expkit.runtime.tracing import graph, user_code
+from expkit.statistics.head import Decision
 from expkit.storage import atomic
 from expkit.task import Task
 
@@ -42,22 +44,36 @@ class Exporter:
 
     Args:
         stamp: Describes the weights of a step.
+        decisions: What has been fitted to those weights. Its numbers may change between exports.
     """
 
     def __init__(
-        self, task: Task, model: keras.Model, trained: keras.Model, data: DataInfo, stamp: Callable[[int], Stamp]
+        self,
+        task: Task,
+        model: keras.Model,
+        trained: keras.Model,
+        data: DataInfo,
+        stamp: Callable[[int], Stamp],
+        decisions: Mapping[str, Decision] | None = None,
     ) -> None:
         self.task, self._stamp = task, stamp
         self._model, self._trained, self._data = model, trained, data
+        self._decisions = decisions or {}
+        self._fitted: dict[str, Any] = {
+            name: (*(tf.Variable(part, dtype=tf.float32, trainable=False) for part in own[:2]), own.positive)
+            for name, own in self._decisions.items()
+        }
         inputs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in task.serving_inputs(data).items()}
 
         def serve(**tensors: tf.Tensor) -> dict[str, tf.Tensor]:
             with onednn.exporting():
-                return user_code(task.serve)(model, tensors)
+                return serving.fitted(user_code(task.serve)(model, tensors), heads_of(task), self._fitted)
 
         self._keras_file = KerasFile(model, inputs)
         self._module: Any = tf.Module()
         self._module.weights = [variable.value for variable in model.variables]
+        if self._fitted:
+            self._module.fitted = [variable for own in self._fitted.values() for variable in own[:2]]
         if tables := [layer.lookup_table for layer in internals.all_layers(model) if hasattr(layer, "lookup_table")]:
             self._module.lookup_tables = tables
         self._module.class_names = tf.Variable(list(data.class_names), dtype=tf.string, trainable=False)
@@ -73,12 +89,17 @@ class Exporter:
         task = unadapted(self.task)
         if task is self.task:
             return self
+        if self._decisions:
+            raise UsageError("The threshold or temperature was fitted with adaptation, which this format cannot hold.")
         return Exporter(task, self._model, self._trained, self._data, self._stamp)
 
     def write(self, folder: Path, step: int) -> None:
         """Atomically replaces `folder`, and model.keras beside it. The caller must be their only writer."""
         for copy, variable in zip(self._model.variables, self._trained.variables, strict=True):
             copy.assign(variable.numpy())
+        for name, (temperature, thresholds, _) in self._fitted.items():
+            temperature.assign(self._decisions[name].temperature)
+            thresholds.assign(self._decisions[name].thresholds)
         atomic.recover(folder.parent, folder.name)
         converted.remove_outdated(folder.parent, functools.cache(self.digest))
         with atomic.staged(folder) as draft:
@@ -104,6 +125,7 @@ class Exporter:
         # Functions are numbered, also within the names of a loop's placeholders.
         lines = re.sub(r"_\d+(\b|(?=___))", "", str(self._signature.graph.as_graph_def())).splitlines()
         digest = hashlib.sha256("".join(sorted(lines)).encode())
+        digest.update(repr(self._decisions).encode() if self._decisions else b"")
         for variable in self._trained.variables:
             digest.update(variable.numpy().tobytes())
         return digest.hexdigest()

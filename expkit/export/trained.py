@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,19 @@ from expkit.config.statements import StoredCode
 from expkit.data import DataInfo
 from expkit.errors import UsageError
 from expkit.experiment import Experiment
+from expkit.prediction import serving
+from expkit.protocols import heads_of
 from expkit.runs import checkpoints, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.files import Files
+from expkit.runs.predictions import stored_decisions
 from expkit.runs.record import Record
 from expkit.runtime import internals, onednn, patches, process_state, startup
 from expkit.runtime.tracing import graph, user_code
 from expkit.session import builder
 from expkit.session.checkpoint import WEIGHTS, Checkpoint, data_from_json, data_to_json, note_parent
+from expkit.statistics.fitting import Fitting, mean_decision
+from expkit.statistics.head import Decision
 from expkit.task import Task
 
 
@@ -50,6 +55,7 @@ class Trained:
     blueprint: dict[str, Any] = dataclasses.field(repr=False)
     run_is_complete: bool = True
     _patches: tuple[patches.Patch, ...] = dataclasses.field(default=patches.ALL_PATCHES, repr=False)
+    _fitting: Fitting = dataclasses.field(default=Fitting(), repr=False)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -65,6 +71,21 @@ class Trained:
     def members(self) -> Sequence["Trained"]:
         """The models whose predictions it combines: those of all folds, or only itself."""
         return [self]
+
+    @functools.cached_property
+    def decisions(self) -> Mapping[str, Decision]:
+        """The temperature and thresholds that `predict` applies, by the head's name. Most runs fit none."""
+        if not self._fitting:
+            return {}
+        return stored_decisions(RunDirectory(self.run_dir), self.step, self._fitting, heads_of(self.task))
+
+    def combine(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Returns one prediction from those of its `members`. Their mean probability meets their mean threshold."""
+        combined = self.task.ensemble(outputs)
+        for head in (head for head in heads_of(self.task) if head.name in self.decisions):
+            decision = mean_decision([member.decisions[head.name] for member in self.members])
+            combined |= head.served(combined[head.named("probabilities")], decision)
+        return combined
 
     def describe(self) -> str:
         """Names the model in a few words."""
@@ -92,7 +113,10 @@ class Trained:
 
     @functools.cached_property
     def _serve(self) -> Any:
-        return graph(lambda inputs: user_code(self.task.serve)(self.model, inputs), input_signature=[self.inputs])
+        serve, heads, decisions = user_code(self.task.serve), heads_of(self.task), self.decisions
+        return graph(
+            lambda inputs: serving.fitted(serve(self.model, inputs), heads, decisions), input_signature=[self.inputs]
+        )
 
 
 def load(run_dir: str | Path, checkpoint: int | str = "latest") -> Trained:
@@ -121,7 +145,9 @@ def restore(run: RunDirectory, checkpoint: str, config: str | None) -> Trained:
     task, model, root = _build(blueprint, None if code else run, stored.training(record).inputs)
     stored.restore_weights(model, averaged=root.ema_decay is not None)
     is_complete = record.status == "completed"
-    return Trained(task, model, stored.data, stored.step, run.path, record.id, blueprint, is_complete, root.patches)
+    return Trained(
+        task, model, stored.data, stored.step, run.path, record.id, blueprint, is_complete, root.patches, root.fitting
+    )
 
 
 def earlier_config(checkpoint: Checkpoint, record: Record) -> str | None:
@@ -197,4 +223,4 @@ class Ensemble(Trained):
         return cls(**first, _members=tuple(members))
 
     def predict(self, **inputs: npt.ArrayLike) -> dict[str, np.ndarray]:
-        return self.task.ensemble([member.predict(**inputs) for member in self.members])
+        return self.combine([member.predict(**inputs) for member in self.members])

@@ -7,8 +7,11 @@ from typing import Any
 
 from expkit.config.spec import Spec
 from expkit.export.saved_model import Exporter, Stamp
+from expkit.protocols import heads_of
 from expkit.runs import configs, origin
+from expkit.runs.directory import RunDirectory
 from expkit.runs.origin import Training
+from expkit.runs.predictions import stored_decisions
 from expkit.runs.record import Record
 from expkit.runtime import strategies
 from expkit.session.checkpoint import Checkpoint, Variables
@@ -29,16 +32,19 @@ class ModelWriter:
     origin_of: Callable[[int], Training]
 
     @classmethod
-    def of_checkpoint(cls, spec: Spec, checkpoint: Checkpoint, record: Record) -> "ModelWriter":
+    def of_checkpoint(cls, spec: Spec, checkpoint: Checkpoint, run: RunDirectory) -> "ModelWriter":
         """Restores the checkpoint on the CPU, so the hardware that trained it need not be present."""
         provenance = Provenance.of(spec)
         devices = Devices.configure(provenance.experiment, strategy=lambda: strategies.one_device("CPU"))
-        return cls(Session.restored(provenance, devices, checkpoint), lambda _: checkpoint.training(record))
+        session, record = Session.restored(provenance, devices, checkpoint), Record.read(run)
+        wanted, heads = provenance.experiment.fitting, heads_of(session.task)
+        session.built.decisions.update(stored_decisions(run, checkpoint.step, wanted, heads))
+        return cls(session, lambda _: checkpoint.training(record))
 
     @functools.cached_property
     def exporter(self) -> Exporter:
         built = self.session.built
-        return Exporter(*built.for_export(), built.model, built.data, self._stamp)
+        return Exporter(*built.for_export(), built.model, built.data, self._stamp, built.decisions)
 
     def checkpoint(self, step: int, state: dict[str, Any], variables: Variables) -> Checkpoint:
         built, seen = self.session.built, self.session.datasets.exposure.name

@@ -40,7 +40,7 @@ def export(options: Options, spec: Spec, run: RunDirectory) -> Result:
     provenance.edits(run, spec)
 
     def restored(checked: Spec) -> ModelWriter:
-        return ModelWriter.of_checkpoint(checked, checkpoint, record)
+        return ModelWriter.of_checkpoint(checked, checkpoint, run)
 
     overrides = training_overrides(spec, checkpoint, record)
     for_training = spec.settings.keys() - spec.keys_behind(*origin.MODEL_PARAMETERS)

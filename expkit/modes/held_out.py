@@ -1,6 +1,7 @@
 """Predicts the fold that a run of a cross-validation has held out."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -23,6 +24,7 @@ from expkit.runtime import signals
 from expkit.session.checkpoint import Checkpoint
 from expkit.session.exposure import Exposure
 from expkit.session.sources import Sources
+from expkit.statistics.fitting import Fitting
 from expkit.storage.spreadsheet import as_text
 
 _WIDEST_TRUTH = 32
@@ -30,7 +32,9 @@ _WIDEST_TRUTH = 32
 
 def predict(run: RunDirectory, fold: int, folds: int) -> None:
     """Stores the finished run's rows of out_of_fold.csv."""
-    model, columns = trained.load(run.path), collections.defaultdict[str, list[str]](list)
+    # A threshold or temperature has been fitted on this very fold, so its rows do without.
+    model = dataclasses.replace(trained.load(run.path), _fitting=Fitting())
+    columns = collections.defaultdict[str, list[str]](list)
     with spec.load(syntax.read([run.operative_config]), experiment.COMPONENT) as checked:
         settings = checked.root()
         splits.follow(Record.read(run).divided_by)

@@ -22,6 +22,7 @@ def show(result: Result, run: RunDirectory) -> Result:
         "config": results.folder / run.operative_config.name,
         "output": run.output,
         "details": results.details(step),
+        "predictions": results.folder / "predictions",
         "checkpoints": run.checkpoints,
         "best": run.best,
         "export": export,

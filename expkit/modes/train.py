@@ -9,7 +9,6 @@ from expkit.config import settings
 from expkit.config.spec import Spec
 from expkit.data import splits
 from expkit.errors import UsageError
-from expkit.evaluation.evaluator import Evaluation
 from expkit.evaluation.scorer import NothingToEvaluate, Scorer
 from expkit.export.writer import ModelWriter
 from expkit.runs import checkpoints, origin, sweep
@@ -23,6 +22,7 @@ from expkit.session.checkpoint import WEIGHTS, Checkpoint
 from expkit.session.devices import Devices
 from expkit.session.provenance import Provenance
 from expkit.session.session import Session
+from expkit.statistics import fitting
 from expkit.storage import atomic
 from expkit.training.loop import Loop
 from expkit.training.reporter import Silent
@@ -36,8 +36,8 @@ _FRESH, _FINISHED = -1, -2
 
 def train(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Trains to the last step and exports; `train_then_eval` then evaluates that step. Only the chief has a result."""
-    evaluates = options.mode == "train_then_eval"
     provenance = Provenance.of(spec)
+    evaluates = options.mode == "train_then_eval" or bool(provenance.experiment.fitting)  # A result holds the fit.
     devices = Devices.configure(provenance.experiment, trains=True)
     with devices.workers.together():
         if not devices.workers.same(int(settings.digest(spec.settings), 16)):
@@ -60,13 +60,15 @@ def _lead(trainer: Trainer, evaluates: bool) -> Result:
         changed = {change.key for change in settings.changes(trainer.record.settings, spec.settings)}
         trainer.update_finished_run()
         edits(run, spec)
-        if trainer.exports:
+        if trainer.exports and not trainer.provenance.experiment.fitting:
             # A task's evaluation settings, such as MT3's adapt_rate, can change what its export computes.
-            is_outdated = bool(changed & spec.keys_behind(*origin.MODEL_PARAMETERS))
+            is_outdated = bool(changed & {*spec.keys_behind(*origin.MODEL_PARAMETERS), *fitting.SETTINGS[:2]})
             _export_if_needed(run, spec, trainer.record, is_outdated)
     else:
         trainer.train(trainer.prepare(evaluates))
     result: Result = _evaluate_last_step(trainer) if evaluates else {"global_step": trainer.step}
+    if not trainer.loop and trainer.exports and trainer.provenance.experiment.fitting:  # It needs the result's fit.
+        _export_if_needed(run, spec, trainer.record, is_outdated=True)
     trainer.push()
     doubts = Results(run).doubts(trainer.step, trainer.record) if evaluates else []
     return Outcome(result, doubts=doubts if trainer.loop else [*doubts, *trainer.doubts])
@@ -95,7 +97,7 @@ def _export_if_needed(run: RunDirectory, spec: Spec, record: Record, is_outdated
         atomic.recover(run.export)
         if is_outdated or not (run.saved_model / "saved_model.pb").exists():
             checkpoint = Checkpoint.read(checkpoints.path(run, record.step), WEIGHTS)
-            ModelWriter.of_checkpoint(spec, checkpoint, record).exporter.write(run.saved_model, record.step)
+            ModelWriter.of_checkpoint(spec, checkpoint, run).exporter.write(run.saved_model, record.step)
 
 
 def _evaluate_last_step(trainer: Trainer) -> Result:
@@ -116,8 +118,11 @@ def _evaluate_last_step(trainer: Trainer) -> Result:
             if stored:
                 return stored
             if loop:
-                scores, files, declared = loop.evaluation or loop.evaluator.run()
-                return scorer.record(loop.writer, trainer.step, Evaluation(logs | scores, files, declared), bool(logs))
+                is_rung = trainer.record.status == "paused"
+                evaluation = loop.evaluation or loop.evaluator.run(predicts=not is_rung)
+                return scorer.record(
+                    loop.writer, trainer.step, evaluation._replace(scores=logs | evaluation.scores), is_rung
+                )
             return scorer.score(checkpoints.path(run, trainer.step))
     except NothingToEvaluate:
         if logs:

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import itertools
 import shutil
 import tempfile
 import zipfile
@@ -15,6 +14,7 @@ import numpy as np
 from expkit.data.tabular.numbers import is_number
 from expkit.errors import RunError, UsageError
 from expkit.prediction.inputs import Arrays, Kept
+from expkit.statistics.head import Head
 from expkit.storage.spreadsheet import as_text
 
 Write = Callable[[range, Arrays], None]
@@ -50,21 +50,19 @@ def _table(file: Path, paths: Sequence[str] | None, class_names: Sequence[str], 
 def as_columns(outputs: Arrays, class_names: Sequence[str]) -> dict[str, Sequence[object]]:
     """Returns the columns of a table with a row for each example."""
     if "probabilities" in outputs and outputs["probabilities"].shape[1:] == (len(class_names),):
-        return _classes(outputs["probabilities"], class_names, outputs.get("present"))
+        return _classes(outputs, tuple(class_names))
     if "values" in outputs and outputs["values"].shape[1:] == (len(class_names),):
-        return {f"predicted_{name}": list(own) for name, own in zip(class_names, outputs["values"].T, strict=True)}
+        return Head("values", tuple(class_names)).table(outputs["values"], None)
     return _numbers(outputs)
 
 
-def _classes(
-    probabilities: np.ndarray, names: Sequence[str], present: np.ndarray | None
-) -> dict[str, Sequence[object]]:
+def _classes(outputs: Arrays, names: tuple[str, ...]) -> dict[str, Sequence[object]]:
+    head, probabilities = Head("labels" if "present" in outputs else "class", names), outputs["probabilities"]
     if not np.isfinite(probabilities).all():  # Otherwise the first class would be reported.
         raise RunError("The model's probabilities are not finite. Choose a checkpoint from before it diverged.")
-    columns = {"class": [as_text(names[best]) for best in probabilities.argmax(1)], "score": list(probabilities.max(1))}
-    if present is not None:
-        columns = {"labels": [as_text("|".join(itertools.compress(names, row))) for row in present]}
-    return columns | {f"probability_{name}": list(column) for name, column in zip(names, probabilities.T, strict=True)}
+    decided = outputs.get(head.decision_output)  # A fitted threshold may overrule the most probable class.
+    columns = head.table(probabilities, head.decide(probabilities) if decided is None else decided)
+    return {name: list(map(as_text, own)) if isinstance(own, list) else own for name, own in columns.items()}
 
 
 def _numbers(outputs: Arrays) -> dict[str, Sequence[object]]:

@@ -1,6 +1,7 @@
 """Compares runs: in the terminal, in a page, and in tables and figures for a paper. Nothing here loads TensorFlow."""
 
 import errno
+import json
 import logging
 import tempfile
 from collections.abc import Sequence
@@ -11,8 +12,9 @@ from expkit.config import report_settings, syntax
 from expkit.config.report_settings import ReportSettings
 from expkit.config.statements import Binding
 from expkit.errors import UsageError
-from expkit.report import finding, page, sheet, tables, terminal
+from expkit.report import ensembles, finding, page, sheet, tables, terminal
 from expkit.report.comparison import Comparison
+from expkit.report.draws import Draws
 from expkit.report.paper import contrasts, typeset
 from expkit.report.paper.table import PaperTable
 from expkit.runs.directory import RunDirectory
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 class _Written(NamedTuple):
     comparison: Comparison
     contrasts: tables.Table
+    verdicts: list[tables.Verdict]
     folder: Path
     files: list[str]
 
@@ -39,8 +42,8 @@ def write(folder: Path, bindings: Sequence[Binding] = (), replace: bool = False)
     Returns:
         The final metrics as `<run>/<metric>`. Values that are not final are left out.
     """
-    comparison, differences, where, files = _written(folder, _settings(folder, bindings, replace))
-    terminal.show(comparison, differences)
+    comparison, differences, verdicts, where, files = _written(folder, _settings(folder, bindings, replace))
+    terminal.show(comparison, differences, verdicts)
     console.show(terminal.printable(f"Wrote {where / 'report.csv'} and {where / 'report.html'}"))
     terminal.say(f"For a paper, beside them: {', '.join(files[2:])}")
     runs = comparison.runs
@@ -83,25 +86,29 @@ def _written(folder: Path, settings: ReportSettings) -> _Written:
 
     comparison, folder = read(folder), RunDirectory(folder).path
     table = PaperTable(comparison, settings)
-    differences = contrasts.rows(table, settings, comparison.groups)
+    draws, best = Draws(), ensembles.of_best(comparison)
+    differences = contrasts.rows(table, settings, comparison.groups, draws)
+    verdicts = [*tables.verdicts(comparison), *(own.verdict(len(comparison.rankings) > 1) for own in best)]
     paper = typeset.sheet(table)
     texts = {
         "report.csv": sheet.text(comparison),
-        "report.html": page.text(comparison, folder.name, paper, differences, folder),
+        "report.html": page.text(comparison, folder, verdicts, table, differences, draws),
         "table.md": typeset.markdown(paper, differences),
         "table.tex": typeset.latex(paper),
         "report_groups.csv": sheet.groups_text(comparison),
     }
+    if best:
+        texts[ensembles.FILE] = json.dumps([own._asdict() for own in best], indent=2) + "\n"
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()} | figures.draw(table)
     try:
-        _save(folder, files, figures.NAMES)
+        _save(folder, files, (*figures.NAMES, ensembles.FILE))
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
         log.warning("%s is read-only, so the report goes to a temporary folder.", folder)
         folder = Path(tempfile.mkdtemp(prefix="expkit-report-"))
         _save(folder, files, ())
-    return _Written(comparison, differences, folder, list(files))
+    return _Written(comparison, differences, verdicts, folder, list(files))
 
 
 def _save(folder: Path, files: dict[str, bytes], optional: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from expkit.report.run import Curve
 
 _POINTS_PER_PAGE, _FEWEST, _MOST = 250_000, 30, 1000
+ENDS_AND_EXTREMES = 4  # The fewest points that `thinned` can keep.
 
 
 def allowance(curves: int) -> int:

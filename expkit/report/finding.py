@@ -70,6 +70,9 @@ def find(root: Path) -> tuple[list[Run], list[str]]:
     root = RunDirectory(root).path
     is_new(root)
     visit(root)
+    studies = {run.name: (run.sweep or "").rpartition("/")[0] for run in runs if run.stage}
+    for run in runs if len(set(studies.values())) > 1 else ():
+        run.study = studies.get(run.name, "")
     return runs, problems
 
 

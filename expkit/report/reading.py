@@ -4,6 +4,7 @@ import ast
 import collections
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
@@ -23,7 +24,8 @@ from expkit.runs.sweep import FOLD, SEED, Entry
 DAMAGE = (ExpkitError, OSError, ValueError, TypeError, LookupError, AttributeError, SyntaxError, OverflowError)
 
 _NUMBERS = {int, float, type(None)}
-_LOG_TAIL = 8000
+_LOG_TAIL, _LONGEST_CAUSE = 8000, 500
+_ERROR = re.compile(r"^[\w.]*(error|exception):", re.MULTILINE | re.IGNORECASE)
 _KEEP_BEST = "action.keep_best.metric"
 
 Rows = dict[int, dict[str, float | None]]
@@ -92,10 +94,12 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
     elif folder.timed_out.exists() and not has_recovered:
         run.status, run.notes = "timed out", ["It took longer than sweep.timeout."]
     elif entry and entry.outcome == "failed" and not has_recovered:
-        run.status, run.notes = "failed", run.notes or [f"It exited with {entry.code or 'an error'}."]
+        run.status = "failed"
     if run.status == "failed":
         with reading(folder.logs):
             _take_log(run, folder, record)
+        run.cause = run.cause or _silent_exit(entry.code if entry else None)
+        run.notes = list(dict.fromkeys([run.cause, *run.notes]))
     if faults:
         run.status = "damaged"
         run.notes += faults
@@ -111,10 +115,19 @@ def _take_log(run: Run, folder: RunDirectory, record: Record | None) -> None:
     run.log = file.relative_to(folder.path).as_posix() if file.exists() else ""
     if in_training:
         run.error = str((record and record.message) or "")
+        run.cause = _gist(run.error)
     elif run.log:
         with file.open("rb") as log:
             log.seek(max(0, file.stat().st_size - _LOG_TAIL))
             run.error = log.read().decode(errors="replace").strip()
+        errors = list(_ERROR.finditer(run.error))
+        run.cause = _gist(run.error[errors[-1].start() :] if errors else run.error.rpartition("\n")[2])[:_LONGEST_CAUSE]
+
+
+def _silent_exit(code: int | None) -> str:
+    if code and (code < 0 or code > 128):
+        return f"Signal {-code if code < 0 else code - 128} ended it. If that is 9, it may have run out of memory."
+    return f"It exited with {code or 'an error'}, and has left no message."
 
 
 def _gist(message: str) -> str:

@@ -63,11 +63,13 @@ class Run:
         last: The newest value of every metric.
         curves: Each metric over the steps. A per-class score has a curve only if it is a goal.
         stage: The name of its stage, in a study.
+        study: The path of that study, if the report has several.
         parent_stages: Those of the runs that its study has bound it to.
         won: The keys of the swept values that it has from the best setting of the stage `won_in`.
         is_job: It calls a function or runs a command.
         inherited: Its ancestors' swept values, under the keys that it does not have itself.
         error: The whole message, if it failed.
+        cause: The gist of that.
         log: The file that tells more, relative to `path`.
     """
 
@@ -93,6 +95,7 @@ class Run:
     directions: dict[str, Direction] = dataclasses.field(default_factory=dict)
     path: Path | None = None
     stage: str | None = None
+    study: str = ""
     parent_stages: tuple[str, ...] = ()
     won: tuple[str, ...] = ()
     won_in: str = ""
@@ -100,6 +103,7 @@ class Run:
     inherited: dict[str, str] = dataclasses.field(default_factory=dict)
     attempts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     error: str = ""
+    cause: str = ""
     log: str = ""
     sources: Settings = dataclasses.field(default_factory=dict)
 
@@ -107,6 +111,11 @@ class Run:
     def repeat(self) -> tuple[str | None, ...]:
         """Tells it from the other runs of its setting: its seed, and its fold and its parents' seeds if it has any."""
         return self.value(SEED), *(text for key, text in self.swept.items() if is_repeat(key) and key != SEED)
+
+    @property
+    def full_stage(self) -> str | None:
+        """Its stage, after its study if there are several."""
+        return f"{self.study}/{self.stage}" if self.study else self.stage
 
     def value(self, key: str) -> str | None:
         """Returns the gin text of a setting or swept macro, if the run has it."""

@@ -61,14 +61,14 @@ def seeds(comparison: Comparison, settings: Sequence[str], metrics: Sequence[str
     groups = comparison.groups if any(group.seeds > 1 for group in comparison.groups) else []
     settings = [key for key in settings if not is_repeat(key)]
     # Groups can differ in what no column shows, such as their sweep or their parent.
-    is_named = len({(g.runs[0].stage, *map(g.value, settings)) for g in groups}) < len(groups) or not (
+    is_named = len({(g.runs[0].full_stage, *map(g.value, settings)) for g in groups}) < len(groups) or not (
         settings or (groups and groups[0].runs[0].stage)
     )
     stage = ["stage"] if not is_named and any(group.runs[0].stage for group in groups) else []
     rows = [
         [
             *([Cell(group.runs[0].name)] if is_named else []),
-            *([Cell(group.runs[0].stage or "")] if stage else []),
+            *([Cell(group.runs[0].full_stage or "")] if stage else []),
             *(_setting(group.value(key)) for key in settings),
             Cell(str(group.seeds), group.seeds),
             *(mean(group, metric) for metric in metrics),
@@ -99,7 +99,7 @@ def label(group: Group, settings: Sequence[str]) -> str:
     """Names a group by its settings, or by its first run if they are too many or too few."""
     names = differences.short_names(settings)
     parts = [f"{names[key]}={value}" for key in settings if not is_repeat(key) and (value := group.value(key))]
-    if stage := group.runs[0].stage:  # Whatever else differs follows from the stage.
+    if stage := group.runs[0].full_stage:  # Whatever else differs follows from the stage.
         swept = {key: text for key, text in group.runs[0].swept.items() if not is_repeat(key)}
         names = differences.short_names(list(swept))
         return ", ".join([stage, *(f"{names[key]}={text}" for key, text in swept.items())])

@@ -20,7 +20,7 @@ _MOST_ROWS, _MOST_SETTINGS, _MOST_SCORES, _LONGEST_VALUE = 100, 6, 2, 100
 _TITLE_WIDTH, _NARROWEST_TEXT, _WIDTH_OF_LOGS = 13, 16, 200
 
 
-def show(comparison: Comparison, contrasts: tables.Table | None = None) -> None:
+def show(comparison: Comparison, contrasts: tables.Table, verdicts: Sequence[tables.Verdict]) -> None:
     """Prints as much as a screen can take, and says what is left to the files."""
     settings, scores = comparison.leading[:_MOST_SETTINGS], comparison.scores[:_MOST_SCORES]
     _print_table(tables.runs(comparison, settings, scores), settings, scores)
@@ -44,12 +44,14 @@ def show(comparison: Comparison, contrasts: tables.Table | None = None) -> None:
     if (means := tables.seeds(comparison, settings, scores)).rows:
         say("", "Mean ± standard deviation over seeds")
         _print_table(means, settings, scores)
-    for verdict in tables.verdicts(comparison):
-        outcome = f": {verdict.value}  {verdict.subject}" if verdict.subject else ""
-        say("", verdict.title + outcome, f"  {verdict.remark}")
-    for first, second, metric, difference, interval, method in contrasts.rows if contrasts else ():
+    for verdict in verdicts:
+        outcome = f": {verdict.value}  {verdict.subject}" if verdict.value else ""
+        say("", verdict.title + outcome.rstrip(), f"  {verdict.remark}")
+    for first, second, metric, difference, interval, method, outlook in contrasts.rows:
         bounds = interval.text and f", 95% interval {interval.text}"
         say("", f"{first.text} minus {second.text}", f"  {metric.text}: {difference.text}{bounds}; {method.text}.")
+        if outlook.text:
+            say(f"  {outlook.text}")
     say("")
 
 

@@ -14,6 +14,7 @@ _SAVED_MODEL = r"(saved_model\.pb|fingerprint\.pb|operative_config\.gin|(origin|
 _EXPORT = rf"((saved_model/)?{_SAVED_MODEL}|model\.keras|model(_int8)?\.(onnx|tflite)(\.json)?)"
 _RESULTS = (
     r"((operative_)?config\.gin|result(_\d+)?\.json|missed\.json|origins/(result_\d+|evaluation|directions)\.json"
+    r"|origins/predictions\.json|predictions/[^/]+\.parquet"
     r"|details/step-\d+/.+/.+|details/step-\d+/[^/]+\.(csv|png|json))"
 )
 _OWN = re.compile(

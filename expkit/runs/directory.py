@@ -15,6 +15,7 @@ from expkit.storage import atomic, locks
 # Names of evaluations: the run's own, and a placeholder for a watcher that started before the trainer.
 MAIN = "main"
 EARLY = "early"
+TEST_OF_FOLDS = "test_of_folds"  # That of a fold's model on the test splits.
 CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".ipynb_checkpoints"}
 # A watcher holds the trainer's lock for an instant to see whether it is free.
 _LOCK_PATIENCE_SECONDS = 2

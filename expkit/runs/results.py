@@ -3,9 +3,10 @@
 import enum
 import math
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from expkit.config.settings import Settings
 from expkit.runs import migration
@@ -51,6 +52,7 @@ class Results:
         self.latest = self.folder / "result.json"
         self.missed = self.folder / "missed.json"
         self.origins = self.folder / "origins"
+        self._predicted = self.origins / "predictions.json"
 
     @classmethod
     def all(cls, run: RunDirectory) -> list["Results"]:
@@ -67,6 +69,22 @@ class Results:
         """Returns the folder for the pictures and tables of a result."""
         return self.folder / "details" / f"step-{step}"
 
+    def predictions(self, step: int) -> dict[str, Path]:
+        """Returns the file of each set's predictions, if those are from that step. Only the latest result has any."""
+        stored = atomic.read_json(self._predicted) if self._predicted.exists() else {}
+        files = {name: self.folder / "predictions" / f"{name}.parquet" for name in stored.get("sets", ())}
+        return {name: file for name, file in files.items() if stored["step"] == step and file.exists()}
+
+    def _write_predictions(self, step: int, files: Mapping[str, IO[bytes]]) -> None:
+        self._predicted.unlink(missing_ok=True)  # So that a kill cannot leave files of two steps under one.
+        for name, content in files.items():
+            path = self.folder / "predictions" / f"{name}.parquet"
+            atomic.recover(path.parent, path.name)
+            with content, atomic.staged(path) as draft, draft.open("wb") as copy:
+                content.seek(0)
+                shutil.copyfileobj(content, copy)
+        atomic.write_json(self._predicted, {"step": step, "sets": list(files)})
+
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"result_(\d+)\.json", path.name) for path in self.folder.glob("result_*.json"))
         return sorted(int(name[1]) for name in names if name)
@@ -80,7 +98,10 @@ class Results:
         scores: Mapping[str, float],
         files: Mapping[str, bytes],
         origin: Mapping[str, Any] | None = None,
+        predictions: Mapping[str, IO[bytes]] | None = None,
     ) -> Result:
+        if predictions and step >= max(self.steps(), default=0):
+            self._write_predictions(step, predictions)
         for name, content in files.items():
             path = self.details(step) / name
             atomic.recover(path.parent, path.name)
@@ -141,7 +162,8 @@ class Results:
     def parts(self, step: int) -> list[Path]:
         """Returns the files and folders of one result, the marker first."""
         parts = (self.path(step), self.origins / self.path(step).name, self.details(step))
-        return [part for part in parts if part.exists()]
+        predicted = list(self.predictions(step).values())
+        return [*(part for part in parts if part.exists()), *predicted, *([self._predicted] if predicted else [])]
 
     @property
     def tensorboard(self) -> Path:

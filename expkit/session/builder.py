@@ -22,6 +22,7 @@ from expkit.runtime import batch_norm, internals, patches, process_state
 from expkit.runtime.internals import fresh_names
 from expkit.session.checkpoint import Checkpoint, collecting_parents
 from expkit.session.devices import Devices
+from expkit.statistics.head import Decision
 from expkit.task import Task
 
 
@@ -34,6 +35,7 @@ class BuiltModel:
         memory: What the task has asked to be `remembered`.
         parents: The other runs that were loaded to build the model.
         seed_variable: Holds `Experiment.seed`.
+        decisions: What has been fitted to the present weights, by the head's name. The evaluator fills it in.
     """
 
     devices: Devices
@@ -43,6 +45,7 @@ class BuiltModel:
     memory: Memory
     parents: tuple[Checkpoint, ...]
     seed_variable: keras.Variable
+    decisions: dict[str, Decision] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def on(cls, devices: Devices, data: DataInfo, memory: Memory) -> "BuiltModel":

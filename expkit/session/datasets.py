@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 
 import tensorflow as tf
 
@@ -32,6 +33,7 @@ class DataSets:
 
     def __init__(self, provenance: Provenance, built: BuiltModel, caches_features: bool = True) -> None:
         self._sources, self._built, self._caches_features = provenance.sources, built, caches_features
+        self._provenance = provenance
         self.exposure = Exposure(provenance.spec, provenance.sources, built.experiment.score_seen)
 
     @property
@@ -54,6 +56,11 @@ class DataSets:
             for other, reference in self._sources.reference.items():
                 _require_fit(name, source.info, f"the reference set '{other}'", reference[0].info)
         return sources
+
+    @property
+    def test_splits(self) -> Mapping[str, bool]:
+        """Whether each evaluation set is one."""
+        return {name: self._provenance.test_splits[name] for name in self.evaluation}
 
     def scored(self, name: str) -> ScoredSet:
         """Returns what a score of the present weights may count of the evaluation set `name`."""

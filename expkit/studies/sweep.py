@@ -98,15 +98,20 @@ class SweepConfig:
             Binding(self.seed_key if key == SEED else self._key(key), value, self.origin(key)) for key, value in values
         ]
 
-    def fold_bindings(self, fold: int, training_data: Any) -> list[Binding]:
-        """Returns the bindings that train on all folds of `training_data` but one, and evaluate on that one alone."""
+    def fold_bindings(self, fold: int, training_data: Any, own_sets: Any = None) -> list[Binding]:
+        """Returns the bindings that train on all folds of `training_data` but one, and evaluate on that one.
+
+        Given the config's `own_sets`, they also evaluate on the test splits among those.
+        """
         selector, scope = "dataset.cross_validation", "held_out_fold"
         chosen = {"source": training_data, "folds": self.sweep.folds, "fold": fold, "seed": self.sweep.fold_seed}
+        tests = {"test": Reference("", "dataset.test_splits")} if own_sets else {}
         values = {Key("", selector, name): value for name, value in chosen.items()} | {
             Key(scope, selector, "held_out"): True,
             Key("", "Experiment", "train_data"): Reference("", selector),
-            Key("", "Experiment", "eval_data"): {"eval": Reference(scope, selector)},
+            Key("", "Experiment", "eval_data"): {"eval": Reference(scope, selector), **tests},
         }
+        values |= {Key("", "dataset.test_splits", "sets"): own_sets} if own_sets else {}
         return [Binding(key, value, self._bindings["folds"].origin) for key, value in values.items()]
 
     def case_keys(self, name: str) -> list[str]:

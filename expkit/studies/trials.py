@@ -219,6 +219,16 @@ class Expander:
         settings = {key: text for key, text in unfolded.settings.items() if key != FOLD} | {FOLD: str(point[FOLD])}
         return dataclasses.replace(unfolded, settings=settings, spec=spec, point=point)
 
+    def with_test_splits(self, trial: Trial) -> Spec | None:
+        """Returns the config of a fold's trial that also evaluates the test splits, if there may be any."""
+        case, bindings = trial.point.get(CASE), [*trial.lineage.bindings, *self.config.bindings(trial.point)]
+        written = {
+            binding.key: binding.value for binding in self._source(case, bindings, trial.lineage.winner).bindings
+        }
+        training, sets = (written.get(Key("", "Experiment", name)) for name in ("train_data", "eval_data"))
+        bindings += self.config.fold_bindings(trial.point[FOLD], training, sets)
+        return self._spec(case, bindings, Strictness.VALUES, trial.lineage.winner) if sets else None
+
     def check(self, points: Iterable[Point], lineages: Sequence[Lineage] = (_NO_PARENTS,)) -> list[Trial]:
         """Returns the distinct trials of `points`, once every binding is known to take effect in at least one."""
         trials = self.trials(points, lineages)

@@ -40,7 +40,7 @@ def check_before_training(
     """
     spec, built = writer.session.provenance.spec, writer.session.built
     needs_scores = will_evaluate or cadence.eval_every or actions or built.experiment.metrics or spec.unconsumed()
-    scores, _, declared = _sample(built, evaluator) if needs_scores else Evaluation({}, {}, {})
+    scores, _, declared, _ = _sample(built, evaluator) if needs_scores else Evaluation({}, {}, {})
     # The logs of a step that is not traced are known only once it has run.
     unknown = [a.metric for a in actions.values() if not stepper.traced and a.metric and a.metric.startswith("train/")]
     check_metrics(actions, [*stepper.names, *unknown, *scores], declared)

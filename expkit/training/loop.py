@@ -108,6 +108,8 @@ class Loop:
             raise
         self._save(saver)
         self.updater.adopt_average()
+        if not self.evaluation:
+            self.evaluator.fit()
 
     def _advance(self, count: int, reporter: Reporter, control: actions.Control) -> None:
         started = time.perf_counter()
@@ -121,8 +123,11 @@ class Loop:
     def _review(self, reporter: Reporter, control: actions.Control) -> None:
         evaluates = self.cadence.evaluates(self.step)
         with self.updater.averaged() if evaluates or self.actions else contextlib.nullcontext():
-            self.evaluation = self.evaluator.run() if evaluates else None
-            scores, files, _ = self.evaluation or Evaluation({}, {}, {})
+            may_be_last = bool(self.actions) or self.step == self.session.built.budget.total_steps
+            self.evaluation = self.evaluator.run(predicts=may_be_last) if evaluates else None
+            if self.actions and not evaluates:  # An action may export.
+                self.evaluator.fit()
+            scores, files, *_ = self.evaluation or Evaluation({}, {}, {})
             reporter.step(self.step, self.state["logs"], scores, files)
             if self._workers.is_chief:
                 control.step, control.saved_step = self.step, self._saved_step or 0

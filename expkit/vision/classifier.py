@@ -1,12 +1,21 @@
 """The loss, metrics and export outputs of a classifier, computed from its logits [batch, classes]."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from expkit.data.source import Features
 from expkit.errors import UsageError
 from expkit.losses.standard import sparse_cross_entropy
+from expkit.prediction import serving
+from expkit.statistics.head import Head
 
 CLASSIFIER = "classifier"  # The name of the layer that gives the logits.
+
+
+def class_head(class_names: Sequence[str]) -> Head:
+    """Returns the head of a classifier that reports `accuracies`."""
+    return Head("class", tuple(class_names), accuracy="label_top_1_accuracy")
 
 
 def evaluation_labels(batch: Features) -> tf.Tensor:
@@ -47,9 +56,9 @@ def accuracies(logits: tf.Tensor, labels: tf.Tensor) -> Features:
 
     `logits` is [batch, classes] and `labels` is integer [batch]. The results, `label_top_1_accuracy` and
     `label_top_5_accuracy`, are float32 [batch] with values 0 or 1, and the evaluation averages them. Ties go to the
-    lower class index, and a row that contains NaN is a miss.
+    lower class index, and a row that contains NaN is a miss. With five classes or fewer, there is no top-5.
     """
-    return {f"label_top_{k}_accuracy": top_k_hits(logits, labels, k) for k in (1, 5)}
+    return {f"label_top_{k}_accuracy": top_k_hits(logits, labels, k) for k in (1, 5) if k == 1 or k < logits.shape[1]}
 
 
 def predictions(logits: tf.Tensor) -> Features:
@@ -57,8 +66,4 @@ def predictions(logits: tf.Tensor) -> Features:
 
     They are `logits`, the softmax `probabilities` [batch, classes], and the int32 arg-max `class_id` [batch].
     """
-    return {
-        "logits": logits,
-        "probabilities": tf.nn.softmax(logits),
-        "class_id": tf.argmax(logits, axis=1, output_type=tf.int32),
-    }
+    return {"logits": logits} | serving.outputs(Head("class", ()), logits)

@@ -16,8 +16,9 @@ from expkit.data.source import DataInfo, Features
 from expkit.errors import UsageError
 from expkit.parameters import PositiveInt
 from expkit.randomness import Random
+from expkit.statistics.head import Head
 from expkit.task import Step, Task
-from expkit.vision.classifier import accuracies, evaluation_labels, predictions
+from expkit.vision.classifier import accuracies, class_head, evaluation_labels, predictions
 from expkit.vision.pretrained import Pretrained
 
 ImageSize = PositiveInt | tuple[PositiveInt, PositiveInt] | None
@@ -57,6 +58,7 @@ class ImageTask(Task):
     stages: list[keras.KerasTensor]
     feature_layer = 0
     window: Mapping[str, Any] | None = None
+    _class_names: tuple[str, ...] = ()
 
     def __init__(
         self, augment: Callable[[], Views] | None, image_size: ImageSize, central_fraction: float | None = None
@@ -74,7 +76,7 @@ class ImageTask(Task):
         `UsageError` if the data has no uint8 `image`, or if its size varies and no other is given.
         """
         spec = data.features.get("image")
-        self.window = data.facts.get("window")
+        self.window, self._class_names = data.facts.get("window"), data.class_names
         if (
             spec is None
             or spec.dtype != (tf.float32 if self.window else tf.uint8)
@@ -129,7 +131,17 @@ class ImageTask(Task):
 
     def evaluate_served(self, outputs: Features, batch: Features) -> Features:
         """Returns a classifier's accuracies, and otherwise nothing."""
-        return accuracies(outputs["logits"], evaluation_labels(batch)) if "logits" in outputs else {}
+        if "logits" not in outputs:
+            return {}
+        logits, labels = outputs["logits"], evaluation_labels(batch)
+        results = accuracies(logits, labels)
+        for head in self.output_heads():
+            results |= head.results(labels, logits) if len(head.names) == logits.shape[1] else {}
+        return results
+
+    def output_heads(self) -> Sequence[Head]:
+        """Returns the head of a classifier of the data's classes. `evaluate_served` gives its results."""
+        return [class_head(self._class_names)] if self._class_names else []
 
     def summarize(self, scores: Mapping[str, float]) -> tuple[dict[str, float], dict[str, bytes]]:
         """Adds the mean scores of each suite of evaluation sets, such as `dataset.corruption_suite` gives."""
@@ -173,8 +185,7 @@ class ImageTask(Task):
         """Returns the mean `probabilities` and their `class_id`. The features of separate networks have no mean."""
         if "probabilities" not in outputs[0]:
             raise UsageError("These models do not classify, so they form no ensemble. Name one run with --run_dir.")
-        probabilities = np.mean([own["probabilities"] for own in outputs], axis=0)
-        return {"probabilities": probabilities, "class_id": probabilities.argmax(axis=1).astype(np.int32)}
+        return class_head(()).served(np.mean([own["probabilities"] for own in outputs], axis=0))
 
     def _central(self, images: tf.Tensor) -> tf.Tensor:
         return evaluation_crop(self._levels(images), self._size, self._central_fraction)

@@ -9,6 +9,7 @@ import pytest
 
 import expkit
 from benchmarks.histories.project import Project, error, weights_after
+from expkit.statistics.predicted import STANDARD
 from tests.runs import line
 from tests.runs_on_disk import bits, csv_rows, load, rows, tensors
 
@@ -17,7 +18,15 @@ STORED = Path(__file__).with_name("stored")
 
 def with_counts(result):
     """Returns a stored result as a new evaluation gives it."""
-    return result | {name.replace("/examples", "/left_out"): 0 for name in result if name.endswith("/examples")}
+    return comparable(result) | {
+        name.replace("/examples", "/left_out"): 0 for name in result if name.endswith("/examples")
+    }
+
+
+def comparable(result):
+    """Leaves out the scores that every classifier has gained since, and a top-5 that could not fail."""
+    is_new = {name: any(own in name for own in STANDARD) for name in result}
+    return {name: value for name, value in result.items() if not (is_new[name] or ("top_5" in name and value == 1))}
 
 
 @pytest.mark.slow
@@ -28,7 +37,9 @@ def test_a_sweep_of_format_1_is_found_evaluated_and_resumed(cli, workdir):
 
     assert "0 to run, 1 finished" in cli("--gin_file=stored.gin").stderr
     assert "completed" in cli("--mode=report").stdout
-    assert expkit.run(mode="eval", run_dir=run, checkpoint=4) == pytest.approx(with_counts(result), abs=0.003)
+    assert comparable(expkit.run(mode="eval", run_dir=run, checkpoint=4)) == pytest.approx(
+        with_counts(result), abs=0.003
+    )
 
     expkit.run(mode="train", run_dir=run, checkpoint=2)
     assert [pytest.approx(row, rel=1e-3) for row in rows(run)] == logs
@@ -63,7 +74,7 @@ def test_a_run_that_names_released_modules_is_evaluated_and_resumed(with_modules
     again = load(run / "result.json")
     # The child's config names the folder in which its parent was made, so what that saw cannot be worked out.
     assert (again.pop("eval/seen", 0) is None) == (name == "child")
-    assert again == pytest.approx(with_counts(result), abs=0.03)
+    assert comparable(again) == pytest.approx(with_counts(result), abs=0.03)
     for variable, value in tensors(run).items():
         np.testing.assert_allclose(value, weights[variable], atol=1e-4, err_msg=variable)
 
@@ -180,7 +191,9 @@ def test_a_single_run_of_format_1_opens_whole(format_1, capsys, name):
     run, stored = f"runs/{name}", load(f"runs/{name}/result.json")
     assert expkit.run(*SINGLE[name], run_dir=run) == stored
     assert "Not verified" in capsys.readouterr().out
-    assert expkit.run(mode="eval", run_dir=run, checkpoint=4) == pytest.approx(with_counts(stored), abs=1e-4)
+    assert comparable(expkit.run(mode="eval", run_dir=run, checkpoint=4)) == pytest.approx(
+        with_counts(stored), abs=1e-4
+    )
     assert "Not verified" in capsys.readouterr().out
     assert expkit.run(mode="export", run_dir=run, checkpoint=2) == {"global_step": 2}
     examples = "rows.csv" if name == "rows" else "photos/dark"
@@ -194,7 +207,9 @@ def test_a_single_run_of_format_1_opens_whole(format_1, capsys, name):
 @pytest.mark.slow
 def test_a_run_of_format_1_serves_as_a_parent_and_its_stored_child_needs_none(format_1, capsys):
     stored = load("runs/child/result.json")
-    assert expkit.run("child.gin", PARENT, run_dir="runs/new") == pytest.approx(with_counts(stored), abs=1e-4)
+    assert comparable(expkit.run("child.gin", PARENT, run_dir="runs/new")) == pytest.approx(
+        with_counts(stored), abs=1e-4
+    )
     assert "Not verified" not in capsys.readouterr().out
     with pytest.raises(expkit.UsageError, match=r"model\.from_run\.run_dir: "):
         expkit.run("child.gin", "PRETRAINED = 'runs/new'", run_dir="runs/child")

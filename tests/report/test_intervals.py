@@ -8,7 +8,7 @@ import pytest
 import scipy.stats
 
 import expkit
-from expkit.report.paper.contrasts import difference
+from expkit.report.intervals import difference
 from expkit.runs.directory import RunDirectory
 from expkit.runs.sweep import FOLD, SEED, Entry, SweepRecord
 from tests.report import written
@@ -36,9 +36,9 @@ def test_intervals_over_seeds_are_scipys():
     assert (paired.method, welch.method) == ("paired over 6 seeds", "unpaired, 6 and 4 seeds")
     # With k folds, the variance of the mean grows from 1/k to 1/k + 1/(k - 1) of the differences'.
     folds = difference(runs(first, FOLD), runs(second, FOLD))
-    assert folds[1:] == (pytest.approx(paired.margin * math.sqrt(1 + 6 / 5)), "paired over 6 folds")
+    assert folds[1:3] == (pytest.approx(paired.margin * math.sqrt(1 + 6 / 5)), "paired over 6 folds")
     few = difference(runs([1, 2], SEED), runs([0, 0], SEED))
-    assert few[1:] == (None, "too few seeds for an interval: 2 and 2, of 3 needed")
+    assert few[1:3] == (None, "too few seeds for an interval: 2 and 2, of 3 needed")
 
 
 def test_more_children_of_the_same_parents_do_not_narrow_an_interval():
@@ -103,4 +103,4 @@ def test_the_report_names_the_units(tmp_path, parents, method):
         written.run(tmp_path / name, rate * (1 + parent + seed / 10), rate=rate, seed=seed, parent=origin)
     record.write(RunDirectory(tmp_path))
     expkit.run(mode="report", run_dir=tmp_path)
-    assert f"| {method} |" in (tmp_path / "table.md").read_text()
+    assert f"| {method}; the examples are held fixed |" in (tmp_path / "table.md").read_text()

@@ -2,18 +2,23 @@
 
 import csv
 import io
+import itertools
 import json
 
+import numpy as np
 import pytest
 from PIL import Image
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from expkit import report
+from expkit.report.draws import Draws, repeat
+from expkit.report.intervals import difference
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
+from expkit.storage.spreadsheet import csv_file
 from tests.report.browser import BROWSER, DRIVER, chromium
-from tests.report.written import run, study, sweep
+from tests.report.written import predicting_study, run, study, sweep
 
 pytestmark = [
     pytest.mark.slow,
@@ -242,3 +247,93 @@ def test_columns_are_chosen_and_tables_and_plots_are_saved(browser, visit, tmp_p
     first = next(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
     assert (first["run"], first["eval/accuracy"]) == ("'=one", "0.123456789") and "status" not in first
     assert "learning_rate=2" in plot.read_text()
+
+
+def test_any_pair_has_the_interval_that_the_files_would_give_it(browser, visit, tmp_path):
+    predicting_study(tmp_path)
+    visit()
+    stated = texts(browser, "#contrasts td")
+    assert stated[:2] == ["finetune", "scratch"] and "includes zero" in stated[-1]
+    assert texts(browser, "#chosen tr:last-child td")[1:] == stated[3:]
+
+    comparison, known = report.read(tmp_path), Draws()
+    for metric in ("test/auc", "eval/accuracy"):
+        for pair in itertools.combinations(range(len(comparison.groups)), 2):
+            sides = [comparison.groups[place] for place in pair]
+            values = ({repeat(own): own.last[metric].value for own in side.runs} for side in sides)
+            expected = difference(*values, [known.of(side, [metric])[0] for side in sides])
+            found = browser.execute_script("return interval(...arguments)", pair, metric)
+            assert (found["mean"], found["margin"]) == pytest.approx(expected[:2], rel=2e-3, abs=1e-6)
+            assert (found["method"], found["outlook"]) == expected[2:]
+    Select(browser.find_element(CSS, "#chooser select")).select_by_visible_text("finetune, RATE=0.003, DECAY=1")
+    assert texts(browser, "#chosen td")[-1] == "The interval excludes zero."
+
+
+def test_the_filter_names_its_field_and_reaches_the_effects_and_means(browser, visit, tmp_path):
+    predicting_study(tmp_path)
+    visit()
+    assert texts(browser, "#ranked td:first-child") == ["RATE", "DECAY"]
+    expected = {
+        "accuracy>0.99": ("0 of 15 runs", "eval/accuracy"),
+        "learning_rate=0.003": ("9 of 15 runs", "Experiment.learning_rate"),
+        "stage=finetune rate=0.01": ("6 of 15 runs", "stage; RATE"),
+    }
+    for text, (count, used) in expected.items():
+        browser.execute_script("setView('filter', arguments[0])", text)
+        assert texts(browser, "#count, #used") == [count, f"Filtered by {used}."]
+    assert len(texts(browser, "#seeds tbody tr:not([hidden])")) == 2
+    assert texts(browser, "#ranked td:first-child") == ["DECAY"]
+    browser.execute_script("setView('filter', byId('filter').placeholder)")
+    assert listed(browser)
+
+
+def test_a_phone_shows_names_curves_and_mistakes_and_the_address_keeps_the_zoom(browser, visit, tmp_path):
+    predicting_study(tmp_path / "one")
+    study(tmp_path / "two")
+    browser.execute_cdp_cmd(
+        "Emulation.setDeviceMetricsOverride", {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": True}
+    )
+    try:
+        visit()
+        assert {"one/finetune", "two/finetune"} <= set(texts(browser, "#seeds td:first-child"))
+        browser.find_element(CSS, "#to-runs").click()
+        name = browser.find_element(CSS, "#runs .name")
+        assert name.text == "one/finetune/RATE=0.003,DECAY=0,seed=0" and name.rect["x"] + name.rect["width"] < 250
+        assert browser.execute_script("return document.documentElement.scrollWidth") == 390
+        name.click()
+        assert texts(browser, "#run .scores td")[0] == "accuracy" and len(texts(browser, "#run .js-line")) == 6
+        assert texts(browser, "#run .mistakes figure")[0].startswith("age: 71true: <b>nopredicted: yes")
+        roc = browser.execute_script("return document.querySelector('#run .plot').data[1]")
+        assert np.trapezoid(roc["y"], roc["x"]) == pytest.approx(float(texts(browser, "#run .scores td")[4]), abs=0.01)
+        browser.find_element(CSS, "#run header button").click()
+    finally:
+        browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    browser.execute_script("Plotly.relayout(document.querySelector('.curves .plot'), {'xaxis.range': [12, 15]})")
+    wait(browser, lambda: "zoom0" in browser.current_url)
+    browser.refresh()
+    assert browser.execute_script("return document.querySelector('.curves .plot').layout.xaxis.range") == [12, 15]
+
+
+def test_what_is_saved_or_sent_is_whole(browser, visit, tmp_path):
+    rates(tmp_path)
+    pairs = [
+        ["label", "prediction", "examples"],
+        *([f"c{a}", f"c{b}", str(a + b + 1)] for a in range(10) for b in range(10)),
+    ]
+    files = {"eval/confusion_matrix.csv": csv_file(pairs), "eval/large.png": bytes(600_000)}
+    Results(RunDirectory(tmp_path / "RATE=0.01,seed=0")).write(20, {"eval/accuracy": 0.8}, files)
+    (logs := tmp_path / "RATE=1,seed=0/logs").mkdir(parents=True)
+    (logs / "console.log").write_text("Starting.\nError: photos/a.png cannot be read.\n")
+    visit()
+    assert texts(browser, "#runs td small") == ["Error: photos/a.png cannot be read."]
+    browser.execute_cdp_cmd(
+        "Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path / ".saved")}
+    )
+    browser.execute_script("document.querySelector('.curves [data-title=\"Save as SVG\"]').click()")
+    browser.execute_script("setView('run', 'RATE=0.01,seed=0')")
+    assert not texts(browser, "#run img") and len(texts(browser, "#run .confusion td")) == 100
+    browser.find_element(CSS, "#run .matrix button").click()
+    table, plot = tmp_path / ".saved/confusion_matrix.csv", tmp_path / ".saved/eval_accuracy.svg"
+    wait(browser, lambda: all(file.exists() and file.stat().st_size for file in (table, plot)))
+    assert list(csv.reader(table.read_text("utf-8-sig").splitlines())) == pairs
+    assert plot.read_text().count("mean ± deviation of 2</text>") == 3 and "js-fill" in plot.read_text()

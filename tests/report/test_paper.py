@@ -44,13 +44,15 @@ def test_the_default_table_gives_the_test_score_of_what_validation_chose(study):
         ["scratch", "", "51.7 ± 2.1", "3"],
     ]
     assert "finetune, temperature = 0.1: RATE = 0.003 was chosen among 2 by eval/accuracy." in text
-    assert differences[1][3:] == ["+10.0", "+10.0 to +10.0", "paired over 3 seeds"]
+    assert differences[1][1:5] == ["scratch", "test/accuracy (%)", "+19.3", "+16.5 to +22.2"]
+    assert differences[2][3:6] == ["+10.0", "+10.0 to +10.0", "paired over 3 seeds; the examples are held fixed"]
 
 
 def test_each_stage_has_its_own_best(study):
     (rows, differences), _ = table(study, "report.only={'stage': ['pretrain', 'finetune']}")
     assert [row[2] for row in rows[1:]] == ["**99.0 ± 0.0**", "**99.0 ± 0.0**", "**71.0 ± 1.0**", "61.0 ± 1.0"]
     assert [[name.partition(",")[0] for name in row[:2]] for row in differences[1:]] == [
+        ["pretrain", "finetune"],
         ["pretrain"] * 2,
         ["finetune"] * 2,
     ]

@@ -1,12 +1,17 @@
 """Writes run directories and sweeps with expkit's own writers, without training."""
 
+import json
 from pathlib import Path
 
-from expkit.runs import history
+import numpy as np
+
+from expkit.runs import history, predictions
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 from expkit.runs.sweep import Entry, StudyRecord, SweepRecord
+from expkit.statistics.head import UNFITTED, Head
+from expkit.statistics.predicted import Predicted
 from tests.runs_on_disk import csv_rows
 
 ACCURACY = "eval/accuracy"
@@ -93,6 +98,50 @@ def study(path):
         (path / stage / "configs").mkdir()
         (path / stage / "configs/all.gin").write_text("FT_RATE = 0.003\nRATE = %FT_RATE\n")
     StudyRecord(stages=list(stages)).write(RunDirectory(path))
+
+
+def predict(folder, truth, logits, scores=()):
+    """Gives a run a result with the predictions of two classes, for pairs of examples, as both `eval` and `test`."""
+    head = Head("class", ("no", "yes"))
+    outputs, rows = head.probabilities(logits), np.arange(len(truth))
+    columns = {"index": rows, "group": list(map(str, rows // 2)), "unit": (rows // 2).astype(np.uint64)}
+    columns |= {"label": head.class_names(truth)} | head.table(outputs, head.decide(outputs))
+    own = Predicted(head, [truth].__getitem__, outputs.T.__getitem__)
+    found = {"accuracy": own.estimate("accuracy").value, **own.scores(), "examples": len(truth)}
+    writers = {name: predictions.Writer([(head, UNFITTED)]) for name in ("eval", "test")}
+    for writer in writers.values():
+        writer.add(columns)
+    mistakes = [{"name": "row 7", "truth": "<b>no", "predicted": "yes", "probability": "0.99", "row": [["age", "71"]]}]
+    Results(folder).write(
+        Record.read(folder).step,
+        {f"{name}/{score}": value for name in writers for score, value in found.items()} | dict(scores),
+        {"eval/mistakes.json": json.dumps(mistakes).encode()},
+        predictions={name: writer.finish() for name, writer in writers.items()},
+    )
+
+
+def predicting_study(path):
+    """A stage whose rate matters more than its decay, and one without a sweep. Returns the truth and the logits."""
+    rng, logits = np.random.default_rng(0), {}
+    truth, ease = rng.integers(2, size=200), rng.normal(size=100).repeat(2)
+    grid = {(rate, decay): gain - decay / 4 for rate, gain in ((0.003, 0.2), (0.01, 1.2)) for decay in (0, 1)}
+    for stage, points in (("finetune", grid), ("scratch", {(): 1.1})):
+        record = SweepRecord(metric="accuracy", direction="max")
+        for point, gain in points.items():
+            for seed in range(3):
+                swept = dict(zip(("RATE", "DECAY"), map(str, point), strict=False))
+                name = "".join(f"{key}={text}," for key, text in swept.items()) + f"seed={seed}"
+                record.trials[name] = Entry(name, swept | {"Experiment.seed": str(seed)}, "", name)
+                margins = (2 * truth - 1) * (gain + ease + rng.normal(size=200) / 3)
+                own = logits[f"{stage}/{name}"] = np.stack([0 * margins, margins], axis=1)
+                settings = {"optimizer.decay": swept.get("DECAY", "0")}
+                made = run(
+                    path / stage / name, 0.4 + seed / 50, 0.5, rate=(*point, 0.003)[0], seed=seed, settings=settings
+                )
+                predict(made, truth, own, {"train/accuracy": 1.0})
+        record.write(RunDirectory(path / stage))
+    StudyRecord(stages=["finetune", "scratch"]).write(RunDirectory(path))
+    return truth, logits
 
 
 def sheet(folder):

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import expkit
 from benchmarks.histories.project import points
@@ -81,3 +83,21 @@ def test_scans_are_cross_validated_by_subject(cli, workdir):
     cli("--run_dir=cv", "--mode=predict", "--input=new.npz", "--output=out.npz")
     out = np.load("out.npz")
     np.testing.assert_array_equal(out["mask_class"], out["mask_probabilities"].argmax(axis=-1))
+
+
+def test_only_the_best_settings_folds_meet_the_test_set_and_only_once(cli, workdir):
+    rng = np.random.default_rng(0)
+    rows = [f"{x},{int(x + noise > 0)}" for x, noise in rng.normal(size=(200, 2))]
+    Path("rows.csv").write_text("\n".join(["x,y", *rows]))
+    command = ["--gin_file=table.gin", "--run_dir=cv", *flags("TABLE='rows.csv'", "TARGET='y'", "sweep.folds=2")]
+    command += flags("dataset.table.test_fraction=0.3", "sweep.grid={'LEARNING_RATE': [1e-9, 0.01]}")
+    command += flags("sweep.metric='brier'", "Experiment.train_epochs=4", "Experiment.threshold_for='f1'")
+    assert "Ensemble of 2 runs" in cli(*command).stdout
+    files = sorted(Path("cv").glob("*/**/predictions/test.parquet"))
+    assert [file.parts[1] for file in files] == ["LEARNING_RATE=0.01,fold=0", "LEARNING_RATE=0.01,fold=1"]
+    first, second = map(pd.read_parquet, files)
+    expected = roc_auc_score(first.label == "1", first.probability_1 + second.probability_1)
+    assert load("cv/report_ensemble.json")[0]["scores"]["test/auc"] == pytest.approx(expected)
+    written = [file.stat().st_mtime_ns for file in files]
+    assert "Ensemble of 2 runs" in cli(*command).stdout
+    assert written == [file.stat().st_mtime_ns for file in files]

@@ -64,6 +64,14 @@ class Cases(Metric):
         means = {score: _mean([each[f"{score}/{name}"] for name in self._structures]) for score in Agreement._fields}
         return means | each
 
+    def per_example(self, results: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        columns = {key: results[key].astype(np.float64) for key in self._columns}
+        each = {
+            score: zip(*(columns[f"{score}/{name}"] for name in self._structures), strict=True)
+            for score in Agreement._fields
+        }
+        return {score: np.array(list(map(_mean, cases))) for score, cases in each.items()} | columns
+
     def files(self) -> dict[str, bytes]:
         rows = [[as_text(name), *("" if math.isnan(value) else value for value in own)] for name, *own in self._rows]
         table = {"cases.csv": csv_file([["case", *self._columns], *rows])}

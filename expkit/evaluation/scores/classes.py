@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from expkit.evaluation.scores.score import Score
 from expkit.registry import register
+from expkit.statistics import estimates
 
 
 def class_counts(target: tf.Tensor, prediction: tf.Tensor, rounded: bool = False) -> tf.Tensor:
@@ -113,6 +114,7 @@ class Dice(_Counting):
 
     name = "dice"
     kinds = ("mask",)
+    is_per_example = True
 
     def __init__(self, background: bool = False, rounded: bool = False) -> None:
         self._first, self._rounded = 0 if background else 1, rounded
@@ -140,22 +142,7 @@ class Auc(Score):
     def summarize(self, parts: Mapping[str, np.ndarray]) -> dict[str, float]:
         labelled = (parts["target"] > 0).any(axis=1)
         columns = zip(parts["target"][labelled].T > 0, softmax(parts["logits"][labelled]).T, strict=True)
-        return _by_class(self.name, np.array([roc_auc(truth, scores) for truth, scores in columns]))
-
-
-def roc_auc(truth: np.ndarray, scores: np.ndarray) -> float:
-    """Returns scikit-learn's AUC for boolean `truth`, or NaN if a class is absent or a score is not finite."""
-    from sklearn.metrics import roc_auc_score  # Late, since it takes a second.
-
-    is_defined = truth.any() and not truth.all() and np.isfinite(scores).all()
-    return float(roc_auc_score(truth, scores)) if is_defined else math.nan
-
-
-def average_precision(truth: np.ndarray, scores: np.ndarray) -> float:
-    """Returns scikit-learn's average precision, or NaN if there is no positive or a score is not finite."""
-    from sklearn.metrics import average_precision_score
-
-    return float(average_precision_score(truth, scores)) if truth.any() and np.isfinite(scores).all() else math.nan
+        return _by_class(self.name, np.array([estimates.auc(truth, scores).value for truth, scores in columns]))
 
 
 def _by_class(name: str, values: np.ndarray) -> dict[str, float]:

@@ -28,6 +28,7 @@ class MSE(_SquaredError):
     """The mean squared difference over all values of the set."""
 
     name = "mse"
+    is_per_example = True
     higher_is_better = False
 
     def summarize(self, parts: Mapping[str, np.ndarray]) -> dict[str, float]:
@@ -45,6 +46,7 @@ class PSNR(_SquaredError):
     """
 
     name = "psnr"
+    is_per_example = True
     higher_is_better = True
 
     def __init__(self, peak: PositiveFloat = 1.0) -> None:
@@ -64,6 +66,7 @@ class SSIM(Score):
     """
 
     name = "ssim"
+    is_per_example = True
     higher_is_better = True
     kinds = ("values",)
     parts = ("similarity",)
@@ -91,6 +94,7 @@ class SpectralAngle(Score):
     """
 
     name = "spectral_angle"
+    is_per_example = True
     higher_is_better = False
     kinds = ("values",)
     parts = ("gap", "pixels")

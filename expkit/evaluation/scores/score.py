@@ -23,12 +23,14 @@ class Score(abc.ABC):
         parts: The keys of the dict that `measure` returns.
         kinds: The kinds of output that the score supports. `Loss.kinds` defines them.
         higher_is_better: As for a `Metric`.
+        is_per_example: Whether it also makes sense for one example, such as one mask. It is then stored for each.
     """
 
     name: str
     parts: tuple[str, ...]
     kinds: tuple[str, ...] = ("values", "class", "mask", "survival")
     higher_is_better: bool | Mapping[str, bool] | None = None
+    is_per_example = False
 
     @abc.abstractmethod
     def measure(self, target: tf.Tensor, prediction: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -78,3 +80,12 @@ class Scored(Metric):
         """Returns `Score.summarize` of all stored measurements, with `prefix` added to the names."""
         figures = self._score.summarize({part: np.concatenate(rows) for part, rows in self._batches.items()})
         return {self._prefix + name: float(value) for name, value in figures.items()}
+
+    def per_example(self, results: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns the score of each example by itself, if it has one."""
+        if not self._score.is_per_example:
+            return {}
+        parts = {part: np.array(results[key], np.float64) for part, key in self._keys.items()}
+        rows = range(len(next(iter(parts.values()))))
+        each = (self._score.summarize({part: own[row : row + 1] for part, own in parts.items()}) for row in rows)
+        return {self._prefix + self._score.name: np.array([own[self._score.name] for own in each], np.float64)}

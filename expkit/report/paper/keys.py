@@ -24,7 +24,7 @@ _SHARES = re.compile(r"accuracy|(^|_)(f1|precision|recall|dice|iou)$")
 def value(group: Group, key: str) -> str | None:
     """Returns gin text. The stage of a run outside studies is its sweep."""
     first = group.runs[0]
-    return (first.stage or first.sweep) if key == STAGE else first.name if key == RUN else group.value(key)
+    return (first.full_stage or first.sweep) if key == STAGE else first.name if key == RUN else group.value(key)
 
 
 def plain(text: str | None) -> Any:

@@ -100,7 +100,7 @@ class PaperTable:
         for run in (group.runs[0] for group in self.cells.values()):
             keys = [key for key in run.won if key not in (*self.row_keys, *self.column_keys)]
             values = ", ".join(f"{self.keys.title(key)} = {self.keys.shown(run.value(key))}" for key in keys)
-            note = f"{run.stage}: {values}, the best of {run.won_in}."
+            note = f"{run.full_stage}: {values}, the best of {run.won_in}."
             self.notes += [note] if keys and note not in self.notes else []
 
     def by_stage(self, column: Column) -> list[list[Group]]:
@@ -108,7 +108,7 @@ class PaperTable:
         stages = collections.defaultdict(list)
         for (_, place), group in self.cells.items():
             if place == column.place:
-                stages[group.runs[0].stage].append(group)
+                stages[group.runs[0].full_stage].append(group)
         return list(stages.values())
 
     def best(self, column: Column, shown: Sequence[Group]) -> list[Group]:
@@ -149,8 +149,8 @@ class PaperTable:
             if STAGE in settings.only:
                 return groups
         # A stage that others start from is a means to their scores.
-        means = {stage for group in groups for stage in group.runs[0].parent_stages}
-        groups = [group for group in groups if group.runs[0].stage not in means]
+        means = {(group.runs[0].study, stage) for group in groups for stage in group.runs[0].parent_stages}
+        groups = [group for group in groups if (group.runs[0].study, group.runs[0].stage) not in means]
         # A job that only prepares or draws has no row. One that should have had scores keeps its own.
         scored = {run.sweep for group in groups for run in group.runs if run.last or not run.is_job}
         return [group for group in groups if group.runs[0].sweep in scored] or groups

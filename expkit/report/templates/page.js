@@ -51,7 +51,7 @@ function chosen(passing) {
     legend.set(palette(place), pick.startsWith("run:") ? run.name : data.groups[run.group]);
   });
   const colour = (run) => colours.get(run) ?? colours.get(run.group) ?? GREY;
-  if (colours.size) return { runs: data.runs.filter((run) => colour(run) !== GREY), colour, legend };
+  if (colours.size) return { runs: passing.filter((run) => colour(run) !== GREY), passing, colour, legend };
   const present = new Set(passing.map((run) => run.group));
   const groups = data.order.filter((group) => present.has(group));
   groups.slice(0, COLOURS.length).forEach((group, place) => {
@@ -59,21 +59,24 @@ function chosen(passing) {
     legend.set(palette(place), data.groups[group]);
   });
   if (groups.length > colours.size) legend.set(GREY, "others");
-  return { runs: passing, colour, legend };
+  return { runs: passing, passing, colour, legend };
 }
 
 let plotted;
 function select() {
   let test = () => false;
   let problem;
+  const used = new Set();
   try {
-    test = parseFilter(view.get("filter") ?? "");
+    test = parseFilter(view.get("filter") ?? "", all("#columns input:checked").map((box) => box.value), used);
   } catch (error) {
     problem = error.message;
   }
   const passing = data.runs.filter(test);
   byId("count").textContent = problem ?? `${passing.length} of ${data.runs.length} runs`;
   byId("count").classList.toggle("wrong", Boolean(problem));
+  byId("used").textContent = used.size && !problem ? `Filtered by ${[...used].join("; ")}.` : "";
+  document.body.classList.toggle("filtered", passing.length < data.runs.length);
   plotted = chosen(passing);
   const picks = new Set(view.getAll("pick"));
   const passes = new Set(passing);
@@ -85,7 +88,11 @@ function select() {
     row.hidden = !passes.has(data.runs[place]);
     mark(row, data.runs[place], pickOf(data.runs[place]));
   });
-  groupRows.forEach((row, group) => mark(row, { group }, groupPickOf(group)));
+  groupRows.forEach((row, group) => {
+    row.hidden = !runsOfGroups.get(group).some((run) => passes.has(run));
+    mark(row, { group }, groupPickOf(group));
+  });
+  all("#parents tbody tr, #notes li:has(b)").forEach((own) => (own.hidden = !passes.has(named.get(own.firstElementChild.textContent))));
   if (byId("unpick")) byId("unpick").hidden = !picks.size;
   const entries = [...plotted.legend].map(([own, text]) => element("span", { style: `--colour: ${own}` }, text));
   byId("legend")?.replaceChildren(...entries);
@@ -134,16 +141,26 @@ function showDifferences() {
 
 function showRun() {
   const run = named.get(view.get("run"));
+  all("#run .plot").forEach((plot) => Plotly.purge(plot));
   if (!run) return byId("run").close();
   byId("run").replaceChildren(...describe(run, (other) => setView("run", other?.name)));
   if (!byId("run").open) byId("run").showModal();
+  drawDiagnostics(run);
 }
 
 const menus = [];
-function offer(select, name, options, first) {
+// The address holds one of `values`. Choosing another drops the zoom of the plots that it changes.
+function offer(select, name, options, first, values = options) {
   options.forEach((option, place) => select.add(new Option(option, place)));
-  select.addEventListener("change", () => setView(name, options[select.value]));
-  menus.push(() => (select.value = options.includes(view.get(name)) ? options.indexOf(view.get(name)) : first));
+  select.addEventListener("change", () => setUnzoomed(select, name, values[select.value]));
+  menus.push(() => (select.value = values.includes(view.get(name)) ? values.indexOf(view.get(name)) : first));
+}
+
+function setUnzoomed(control, name, value) {
+  change((next) => {
+    all(".plot", control.closest(".curves, section")).forEach((plot) => next.delete(plot.dataset.zoom));
+    value ? next.set(name, value) : next.delete(name);
+  });
 }
 
 let typing;
@@ -151,16 +168,18 @@ function render() {
   view = new URLSearchParams(location.hash.slice(1));
   if (!typing) byId("filter").value = view.get("filter") ?? "";
   menus.forEach((set) => set());
-  const selection = ["filter", "pick"];
+  showColumns();
+  const selection = ["filter", "pick", ...(view.has("filter") ? ["column"] : [])];
   update("selection", selection, select);
   all(".sortable").forEach((table) => update(table, [`sort-${table.id}`], () => sort(table)));
   fold();
-  showColumns();
+  if (byId("means")) byId("means").checked = view.has("means");
   all(".curves").forEach((panel, place) => {
     panel.querySelector("input").checked = view.has(`log${place}`);
-    update(panel, [...selection, `curve${place}`, `log${place}`], () => drawCurves(panel, plotted));
+    update(panel, [...selection, `curve${place}`, `log${place}`, `zoom${place}`, "means"], () => drawCurves(panel, plotted));
   });
-  update("effects", [...selection, "effect"], () => drawEffects(plotted));
+  update("effects", [...selection, "effect", "stage", ...data.axes.map((_, place) => `zoom-effect${place}`)], () => drawEffects(plotted));
+  if (byId("chooser")) update("chooser", ["first", "second", "compared"], showChosenPair);
   showDifferences();
   update("run", ["run"], showRun);
 }
@@ -170,15 +189,36 @@ runRows.forEach((row, place) => {
   const run = data.runs[place];
   const name = element("button", { className: "name", onclick: () => setView("run", run.name) }, run.name);
   row.cells[0].replaceChildren(tick(pickOf(run)), name);
+  if (run.details.cause) {
+    row.cells[1].dataset.title = run.status;
+    row.cells[1].append(element("small", {}, run.details.cause));
+  }
 });
 groupRows.forEach((row, group) => row.cells[0].prepend(tick(groupPickOf(group))));
 
 const firstLog = data.metrics.findIndex((metric) => metric.startsWith("train/"));
 all(".curves").forEach((panel, place) => {
   offer(panel.querySelector("select"), `curve${place}`, data.metrics, place && Math.max(firstLog, 1));
-  panel.querySelector("input").addEventListener("change", ({ target }) => setView(`log${place}`, target.checked && 1));
+  panel.querySelector("input").addEventListener("change", ({ target }) => setUnzoomed(target, `log${place}`, target.checked && 1));
 });
-all("#effects select").forEach((select) => offer(select, "effect", data.metrics, 0));
+const bySweep = [...Map.groupBy(data.runs, (run) => run.sweep)];
+const sweeps = bySweep.map(([sweep]) => sweep);
+if (byId("effects")) {
+  const sizes = bySweep.map(([, runs]) => new Set(runs.map((run) => run.group)).size);
+  offer(byId("effect"), "effect", data.metrics, 0);
+  offer(byId("stage"), "stage", bySweep.map(([, [run]]) => sweepOf(run) ?? "outside sweeps"), sizes.indexOf(Math.max(...sizes)));
+  byId("stage").hidden = sweeps.length < 2;
+}
+if (byId("chooser")) {
+  const [first, second, metric] = all("#chooser select");
+  const names = data.groups.map((_, group) => firsts.get(group).name);
+  offer(first, "first", data.groups, chooser.first[0], names);
+  offer(second, "second", data.groups, chooser.first.at(-1), names);
+  offer(metric, "compared", chooser.metrics.map(([, title]) => title), 0, chooser.metrics.map(([name]) => name));
+}
+byId("means")?.addEventListener("change", ({ target }) => setView("means", target.checked && 1));
+byId("to-runs").addEventListener("click", () => byId("listing").scrollIntoView());
+byId("filter").placeholder = exampleFilter();
 all("#differences select").forEach((select, place) => {
   offer(select, `diff${place}`, [...named.keys()], place * (data.runs.length - 1));
 });

@@ -7,7 +7,7 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from expkit.evaluation.scores import Accuracy, Auc, Concordance, Dice, Scored, Sensitivity, Specificity
-from expkit.evaluation.scores.classes import average_precision, roc_auc
+from expkit.statistics import estimates
 from tests.evaluation.scores import ranking
 
 
@@ -95,5 +95,8 @@ def test_what_is_undefined_is_nan():
     ],
 )
 def test_ranking_scores_with_ties_absent_classes_and_broken_outputs(truth, scores, expected):
-    found = [score(np.array(truth, bool), np.array(scores, float)) for score in (roc_auc, average_precision)]
+    found = [
+        score(np.array(truth, bool), np.array(scores, float)).value
+        for score in (estimates.auc, estimates.average_precision)
+    ]
     np.testing.assert_allclose(found, expected)

@@ -166,7 +166,7 @@ def test_evaluation_scores_what_the_export_predicts_and_changes_nothing():
     served = task.serve(model, BATCH)
     results = task.evaluate(model, BATCH, step().random)
     np.testing.assert_array_equal(results["label_top_1_accuracy"], served["class_id"] == BATCH["label"])
-    np.testing.assert_array_equal(results["label_top_5_accuracy"], np.ones(8))
+    assert "label_top_5_accuracy" not in results  # With so few classes it could not fail.
     np.testing.assert_allclose(served["probabilities"], np.exp(log_softmax(served["logits"], axis=1)), rtol=1e-5)
     tf.nest.map_structure(np.testing.assert_array_equal, model.get_weights(), before)
     with pytest.raises(UsageError, match="without labels"):

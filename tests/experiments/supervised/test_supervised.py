@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import expkit
+from expkit.statistics.predicted import STANDARD
 from tests import once
 from tests.runs_on_disk import BLANK, TWO_REPLICAS, assert_resumes_exactly, load, weights
 
@@ -287,6 +288,7 @@ def test_it_trains_and_scores_as_keras_does(case, bindings):
         np.testing.assert_allclose(own, other, atol=3e-5)
     scores = load(run / "result.json")
     found = {name.removeprefix("eval/").replace("/", "_"): scores[name] for name in scores if name.startswith("eval/")}
+    found = {name: found[name] for name in found if name in expected or not any(own in name for own in STANDARD)}
     assert found == pytest.approx({**expected, "examples": 24, "left_out": 0, "seen": 24}, abs=1e-4)
 
 

@@ -1,0 +1,1 @@
+"""Scores, decisions and intervals from each example's prediction, in NumPy alone."""
