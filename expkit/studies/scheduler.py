@@ -101,7 +101,7 @@ class Scheduler:
                 has_changed = True
         # A queue must know a parent before its children. Otherwise children come first, to follow their parent closely.
         for stage in self._plan.stages if self._engine.is_queue else self._plan.stages[::-1]:
-            for node in stage.nodes:
+            for node in (own for own in stage.nodes if own.state == "to do" and own not in self._running):
                 if not self._engine.has_room():
                     return has_changed
                 if self._is_ready(node):
@@ -109,8 +109,6 @@ class Scheduler:
         return has_changed
 
     def _is_ready(self, node: Node) -> bool:
-        if node.state != "to do" or node in self._running:
-            return False
         if not all(own.is_done or (self._engine.is_queue and own in self._running) for own in node.ancestors()):
             return False
         if node.run.has_trainer():

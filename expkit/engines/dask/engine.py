@@ -92,6 +92,7 @@ class DaskEngine:
         self._hosts: dict[Host, dict[_Task, Share]] = {}
         self._running: dict[_Task, Host] = {}
         self._waiting: collections.deque[_Task] = collections.deque()
+        self._too_large: set[Dask] = set()  # For the hosts as they are now.
         self._ended: list[Ended] = []
         self._refused: dict[str, str] = {}  # A sentence about each host, by its identity.
         self._unreachable: dict[str, str] = {}
@@ -205,6 +206,7 @@ class DaskEngine:
                 self._handle(self._events.get_nowait())
 
     def _handle(self, event: object) -> None:
+        self._too_large.clear()
         match event:
             case Joined(host) if host.identity not in self._refused:
                 self._hosts[host] = {}
@@ -240,12 +242,11 @@ class DaskEngine:
         self._hosts = {host: tasks for host, tasks in self._hosts.items() if host.identity != identity}
 
     def _place(self) -> None:
-        too_large = set()
         for task in list(self._waiting):
             if len(self._running) >= self._at_once or self._is_stopping:
                 return
-            if task.asked in too_large or not self._start(task):
-                too_large.add(task.asked)
+            if task.asked in self._too_large or not self._start(task):
+                self._too_large.add(task.asked)
 
     def _start(self, task: _Task) -> bool:
         """Returns False if no host has room for it."""

@@ -54,8 +54,11 @@ async def _serve(settings: dict[str, Any]) -> None:
         server = distributed.Worker(settings["scheduler"], death_timeout=settings["timeout"], **own, **common)
     else:
         server = distributed.Scheduler(**common)
-    async with server:
-        await server.finished()
+    try:
+        await server
+    except RuntimeError as error:
+        raise errors.RunError(f"{error} {error.__cause__!r}") from None
+    await server.finished()
 
 
 def _leave_when_alone(seconds: float) -> None:

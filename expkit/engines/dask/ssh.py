@@ -34,7 +34,7 @@ class SshCluster:
     """Its processes run until `close`, or until this one dies.
 
     Args:
-        on_end: Is told the host and the last words of each worker that has ended.
+        on_end: Is told the host and the last words of each worker that has ended twice in a row.
 
     Attributes:
         names: The host of each worker's address.
@@ -65,17 +65,21 @@ class SshCluster:
             self._is_closed.wait(_BEAT_SECONDS)
 
     def _keep_worker(self, host: str) -> None:
-        pause = _BEAT_SECONDS
-        while not self._is_closed.is_set():
+        failures = 0
+        while self._await_scheduler():
             began, last_words = time.monotonic(), self._run_worker(host)
-            if (
-                not self._is_closed.is_set()
-                and "address already in use" not in last_words.lower()
-                and "listen port" not in last_words
-            ):
+            failures = 1 if time.monotonic() - began > self._settings.timeout + _MOST_PAUSE_SECONDS else failures + 1
+            if failures > 1 and not self._is_closed.is_set():  # The first may only have met a port that was taken.
                 self._on_end(host, last_words)
-            pause = _BEAT_SECONDS if time.monotonic() - began > _MOST_PAUSE_SECONDS else 2 * pause
-            self._is_closed.wait(min(pause, _MOST_PAUSE_SECONDS))
+            self._is_closed.wait(min(failures * _BEAT_SECONDS, _MOST_PAUSE_SECONDS))
+
+    def _await_scheduler(self) -> bool:
+        """Returns False if the cluster is closed first. A worker would not wait, since ssh accepts any connection."""
+        while not self._is_closed.is_set():
+            with contextlib.suppress(OSError), socket.create_connection((node.LOOPBACK, self._port)):
+                return True
+            self._is_closed.wait(0.1)
+        return False
 
     def _run_worker(self, host: str) -> str:
         port, settings = _free_port(), self._settings
