@@ -38,7 +38,7 @@ def _curves(predicted: Predicted) -> dict[str, Any]:
         _, truth, chances = predicted.against_rest(place)
         found += [_sensitivities(truth, chances)] if truth.any() and not truth.all() else []
         sums += _binned(truth, chances) if head.is_binary or head.kind == "labels" else 0
-    about = f"of {head.names[places[0]]}" if head.is_binary else "mean of each against the rest"
+    about = f"of {head.names[places[0]]}" if head.is_binary else "its ROC curve is the mean of each against the rest"
     if head.kind == "class" and not head.is_binary:
         truth, decided, chances = (own[predicted.classes >= 0] for own in (predicted.classes, *predicted.decided))
         sums = _binned(truth == decided, chances)

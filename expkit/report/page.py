@@ -25,7 +25,7 @@ from expkit.runs.sweep import FOLD, SEED, is_repeat
 _MOST_SETTINGS, _MOST_METRICS = 12, 24
 _FIRST_SETTINGS, _FIRST_METRICS = 6, 3  # The others are hidden until they are chosen.
 _MOST_BYTES, _EMBEDDED = 9_800_000, "<!-- embedded -->"
-_MOST_DRAWS, _MOST_CELLS = 400, 30_000_000
+_MOST_DRAWS, _MOST_CELLS = 300, 30_000_000
 _ROOM_FOR_DETAILS = 300_000
 
 
@@ -91,7 +91,7 @@ def _chooser(comparison: Comparison, table: PaperTable, order: Sequence[int], dr
     metrics = [own for own in dict.fromkeys([*table.metrics, *comparison.scores]) if own in comparison.metrics][
         :_MOST_METRICS
     ]
-    wanted = metrics[: max(2, _MOST_DRAWS // len(order))]
+    wanted = metrics[: max(1, _MOST_DRAWS // len(order))]
     found: list[list[Any]] = []
     for place in order:
         if len(found) < _MOST_DRAWS and draws.cells < _MOST_CELLS:

@@ -12,6 +12,7 @@ from expkit.report import reading
 from expkit.report.run import Run
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror_places import holds
+from expkit.runs.predictions import MISTAKES
 from expkit.runs.record import Record
 from expkit.runs.results import Results
 
@@ -83,6 +84,7 @@ def take(folder: RunDirectory) -> Snapshot | None:
         points |= {(metric, step): value for step, value in zip(steps.tolist(), values.tolist(), strict=True)}
     details = [Results(folder).details(step) for step in Results(folder).steps()]
     files = [file for own in details for file in sorted(own.rglob("[!.]*")) if file.is_file()]
+    files = [file for file in files if file.name != MISTAKES]  # It holds rows of the data, which may be private.
     sweep = RunDirectory(folder.path.parent)
     study = RunDirectory(sweep.path.parent)
     stage = sweep.path.name if sweep.sweep.exists() and study.study.exists() else None
