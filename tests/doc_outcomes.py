@@ -252,6 +252,21 @@ def studies(printed):
     assert sorted(exported("runs/paper")) == sorted([*baseline, best])
 
 
+def sharing(printed):
+    (printed,) = printed
+    assert printed.count("identical: ") == 2 * printed.count("2 of 2 cell(s) hold") == 4
+    (packed,) = Path("verified/rerun").iterdir()
+    assert result(packed)["test/loss"] == pytest.approx(result("runs/digits")["test/loss"], rel=1e-4)
+    assert not Path("checked/rerun").exists()
+
+
+def upkeep(printed):
+    (printed,) = printed
+    assert "Experiment.learning_rate: 0.01 -> 0.003" in printed
+    assert load("runs/a/marks.json") == {"tags": ["baseline"], "notes": ["Sent to the workshop."]}
+    assert "#baseline Note: Sent to the workshop." in printed
+
+
 def sweeps(printed):
     rates = trials("runs/rates")
     assert [run.name for run in rates] == ["LEARNING_RATE=0.002", "LEARNING_RATE=0.02"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +14,7 @@ import rich.filesize
 from expkit.commands.request import Request
 from expkit.engines import slurm
 from expkit.errors import UsageError
-from expkit.runs import checkpoints, children, contents
+from expkit.runs import checkpoints, children, contents, finding
 from expkit.runs.children import Child
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
@@ -33,13 +34,27 @@ class _Found(NamedTuple):
     current: list[RunDirectory]
 
 
+def of_directory(request: Request, root: RunDirectory) -> Result:
+    """Cleans each run, sweep and study in a folder, and leaves those alone that are at work."""
+    if finding.is_unit(root):
+        return clean(request, root)
+    totals = collections.Counter({"runs": 0, "checkpoints": 0, "bytes": 0})
+    for unit in finding.units(root):
+        console.show(f"{unit.path.relative_to(root.path)}:")
+        if unit.has_trainer() or slurm.queued(unit):
+            console.show("It is running, and is left as it is.")
+        else:
+            totals.update({name: int(count) for name, count in clean(request, unit).items()})
+    return dict(totals)
+
+
 def clean(request: Request, folder: RunDirectory, plan: Callable[[], Plan] | None = None) -> Result:
     """Returns the numbers of `runs` and `checkpoints`, and their `bytes`.
 
     Args:
         plan: Plans from the gin files as they are now. A run that they would find again is kept.
     """
-    if not any(path.exists() for path in (folder.record, folder.sweep, folder.study)):
+    if not finding.is_unit(folder):
         raise UsageError(f"There is no run, sweep or study at {folder}.")
     if folder.sweep.exists() and (study := RunDirectory(folder.path.parent)).study.exists():
         raise UsageError(f"{folder} is a stage, whose runs other stages may need. Clean the study: --run_dir={study}")
@@ -48,11 +63,15 @@ def clean(request: Request, folder: RunDirectory, plan: Callable[[], Plan] | Non
     kind = "study" if folder.study.exists() else "sweep" if folder.sweep.exists() else "single run"
     with folder.locked(kind) if request.yes else contextlib.nullcontext():
         superseded, current = _Found([], [folder]) if folder.exists() else _runs(folder, plan() if plan else None)
+        marked = [run for run in (*superseded, *current) if run.marks.exists()]
+        spared = [run for run in superseded if run in marked]
+        superseded = [run for run in superseded if run not in marked]
         needed_by = children.of([*superseded, *current])
+        _add_planned_children(needed_by, folder)
         kept = _needed(superseded, needed_by)
         files = {run: contents.divided(run) for run in superseded if run not in kept}
         files = {run: both for run, both in files.items() if set(both[0]) != {run.cleaned}}
-        idle = (run for run in current if run is folder or not run.has_trainer())
+        idle = (run for run in current if run not in marked and (run is folder or not run.has_trainer()))
         spare = {run: steps for run in idle if (steps := _spare_checkpoints(run, needed_by[run]))}
         sizes = {run: _size(own) for run, (own, _) in files.items()}
         for run, steps in spare.items():
@@ -61,6 +80,7 @@ def clean(request: Request, folder: RunDirectory, plan: Callable[[], Plan] | Non
         what |= {run: f"checkpoint(s) {', '.join(map(str, steps))}" for run, steps in spare.items()}
         lines = {run: f"{rich.filesize.decimal(size):>9}  {what[run]}" for run, size in sizes.items()}
         lines |= {run: f"{'':>9}  superseded, but kept for its child {child}" for run, child in kept.items()}
+        lines |= dict.fromkeys(spared, f"{'':>9}  superseded, but kept for its tag or note")
         rows = {str(run.path.relative_to(folder.path)): line for run, line in lines.items()}
         if request.yes:
             for run, steps in spare.items():
@@ -96,6 +116,16 @@ def _runs(folder: RunDirectory, planned: Plan | None) -> _Found:
             if run.path.exists():
                 (found.superseded if (is_dropped or entry.is_superseded) and not is_kept else found.current).append(run)
     return found
+
+
+def _add_planned_children(needed_by: Mapping[RunDirectory, list[Child]], study: RunDirectory) -> None:
+    """A study knows a run's parents by their names, even if it has moved since their paths were stored."""
+    by_name = {run.path.parts[-2:]: run for run in needed_by}
+    for stage in (RunDirectory(path.parent) for path in study.path.glob("*/sweep.json")):
+        for entry in SweepRecord.read(stage).trials.values():
+            parents = (by_name.get(Path(path).parts[-2:]) for path in entry.parents.values())
+            for parent in filter(None, parents) if RunDirectory(stage.path / entry.name).exists() else ():
+                needed_by[parent].append(Child(stage.path / entry.name, set()))
 
 
 def _needed(superseded: list[RunDirectory], needed_by: Mapping[RunDirectory, list[Child]]) -> dict[RunDirectory, Path]:

@@ -29,7 +29,9 @@ _MODES = (
     "run and evaluate each checkpoint once. export: a SavedModel from a checkpoint. predict: from --input to --output. "
     "check: a short trial in a temporary directory. list: every component and shipped config. "
     "report: compare the runs in --run_dir. status: what is done and what is to do. clean: list superseded runs and "
-    "spare checkpoints. accept: keep runs across a harmless edit of the code."
+    "spare checkpoints. accept: keep runs across a harmless edit of the code. diff: how --run_dir differs from "
+    "--against, or from --gin_file. tag and untag: mark a run. pack: write an archive to --output. verify: make the "
+    "runs of the archive --input again, and compare their scores."
 )
 
 
@@ -56,13 +58,22 @@ def _define_flags() -> flags.FlagValues:
     flags.DEFINE_bool("allow_changes", False, "Train the remaining steps although settings or data differ.", **own)
     flags.DEFINE_bool("restart", False, "Set the run aside, and train from the start.", **own)
     flags.DEFINE_float("eval_timeout", DEFAULT_EVAL_TIMEOUT, "Seconds that a watcher waits without a trainer.", **own)
-    flags.DEFINE_string("input", None, "What to predict: an image, a folder, a table of paths, or arrays.", **own)
-    flags.DEFINE_string("output", None, "A .csv or .npz file for predictions, or a new folder for an export.", **own)
+    flags.DEFINE_string(
+        "input", None, "What to predict: an image, a folder, a table of paths, or arrays. Or an archive.", **own
+    )
+    flags.DEFINE_string(
+        "output", None, "A .csv or .npz file for predictions, a new folder for an export, or an archive.", **own
+    )
     flags.DEFINE_string("format", SAVED_MODEL, f"What --mode=export writes: {', '.join(FORMATS)}.", **own)
     flags.DEFINE_integer(
         "jobs", None, "How many trials run at once: by default 1 here, and any number on a cluster.", **own
     )
     flags.DEFINE_bool("yes", False, "Delete what --mode=clean lists.", **own)
+    flags.DEFINE_string("against", None, "The run with which --mode=diff compares.", **own)
+    flags.DEFINE_multi_string("tag", [], "A word that --mode=tag gives a run.", **own)
+    flags.DEFINE_string("note", None, "A text that --mode=tag adds to a run.", **own)
+    flags.DEFINE_list("include", [], "What else --mode=pack puts in: data, weights, or both.", **own)
+    flags.DEFINE_bool("quick", False, "Have --mode=verify evaluate the archive's weights, and not train.", **own)
     flags.DEFINE_bool("version", False, "Show expkit's version.", **own)
     flags.DEFINE_bool("help", False, "Show this text.", short_name="h", **own)
     return values
@@ -96,6 +107,11 @@ def _run(arguments: Sequence[str]) -> None:
         restart=values.restart,
         yes=values.yes,
         format=values.format,
+        against=values.against,
+        tag=values.tag,
+        note=values.note,
+        include=values.include,
+        quick=values.quick,
     )
 
 

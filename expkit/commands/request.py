@@ -25,7 +25,13 @@ MODES = (
     "status",
     "clean",
     "accept",
+    "diff",
+    "tag",
+    "untag",
+    "pack",
+    "verify",
 )
+INCLUDABLE = ("data", "weights")
 FORMATS = (SAVED_MODEL, *converted.FILES)
 _MOST_JOBS = 10_000
 
@@ -39,6 +45,11 @@ class Request(Options):
     run: RunDirectory | None = None
     jobs: int | None = None
     yes: bool = False
+    against: RunDirectory | None = None
+    tags: Sequence[str] = ()
+    note: str | None = None
+    include: Sequence[str] = ()
+    quick: bool = False
 
     def __post_init__(self) -> None:
         if odd := [binding for binding in self.bindings if not isinstance(binding, str)]:
@@ -47,11 +58,16 @@ class Request(Options):
             raise UsageError(f"--mode={self.mode} is not one of {', '.join(MODES)}.{suggest(self.mode, MODES)}")
         if self.checkpoint is not None and not re.fullmatch(r"latest|best|[0-9]+", self.checkpoint):
             raise UsageError(f"--checkpoint={self.checkpoint} must be latest, best or the number of a step.")
-        if self.checkpoint is not None and self.mode in ("check", "list", "report", "status", "clean", "accept"):
+        if self.checkpoint is not None and not (self.trains or self.uses_weights):
             raise UsageError(f"--checkpoint has no effect with --mode={self.mode}.")
         is_export_elsewhere = self.mode == "export" and not self.input
-        if [bool(self.input), bool(self.output)] != [self.mode == "predict"] * 2 and not is_export_elsewhere:
-            raise UsageError("--mode=predict needs --input and --output. Of the other modes, export takes --output.")
+        wanted = [self.mode in ("predict", "verify"), self.mode in ("predict", "pack")]
+        if [bool(self.input), bool(self.output)] != wanted and not is_export_elsewhere:
+            raise UsageError(
+                "--mode=predict needs --input and --output. Of the other modes, export takes --output, pack needs "
+                "--output, and verify needs --input."
+            )
+        self._check_upkeep()
         if self.format not in FORMATS:
             hint = suggest(self.format, FORMATS)
             raise UsageError(f"--format={self.format} is not one of {', '.join(FORMATS)}.{hint}")
@@ -71,6 +87,33 @@ class Request(Options):
             raise UsageError("--eval_timeout must be a number of seconds, at least 0.")
         if not (self.gin_files or self.run or self.mode in ("list", "report")):
             raise UsageError("Name an experiment, as in --gin_file=simclr.gin, or a run with --run_dir. See --help.")
+
+    def _check_upkeep(self) -> None:
+        """Checks the flags of the modes that compare, mark, pack and verify."""
+        owners = {
+            "--against": (self.against, ("diff",)),
+            "--tag": (self.tags, ("tag", "untag")),
+            "--note": (self.note is not None, ("tag", "untag")),
+            "--include": (self.include, ("pack",)),
+            "--quick": (self.quick, ("verify",)),
+        }
+        for flag, (is_given, modes) in owners.items():
+            if is_given and self.mode not in modes:
+                raise UsageError(f"{flag} needs --mode={' or '.join(modes)}.")
+        if self.mode in ("tag", "untag") and not (self.tags or self.note is not None):
+            raise UsageError(f"--mode={self.mode} needs --tag=NAME or --note=TEXT.")
+        if self.mode in ("tag", "untag", "pack") and (self.gin_files or self.bindings or not self.run):
+            raise UsageError(f"--mode={self.mode} takes the runs as they are stored. Name them with --run_dir alone.")
+        if self.mode == "diff" and (
+            bool(self.gin_files) == bool(self.against) or (self.against and (self.bindings or not self.run))
+        ):
+            raise UsageError("--mode=diff compares --run_dir either with the run --against=DIR, or with --gin_file.")
+        if self.mode == "verify" and not self.run:
+            raise UsageError("--mode=verify needs a new folder to work in. Name it with --run_dir.")
+        if self.quick and (self.gin_files or (self.jobs or 1) > 1):
+            raise UsageError("--quick evaluates here, one run at a time, so it takes no --gin_file or --jobs.")
+        if odd := [own for own in self.include if own not in INCLUDABLE]:
+            raise UsageError(f"--include={odd[0]} is not {' or '.join(INCLUDABLE)}.{suggest(odd[0], INCLUDABLE)}")
 
     @property
     def options(self) -> Options:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from expkit.commands import clean, listing, single, status
+from expkit.commands import clean, diff, listing, single, status, tag
 from expkit.commands.request import Request
 from expkit.config import modules, report_settings, syntax
 from expkit.errors import UsageError
@@ -34,6 +34,11 @@ def run(
     restart: bool = False,
     yes: bool = False,
     format: str = SAVED_MODEL,
+    against: str | Path | None = None,
+    tag: str | Sequence[str] = (),
+    note: str | None = None,
+    include: str | Sequence[str] = (),
+    quick: bool = False,
 ) -> Result:
     """Does what the command line does with the flags of the same names. It can be called repeatedly.
 
@@ -63,6 +68,11 @@ def run(
         restart=restart,
         yes=yes,
         format=format,
+        against=RunDirectory(against) if against else None,
+        tags=[tag] if isinstance(tag, str) else list(tag),
+        note=note,
+        include=include.split(",") if isinstance(include, str) else list(include),
+        quick=quick,
     )
     with isolated(request.run):
         return _dispatch(request)
@@ -77,9 +87,19 @@ def _dispatch(request: Request) -> Result:
         return {}
     if request.mode == "report":
         return _report(request)
+    if request.mode in ("tag", "untag"):
+        return tag.change(request)
+    if request.run and request.against:
+        return diff.of_runs(request.run, request.against)
+    if request.mode in ("pack", "verify"):
+        from expkit.commands import pack, verify  # Late, since they import the report.
+
+        return pack.pack(request) if request.mode == "pack" else verify.verify(request, _dispatch)
 
     if request.run and not request.gin_files and request.mode in ("status", "clean"):
-        return status.of_directory(request.run) if request.mode == "status" else clean.clean(request, request.run)
+        return (
+            status.of_directory(request.run) if request.mode == "status" else clean.of_directory(request, request.run)
+        )
 
     described = files.read(request.gin_files, request.bindings) if request.gin_files else None
     is_stored = request.run and not request.gin_files and (request.run.sweep.exists() or request.run.study.exists())

@@ -6,7 +6,7 @@ import datetime
 import logging
 import uuid
 
-from expkit.commands import clean, status
+from expkit.commands import clean, diff, status
 from expkit.commands.request import Request
 from expkit.config import settings, syntax
 from expkit.config.spec import Spec
@@ -53,12 +53,14 @@ def run(request: Request) -> Result:
         directory = job.locate(request.run, checked)
         if request.mode == "status":
             return status.of_run(directory, lambda: _is_finished(Options(), checked, directory)[0])
-        if request.mode in ("clean", "accept") or request.checkpoint:
+        if request.mode in ("clean", "accept", "diff") or request.checkpoint:
             directory.require(naming.near_matches(checked, directory) if not directory.exists() else "")
         if request.mode == "clean":
             return clean.clean(request, directory)
-        if request.mode == "accept":
+        if request.mode in ("accept", "diff"):
             (data,) = ExperimentJob.data_of([checked], Record.read(directory).divided_by, {})
+            if request.mode == "diff":
+                return diff.of_config(directory, checked, data.inputs)
             return _accept(directory, checked, data)
         carry_out = _launch if request.trains and _is_launched(checked) else job.carry_out
         result = carry_out(request.options, checked, directory)
@@ -86,6 +88,8 @@ def _run_job(request: Request, spec: Spec) -> Result:
         return status.of_run(run, is_finished)
     if not request.trains:
         run.require(naming.near_matches(spec, run) if not run.exists() else "")
+        if request.mode == "diff":
+            return diff.of_config(run, spec, data.inputs)
         if request.mode in ("clean", "accept"):
             return clean.clean(request, run) if request.mode == "clean" else _accept(run, spec, data)
         if not PlainJob.is_finished(run, spec, Options(), data.inputs, Files(spec)):

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import collections
+import datetime
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from expkit.engines import slurm
 from expkit.errors import UsageError
-from expkit.runs import checkpoints, leaks
+from expkit.jobs import scores
+from expkit.runs import checkpoints, finding, history, leaks
 from expkit.runs.directory import RunDirectory
+from expkit.runs.marks import Marks
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.runs.sweep import Entry, StudyRecord, SweepRecord
@@ -26,17 +30,19 @@ class Row(NamedTuple):
     name: str
     state: str
     reason: str = ""
+    run: RunDirectory | None = None
 
 
 def of_plan(plan: Plan) -> Result:
     """Compares the gin files, the code and the data as they are now with the directory."""
     jobs, rows = slurm.queued(plan.folder), []
     for stage in plan.stages:
-        rows += [_of_node(node, jobs) for node in (*stage.nodes, *stage.dropped)]
+        rows += [_of_node(node, jobs)._replace(run=node.run) for node in (*stage.nodes, *stage.dropped)]
         ledger, planned = stage.ledger, {node.trial.name for node in (*stage.nodes, *stage.dropped)}
         for entry in ledger.record.trials.values():  # A search's trials that ended without a score.
             if stage.search and entry.search == stage.search.database and entry.outcome and entry.name not in planned:
-                rows.append(Row(stage.qualified(entry.name), *_on_record(ledger.run(entry.name), entry, jobs)))
+                run = ledger.run(entry.name)
+                rows.append(Row(stage.qualified(entry.name), *_on_record(run, entry, jobs), run))
         if not stage.is_planned:
             rows.append(Row(stage.name, WAITING, f"its runs depend on the results of {' and '.join(stage.awaited())}"))
         elif stage.search and stage.search.undrawn:
@@ -72,21 +78,24 @@ def of_run(run: RunDirectory, is_finished: Callable[[], bool]) -> Result:
             state, reason = TO_DO, "its evaluation or its operating settings have changed, or it has no result"
     except UsageError as refusal:
         state, reason = TO_DO, " ".join(str(refusal).split())
-    return show([Row(run.path.name, state, reason)])
+    return show([Row(run.path.name, state, reason, run)])
 
 
 def of_directory(folder: RunDirectory) -> Result:
-    """Reads a run, sweep or study as the last command that trained it has planned it. It needs no TensorFlow."""
-    if not any(path.exists() for path in (folder.record, folder.sweep, folder.study)):
-        raise UsageError(f"There is no run, sweep or study at {folder}.")
-    counts = show(list(_recorded(folder)))
+    """Reads the runs, sweeps and studies in a folder as their last commands have planned them, without TensorFlow."""
+    rows = []
+    for unit in finding.units(folder):
+        below = "" if unit.path == folder.path else f"{unit.path.relative_to(folder.path)}/"
+        for row in _recorded(unit):
+            rows.append(row._replace(name=below[:-1] if below and unit.exists() else below + row.name))
+    counts = show(rows)
     console.show("To compare that with your gin files, code and data as they are now, add --gin_file.")
     return counts
 
 
 def _recorded(folder: RunDirectory) -> Iterator[Row]:
     if folder.exists():
-        yield Row(folder.path.name, *_on_record(folder, None, {}))
+        yield Row(folder.path.name, *_on_record(folder, None, {}), folder)
         return
     study, jobs = StudyRecord.read(folder) if folder.study.exists() else StudyRecord(stages=[""]), slurm.queued(folder)
     for stage in (RunDirectory(folder.path / name) for name in study.stages):
@@ -96,14 +105,14 @@ def _recorded(folder: RunDirectory) -> Iterator[Row]:
             parents = (RunDirectory(path) for path in entry.parents.values()) if state == TO_DO else ()
             if awaited := next((own for own in parents if _on_record(own, None, {})[0] != DONE), None):
                 state, reason = WAITING, f"for {'/'.join(awaited.path.parts[-2:])}"
-            yield Row(str(run.path.relative_to(folder.path)), state, reason)
+            yield Row(str(run.path.relative_to(folder.path)), state, reason, run)
     yield from (Row(name, WAITING, "some of its runs depend on results to come") for name in study.unplanned)
 
 
 def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) -> tuple[str, str]:
     record, job = Record.read(run) if run.exists() else None, entry and entry.job
     if run.has_trainer() or jobs.get(job or "") == "RUNNING":
-        return RUNNING, f"saved at step {record.step} of {record.total_steps}" if record and not record.is_job else ""
+        return RUNNING, _progress(run, record) if record else ""
     if job in jobs:
         return WAITING, f"in Slurm's queue, as job {job}"
     if entry and entry.outcome == "pruned":
@@ -115,6 +124,33 @@ def _on_record(run: RunDirectory, entry: Entry | None, jobs: Mapping[str, str]) 
     if not record:
         return TO_DO, "it is new"
     return (DONE, _caveats(run)) if record.status == "completed" else (TO_DO, record.progress())
+
+
+def _progress(run: RunDirectory, record: Record) -> str:
+    """Gives the latest logged step and score. The time left assumes the speed of this attempt so far."""
+    log = run.draft / run.metrics.name if record.is_job else run.metrics
+    rows = (
+        scores.curves(run.draft, {})
+        if record.is_job and log.exists()
+        else {own.pop("step"): own for own in history.read(run)}
+    )
+    step, attempt = max([record.step, *rows]), record.attempts[-1]
+    parts = (
+        [f"step {step}" + (f" of {record.total_steps}" if record.total_steps else "")]
+        if step or not record.is_job
+        else []
+    )
+    values = {name: value for row in rows.values() for name, value in row.items() if value is not None}
+    named = (name for name in console.headline(values) if name.startswith("eval/") and not leaks.is_count(name))
+    if name := next(named, "train/total_loss" if "train/total_loss" in values else next(iter(values), "")):
+        parts.append(f"{name} {console.number(values[name])}")
+    if attempt["first_step"] < step < record.total_steps and record.status == "running" and log.exists():
+        spent = log.stat().st_mtime - datetime.datetime.fromisoformat(attempt["started"]).timestamp()
+        left = (record.total_steps - step) * spent / (step - attempt["first_step"]) - (
+            time.time() - log.stat().st_mtime
+        )
+        parts.append(f"about {datetime.timedelta(seconds=round(max(0, left)))} left")
+    return ", ".join(parts)
 
 
 def _pruned(record: Record) -> str:
@@ -142,7 +178,8 @@ def _caveats(run: RunDirectory) -> str:
 def show(rows: list[Row]) -> Result:
     """Prints the rows, and returns how many have each state."""
     counts = collections.Counter(row.state for row in rows)
-    lines = {row.name: f"{row.state:<7}  {row.reason}".rstrip() for row in rows}
+    remarks = {row.name: [row.reason, str(Marks.read(row.run)) if row.run else ""] for row in rows}
+    lines = {row.name: f"{row.state:<7}  {'  '.join(filter(None, remarks[row.name]))}".rstrip() for row in rows}
     total = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state]) or "There are no runs yet"
     console.show(f"{console.columns(lines)}\n{total}.")
     return {state: counts[state] for state in STATES}

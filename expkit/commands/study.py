@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from expkit import report
-from expkit.commands import accept, clean, ensemble, status, trained_runs
+from expkit.commands import accept, clean, diff, ensemble, status, trained_runs
 from expkit.commands.request import Request
 from expkit.engines import slurm, workers
 from expkit.engines.dask import settings as dask
@@ -51,6 +51,9 @@ def run(request: Request, study: Study | None, attempted: Sequence[Attempt] | No
     with planning.imported(study, ExperimentJob) if study else contextlib.nullcontext() as planner:
         folder = request.run or (planner and planner.default_folder())
         assert folder
+        trial = folder if request.mode == "diff" and folder.exists() else None
+        if trial:
+            folder = RunDirectory(trial.path.parents[bool(study and study.name)])
         kind = "study" if (study.name if study else folder.study.exists()) else "sweep"
 
         def plan(folder: RunDirectory = folder, uses_mirror: bool = True) -> Plan:
@@ -62,6 +65,8 @@ def run(request: Request, study: Study | None, attempted: Sequence[Attempt] | No
         log.info("%s directory: %s", kind.capitalize(), folder)
         if request.mode == "status":
             return status.of_plan(plan())
+        if request.mode == "diff":
+            return diff.of_plan(plan(), trial)
         if request.trains:
             orphans = functools.partial(log.info, "Waiting for the runs of an earlier command to save and stop: %s.")
             request = requeue.remaining(request, folder)
@@ -107,6 +112,10 @@ def _schedule(
         requeue.note_applied(request, plan.folder)
     if planner:
         configs.keep_report_settings(planner.study.report, plan.folder)
+        if planner.study.launch and attempted is None:
+            planner.study.launch.write(plan.folder)
+    elif request.bindings:  # Its gin files no longer describe it.
+        plan.folder.launch.unlink(missing_ok=True)
     console.log_to_file(plan.folder.logs / ("study.log" if plan.folder.study.exists() else "sweep.log"))
     done, later = sum(node.is_done for node in plan.nodes), [stage for stage in plan.stages if not stage.is_closed]
     more = f" Further runs of {' and '.join(stage.name or 'the search' for stage in later)} depend on results."

@@ -13,11 +13,11 @@ from expkit.engines.local import LocalEngine
 from expkit.errors import RunError, UsageError
 from expkit.jobs.job import Job
 from expkit.modes.job import ExperimentJob, loaded
-from expkit.runs import checkpoints, leaks
+from expkit.runs import checkpoints, finding, leaks
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
-from expkit.runs.sweep import FOLD, Entry, StudyRecord, SweepRecord, setting
+from expkit.runs.sweep import FOLD, Entry, SweepRecord, setting
 from expkit.runtime import console
 from expkit.studies import scheduler
 from expkit.studies.plan import Plan
@@ -30,8 +30,7 @@ def of_directory(request: Request) -> Result:
     """Takes each current run with its own config, and then the bindings."""
     folder = request.run
     assert folder
-    names = StudyRecord.read(folder).stages if folder.study.exists() else [""]
-    stages = [stage for name in names if (stage := RunDirectory(folder.path / name)).sweep.exists()]
+    stages = finding.stages(folder)
     if request.mode == "predict":
         record = SweepRecord.read(_only(stages))
         entries = [

@@ -1,11 +1,13 @@
 """Turns gin files and `--gin_bindings` into statements, with gin's own parser."""
 
 import ast
+import contextlib
+import contextvars
 import os
 import re
 import textwrap
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,8 @@ FOUND_IN = "# found in "
 CODE_COPY = "# Uses the copy of the code in "
 MOST_BYTES = 1_000_000
 MOST_STATEMENTS = 10_000
+
+_texts: contextvars.ContextVar[dict[str, str]] = contextvars.ContextVar("texts")
 
 
 def read(files: Sequence[str | Path], bindings: Sequence[str] = ()) -> Source:
@@ -48,6 +52,32 @@ def find(name: str, asked_at: Origin | None) -> Path:
     )
 
 
+@contextlib.contextmanager
+def recording() -> Iterator[dict[str, str]]:
+    """Yields the text of each file that the block reads, by its path."""
+    texts: dict[str, str] = {}
+    token = _texts.set(texts)
+    try:
+        yield texts
+    finally:
+        _texts.reset(token)
+
+
+def rewritten(text: str, replace: Callable[[Binding], str | None]) -> str:
+    """Returns gin text in which each binding is what `replace` returns for it. None leaves it as it is written."""
+    lines, statements = text.split("\n"), _parse(text, None)
+    ends = [*(own.location.line_num - 1 for own in statements[1:]), len(lines)]
+    for statement, end in reversed(list(zip(statements, ends, strict=False))):
+        first = statement.location.line_num - 1
+        if not isinstance(statement, config_parser.BindingStatement):
+            continue
+        if (new := replace(_binding(statement, Origin(None, first + 1, "")))) is not None:
+            while not lines[end - 1].partition("#")[0].strip():  # Those belong to the next statement.
+                end -= 1
+            lines[first:end] = [new] if new else []
+    return "\n".join(lines)
+
+
 def stored_code(text: str, path: Path) -> StoredCode | None:
     """Returns the copy of the code that the config `text` names, if `path` lies in the run or sweep that has it."""
     if not (named := re.search(rf"^{CODE_COPY}(code/[0-9a-f]+)$", text, re.MULTILINE)):
@@ -75,6 +105,7 @@ class _Reader:
             raise UsageError(f"{path}: this file is empty. Has it been saved?")
         if "\0" in text:
             raise UsageError(f"{path}:1: this is UTF-16 or binary data. Save the file as UTF-8.")
+        _texts.get({})[str(path)] = text
         self.code = self.code or stored_code(text, path)
         self.read_text(text, path, (*parents, path))
 

@@ -28,6 +28,7 @@ from expkit.runs import (
     code_inputs,
     configs,
     continuing,
+    environment,
     origin,
     outputs,
     provenance,
@@ -57,7 +58,7 @@ class PlainJob(Job):
 
     @classmethod
     def root(cls) -> registry.Component:
-        provenance.versions(())  # Once, and not in each forked job.
+        environment.installed()  # Once, and not in each forked job.
         return root.COMPONENT
 
     @classmethod
@@ -320,6 +321,10 @@ class _Attempt:
         error: BaseException | None = None,
     ) -> None:
         self.record.origin = (training or self._training()).as_json()
+        words = self._spec.root.arguments["command"].value and command.words(self._spec, "")
+        script = command.code_of(words)[0].files.values() if words else ()
+        imported = [*sys.modules, *(name for file in script for name in file.imports())]
+        self.record.attempts[-1]["versions"] |= provenance.versions(imported)
         self.record.end_attempt(status, message, error)
         self.record.write(self._run)
 

@@ -75,6 +75,11 @@ def read(folder: Path) -> Comparison:
     return Comparison(runs, problems)
 
 
+def table(folder: Path, bindings: Sequence[Binding] = (), replace: bool = False) -> PaperTable:
+    """Returns the paper's table as `write` would make it."""
+    return PaperTable(read(folder), _settings(folder, bindings, replace))
+
+
 def _settings(folder: Path, bindings: Sequence[Binding] = (), replace: bool = False) -> ReportSettings:
     file = RunDirectory(folder).report_settings
     stored = syntax.read([file]).bindings if not replace and file.is_file() and file.stat().st_size else []

@@ -1,6 +1,7 @@
 """report.html: one file with its data, styles and plotting library inside."""
 
 import base64
+import dataclasses
 import datetime
 import functools
 import importlib.resources
@@ -154,6 +155,7 @@ def _data(comparison: Comparison, folder: Path) -> dict[str, Any]:
                 "repeat": repeats[run.name],
                 "sweep": sweeps[run.name],
             }
+            | (dataclasses.asdict(run.marks) if run.marks else {})
             for run in runs
         ],
     }

@@ -16,6 +16,7 @@ from expkit.errors import ExpkitError
 from expkit.report.run import Curve, Goal, Point, Run
 from expkit.runs import directions, leaks, origin, score_names
 from expkit.runs.directory import MAIN, RunDirectory
+from expkit.runs.marks import Marks
 from expkit.runs.record import Record, Status
 from expkit.runs.results import Results, Standing
 from expkit.runs.sweep import FOLD, SEED, Entry
@@ -84,6 +85,8 @@ def fill(run: Run, folder: RunDirectory, entry: Entry | None = None) -> Run:
         _take_rows(run, rows)
     run.notes += leaks.notes({name: last.value for name, last in run.last.items() if last.step == run.step})
 
+    with reading(folder.marks):
+        run.marks = Marks.read(folder)
     if entry:
         _hide_what_the_entry_shows(run, entry)
     scored = {step for results, step in evaluated if results.name == MAIN}

@@ -11,6 +11,7 @@ import numpy as np
 from expkit.config.settings import Settings
 from expkit.runs import leaks
 from expkit.runs.directions import Direction
+from expkit.runs.marks import Marks
 from expkit.runs.sweep import SEED as SEED
 from expkit.runs.sweep import is_repeat
 
@@ -102,6 +103,7 @@ class Run:
     is_job: bool = False
     inherited: dict[str, str] = dataclasses.field(default_factory=dict)
     attempts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    marks: Marks = dataclasses.field(default_factory=Marks)
     error: str = ""
     cause: str = ""
     log: str = ""

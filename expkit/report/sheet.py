@@ -48,6 +48,7 @@ def of_runs(comparison: Comparison) -> tuple[list[str], list[list[object]]]:
             about |= {"group": place, "parent": parents.get(run.name), "notes": " ".join(run.notes)}
             about[tables.MIXED] = "yes" if run.changes else "no"
             about["verified"] = "yes" if run.is_verified else "no"
+            about |= {"tags": " ".join(run.marks.tags), "note": " ".join(run.marks.notes)} if run.marks else {}
             rows[run.name] = about | _values(comparison, run) | _means(run, spreads)
 
     used = dict.fromkeys(column for row in rows.values() for column in row)

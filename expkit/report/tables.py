@@ -44,6 +44,8 @@ def runs(comparison: Comparison, settings: Sequence[str], metrics: Sequence[str]
     header = ["run", "status", "step", *settings]
     for metric in metrics:
         header += [metric, f"best {metric}"] if metric in comparison.goals else [metric]
+    is_marked = any(run.marks for run in comparison.runs)
+    header += ["tags", "note"] if is_marked else []
     rows = []
     for run in comparison.runs:
         row = [Cell(run.name), Cell(run.status), _step(run), *(_setting(run.value(key)) for key in settings)]
@@ -52,7 +54,7 @@ def runs(comparison: Comparison, settings: Sequence[str], metrics: Sequence[str]
             if goal := comparison.goals.get(metric):
                 best = run.best(goal)
                 row.append(Cell(f"{number(best.value)} at {best.step}", best.value) if best else Cell())
-        rows.append(row)
+        rows.append(row + ([Cell(" ".join(own)) for own in (run.marks.tags, run.marks.notes)] if is_marked else []))
     return Table(header, rows)
 
 

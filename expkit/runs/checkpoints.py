@@ -1,7 +1,10 @@
 """Which checkpoints a run has, and which it keeps."""
 
+import hashlib
+import json
 import re
 from pathlib import Path
+from typing import Any
 
 from expkit.config import reads
 from expkit.config.settings import Settings
@@ -18,6 +21,10 @@ LOST = "Its last checkpoint was deleted, so only its result is left."
 
 def path(run: RunDirectory, step: int) -> Path:
     return run.checkpoints / f"ckpt-{step}"
+
+
+def checksum(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
 
 def steps(run: RunDirectory) -> list[int]:

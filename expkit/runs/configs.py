@@ -43,7 +43,7 @@ def keep_copy(code: Code, run: RunDirectory) -> None:
         with atomic.staged(folder) as draft:
             code.write(draft)
         for file in code.files.values():
-            if line := _line_with_secret(file.content):
+            if line := line_with_secret(file.content):
                 log.warning(
                     "%s:%d seems to hold a secret, and %s has a copy of it. Bind it in gin instead.",
                     file.path,
@@ -52,7 +52,7 @@ def keep_copy(code: Code, run: RunDirectory) -> None:
                 )
 
 
-def _line_with_secret(source: bytes) -> int | None:
+def line_with_secret(source: bytes) -> int | None:
     lines = enumerate(source.decode(errors="replace").splitlines(), 1)
     # Without a quote after it, `token=name` only passes a variable on.
     quoted = ((number, re.sub(r"=(?=[A-Za-z_][\w.]*[,)\s])", " = ", f"{line} ")) for number, line in lines)

@@ -22,7 +22,7 @@ _OWN = re.compile(
     + "|".join(
         [
             r"\.expkit/.*|(.*/)?\.[^/]+\.([0-9a-f]{8}\.draft|previous)(/.*)?",
-            r"(run|held_out)\.json|metrics\.jsonl|model\.(txt|svg)",
+            r"(run|held_out|marks)\.json|metrics\.jsonl|model\.(txt|svg)",
             r"report\.html|report(_groups)?\.csv",
             rf"(evals/[^/]+/)?{_RESULTS}",
             rf"checkpoints/ckpt-\d+/{_CHECKPOINT}",

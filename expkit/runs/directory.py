@@ -47,9 +47,11 @@ class RunDirectory:
     saved_model = _below("export/saved_model")
     output = _below("output")
     command_log = _below("logs/command.log")
+    marks = _below("marks.json")
     set_aside = _below("set_aside")
     internal = _below(".expkit")
     incoming = _below(".expkit/incoming")  # A download from the mirror, until it has been checked.
+    launch = _below(".expkit/launch.json")
     report_settings = _below(".expkit/report.gin")  # Those of the last launch.
     timed_out = _below(".expkit/timed_out")  # Says that `sweep.timeout` has ended the trial's last attempt.
     seconds_used = _below(".expkit/seconds_used")  # Of that timeout, by the earlier starts of its Slurm job.

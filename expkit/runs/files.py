@@ -248,7 +248,7 @@ def named_in_command(words: Iterable[str]) -> Settings:
 def _digest(target: Target, checkpoint: Path | None) -> str:
     path, part = target
     if part == NAMES:
-        return _hash(sorted(entry.name for entry in path.iterdir() if _is_authored(entry.name)))
+        return _hash(sorted(entry.name for entry in path.iterdir() if is_authored(entry.name)))
     if part == RESULTS:
         return _of_results(RunDirectory(path))
     if path == output_around(path) and path.is_dir():
@@ -267,8 +267,8 @@ def _of_file(path: Path) -> str:
 def _of_folder(root: Path) -> str:
     paths = []
     for folder, below, names in os.walk(root, followlinks=True):
-        below[:] = [name for name in below if _is_authored(name) and not RunDirectory(Path(folder, name)).exists()]
-        files = (Path(folder, name) for name in names if _is_authored(name))
+        below[:] = [name for name in below if is_authored(name) and not RunDirectory(Path(folder, name)).exists()]
+        files = (Path(folder, name) for name in names if is_authored(name))
         paths += [file.relative_to(root).as_posix() for file in files if file.is_file()]
     if not paths:  # It is there to be written to.
         raise FileNotFoundError(root)
@@ -292,7 +292,7 @@ def _of_weights(folder: Path) -> str:
     return _hash([made_by, [_of_file(file) for file in sorted(folder.glob("variables.*"))]])
 
 
-def _is_authored(name: str) -> bool:
+def is_authored(name: str) -> bool:
     return not re.fullmatch(r"\..*|__pycache__", name)
 
 

@@ -1,7 +1,5 @@
 """Describes the process that works on a run, so that a published number can be traced."""
 
-import functools
-import importlib.metadata
 import json
 import logging
 import os
@@ -9,7 +7,7 @@ import platform
 import socket
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,30 +16,31 @@ from expkit.config.modules import Module
 from expkit.config.settings import Change
 from expkit.config.spec import Spec
 from expkit.parameters import Role
-from expkit.runs import code_inputs, origin
+from expkit.runs import code_inputs, environment, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
+from expkit.runtime import machine
 from expkit.version import __version__
 
 log = logging.getLogger(__name__)
 
 LAUNCHED_WITH = "EXPKIT_MODULES_AT_LAUNCH"
 
-_PACKAGES = ("tensorflow", "keras", "numpy", "gin-config", "tensorflow-datasets", "tensorboard", "pillow")
 _MOST_DIFF_CHARACTERS = 200_000
 
 
 def describe(spec: Spec) -> dict[str, Any]:
     """Returns the command, host, package versions, user modules and git state."""
-    modules, packages = spec.modules, spec.code.packages
+    modules = spec.modules
     folders = dict.fromkeys([Path.cwd(), *(module.folder for module in modules if module.folder)])
     files = {*spec.gin_files, *(file.path.resolve() for file in spec.code.files.values())}
     return {
         "command": redaction.redact_command(sys.argv),
         "directory": str(Path.cwd()),
         "host": socket.gethostname(),
+        "processor": machine.processor(),
         "pid": os.getpid(),
-        "versions": dict(versions(tuple(packages))),
+        "versions": versions([*sys.modules, *spec.code.packages]),
         "modules": hashes(modules),
         "modules_at_launch": json.loads(os.environ.get(LAUNCHED_WITH, "null")),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
@@ -49,13 +48,12 @@ def describe(spec: Spec) -> dict[str, Any]:
     }
 
 
-@functools.cache  # A process goes on running what it has imported.
-def versions(packages: tuple[str, ...]) -> dict[str, str | None]:
-    """Returns the versions of Python, of the usual packages and of these."""
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    """Returns the versions of Python, of expkit, and of what supplies these modules."""
     return {
         "python": platform.python_version(),
         "expkit": __version__,  # A checkout need not be installed, and may have been pulled since it was.
-        **{name: _version(name) for name in (*_PACKAGES, *_distributions(packages))},
+        **{name: version for name, version in environment.versions_of(packages).items() if name != "expkit"},
     }
 
 
@@ -81,18 +79,6 @@ def edits(run: RunDirectory, spec: Spec) -> list[Change]:
             *(", ".join(change.key.removeprefix(code_inputs.TRAINING) for change in found), run),
         )
     return found
-
-
-def _distributions(packages: Collection[str]) -> list[str]:
-    known = importlib.metadata.packages_distributions() if packages else {}
-    return [name for package in packages for name in known.get(package.partition(".")[0], ())]
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:  # It goes by another name, such as tensorflow-cpu.
-        return None
 
 
 def _git_state(folder: Path, files: Collection[Path]) -> dict[str, str] | None:

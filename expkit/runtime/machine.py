@@ -1,7 +1,10 @@
 """What the machine offers this process: its cores, their instructions, and the heap."""
 
 import ctypes
+import functools
 import os
+import platform
+import re
 import time
 from pathlib import Path
 
@@ -10,6 +13,13 @@ _CPU_INFO = Path("/proc/cpuinfo")
 _TRIM_SECONDS = 0.4
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
 _trimmed_at = 0.0
+
+
+@functools.cache
+def processor() -> str:
+    """Returns the name of the CPU's model."""
+    named = re.search(r"^model name\s*: (.*)", _CPU_INFO.read_text() if _CPU_INFO.exists() else "", re.MULTILINE)
+    return named[1] if named else platform.processor() or platform.machine()
 
 
 def cores() -> int:

@@ -7,7 +7,6 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
-import hashlib
 import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +21,7 @@ from expkit.build_facts import Memory
 from expkit.data import DataInfo
 from expkit.errors import RunError, UsageError
 from expkit.runs import migration, record
-from expkit.runs.checkpoints import MANIFEST
+from expkit.runs.checkpoints import MANIFEST, checksum
 from expkit.runs.directory import RunDirectory
 from expkit.runs.origin import Training, of_data
 from expkit.runtime import startup
@@ -103,7 +102,7 @@ class Checkpoint:
                 raise RunError(f"{folder} could not be written: {_reason(error)}") from None
             # This lets tf.train.latest_checkpoint and load_checkpoint take the folder.
             (draft / "checkpoint").write_text(f'model_checkpoint_path: "{_PREFIX}"\n')
-            (draft / MANIFEST).write_text(json.dumps({**manifest, "sha256": _digest(manifest)}))
+            (draft / MANIFEST).write_text(json.dumps({**manifest, "sha256": checksum(manifest)}))
 
     @classmethod
     def read(cls, folder: Path, groups: Sequence[str] | None = None) -> "Checkpoint":
@@ -112,7 +111,7 @@ class Checkpoint:
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             record.check_format(manifest["format_version"], str(folder))
-            if manifest.pop("sha256") != _digest(manifest):
+            if manifest.pop("sha256") != checksum(manifest):
                 raise ValueError(f"{MANIFEST} does not match its checksum")
             manifest = migration.manifest(manifest)
             tensors = {
@@ -219,10 +218,6 @@ def _numbered(items: Sequence[tuple[str, Any]]) -> dict[tuple[str, int], Any]:
 
 def _form(value: Any) -> str:
     return f"{tf.as_dtype(value.dtype).name}{list(value.shape)}"
-
-
-def _digest(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
 
 def _reason(error: Exception) -> str:

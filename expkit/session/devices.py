@@ -112,11 +112,13 @@ class Devices:
     def describe(self) -> dict[str, Any]:
         """Returns the facts besides the config on which bit-identical results depend."""
         pool = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
+        details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
         return {
             "strategy": type(self.strategy).__name__,
             "replicas": self.replicas,
             "workers": self.workers.count,
             "devices": self.names,
+            "accelerators": ", ".join(sorted({own.get("device_name", "") for own in details})) or None,
             "precision": self.precision,
             "tensor_float_32": precision.uses_tensor_float_32(self.names),
             "threads": pool or machine.cores(),

@@ -81,6 +81,11 @@ def file_hash(file: Path) -> str:
     return _sha256(file.parent, [file.name])[0].tobytes().hex()[:16]
 
 
+def sha256(root: Path, paths: Sequence[str]) -> list[str]:
+    """Returns the SHA-256 of each of these files below `root`, as `sha256sum` prints it."""
+    return [digest.tobytes().hex() for digest in _sha256(root, paths)] if paths else []
+
+
 def checksum(root: Path, paths: Sequence[str]) -> str:
     """Returns a hash of every byte of these files below `root`. Their folder and times do not count."""
     groups: dict[int, Any] = collections.defaultdict(hashlib.sha256)

@@ -10,10 +10,11 @@ from expkit.config import effect, names, report_settings, syntax
 from expkit.config.statements import Binding, Key, Origin, Source
 from expkit.errors import UsageError, suggest
 from expkit.jobs import root as job_root
+from expkit.runs.launch import Launch
 from expkit.studies.sweep import SweepConfig
 
 EVERY_STAGE = "*"
-_ADDRESSED = re.compile(r"\s*(\*|[\w.+-]+):[ \t]*([^\s#].*)", re.DOTALL)
+ADDRESSED = re.compile(r"\s*(\*|[\w.+-]+):[ \t]*([^\s#].*)", re.DOTALL)
 _RESERVED = ("logs", "set_aside")
 
 
@@ -79,18 +80,27 @@ class Study:
     Attributes:
         report: The gin text of the `report.` bindings in its first file and on the command line.
         command: The flags that name its files and bindings.
+        launch: Those again, with the text of every gin file.
     """
 
     stages: tuple[StageFile, ...]
     name: str | None = None
     report: str = ""
     command: tuple[str, ...] = ()
+    launch: Launch | None = None
 
 
 def read(files: Sequence[str | Path], bindings: Sequence[str]) -> Study | None:
     """Returns the study or sweep that a command line describes, or None for a single run."""
-    addressed = [match.groups() for text in bindings if (match := _ADDRESSED.fullmatch(text))]
-    source = syntax.read(files, [text for text in bindings if not _ADDRESSED.fullmatch(text)])
+    with syntax.recording() as texts:
+        study = _read(files, bindings)
+    launch = Launch(str(Path.cwd()), list(map(str, files)), list(bindings), texts)
+    return study and dataclasses.replace(study, launch=launch)
+
+
+def _read(files: Sequence[str | Path], bindings: Sequence[str]) -> Study | None:
+    addressed = [match.groups() for text in bindings if (match := ADDRESSED.fullmatch(text))]
+    source = syntax.read(files, [text for text in bindings if not ADDRESSED.fullmatch(text)])
     if any(_is_study(binding, source) for binding in source.bindings):
         flags = [*(f"--gin_file={name}" for name in files), *(f"--gin_bindings={text}" for text in bindings)]
         return dataclasses.replace(_Reader(source, addressed).study(), command=tuple(flags))

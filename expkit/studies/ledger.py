@@ -264,6 +264,11 @@ class Ledger:
                 folder = set_aside.everything(run, "lost-checkpoints")
             log.warning("The checkpoints of %s were deleted, so it trains again. The rest is now in %s.", run, folder)
 
+    def earlier(self, trial: Trial) -> RunDirectory | None:
+        """Returns the stored run that a trial goes on with, or else the current one with its swept values."""
+        names = (trial.name, self._current.get(repr(trial.settings), ""))
+        return next((self.run(name) for name in names if name in self._records), None)
+
     def reason(self, trial: Trial) -> str:
         """Says why an unfinished trial that has not failed is to do."""
         if (run := self.run(trial.name)).exists() and not trial.is_changed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from expkit.runs import children, configs, continuing, directions, history, orig
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.runs.origin import Training
-from expkit.runs.provenance import describe
+from expkit.runs.provenance import describe, versions
 from expkit.runs.record import Status, as_json
 from expkit.runtime import console, device_memory
 from expkit.session.devices import Devices
@@ -240,9 +241,10 @@ class Trainer:
         earlier = self.record.attempts[-1] if self.step else {}
         for key in ("threads", "replicas", "onednn", "tensor_float_32", "versions"):
             old, new = earlier.get(key, details[key]), details[key]
+            if key == "versions":  # An attempt knows only the packages that it has imported.
+                names = [name for name in sorted(new) if (old.get(name) or new[name]) != new[name]]
+                old, new = ({name: own[name] for name in names} for own in (old, new))
             if old != new:
-                if key == "versions" and old:
-                    old, new = (dict(sorted(a.items() - b.items(), key=str)) for a, b in ((old, new), (new, old)))
                 log.warning(
                     "The last attempt had other %s (%s, now %s), so results may differ from an uninterrupted run's.",
                     *(key, old, new),
@@ -252,4 +254,5 @@ class Trainer:
         self.record.origin = self._origin.having_read(self.provenance.files.inputs()).as_json()
         self.record.end_attempt(status, message, error)
         self.record.attempts[-1]["peak_memory"] = device_memory.peaks(self.devices.names)
+        self.record.attempts[-1]["versions"] |= versions(list(sys.modules))
         self.record.write(self.run)

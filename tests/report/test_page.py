@@ -161,6 +161,17 @@ def test_filters_compare_values_and_count(browser, visit, tmp_path):
         assert len(listed(browser)) == (int(count[0]) if count[0].isdigit() else 0)
 
 
+def test_tags_and_notes_stay_text_and_can_be_filtered_on(browser, visit, tmp_path):
+    rates(tmp_path)
+    note = "=1+1 <img src=x onerror=alert(1)> </script> for the Workshop"
+    (tmp_path / "RATE=0.01,seed=1/marks.json").write_text(json.dumps({"tags": ["good", "v2"], "notes": [note]}))
+    visit()
+    assert note in texts(browser, "#runs td") and "'=1+1" in (tmp_path / "report.csv").read_text()
+    for text, count in {"tag=good": 1, "tags=goo": 0, "tag!=v2": 6, "note=workshop": 1, "workshop": 1}.items():
+        browser.execute_script("setView('filter', arguments[0])", text)
+        assert texts(browser, "#count") == [f"{count} of 7 runs"], text
+
+
 def test_picks_keep_their_colours_and_the_url_is_the_view(browser, visit, tmp_path):
     rates(tmp_path)
     visit()

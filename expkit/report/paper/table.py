@@ -38,7 +38,7 @@ class PaperTable:
 
     def __init__(self, comparison: Comparison, settings: ReportSettings) -> None:
         self.keys = keys = Keys(comparison, settings)
-        self._comparison, self._decimals = comparison, settings.decimals
+        self.comparison, self._decimals = comparison, settings.decimals
         self.notes: list[str] = []
         self.groups = self._eligible(settings)
         self.metrics = [keys.metric(name, "metrics") for name in settings.metrics or ()] or self._default_metrics()
@@ -76,7 +76,7 @@ class PaperTable:
     def label(self, group: Group) -> str:
         """Names a group by its place in the table, and by its code if the runs differ in that."""
         parts = []
-        for key in dict.fromkeys([*self.row_keys, *self.column_keys, *self._comparison.code]):
+        for key in dict.fromkeys([*self.row_keys, *self.column_keys, *self.comparison.code]):
             if text := self.keys.shown(value(group, key)):
                 parts.append(text if key in (STAGE, RUN, CASE) else f"{self.keys.title(key)} = {text}")
         label = ", ".join(parts)
@@ -84,7 +84,7 @@ class PaperTable:
 
     def _note_origins(self) -> None:
         shown = list(self.cells.values())
-        for key in self._comparison.code:
+        for key in self.comparison.code:
             if (
                 key not in (*self.row_keys, *self.column_keys)
                 and len({group.value(key) for group in shown} - {None}) > 1
@@ -93,7 +93,7 @@ class PaperTable:
         for run in (group.runs[0] for group in shown):
             self.notes += [f"{run.name}: {key} was {old} until step {step}." for step, key, old in run.changes]
         if not all(run.is_verified for group in shown for run in group.runs):
-            self.notes.append(self._comparison.unverified())
+            self.notes.append(self.comparison.unverified())
 
     def _note_winners(self) -> None:
         """Gives the values that `study.best_of` has bound, unless they are among the places."""
@@ -129,7 +129,7 @@ class PaperTable:
 
     def direction(self, metric: str) -> Goal | None:
         """A metric has the direction that it has on any set."""
-        goals, score = self._comparison.directed, metric.partition("/")[2]
+        goals, score = self.comparison.directed, metric.partition("/")[2]
         known = goals.get(metric) or next((goal for name, goal in goals.items() if name.endswith(f"/{score}")), None)
         return known and known._replace(metric=metric)
 
@@ -142,7 +142,7 @@ class PaperTable:
         return min(max(2 - math.floor(math.log10(sizes[len(sizes) // 2])), 0), 12)
 
     def _eligible(self, settings: ReportSettings) -> list[Group]:
-        groups = [group for group in self._comparison.groups if any(run.status != "pruned" for run in group.runs)]
+        groups = [group for group in self.comparison.groups if any(run.status != "pruned" for run in group.runs)]
         if settings.only:
             if not (groups := [group for group in groups if self.keys.matches(group, settings.only, "only")]):
                 raise UsageError(f"report.only: no run has {dict(settings.only)}.")
@@ -161,7 +161,7 @@ class PaperTable:
         return ranking.sweep_goal(runs) if len({run.sweep for run in runs}) == 1 else None
 
     def _default_metrics(self) -> list[str]:
-        comparison, chosen = self._comparison, list[str]()
+        comparison, chosen = self.comparison, list[str]()
         sweeps: dict[str | None, list[Run]] = collections.defaultdict(list)
         for group in self.groups:
             sweeps[group.runs[0].sweep] += group.runs
@@ -191,9 +191,9 @@ class PaperTable:
         """Returns keys that tell the groups apart, of which none varies within a list in `tuned`."""
         runs = [group.runs[0] for group in groups]
         swept = dict.fromkeys(key for run in runs for key in run.swept)
-        merged = [key for key in self._comparison.settings if any(key in (*run.swept, *run.inherited) for run in runs)]
+        merged = [key for key in self.comparison.settings if any(key in (*run.swept, *run.inherited) for run in runs)]
         chosen = list(given)
-        for key in dict.fromkeys([STAGE, CASE, *merged, *swept, *self._comparison.settings, RUN]):
+        for key in dict.fromkeys([STAGE, CASE, *merged, *swept, *self.comparison.settings, RUN]):
             if is_repeat(key) or any(len({value(group, key) for group in own}) > 1 for own in tuned if key != RUN):
                 continue
             before, after = ({_place(group, keys) for group in groups} for keys in (chosen, [*chosen, key]))
@@ -202,7 +202,7 @@ class PaperTable:
             chosen += [key] if len(after) > len(before) else []
         chosen = chosen[len(given) :]
         # Other code is shown even where the settings already tell the rows apart.
-        steady = [key for key in self._comparison.code if all(len({value(g, key) for g in own}) == 1 for own in tuned)]
+        steady = [key for key in self.comparison.code if all(len({value(g, key) for g in own}) == 1 for own in tuned)]
         differing = [key for key in steady if len({value(group, key) for group in groups} - {None}) > 1]
         chosen += [key for key in differing if key not in (*given, *chosen)]
         return [RUN] if not tuned and (len(chosen) > _MOST_KEYS or RUN in chosen) else chosen

@@ -70,10 +70,10 @@ def sheet(table: PaperTable) -> Sheet:
 def markdown(own: Sheet, contrasts: tables.Table) -> str:
     def lines(header: list[str], rows: list[list[Cell]], labels: int) -> str:
         rule = ["---"] * labels + ["---:"] * (len(header) - labels)
-        cells = [list(map(_markdown, header)), rule, *(_row(row, _markdown, "**{}**") for row in rows)]
+        cells = [list(map(markdown_text, header)), rule, *(_row(row, markdown_text, "**{}**") for row in rows)]
         return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
-    parts = [f"<!-- {MARK} -->", lines(own.header, own.rows, own.labels), *map(_markdown, own.notes)]
+    parts = [f"<!-- {MARK} -->", lines(own.header, own.rows, own.labels), *map(markdown_text, own.notes)]
     if contrasts.rows:
         parts.append(lines(contrasts.header, [[Cell(cell.text) for cell in row] for row in contrasts.rows], 3))
     return "\n\n".join(parts) + "\n"
@@ -99,7 +99,7 @@ def _one_line(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def _markdown(text: str) -> str:
+def markdown_text(text: str) -> str:
     # An underscore between letters means nothing, and is common in names.
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#]", r"\\\g<0>", _one_line(text))
 

@@ -55,11 +55,17 @@ function term([whole, name, operator, values], visible, used) {
   if (!name) {
     const has = (run, word) =>
       Number.isNaN(asNumber(word))
-        ? [run.name, run.status, ...run.settings].join(" ").toLowerCase().includes(word)
+        ? [run.name, run.status, ...run.settings, ...(run.tags ?? []), ...(run.notes ?? [])].join(" ").toLowerCase().includes(word)
         : run.numbers.includes(asNumber(word));
     return (run) => choices.some((word) => has(run, word));
   }
   if (data.runs.some((run) => run.name === whole)) return (run) => run.name === whole;
+  if (/^(tags?|notes?)$/i.test(name) && data.runs.some((run) => run.tags) && !ORDERINGS[operator]) {
+    const isTag = /^t/i.test(name);
+    used.add(isTag ? "tags" : "note");
+    const has = (run, wanted) => ((isTag ? run.tags : run.notes) ?? []).some((own) => (isTag ? own.toLowerCase() === wanted : own.toLowerCase().includes(wanted)));
+    return (run) => choices.some((wanted) => has(run, wanted)) !== (operator === "!=");
+  }
   const fields = fieldsFor(name, visible);
   used.add(fields.map(({ key }) => key).join(", or else "));
   const read = (run) => fields.map((own) => own.read(run)).find((value) => value !== null) ?? null;

@@ -1,0 +1,3 @@
+from tests.jobs.conftest import here, world
+
+__all__ = ["here", "world"]
