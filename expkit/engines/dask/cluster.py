@@ -171,7 +171,7 @@ class Cluster:
         known = self._own.names.get(address) if self._own else None
         is_private = all(map(_is_private, (scheduler, address)))
         variables = self._greeting.environment.items()
-        allowed = {name: value for name, value in variables if is_private or not redaction.is_secret(name, value)}
+        allowed = {name: value for name, value in variables if is_private or not _holds_secret(name, value)}
         greeting = dataclasses.replace(self._greeting, environment=allowed)
         while True:
             try:
@@ -228,3 +228,7 @@ class Cluster:
 
 def _is_private(address: str) -> bool:
     return bool(re.match(r"tls://|(tcp://)?(localhost|127\.[\d.]+|\[::1\]):", address))
+
+
+def _holds_secret(name: str, value: str) -> bool:
+    return redaction.is_secret(name, value) or bool(redaction.secret_parts(value))

@@ -26,13 +26,14 @@ from expkit.engines.dask.shares import Share
 from expkit.engines.engine import Ended, Handle, Resources
 from expkit.errors import Preempted, RunError, UsageError
 from expkit.jobs.job import Job
-from expkit.runs import continuing, origin
+from expkit.runs import continuing, origin, sweep
 from expkit.runs.directory import RunDirectory
 from expkit.runs.files import Files
 from expkit.runs.mirror import Mirror
 from expkit.runs.mirror_claim import Lease
-from expkit.runs.record import Record
+from expkit.runs.record import DividedBy, Record
 from expkit.runtime import console, signals
+from expkit.runtime.full_disk import DiskFull
 from expkit.storage import locks
 
 log = logging.getLogger(__name__)
@@ -98,6 +99,7 @@ class DaskEngine:
         self._unreachable: dict[str, str] = {}
         self._ever_joined: set[str] = set()
         self._checked: set[tuple[Host, str]] = set()
+        self._divisions: dict[Path, DividedBy] = {}
         self._offered: dict[Path, tuple[int, Lease]] = {}
         self._offering, self._is_stopping = threading.Lock(), False
         self._stranded_since: float | None = None
@@ -144,7 +146,9 @@ class DaskEngine:
         run, handle = job.directory, Handle(job, host="")
         run.adopt()
         spec = self._spec_of(run)
-        parcel, parents = Order.of(job, resources, spec), order.parents_of(spec, run)
+        if run.path.parent not in self._divisions:  # It takes reading the whole sweep's record.
+            self._divisions[run.path.parent] = sweep.division_for(run)
+        parcel, parents = Order.of(job, resources, spec, self._divisions[run.path.parent]), order.parents_of(spec, run)
         self._waiting.append(_Task(handle, spec, resources["dask"], parcel, Mirror.of(spec, run), parents))
         self._place()
         return handle
@@ -305,6 +309,8 @@ class DaskEngine:
         job, result = task.handle.job, outcome.result
         if outcome.code == Preempted.exit_code and not outcome.has_timed_out:
             result = Interrupted("it was stopped by a signal")
+        if outcome.failure.startswith(DiskFull.START) and not host.offer.shares_disk:
+            result = Unfit("has a full disk")
         if not outcome.code and isinstance(result, dict):
             self._checked.add((host, task.order.data_key))
             result = self._verify(task) or result

@@ -16,7 +16,7 @@ from expkit.engines.engine import Resources
 from expkit.errors import ExpkitError, Preempted
 from expkit.jobs import command
 from expkit.jobs.job import Job, isolated
-from expkit.runs import files, mirrored_folder, origin, sweep
+from expkit.runs import files, mirrored_folder, origin
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import Mirror
 from expkit.runs.mirror_claim import Lease
@@ -66,12 +66,11 @@ class Order:
     checks_data: bool = False
 
     @classmethod
-    def of(cls, job: Job, resources: Resources, checked: Spec) -> "Order":
+    def of(cls, job: Job, resources: Resources, checked: Spec, divided_by: DividedBy) -> "Order":
+        """`divided_by` applies if the run has yet to begin."""
         assert job.config
         folder = job.directory if job.config.is_relative_to(job.directory.path) else RunDirectory(job.config.parents[1])
-        divided_by = (
-            Record.read(job.directory).divided_by if job.directory.exists() else sweep.division_for(job.directory)
-        )
+        divided_by = Record.read(job.directory).divided_by if job.directory.exists() else divided_by
         frozen = [job.config, *mirrored_folder.visible_files(folder.code / checked.code.name)]
         frozen += [folder.sweep] if divided_by != "content" and folder.sweep.exists() else []
         is_command = checked.is_job and checked.root.arguments["command"].value
