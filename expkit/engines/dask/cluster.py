@@ -92,6 +92,7 @@ class Cluster:
         self._hosts: set[Host] = set()
         self.greeted: set[str] | None = None
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(lambda *details: None)  # Dask's abandoned futures complain much later.
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._connection = self._call(self._stay_connected())
