@@ -178,13 +178,13 @@ class Mirror(_Configured):
         with parent.locked():
             mirror.pull()
             mirror.push_if_changed()
-        return Lease(mirror._found[0])
+        return Lease(mirror.place)
 
     def lend(self) -> Lease:
         """Brings the run and its copy level, and makes the holder of the lease the copy's only writer."""
         with self._reporting("written"):
             self._leave_foreign_copy()
-            self._take_over() if self._found[0] else self._take_claim()
+            self._take_over() if self.place else self._take_claim()
             if self.is_ahead():
                 self.follow()
             elif self._run.exists():
@@ -194,7 +194,7 @@ class Mirror(_Configured):
                 self._publish(None, {})
         assert self._claim
         self._lent = set(self._index["files"])
-        return Lease(self._found[0], self._claim.name)
+        return Lease(self.place, self._claim.name)
 
     def take_back(self) -> None:
         """Ends the lease, so that its holder can write no more, and fetches what it has written."""
@@ -205,7 +205,7 @@ class Mirror(_Configured):
 
     def _take_over(self) -> None:
         self._claim = Claim(self._files, self._claims)
-        self._found = self._found[0], self._places.index(self._found[0]) or self._index
+        self._found = self.place, self._places.index(self.place) or self._index
 
     def holds_claim(self) -> bool:
         with self._reporting("read"):
@@ -344,5 +344,5 @@ class SweepMirror(_Configured):
         """Returns the mirror of each trial that is on record, here or in the copy."""
         names = {entry["name"] for entry in (self._index["record"] or {}).get("trials", ())}
         names |= set(SweepRecord.read(self._run).trials) if self._run.sweep.exists() else set()
-        sweep = self._index if self._found[0] else _remembered_sweep(self._run) or self._index
+        sweep = self._index if self.place else _remembered_sweep(self._run) or self._index
         return [Mirror(self._location, RunDirectory(self._run.path / name), sweep=sweep) for name in sorted(names)]

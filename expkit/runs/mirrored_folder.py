@@ -95,7 +95,12 @@ class MirroredFolder(abc.ABC):
     def url(self) -> str:
         """The place of the copy, for messages."""
         location = redaction.redact(self._location)
-        return f"{location.partition('?')[0] if location != self._location else location}/{self._found[0]}"
+        return f"{location.partition('?')[0] if location != self._location else location}/{self.place}"
+
+    @property
+    def place(self) -> str:
+        """The copy's path below the mirror's location, or '' if it has none yet."""
+        return self._found[0]
 
     @functools.cached_property
     def _found(self) -> tuple[str, Index]:
@@ -114,7 +119,7 @@ class MirroredFolder(abc.ABC):
         return self._found[1]
 
     def _is_proven(self) -> bool:
-        return bool(self._lease or (self._found[0] and self._places.is_proven(self._index, self._own_id())))
+        return bool(self._lease or (self.place and self._places.is_proven(self._index, self._own_id())))
 
     def _take_claim(self) -> None:
         """Makes this process the copy's only writer, unless another has written to it since it was read."""
@@ -128,7 +133,7 @@ class MirroredFolder(abc.ABC):
             self._require_unchanged()
         else:
             self._found = self._places.free(), index
-            if not self._found[0].endswith(self._run.path.name):
+            if not self.place.endswith(self._run.path.name):
                 log.warning(
                     "The mirror already has another %s, which stays as it is. This copy goes to %s.",
                     *(self._run.path.name, self.url),
@@ -144,7 +149,7 @@ class MirroredFolder(abc.ABC):
         return self._remote(f".{self._INDEX}.claims")
 
     def _require_unchanged(self) -> None:
-        latest = self._places.index(self._found[0])
+        latest = self._places.index(self.place)
         if latest and (latest.get("time"), latest["record"]) != (self._index.get("time"), self._index["record"]):
             raise UsageError(
                 f"Another trainer is writing to the mirror {self.url}, from {_described(latest)}. Stop it, or choose "
@@ -194,7 +199,7 @@ class MirroredFolder(abc.ABC):
 
     def set_aside(self) -> None:
         """Moves the copy to its own set_aside/ before the run starts again. One that may be another's is left alone."""
-        if not self._found[0]:
+        if not self.place:
             return
         with self._reporting("written"):
             if not self._is_proven():
@@ -298,7 +303,7 @@ class MirroredFolder(abc.ABC):
         self._files.mv(draft, target)
 
     def _remote(self, name: str) -> str:
-        return f"{self._root}/{self._found[0]}/{name}"
+        return f"{self._root}/{self.place}/{name}"
 
     @contextlib.contextmanager
     def _reporting(self, verb: str) -> Iterator[None]:
