@@ -326,6 +326,8 @@ class Ledger:
         if not path.exists() or path.read_text("utf-8") != trial.text:
             atomic.write_text(path, trial.text)
         key = self.kind.process_key_of(trial.spec)
+        # A tracker has no report to draw them.
+        draws |= any(own.selector in ("action.mlflow", "action.wandb") for own in trial.spec.components)
         return self.kind(
             self.run(trial.name),
             dataclasses.replace(self.options.for_job(exports), draws=draws, reuses_graphs=bool(key)),

@@ -66,6 +66,8 @@ def test_a_classifier_runs_in_both_runtimes_and_no_file_outlives_its_weights(wor
 @pytest.mark.parametrize("name", ["simclr.gin", "mt3.gin", "medical.gin", "restoration.gin", "segment.gin"])
 def test_every_method_converts_and_scores_as_its_checkpoint(workdir, name):
     result = load(finished(name).copy("run") / "result.json")
+    if name == "mt3.gin":  # A converted model does not adapt, and the run's AUC is that after adaptation.
+        result = expkit.run((), "task.mt3.adapt_steps = 0", "eval", "run", checkpoint="latest")
     export("onnx")
     export("litert_int8")
     scores = load("run/export/model_int8.tflite.json")["scores"]["float32"]
