@@ -33,11 +33,11 @@ _EVALUATED_BATCH = 100
 
 
 class Lowering:
-    """One build of an experiment. Its *state* is the variables of the model and the optimizer, and the seed."""
+    """One build of an experiment. Its *state* is the variables of the model and the optimizer, and the random keys."""
 
     def __init__(self, session: Session, workload: Workload) -> None:
         self.session, self.workload, self.update = session, workload, Updater(session.built, session.datasets.training)
-        self.state = [*session.model.variables, *self.update.variables["optimizer"], session.built.seed_variable]
+        self.state = [*session.model.variables, *self.update.variables["optimizer"], *session.built.keys.values()]
 
     def describe_state(self) -> list[dict[str, Any]]:
         values = (variable.numpy() for variable in self.state)

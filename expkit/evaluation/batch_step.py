@@ -12,7 +12,7 @@ from expkit.evaluation import unbatched
 from expkit.evaluation.heads import ScoreOfHead
 from expkit.evaluation.scores import Score
 from expkit.protocols import EvaluatesWhole, heads_of
-from expkit.randomness import Purpose, Random, fold
+from expkit.randomness import Purpose, Random
 from expkit.runtime import replica
 from expkit.runtime.tracing import graph, hook
 from expkit.session.builder import BuiltModel
@@ -68,13 +68,13 @@ class BatchStep:
 
     def _replica_step(self, share: int, reference: str | None, batch: data.Features, first: tf.Tensor) -> data.Features:
         """For a `reference` set, it computes only what that set's metrics read."""
-        task, model, seed = self._built.task, self._built.model, self._built.seed
+        task, model, key = self._built.task, self._built.model, self._built.key
         is_exact = IS_EXAMPLE in batch
         rows = None if is_exact else share
         batch = {name: tf.ensure_shape(values, [rows, *values.shape[1:]]) for name, values in batch.items()}
-        replica.reseed_layers(model, seed, Purpose.EVALUATION, first)
+        replica.reseed_layers(model, key(Purpose.LAYERS, Purpose.EVALUATION), first)
         count = tf.size(batch[IS_EXAMPLE], tf.int64) if is_exact else share
-        random = Random(fold(seed, Purpose.EVALUATION), replica.positions(first, count))
+        random = Random(key(Purpose.EVALUATION), replica.positions(first, count))
         metrics = [metric for metric in self.metrics() if reference in (None, metric.reference_set)]
         read = {name for metric in metrics for name in metric.inputs}
         results: data.Features = {}

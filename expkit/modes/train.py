@@ -17,7 +17,7 @@ from expkit.runs.options import Options
 from expkit.runs.provenance import edits
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result, Results
-from expkit.runtime import console
+from expkit.runtime import console, internals
 from expkit.session.checkpoint import WEIGHTS, Checkpoint
 from expkit.session.devices import Devices
 from expkit.session.provenance import Provenance
@@ -36,6 +36,8 @@ _FRESH, _FINISHED = -1, -2
 
 def train(options: Options, spec: Spec, run: RunDirectory) -> Result:
     """Trains to the last step and exports; `train_then_eval` then evaluates that step. Only the chief has a result."""
+    if options.reuses_graphs:
+        internals.keep_kernels_when_seeding()
     provenance = Provenance.of(spec)
     evaluates = options.mode == "train_then_eval" or bool(provenance.experiment.fitting)  # A result holds the fit.
     devices = Devices.configure(provenance.experiment, trains=True)

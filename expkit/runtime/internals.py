@@ -7,6 +7,7 @@ tests/runtime/test_internals.py checks what each function here relies on.
 import collections
 import contextlib
 import itertools
+import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -53,6 +54,18 @@ def global_seed(seed: int) -> Iterator[None]:
         preserve_global_state()
         keras.utils.set_random_seed(seed)
         yield
+
+
+def keep_kernels_when_seeding() -> None:
+    """Until the run ends, setting the global seed does not make TensorFlow optimise every graph again.
+
+    It does that to reset the kernels of stateful random ops, so this is only for code that has none.
+    """
+
+    def set_seed(own: Any, seed: int | None) -> None:
+        own._seed, own._rng = seed, random.Random(seed)
+
+    process_state.set_attribute(context.Context, "_set_global_seed", set_seed)
 
 
 def set_op_determinism(enabled: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from expkit.randomness import Purpose, fold
+from expkit.randomness import fold
 
 
 def positions(first: tf.Tensor | int, count: tf.Tensor | int) -> tf.Tensor:
@@ -17,13 +17,13 @@ def is_seed_state(variable: keras.Variable) -> bool:
     return variable.name == "seed_generator_state"
 
 
-def reseed_layers(model: keras.Model, seed: tf.Tensor | int, purpose: Purpose, moment: tf.Tensor) -> None:
+def reseed_layers(model: keras.Model, key: tf.Tensor, moment: tf.Tensor) -> None:
     """Sets the seeds of layers such as Dropout from the step and the replica.
 
     Otherwise every replica would draw the same mask, and random draws in an evaluation would change those of training.
     """
     for index, state in enumerate(filter(is_seed_state, model.variables)):
-        words = fold(seed, Purpose.LAYERS, purpose, moment, _replica_id(), index, tf.range(2))
+        words = fold(key, moment, _replica_id(), index, tf.range(2))
         state.assign(tf.cast(words % (2**31 - 1), state.dtype))
 
 

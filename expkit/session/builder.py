@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -18,12 +18,21 @@ from expkit.errors import UsageError
 from expkit.experiment import Experiment, instantiate
 from expkit.optimizers.budget import Budget
 from expkit.optimizers.groups import Groups
+from expkit.randomness import Purpose, fold
 from expkit.runtime import batch_norm, internals, patches, process_state
 from expkit.runtime.internals import fresh_names
 from expkit.session.checkpoint import Checkpoint, collecting_parents
 from expkit.session.devices import Devices
 from expkit.statistics.head import Decision
 from expkit.task import Task
+
+_STREAMS: list[tuple[Purpose, ...]] = [
+    (Purpose.TRAINING,),
+    (Purpose.LATER_UPDATES,),
+    (Purpose.EVALUATION,),
+    (Purpose.LAYERS, Purpose.TRAINING),
+    (Purpose.LAYERS, Purpose.EVALUATION),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +43,7 @@ class BuiltModel:
         data: Describes the training set that the model was built for.
         memory: What the task has asked to be `remembered`.
         parents: The other runs that were loaded to build the model.
-        seed_variable: Holds `Experiment.seed`.
+        keys: The variables behind `key`.
         decisions: What has been fitted to the present weights, by the head's name. The evaluator fills it in.
     """
 
@@ -44,7 +53,7 @@ class BuiltModel:
     data: DataInfo
     memory: Memory
     parents: tuple[Checkpoint, ...]
-    seed_variable: keras.Variable
+    keys: Mapping[tuple[Purpose, ...], keras.Variable]
     decisions: dict[str, Decision] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -53,10 +62,10 @@ class BuiltModel:
         keras.utils.set_random_seed(experiment.seed)
         with collecting_parents() as parents, policy(devices.precision), devices.strategy.scope():
             task, model = build(experiment, data, memory)
-            seed = keras.Variable(np.int64(experiment.seed), dtype="int64", trainable=False, name="seed")
+            keys = {stream: _key_variable(experiment.seed, stream) for stream in _STREAMS}
         if devices.replicas > 1:
             batch_norm.set_synchronized(model, experiment.global_batch_norm, "packed_batch_norm" in experiment.patches)
-        return cls(devices, task, model, data, memory, tuple(parents), seed)
+        return cls(devices, task, model, data, memory, tuple(parents), keys)
 
     @property
     def experiment(self) -> Experiment:
@@ -66,16 +75,20 @@ class BuiltModel:
     def budget(self) -> Budget:
         return self.devices.budget(self.data)
 
-    @property
-    def seed(self) -> tf.Tensor:
-        """The seed as a graph takes it. It is no constant there, so that the graph can serve other seeds."""
-        return tf.convert_to_tensor(self.seed_variable.value)
+    def key(self, *stream: Purpose) -> tf.Tensor:
+        """Returns `fold(seed, *stream)`. It is no constant, so that a graph can serve other seeds."""
+        return tf.cast(tf.convert_to_tensor(self.keys[stream].value), tf.uint64)
 
     def for_export(self) -> tuple[Task, keras.Model]:
         """Returns a second task and an untrained model, in float32 and outside any strategy."""
         keras.utils.set_random_seed(self.experiment.seed)
         with policy("float32"):
             return build(self.experiment, self.data, self.memory)
+
+
+def _key_variable(seed: int, stream: tuple[Purpose, ...]) -> keras.Variable:
+    bits = fold(seed, *stream).numpy().astype(np.int64)  # A GPU has no variables of uint64.
+    return keras.Variable(bits, dtype="int64", trainable=False, name="key")
 
 
 def build(experiment: Experiment, data: DataInfo, memory: Memory) -> tuple[Task, keras.Model]:

@@ -82,8 +82,9 @@ class UpdateStep:
         return Outcome(tf.zeros([0]), tf.zeros([0]), [tf.zeros(weight.shape, weight.dtype) for weight in self.watched])
 
     def context(self, number: tf.Tensor, positions: tf.Tensor) -> Step:
-        stream = (Purpose.LATER_UPDATES, self._place) if self._place else (Purpose.TRAINING,)
-        random = Random(fold(self._built.seed, *stream, number), positions)
+        built = self._built
+        key = fold(built.key(Purpose.LATER_UPDATES), self._place) if self._place else built.key(Purpose.TRAINING)
+        random = Random(fold(key, number), positions)
         return Step(number, self._built.budget.total_steps, random)
 
     def _on_replica(self, batch: Features, number: tf.Tensor, rate: tf.Tensor) -> Any:
@@ -103,7 +104,7 @@ class UpdateStep:
         if self._passes > 1:
             batch, positions = tf.nest.map_structure(part, (batch, positions))
         moment = fold(number, index, self._place) if self._place else fold(number, index)
-        replica.reseed_layers(built.model, built.seed, Purpose.TRAINING, moment)
+        replica.reseed_layers(built.model, built.key(Purpose.LAYERS, Purpose.TRAINING), moment)
         logs, gradients = self.differentiate(batch, number, positions)
         return self._averaged(logs) if built.devices.replicas > 1 else logs, gradients
 

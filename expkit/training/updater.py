@@ -46,7 +46,7 @@ class Updater:
             self._averages = [_shadow(variable) for variable in self._model.variables if experiment.ema_decay]
             factor = np.float32(rate if self.constant_rate is None else 1)
             self._factor = keras.Variable(factor, dtype="float32", trainable=False, name="rate")
-        self.inputs = [built.seed_variable, self._factor]
+        self.inputs = [*built.keys.values(), self._factor]
         groups.require_effect()
 
     @property

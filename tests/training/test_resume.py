@@ -41,10 +41,10 @@ SIGNAL_DURING_EVALUATION = """
     import os, signal
     from expkit.evaluation.evaluator import Evaluator
     run = Evaluator.run
-    def interrupted(self, most=None):
+    def interrupted(self, most=None, **options):
         if most is None:
             os.kill(os.getpid(), signal.SIGTERM)
-        return run(self, most)
+        return run(self, most, **options)
     Evaluator.run = interrupted
 """
 
