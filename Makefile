@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CODE := run.py expkit experiments gin_configs examples tests benchmarks tools
 
-.PHONY: quickstart test test-quick lint reference
+.PHONY: quickstart test test-quick lint reference docs
 
 quickstart: $(VENV)/.installed
 	$(BIN)/python run.py --gin_file=simclr.gin --mode=train_then_eval
@@ -21,8 +21,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-cache
 
 reference: $(VENV)/.installed
-	$(BIN)/python -c 'from expkit.commands import listing; from expkit.runtime import startup; startup.import_components(); print(listing.markdown(), end="")' >docs/components.md
-	$(BIN)/python -m tools.api_page >docs/api.md
+	$(BIN)/python -m tools.reference
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -85,7 +85,7 @@ class HasHeads(Protocol):
     """A task whose predictions are classes, labels or a few values."""
 
     def output_heads(self) -> Sequence[Head]:
-        """Describes those outputs. Runs after `build`. `evaluate` must include each head's `results`."""
+        """Describes what each output means. Runs after `build`. `evaluate` must include each head's `results`."""
 
 
 @runtime_checkable

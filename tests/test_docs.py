@@ -35,20 +35,15 @@ from pathlib import Path
 import pytest
 
 import expkit
-from expkit import experiment, registry
-from expkit.commands import listing
-from expkit.commands.cli import _define_flags
-from expkit.commands.request import MODES
-from expkit.config.factory import is_required
-from expkit.config.spec import as_written
-from expkit.config.statements import render
-from expkit.parameters import Role
+from expkit import registry
 from tests import doc_outcomes, shrunk
-from tools import api_page
+from tools import api_page, reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
-WITHOUT_EXAMPLES = {f"docs/{name}.md" for name in ("api", "architecture", "components", "report", "speed")}
+WITHOUT_EXAMPLES = {
+    f"docs/{name}.md" for name in ("api", "architecture", "components", "hooks", "report", "settings", "speed")
+}
 LANGUAGES = ("bash", "python", "gin", "text", "mermaid")
 SKIPPED = re.compile(r"(\S*/)?(make|pip|git|tensorboard|source|\.|python3? -m (venv|pip))\s|\.ci/run")
 EXPKIT = re.compile(r"(\S*/)?expkit\s")
@@ -231,16 +226,6 @@ def test_relative_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_reference_has_every_flag_mode_and_setting():
-    text = (ROOT / "docs/configs.md").read_text("utf-8")
-    for name in (*MODES, *(f"--{flag}" for flag in _define_flags() if len(flag) > 1)):
-        assert f"`{name}`" in text
-    for name, parameter in experiment.COMPONENT.parameters.items():
-        default = "required" if is_required(parameter) else f"`{render(as_written(parameter.default))}`"
-        role = registry.marker(parameter, Role)
-        assert f"| `{name}` | {default} | {'training' if role is None else role.name.lower()} |" in text
-
-
 def test_the_architecture_page_names_every_part_of_the_tree_and_no_other():
     text = (ROOT / "docs/architecture.md").read_text("utf-8")
     named = set(re.findall(r"^\| `[^|]*\|", text, re.MULTILINE))
@@ -259,15 +244,15 @@ def test_every_path_that_a_page_names_exists(page):
         assert (ROOT / path).exists(), path
 
 
-def test_the_component_reference_is_current():
-    assert (ROOT / "docs/components.md").read_text("utf-8") == listing.markdown(), "Run `make reference`."
+def test_the_generated_pages_are_current():
+    for name, text in reference.pages().items():
+        assert (ROOT / "docs" / name).read_text("utf-8") == text, "Run `make reference`."
 
 
-def test_the_api_page_is_current_and_has_every_top_level_name():
-    text = (ROOT / "docs/api.md").read_text("utf-8")
-    assert text == api_page.page(), "Run `make reference`."
+def test_every_setting_and_top_level_name_is_described():
+    assert not re.findall(r"^.*\|  \|$", (ROOT / "docs/settings.md").read_text("utf-8"), re.MULTILINE)
     for name in set(expkit.__all__) - api_page.ELSEWHERE:
-        assert f"### `expkit.{name}`" in text
+        assert f"### `expkit.{name}`" in (ROOT / "docs/api.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,12 +1,10 @@
-"""Prints docs/api.md, from the docstrings of the names that expkit offers: python -m tools.api_page"""
+"""docs/api.md, from the docstrings of the names that expkit offers."""
 
 import ast
 import inspect
 import pkgutil
 import re
 import textwrap
-
-from expkit.runtime import startup
 
 INTRODUCTION = """# Python API
 
@@ -41,7 +39,6 @@ ELSEWHERE = {"Experiment"}
 
 
 def page():
-    startup.import_components()
     parts = [INTRODUCTION, "\n".join(_index_line(title, names.split()) for title, names in SECTIONS.items())]
     for title, names in SECTIONS.items():
         parts += [f"## {title}", *(part for name in names.split() for part in _entry(f"expkit.{name}"))]
@@ -109,7 +106,3 @@ def _prose(name, docstring):
     text = re.sub(r"^(Args|Attributes|Returns|Raises):\n", lambda found: f"*{found[1]}*\n\n", docstring, flags=re.M)
     text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.M)
     return re.sub(r"^ {8}(?=\S)", "  ", re.sub(r"^    (?=\S)", "", text, flags=re.M), flags=re.M)
-
-
-if __name__ == "__main__":
-    print(page(), end="")

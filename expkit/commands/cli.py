@@ -9,7 +9,7 @@ from absl import flags
 
 import expkit
 from expkit.commands import runner
-from expkit.commands.request import FORMATS
+from expkit.commands.request import FORMATS, MODES
 from expkit.engines import processes
 from expkit.errors import UsageError, suggest
 from expkit.runs.options import DEFAULT_EVAL_TIMEOUT, SAVED_MODEL
@@ -24,24 +24,14 @@ _USAGE = """Runs an experiment that gin files describe. The same command carries
 Exit codes: 0 done; 1 the run failed; 2 wrong flags, config or data; 75 stopped by a signal, with its state saved.
 """
 
-_MODES = (
-    "train: to the last step, then export. train_then_eval: that, then evaluate. eval (or continuous_eval): watch the "
-    "run and evaluate each checkpoint once. export: a SavedModel from a checkpoint. predict: from --input to --output. "
-    "check: a short trial in a temporary directory. list: every component and shipped config. "
-    "report: compare the runs in --run_dir. status: what is done and what is to do. clean: list superseded runs and "
-    "spare checkpoints. accept: keep runs across a harmless edit of the code. diff: how --run_dir differs from "
-    "--against, or from --gin_file. tag and untag: mark a run. pack: write an archive to --output. verify: make the "
-    "runs of the archive --input again, and compare their scores."
-)
-
 
 def _define_flags() -> flags.FlagValues:
     # absl's global flags are avoided, since a module that a gin file imports may define the same names there.
     values = flags.FlagValues()
     own: dict[str, Any] = {"flag_values": values, "module_name": "flags"}
-    flags.DEFINE_multi_string("gin_file", [], "A path, or the name of a shipped config", **own)
-    flags.DEFINE_multi_string("gin_bindings", [], "An override, applied after the files", **own)
-    flags.DEFINE_string("mode", "train_then_eval", _MODES, **own)
+    flags.DEFINE_multi_string("gin_file", [], "A path, or the name of a shipped config. Later ones win.", **own)
+    flags.DEFINE_multi_string("gin_bindings", [], "One gin statement, applied after the files.", **own)
+    flags.DEFINE_string("mode", "train_then_eval", "What to do: one of the modes.", **own)
     flags.DEFINE_string(
         "run_dir",
         None,
@@ -55,7 +45,7 @@ def _define_flags() -> flags.FlagValues:
         "latest, best or a step: the one to evaluate, export or predict with, or to go back to in training.",
         **own,
     )
-    flags.DEFINE_bool("allow_changes", False, "Train the remaining steps although settings or data differ.", **own)
+    flags.DEFINE_bool("allow_changes", False, "Train the steps left although settings, data or code differ.", **own)
     flags.DEFINE_bool("restart", False, "Set the run aside, and train from the start.", **own)
     flags.DEFINE_float("eval_timeout", DEFAULT_EVAL_TIMEOUT, "Seconds that a watcher waits without a trainer.", **own)
     flags.DEFINE_string(
@@ -88,7 +78,8 @@ def _run(arguments: Sequence[str]) -> None:
     values = _define_flags()
     _parse(values, arguments)
     if values.help:
-        console.show(_USAGE + values.module_help("flags"))
+        modes = "".join(f"\n  {mode:<17}{meaning}" for mode, meaning in MODES.items())
+        console.show(f"{_USAGE}\nmodes:{modes}\n{values.module_help('flags')}")
         return
     if values.version:
         console.show(f"expkit {expkit.__version__}")

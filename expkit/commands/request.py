@@ -12,25 +12,25 @@ from expkit.runs import configs, converted
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import SAVED_MODEL, Options
 
-MODES = (
-    "train",
-    "train_then_eval",
-    "eval",
-    "continuous_eval",
-    "export",
-    "predict",
-    "check",
-    "list",
-    "report",
-    "status",
-    "clean",
-    "accept",
-    "diff",
-    "tag",
-    "untag",
-    "pack",
-    "verify",
-)
+MODES = {
+    "train": "Trains to the last step, resuming if there is a checkpoint, and exports.",
+    "train_then_eval": "Does the same, and then evaluates the last checkpoint.",
+    "eval": "Follows the run and evaluates each checkpoint once, or only the one that --checkpoint names.",
+    "continuous_eval": "Is another name for eval.",
+    "export": "Writes a SavedModel and a .keras file from a checkpoint.",
+    "predict": "Writes the model's predictions for --input to --output.",
+    "check": "Tries a few steps and a resume in a temporary directory, and says how they would run on GPUs.",
+    "list": "Shows the shipped configs and every component, with --gin_file your own too.",
+    "report": "Compares the runs in --run_dir, and writes the paper's table and figures.",
+    "status": "Says which runs are done, running, failed, waiting or to do, and why.",
+    "clean": "Lists superseded runs and spare checkpoints, and with --yes deletes them.",
+    "accept": "Keeps runs current across an edit of the code that you know to be harmless.",
+    "diff": "Shows how --run_dir differs from the run --against, or from --gin_file.",
+    "tag": "Adds --tag and --note to a run.",
+    "untag": "Removes them.",
+    "pack": "Writes a finished run or study to the archive --output.",
+    "verify": "Makes the runs of the archive --input again, and compares their scores.",
+}
 INCLUDABLE = ("data", "weights")
 FORMATS = (SAVED_MODEL, *converted.FILES)
 _MOST_JOBS = 10_000

@@ -13,7 +13,22 @@ from expkit.parameters import Range
 
 @dataclasses.dataclass(frozen=True)
 class ReportSettings:
-    """docs/report.md describes each."""
+    """Shapes the paper's table. These settings belong to no run, so editing them trains nothing.
+
+    Attributes:
+        rows: The settings whose values make the rows. A key may be shortened to any unambiguous ending. `stage` is the
+            stage or sweep, `case` the name of a case, and `run` the run.
+        columns: Likewise, the settings whose values make the columns.
+        metrics: The scores to show. `eval/` may be left out.
+        only: Settings, each with a value or a list of values. Other runs are left out of the table.
+        names: What to print for a key, a metric, a stage or a value. Names stay text, so `$x$` is not typeset as
+            mathematics.
+        percent: Whether to show scores in percent, or which. By default accuracies, F1, precision, recall, Dice and IoU
+            are.
+        decimals: The default is 1 for percentages, and otherwise three significant digits.
+        compare: Pairs of settings whose difference gets an interval, each written like `only`. A side may name its own
+            'metric'.
+    """
 
     rows: tuple[str, ...] | None = None
     columns: tuple[str, ...] = ()

@@ -60,7 +60,26 @@ class _TooMany(UsageError):
 
 @dataclasses.dataclass(frozen=True)
 class Slurm:
-    """Submits training as a Slurm job instead of running it here. docs/cluster.md describes each setting."""
+    """Submits training as a Slurm job instead of running it here. None leaves a setting to the cluster.
+
+    Attributes:
+        partition: The partition to submit to.
+        account: The account to charge.
+        nodes: Several nodes need `Experiment.trusted_network`.
+        tasks_per_node: Each task is one worker.
+        gpus_per_node: They are requested for the node, and divided among its tasks by their local rank.
+        cpus_per_task: The cores of each worker.
+        memory_gb: The memory of each node.
+        time: The time limit, in minutes or as 'HH:MM:SS' or 'D-HH:MM:SS'. It always has a value, so `SBATCH_TIMELIMIT`
+            never applies.
+        signal_seconds: How many seconds before the time limit the job saves.
+        most_requeues: How many times the job may requeue itself.
+        setup: Shell lines before the run, such as 'module load cuda'.
+        options: Further options of sbatch, such as {'qos': 'long'}.
+        watcher: Also submits a job that runs `--mode=eval`.
+        watcher_gpus: The GPUs of that job, and of the job that ends a sweep or study.
+        watcher_timeout: How many seconds the watcher waits while the training job is back in the queue.
+    """
 
     partition: str | None = None
     account: str | None = None

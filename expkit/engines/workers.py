@@ -23,7 +23,11 @@ _LEAST_WORKER_BYTES = 100 * 2**20
 
 @dataclasses.dataclass(frozen=True)
 class LocalWorkers:
-    """Starts `count` workers on this machine, which share out its GPUs, and waits for them."""
+    """Starts `count` workers on this machine, which share out its GPUs, and waits for them.
+
+    Attributes:
+        count: There must be a GPU for each worker, or none at all, since NCCL refuses two workers on one.
+    """
 
     count: Annotated[int, Range(at_least=1, at_most=256)] = 2
 

@@ -15,7 +15,17 @@ OUTPUT, SEED, STEPS = "output", "seed", "steps"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JobRoot:
-    """A function or a command, with what it reads. docs/jobs.md describes each setting."""
+    """A function or a command, with what it reads.
+
+    Attributes:
+        function: A function that is registered as a `job`.
+        command: The words of a command, instead of `function`.
+        inputs: Further files and folders whose content counts.
+        seed: The value of `{seed}`, or of a function's parameter `seed`. A stage inherits its parent's.
+        steps: The value of `{steps}` for a whole run, in the script's own unit.
+        ignored: Files and folders that are no inputs although the job reads or names them, such as a cache.
+        mirror: As for `Experiment`. An unfinished output is not copied.
+    """
 
     function: Annotated[Callable[..., Any], Kind("job")] | None = None
     command: Annotated[tuple[str, ...] | None, Template(given=(OUTPUT, SEED, STEPS))] = None

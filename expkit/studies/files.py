@@ -20,6 +20,19 @@ _RESERVED = ("logs", "set_aside")
 
 @dataclasses.dataclass(frozen=True)
 class _Settings:
+    """Makes the file a stage of a study, which needs the runs of other gin files.
+
+    Attributes:
+        after: For each macro, a file that runs first. This file then runs once for each of that parent's runs, with the
+            macro bound to the run's directory. For a job, the macro is its output folder or, with a pair such as
+            ('prepare.gin', 'clean.csv'), one file in that.
+        after_best: The same, for only the runs of the parent's best setting by the mean of its `sweep.metric`.
+        after_all: The same dict, but this file runs once, with the macro bound to the list of all the parent's runs.
+        best_of: A file with a `sweep.metric`. This file runs with the values that its best setting has swept, and loads
+            no weights from it.
+        parts: The files that make up the study. A stage that several files need runs once.
+    """
+
     after: Mapping[str, str | tuple[str, str]] | None = None
     after_best: Mapping[str, str | tuple[str, str]] | None = None
     after_all: Mapping[str, str | tuple[str, str]] | None = None

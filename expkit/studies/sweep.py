@@ -22,7 +22,31 @@ Point = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """Makes the config a sweep: one run for each point. docs/sweeps.md describes each setting."""
+    """Makes the config a sweep: one run for each point.
+
+    Attributes:
+        grid: A list of values for each macro or parameter. Every combination is a trial.
+        cases: Dicts of settings that change together, each combined with the grid. A case may have a 'name' for its
+            directory, and an 'include' of a gin file that applies to it alone.
+        seeds: A number of seeds, or a list of them. Every point runs with each.
+        search: For each macro or parameter, a list of choices or a range: ('uniform', low, high), or the same with
+            'log', 'int' or 'log_int'.
+        trials: The number of a search's trials, including failed and pruned ones. Raise it to continue the search.
+        sampler: 'bayesian' uses Optuna's TPE once five trials have ended.
+        search_seed: The sampler's seed.
+        wave: How many trials are drawn together; raise it to keep more machines busy. The default is 5, or with pruning
+            the number of which one reaches the last rung. A random search without pruning draws all at once.
+        pruning: Stops weak trials early, by successive halving.
+        rungs: The number of points at which halving compares trials. The last is the end of training.
+        reduction_factor: One in so many trials goes on from a rung, rounded up, and trains so many times as far.
+        metric: The metric that ranks trials. A search and pruning need one.
+        direction: Whether the highest or lowest value is best. It may be left out if the metric declares it.
+        folds: Cross-validates over this many folds of the training split.
+        fold_seed: The seed that assigns examples to folds.
+        timeout: The seconds after which a trial saves, stops and counts as failed. One that hangs is killed after a
+            further tenth of that, from 5 to 60 s. On Slurm, all starts of a job count, and time in the queue does not.
+            The next command resumes the trial with the full time.
+    """
 
     grid: Mapping[str, tuple[Any, ...]] | None = None
     cases: tuple[Mapping[str, Any], ...] | None = None

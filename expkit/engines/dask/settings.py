@@ -18,7 +18,23 @@ _PASSED_ON = ("AWS_*", "FSSPEC_*", "GOOGLE_*", "NO_GCE_CHECK", "MLFLOW_*", "WAND
 
 @dataclasses.dataclass(frozen=True)
 class Dask:
-    """Runs each job on one of several machines. docs/dask.md describes each setting."""
+    """Runs each job on one of several machines.
+
+    Attributes:
+        hosts: The machines, as names that ssh reaches without a password. 'localhost' needs no ssh.
+        address: The scheduler of a running cluster, in place of `hosts`.
+        scheduler_file: Dask's file that names such a scheduler.
+        cores: The cores that one job needs. By default it gets the same part of a host's cores as of its GPUs, or all
+            cores of a host without GPUs.
+        gpus: The GPUs that one job needs, by default one. With 0.25, four jobs share each GPU.
+        memory_gb: The memory that one job needs. A host takes only as many jobs as fit.
+        python: The Python that has expkit on each host, such as '~/venv/bin/python'. The default is the path of this
+            one.
+        ssh_options: Further words for ssh, such as ['-p', '2222']. Your ~/.ssh/config applies too.
+        environment: The environment variables that jobs get from the command.
+        timeout: The seconds of silence after which a host counts as lost.
+        wait: How many seconds the command waits while no suitable host is there.
+    """
 
     hosts: tuple[str, ...] = ()
     address: str | None = None
