@@ -50,8 +50,9 @@ def leave_out(name: str, source: Source, identities: Identities, seen: Seen, all
         how = "each of its examples" if is_copy.all() else "each of its examples or another of the same group"
         raise UsageError(
             f"Nothing of the evaluation set '{name}' is left to score, since {how} is in the training data of this "
-            f"run, of a parent or of a teacher, or in a reference set ({len(is_out):,} in all). Evaluate on a split "
-            "that all of them hold out. To score seen examples on purpose, set Experiment.score_seen = "
+            f"run, of a parent or of a teacher, in a reference set or, for a test split, in a validation set "
+            f"({len(is_out):,} in all). Evaluate on a split that all of them hold out. "
+            "To score seen examples on purpose, set Experiment.score_seen = "
             + ("'all'." if had_labels else "'unlabelled', which allows those that were seen without their labels.")
         )
     kept = Remainder(source, ~is_out) if is_out.any() else source

@@ -86,11 +86,13 @@ class Exposure:
         """Returns the evaluation set `name` for the present weights. Raises `UsageError` if nothing is left of it."""
         if name not in self._scored:
             seen = self.seen | self._references if self._sources.reference else self.seen
+            if len(self._sources.evaluation) > 1 and self._test_splits[name]:
+                seen |= self._validation
             found = leakage.leave_out(name, source, self._identities_of(source), seen, self._allowed)
             if found.left_out.size and "." not in name:  # A suite would say the same for each of its sets.
                 groups = int((~found.is_copy).sum())
                 log.warning(
-                    "Leaving out %s of the %s examples of '%s': the weights have seen %s of them, and the group of %s.",
+                    "Leaving out %s of the %s examples of '%s': %s of them were seen before, and the group of %s.",
                     *(f"{found.left_out.size:,}", f"{source.info.examples:,}", name),
                     *(f"{found.left_out.size - groups:,}", f"{groups:,} more"),
                 )
@@ -100,9 +102,20 @@ class Exposure:
     @functools.cached_property
     def _references(self) -> Seen:
         """A metric looks its answers up in these sets, as a model recalls its training data."""
-        sources = [source for source, _ in self._sources.reference.values()]
+        return self._marks_of(source for source, _ in self._sources.reference.values())
+
+    @functools.cached_property
+    def _validation(self) -> Seen:
+        """These sets choose checkpoints, settings and thresholds, so a test split is scored without their examples."""
+        return self._marks_of(source for name, source, _ in self._sources.evaluation if not self._test_splits[name])
+
+    @functools.cached_property
+    def _test_splits(self) -> dict[str, bool]:
+        return origin.sets_of(self._sources.evaluation_inputs)
+
+    def _marks_of(self, sources: Iterable[Source]) -> Seen:
         marked = (Seen.of(self._identities_of(source).marks(), _has_targets(source)) for source in sources)
-        return functools.reduce(Seen.__or__, marked)
+        return functools.reduce(Seen.__or__, marked, Seen())
 
     def _has_the_data_of(self, checkpoint: Checkpoint) -> bool:
         stored, now = (checkpoint.origin or {}).get("inputs", {}), self._sources.training_inputs

@@ -10,6 +10,7 @@ import expkit
 from expkit import UsageError, experiment
 from expkit.config import spec, syntax
 from expkit.runs import choosing, origin
+from expkit.session.exposure import Exposure
 from expkit.session.sources import Sources
 from tests.runs_on_disk import csv_rows
 from tests.training.short_runs import EAGER
@@ -187,3 +188,12 @@ def test_no_sweep_ranks_by_a_test_split(cli, how):
     Path("sweep.gin").write_text("\n".join([CONFIG, ON_TEST, how, "sweep.metric = 'loss'", "sweep.direction = 'min'"]))
     assert "sweep.metric is 'loss', whose set is a test split" in cli("--gin_file=sweep.gin", code=2).stderr
     assert not list(Path().rglob("run.json"))
+
+
+def test_a_test_split_is_scored_without_the_examples_of_validation():
+    sets = "Experiment.eval_data = {'eval': @eval/dataset.digits, 'test': @test/dataset.digits}"
+    bindings = [CONFIG.replace("Experiment.eval_data", "#"), sets, "test/dataset.digits.split = 'train[90:120]'"]
+    with spec.load(syntax.read([], bindings), experiment.COMPONENT) as checked:
+        exposure = Exposure(checked, sources := Sources(checked.root()), "nothing")
+        left_out = [exposure.scored(name, source).left_out.tolist() for name, source, _ in sources.evaluation]
+    assert left_out == [[], list(range(10))]

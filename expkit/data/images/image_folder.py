@@ -90,8 +90,8 @@ def image_folder(
         window: The stored values that the model sees as 0 and 1, such as (-160, 240) for CT. Others are clipped. None
             means each band's range in the training split, for images that are deeper than 8 bits or have more bands.
         full_precision: False scales 16-bit and floating-point greyscale images to 8 bits, from 0-65535 or 0-1.
-        drop_duplicates: Whether also to leave out test images that are copies of validation images, and to keep one of
-            each image in cross-validation. Evaluation always leaves out copies of training images.
+        drop_duplicates: Whether to remove the copies of an earlier split's images from a split, and to keep one of each
+            image in cross-validation. Scores leave out copies of training and validation images without it.
         pages: Whether the pages of a TIFF are the 'bands' of one image, or only the 'first' is read. None refuses a
             file of several pages, unless it says that they are channels.
         encoding: The code page, such as 'cp1252', of tables that are neither UTF-8 nor UTF-16.
@@ -144,7 +144,8 @@ def image_folder(
         decoder = choose_decoder(decoder, paths, everything, bands, bool(window), skip_unreadable)
 
     def source(name: str) -> Source:
-        files, kept = splits[name], _without_copies(name, splits, facts, drop_duplicates)
+        files = splits[name]
+        kept = _without_copies(name, facts) if drop_duplicates else np.ones(len(files.paths), bool)
         if skip_unreadable:
             kept &= _readable(catalog.root, files.paths, name, decoder)
         files = files if kept.all() else files.select(np.flatnonzero(kept).tolist())
@@ -198,33 +199,19 @@ def _readable(root: Path, paths: list[str], split: str, decoder: Decoder) -> np.
     return ~np.isin(np.arange(len(paths)), list(faults))
 
 
-def _without_copies(name: str, splits: dict[str, Files], facts: dict[str, np.ndarray], drop: bool) -> np.ndarray:
-    """Returns which images of a split to keep. Evaluation itself leaves out copies of training images."""
-    own, kept = facts[name]["content"], np.ones(len(facts[name]), bool)
-    if drop and is_cross_validated():  # Any two images may end up in different folds.
-        kept = (own == 0) | (_originals(own, own) == np.arange(len(own)))
+def _without_copies(name: str, facts: dict[str, np.ndarray]) -> np.ndarray:
+    """Returns which images of a split no earlier split has. A hash of 0, that of an unreadable file, matches none."""
+    hashes, kept = facts[name]["content"], np.ones(len(facts[name]), bool)
+    if is_cross_validated():  # Any two images may end up in different folds.
+        kept = np.isin(np.arange(len(hashes)), np.unique(hashes, return_index=True)[1])
     for earlier in list(facts)[: list(facts).index(name)]:
-        found = _originals(own, facts[earlier]["content"])
-        if drop:
-            kept &= found < 0
-        elif earlier != "train" and (rows := np.flatnonzero(found >= 0)).size:
-            log.warning(
-                "%d %s image(s) are copies of %s images, such as %s of %s. To leave them out, set "
-                "dataset.image_folder.drop_duplicates = True.",
-                *(len(rows), name, earlier, splits[name].paths[rows[0]], splits[earlier].paths[found[rows[0]]]),
-            )
+        kept &= ~np.isin(hashes, facts[earlier]["content"])
+    kept |= hashes == 0
     if not kept.any():
         raise UsageError(f"dataset.image_folder.drop_duplicates leaves nothing of the split {name!r}.")
     if not kept.all():
         log.info("Leaving out %d image(s) of the split %r that are copies.", np.sum(~kept), name)
     return kept
-
-
-def _originals(hashes: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """Returns for each hash the first place in `earlier` that has it, or -1. A hash of 0 matches nothing."""
-    known, first = np.unique(earlier, return_index=True)
-    places = np.searchsorted(known, hashes).clip(max=len(known) - 1)
-    return np.where((known[places] == hashes) & (hashes != 0), first[places], -1)
 
 
 def _joined(catalog: Catalog) -> Files:
