@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -97,6 +98,23 @@ class Decoder:
         if np.isnan(values).all(axis=(0, 1)).any():
             raise ValueError("it has only NaN or no data, in one band or in all")
         return values.mean(axis=2, keepdims=True) if values.shape[2] > self.channels else values
+
+
+def decode(path: str | Path, channels: int, size: Size | None = None) -> np.ndarray:
+    """Returns an image file's first frame as uint8 [height, width, channels], exactly as `dataset.image_folder` does.
+
+    The format is detected from the file's contents, not its suffix. The EXIF orientation is applied, and transparent
+    areas are composited on white. 16-bit and floating-point greyscale images are scaled to 8 bits, from the ranges 0 to
+    65535 and 0 to 1, as with `full_precision = False`. Raises `UnreadableImage`, a `UsageError`, if the file cannot be
+    read or decoded.
+
+    Args:
+        path: The image file.
+        channels: 1 to convert the image to greyscale, or 3 to convert it to RGB.
+        size: The (height, width) of the result. The image is centre-cropped to that aspect ratio and resized with
+            antialiasing. None keeps the original size.
+    """
+    return np.array(Decoder(channels, size and (size[0], size[1]), scales_deep=True, pages="first")(str(path)))
 
 
 def choose_decoder(

@@ -26,28 +26,6 @@ class UnreadableImage(UsageError):
     """A file cannot be decoded. The message starts with its path."""
 
 
-def decode(path: str | Path, channels: int, size: Size | None = None) -> np.ndarray:
-    """Reads an image file and returns its first frame as a uint8 array [height, width, channels].
-
-    The format is detected from the file's contents, not its suffix. The EXIF orientation is applied, and transparent
-    areas are composited on white. 16-bit and floating-point greyscale images are scaled to 8 bits, from the ranges 0 to
-    65535 and 0 to 1. Raises `UnreadableImage`, a `UsageError`, if the file cannot be read or decoded.
-
-    Args:
-        path: The image file.
-        channels: 1 to convert the image to greyscale, or 3 to convert it to RGB.
-        size: The (height, width) of the result. The image is resized with a bicubic filter to cover this size, keeping
-            its aspect ratio, and is then centre-cropped. None keeps the original size.
-    """
-    try:
-        image = picture(Path(path).read_bytes(), channels, size)
-        if size and image.size != size[::-1]:
-            image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
-        return np.asarray(image).reshape(image.height, image.width, channels)
-    except Exception as error:
-        raise explained(path, error) from None
-
-
 def picture(data: bytes, channels: int, size: Size | None) -> Image.Image:
     """Returns a file's first frame, upright and opaque, as grey or RGB. It is at least twice `size` unless smaller."""
     with Image.open(io.BytesIO(jpeg.with_end_marker(data))) as stored:

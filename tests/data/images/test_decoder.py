@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 
 from expkit import UsageError
 from expkit.data import image_folder
-from expkit.data.images import decode
 from expkit.data.images.decoder import Decoder
 from expkit.vision import ImageTask
 
@@ -154,7 +153,9 @@ def test_a_jpeg_is_upright_as_in_pillow(tmp_path, orientation):
     exif[274] = orientation
     (path := tmp_path / "photo.jpg").write_bytes(photo(exif=exif))
     for size, tolerance in ((None, 0.5), ((30, 40) if orientation < 5 else (40, 30), 5)):
-        assert np.abs(Decoder(3, size)(str(path)).astype(int) - decode(path, 3, size)).mean() < tolerance
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes())))
+        expected = np.asarray(ImageOps.fit(upright, size[::-1]) if size else upright)
+        assert np.abs(Decoder(3, size)(str(path)).astype(int) - expected).mean() < tolerance
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png"])

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from expkit.data.images.decoding import UnreadableImage, decode
+from expkit.data import image_folder
+from expkit.data.images import decode
+from expkit.data.images.decoding import UnreadableImage
 
 RED, GREY, WHITE = (200, 30, 30), (100, 100, 100), (255, 255, 255)
 
@@ -66,6 +68,13 @@ def test_size_crops_the_centre_and_does_not_squash(tmp_path):
     pixels[:, 6:18] = 255
     Image.fromarray(pixels).save(tmp_path / "a.png")
     assert decode(tmp_path / "a.png", 1, (8, 8)).min() == 255
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_decode_gives_the_pixels_of_training(tmp_path, suffix):
+    Image.effect_noise((90, 70), 50).save(tmp_path / f"a.{suffix}")
+    trained_on = image_folder(tmp_path, "all", size=(16, 12)).read(0)["image"]
+    np.testing.assert_array_equal(decode(tmp_path / f"a.{suffix}", 3, (16, 12)), trained_on)
 
 
 def test_faults_name_the_file(tmp_path):
