@@ -8,6 +8,7 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from expkit.data.hdf5.files import INPUT, LABEL, MISSING
+from expkit.data.scans.source import FACTS
 from expkit.data.source import DataInfo
 from expkit.errors import UsageError, suggest
 from expkit.statistics.head import Head
@@ -30,6 +31,7 @@ class Output:
         counts: The number of examples, or mask positions, of each class in the training split.
         missing: Whether this label is missing anywhere in the training split.
         names: The text that each class stands for, if the label came from a column of text.
+        missing_is_nan: Whether a missing target is NaN, so that -1 is a number. That holds for the values of scans.
     """
 
     name: str
@@ -41,6 +43,7 @@ class Output:
     counts: tuple[int, ...]
     missing: bool
     names: tuple[str, ...] = ()
+    missing_is_nan: bool = False
 
     @property
     def titles(self) -> tuple[str, ...] | tuple[int, ...]:
@@ -74,12 +77,13 @@ class Output:
             return tf.reshape(stored, [-1, *self.shape])
         values = tf.reshape(stored, [-1, *self.space, 1])
         one_hot = tf.cast(tf.equal(values, tf.constant(self.classes, tf.float32)), tf.float32)
-        return tf.where(tf.equal(values, MISSING), float(MISSING), one_hot)
+        return tf.where(tf.equal(values, MISSING) | tf.math.is_nan(values), float(MISSING), one_hot)
 
     def labelled(self, target: tf.Tensor) -> tf.Tensor:
         """Returns float32 [batch]: 1 for an example that has this label, even if only for part of a mask."""
         known = tf.reduce_all if self.kind == "survival" else tf.reduce_any
-        return tf.cast(known(tf.not_equal(target, MISSING), list(range(1, target.shape.rank))), tf.float32)
+        is_known = ~tf.math.is_nan(target) if self.missing_is_nan else tf.not_equal(target, MISSING)
+        return tf.cast(known(is_known, list(range(1, target.shape.rank))), tf.float32)
 
     def __str__(self) -> str:
         classes = f", classes {list(self.titles)}" if self.classes else ""
@@ -104,7 +108,9 @@ def outputs_of(data: DataInfo, kinds: Mapping[str, Kind]) -> list[Output]:
     labels = data.facts["labels"]
     require_known(kinds, labels, "task.medical.kinds")
     return [
-        _output(name, tuple(data.features[LABEL + name].shape), labels[name], spaces, kinds.get(name))
+        _output(
+            name, tuple(data.features[LABEL + name].shape), labels[name], spaces, kinds.get(name), FACTS in data.facts
+        )
         for name in sorted(labels)
     ]
 
@@ -123,7 +129,9 @@ def identifier(name: str) -> str:
     return plain if plain[0].isalpha() else f"x{plain}"
 
 
-def _output(name: str, shape: Shape, facts: dict[str, Any], spaces: set[Shape], kind: Kind | None) -> Output:
+def _output(
+    name: str, shape: Shape, facts: dict[str, Any], spaces: set[Shape], kind: Kind | None, of_scans: bool
+) -> Output:
     one_hot, classes = facts["one_hot"], facts["classes"]
     lacks_channels = not one_hot and shape[:-1] not in spaces and (shape in spaces or len(shape) in (0, 2))
     space, channels = (shape, 1) if lacks_channels else (shape[:-1], shape[-1])
@@ -152,7 +160,8 @@ def _output(name: str, shape: Shape, facts: dict[str, Any], spaces: set[Shape], 
             f"It can be {' or '.join(map(repr, possible))}."
         )
     if kind != categorical:
-        return Output(name, kind, space, 1 if kind == "survival" else channels, False, (), (), facts["missing"])
+        width, missing_is_nan = (1, False) if kind == "survival" else (channels, of_scans)
+        return Output(name, kind, space, width, False, (), (), facts["missing"], missing_is_nan=missing_is_nan)
     counts = dict(zip(classes, facts["counts"], strict=True))
     if len(counts) < 2:
         raise UsageError(f"/label/{name} needs two classes or more, and all the files together have {classes}.")

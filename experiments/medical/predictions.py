@@ -129,7 +129,8 @@ def _cells(output: Output, truth: np.ndarray, predicted: np.ndarray, decision: D
             cells[f"predicted_size_{value}"] = int(found[index])
             cells[f"dice_{value}"] = dice[index] if known else ""
         return cells
-    absent = (np.any if output.kind == "survival" else np.all)(truth == MISSING, axis=1)
+    is_missing = np.isnan(truth) if output.missing_is_nan else truth == MISSING
+    absent = is_missing.any(axis=1) if output.kind == "survival" else is_missing.all(axis=1)
     labels = np.unique(truth[~absent], axis=0)
 
     def agreed(values: Sequence[object] | np.ndarray) -> object:

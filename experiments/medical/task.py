@@ -151,9 +151,11 @@ class Medical(Task):
         predictions = self._predict(model, inputs, training=True)
         logs, total = {}, tf.zeros([])
         for output in self._outputs:
-            target = targets[output.name]
+            target, labelled = targets[output.name], output.labelled(targets[output.name])
+            if output.missing_is_nan:  # A weight of 0 would not keep NaN out of the gradient.
+                target = tf.where(tf.math.is_nan(target), 0.0, target)
             values, weights = self._losses[output.name](target, predictions[output.name])
-            loss = logs[f"{output.name}_loss"] = batch_mean(Terms(values, weights * output.labelled(target)))
+            loss = logs[f"{output.name}_loss"] = batch_mean(Terms(values, weights * labelled))
             total += self._loss_weights.get(output.name, 1.0) * loss
         return total, logs
 

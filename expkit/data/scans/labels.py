@@ -19,8 +19,6 @@ from expkit.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-# Tasks take -1 for a missing label, so the number -1 is stored as the next float32, which is 6e-8 away.
-_MINUS_ONE = np.nextafter(np.float32(MISSING), np.float32(0))
 _EVENT = re.compile(r"(.*?)[\s_.-]*event", re.IGNORECASE)
 _TRUTHS = {"0": 0, "1": 1, "no": 0, "yes": 1, "false": 0, "true": 1}
 
@@ -30,27 +28,37 @@ class Label:
     """One label of all cases.
 
     Attributes:
-        values: float32 [cases], or (event, time) [cases, 2]. A missing value is -1.
+        values: float32 [cases] with NaN for a missing label, or (event, time) [cases, 2] with -1 for a missing part.
         names: For a column of text, the class that each number stands for.
     """
 
     values: np.ndarray
     names: tuple[str, ...] = ()
 
+    @property
+    def is_missing(self) -> np.ndarray:
+        return self.values == MISSING if self.values.ndim == 2 else np.isnan(self.values)
+
+    @property
+    def marked(self) -> np.ndarray:
+        """The values with -1 for a missing label, as HDF5 samples have them."""
+        return np.nan_to_num(self.values, nan=MISSING)
+
     def facts(self, cases: Sequence[int]) -> dict[str, Any]:
         """Describes the label as `dataset.hdf5` does: the classes of all cases, and the counts among `cases`."""
         whole, own = (Tally(self.values.shape[1:], one_hot=False) for _ in range(2))
-        whole.add(self.values, "")
-        own.add(self.values[list(cases)], "")
+        whole.add(self.marked, "")
+        own.add(self.marked[list(cases)], "")
         is_survival = self.values.ndim == 2
-        classes = None if is_survival or whole.counts is None else sorted(whole.counts)
+        classes = None if is_survival or whole.counts is None or MISSING in self.values else sorted(whole.counts)
         counts = classes and [own.counts[value] if own.counts else 0 for value in classes]
-        described = {"classes": classes, "counts": counts, "missing": own.missing, "names": list(self.names)}
+        lacks_any = bool(self.is_missing[list(cases)].any())
+        described = {"classes": classes, "counts": counts, "missing": lacks_any, "names": list(self.names)}
         return {"one_hot": False, "times": is_survival, **described}
 
     def strata(self) -> list[int]:
         """Returns what splits spread evenly: each case's class or event, or 0 for other numbers."""
-        values = self.values[:, 0] if self.values.ndim == 2 else self.values
+        values = self.values[:, 0] if self.values.ndim == 2 else self.marked
         is_few = len(set(values.tolist())) <= max(2, len(values) // 4)
         return [int(value) if is_few else 0 for value in values]
 
@@ -108,9 +116,9 @@ def _unit(sheet: Sheet, heading: str) -> str | None:
 def _numbers(sheet: Sheet, heading: str, values: np.ndarray, missing: Sequence[str] | None) -> Label:
     """Among class numbers -1 is the usual mark of a missing label. Among measurements it may be one of them."""
     is_minus_one, others = values == MISSING, np.unique(values[~np.isnan(values) & (values != MISSING)])
-    stored = np.nan_to_num(values, nan=MISSING)
+    without_minus_one = Label(np.where(is_minus_one, np.float32("nan"), values))
     if not is_minus_one.any() or is_by_name():
-        return Label(stored)
+        return without_minus_one
     are_classes = len(others) <= FEW_VALUES and (others == np.abs(others.round())).all()
     if are_classes and missing is None and len(others) > 1:
         log.warning(
@@ -118,17 +126,17 @@ def _numbers(sheet: Sheet, heading: str, values: np.ndarray, missing: Sequence[s
             "dataset.nifti.missing = [].",
             *(heading, sheet.file, is_minus_one.sum()),
         )
-        return Label(stored)
+        return without_minus_one
     if are_classes:
         classes = [MISSING, *others]
-        indices = np.where(np.isnan(values), MISSING, np.searchsorted(classes, stored))
+        indices = np.where(np.isnan(values), np.nan, np.searchsorted(classes, values))
         return Label(indices.astype(np.float32), tuple(f"{value:g}" for value in classes))
     if missing is None and others.min() >= 0 and "-1" in sheet.cells(heading).distinct:
         raise UsageError(
             f"{sheet.first(heading, '-1')}, which may be a number or mark a missing label. Set dataset.nifti.missing "
             "to [] or to ['-1']."
         )
-    return Label(np.where(is_minus_one, _MINUS_ONE, stored))
+    return Label(values)
 
 
 def _event(sheet: Sheet, heading: str, row: int) -> int:
@@ -148,4 +156,4 @@ def _classes(sheet: Sheet, heading: str, rows: Sequence[int]) -> Label:
         if (other := spellings.setdefault(spelling(cell), cell)) != cell:
             raise UsageError(f"{sheet.where(row)} spells the class {other!r} of {heading!r} as {cell!r}.")
     index = {name: place for place, name in enumerate(sorted(spellings.values()))}
-    return Label(np.array([index.get(cell, MISSING) for cell in cells], np.float32), tuple(index))
+    return Label(np.array([index.get(cell, np.nan) for cell in cells], np.float32), tuple(index))

@@ -53,7 +53,8 @@ def nifti(
 
     It reads NIfTI, NRRD, MetaImage, DICOM series and nnU-Net's 2D pictures.
     An example refers to its files through the feature `scan`. The task chooses a grid for them from the training
-    split's `DataInfo.facts['scans']`, and then reads them.
+    split's `DataInfo.facts['scans']`, and then reads them. Each label is the feature `label/<name>`, which is NaN where
+    it is missing. A survival label is (event, time), with -1 for a missing part.
 
     Args:
         path: A folder with imagesTr and labelsTr, a folder with a folder for each subject, or a table of paths.
@@ -144,7 +145,7 @@ class Pool:
         return Catalog(self.collection.root, selected)
 
     def has_truth(self, places: Sequence[int]) -> bool:
-        has_label = any((label.values[list(places)] != MISSING).any() for label in self.labels.values())
+        has_label = any(not label.is_missing[list(places)].all() for label in self.labels.values())
         return has_label or any(self.collection.cases[place].mask for place in places)
 
     def identities(self, places: Sequence[int]) -> Identities:
@@ -190,11 +191,13 @@ class ScanSource(IndexedSource):
         }
         facts = self.facts_for(np.arange(len(places)))
         content = [self.example_names(), [m.digest for m in self._measures], self.example_groups()]
-        labels = {key: values.tolist() for key, values in self._labels.items()}
+        labels = {LABEL + name: label.marked[self._places].tolist() for name, label in pool.labels.items()}
         names = {name: label.names for name, label in pool.labels.items()}
         meaning = [facts[FACTS]["channels"], facts[FACTS]["structures"], labels, names]
         meaning += [[key, own] for key, own in pool.structures.facts().items() if key != "structures"]
         meaning += [["unplaced", own.digest] for own in self._measures if not own.is_placed]
+        minus_ones = {key: np.flatnonzero(own == MISSING) for key, own in self._labels.items() if own.ndim == 1}
+        meaning += [["minus one", key, rows.tolist()] for key, rows in minus_ones.items() if rows.size]
         fingerprint = hashlib.sha256(json.dumps([content, meaning], sort_keys=True).encode()).hexdigest()[:16]
         features[FEATURE] = tf.TensorSpec([], tf.string)
         self.info = DataInfo(len(places), features, fingerprint=fingerprint, is_test=is_test, facts=facts)

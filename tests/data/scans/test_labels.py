@@ -21,14 +21,14 @@ def read(tmp_path):
 )
 def test_minus_one_among_measurements_is_a_number(read, cells, missing):
     label = read(cells, missing)
-    np.testing.assert_allclose(label.values, cells, rtol=1e-7)
+    np.testing.assert_array_equal(label.values, np.float32(cells))
     assert not label.facts(range(3))["missing"]
 
 
 def test_minus_one_among_positive_measurements_needs_a_choice(read):
     with pytest.raises(UsageError, match=r"line 3 has '-1'.*dataset.nifti.missing"):
         read([61.5, -1, 40])
-    assert read([61.5, -1, 40], ["-1"]).values.tolist() == [61.5, -1, 40]
+    np.testing.assert_array_equal(read([61.5, -1, 40], ["-1"]).values, [61.5, np.nan, 40])
 
 
 def test_minus_one_among_classes_is_missing_and_counted_unless_it_must_be_one(read, caplog):
@@ -37,10 +37,10 @@ def test_minus_one_among_classes_is_missing_and_counted_unless_it_must_be_one(re
         (read([1, -1, ""]), ("-1", "1"), [1, 0, -1]),
         (read([0, -1, 1], []), ("-1", "0", "1"), [1, 0, 2]),
     ):
-        assert (label.names, label.values.tolist()) == (names, values)
+        assert (label.names, label.marked.tolist()) == (names, values)
 
 
 def test_numbers_with_one_unit_are_numbers(read):
-    assert read(["1.5 ml", "NA", "3 ml"]).values.tolist() == [1.5, -1, 3]
+    np.testing.assert_array_equal(read(["1.5 ml", "NA", "3 ml"]).values, [1.5, np.nan, 3])
     with pytest.raises(UsageError, match="Use one unit"):
         read(["1.5 ml", "2 l"])

@@ -82,7 +82,8 @@ def test_subject_folders_with_a_label_table_from_a_spreadsheet(tmp_path):
     found = everything(root)
     assert file_names(found) == ["FLAIR.nii.gz", "T1.nii.gz", "mask.nii.gz"]
     read = {key: [found.read(row)[f"label/{key}"].tolist() for row in range(4)] for key in ("Grade", "Age", "OS")}
-    assert read == {"Grade": [0, -1, 1, 1], "Age": [-1, 40, 3, 61.5], "OS": [[0, 30.5], [1, -1], [0, 1], [1, 12]]}
+    survival = [[0, 30.5], [1, -1], [0, 1], [1, 12]]
+    np.testing.assert_equal(read, {"Grade": [0, np.nan, 1, 1], "Age": [np.nan, 40, 3, 61.5], "OS": survival})
     assert found.info.facts["labels"]["Grade"]["names"] == ["high", "low"]
     assert list(everything(root, labels=["grade"]).info.facts["labels"]) == ["Grade"]
 

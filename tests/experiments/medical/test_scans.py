@@ -178,6 +178,19 @@ def test_classes_and_survival_are_learnt_and_predicted_by_name(scans, workdir):
         assert float(own["survival_log_risk"]) == pytest.approx(float(row["survival_log_risk"]), abs=1e-4)
 
 
+def test_minus_one_is_an_exact_value_and_an_empty_cell_is_missing(scans, workdir):
+    cells = {"train": ["-1", "", "-2.5", "0.5"], "validation": ["-1", "", "1.5"]}
+    pairs = enumerate((split, cell) for split, own in cells.items() for cell in own)
+    rows = [f"{scans}/imagesTr/phantom_00{number}.nii.gz,{split},{cell}" for number, (split, cell) in pairs]
+    Path("scores.csv").write_text("\n".join(["image,split,z", *rows]))
+    settings = ["DATA_DIR = 'scores.csv'", "Experiment.train_epochs = 2", "task.medical.shape = [6, 6, 6]"]
+    result = expkit.run("classify_scans.gin", [*TINY_CLASSIFIER, *settings], "train_then_eval", "run")
+    written = csv_rows(next(Path("run").glob(f"details/step-{result['global_step']}/eval/patches.csv")))
+    assert [row["z_true"] for row in written] == ["-1.0", "", "1.5"]
+    errors = [abs(float(row["z_predicted"]) - float(row["z_true"])) for row in written if row["z_true"]]
+    assert (result["eval/z_labelled"], result["eval/z_loss"]) == (2, pytest.approx(np.mean(errors), rel=1e-4))
+
+
 def test_hdf5_samples_are_predicted_without_labels(workdir):
     finished("medical.gin").copy("run")
     images = np.random.default_rng(0).random((5, 6, 6, 1))
