@@ -232,6 +232,12 @@ def test_a_pipeline_that_is_not_read_to_its_end_is_complete_only_if_it_repeats(m
     assert not from_tf_data(Dataset.counter, examples=100).further_identities(10**9)[1]
 
 
+def test_a_corrupted_pipeline_reports_what_training_draws_beyond_an_epoch():
+    pictures = np.random.default_rng(0).integers(256, size=(9, 4, 4, 3), dtype=np.uint8)
+    clean = from_tf_data(lambda: Dataset.from_tensor_slices(pictures).filter(lambda _: True), 5, batched=False)
+    assert len(expkit.data.CorruptedSource(clean, "contrast", 1, 0).further_identities(9)[0]) == 9
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("cache", [False, True])
 def test_a_sequence_is_the_same_example_however_it_is_padded(cache):

@@ -146,6 +146,9 @@ class CorruptedSource(Source):
         """A corrupted image counts as the clean one, which the weights may have seen."""
         return self._clean.identities()
 
+    def further_identities(self, drawn: int) -> tuple[Identities | None, bool]:
+        return self._clean.further_identities(drawn)
+
     def checksum(self) -> str:
         return self._clean.checksum()
 
