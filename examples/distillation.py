@@ -4,6 +4,7 @@ import keras
 import tensorflow as tf
 
 import expkit
+from expkit.losses import sparse_cross_entropy
 from expkit.parameters import Fraction, ModelFactory, PositiveFloat
 
 
@@ -35,7 +36,7 @@ class Distillation(expkit.Task):
         logits = model.student(batch["image"], training=True)
         targets = tf.nn.softmax(model.teacher(batch)["logits"] / self.temperature)
         soft = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(targets, logits / self.temperature))
-        hard = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(batch["label"], logits))
+        hard = tf.reduce_mean(sparse_cross_entropy(batch["label"], logits))
         # The square keeps the size of the gradients independent of the temperature.
         loss = (1 - self.label_weight) * self.temperature**2 * soft + self.label_weight * hard
         return loss, {"soft_loss": soft, "hard_loss": hard}
