@@ -9,12 +9,12 @@ from pathlib import Path
 
 from expkit.archive import portable
 from expkit.archive.places import Places
-from expkit.config import reads, syntax
+from expkit.config import reads, secrets, syntax
 from expkit.config.code import File
 from expkit.config.settings import Settings
 from expkit.config.types import absolute
 from expkit.errors import UsageError
-from expkit.runs import configs, files, origin, stored_code
+from expkit.runs import files, origin, stored_code
 from expkit.runs.directory import RunDirectory
 from expkit.runs.launch import Launch
 from expkit.runs.record import Record
@@ -193,10 +193,7 @@ def _is_script(path: Path) -> bool:
 
 
 def _require_portable(name: str, content: bytes, places: Places) -> None:
-    if line := configs.line_with_secret(content):
-        raise UsageError(
-            f"{name}:{line} seems to hold a secret, and an archive has all the code. Bind it in gin instead."
-        )
+    secrets.require_none_in(name, content)
     for number, text in enumerate(content.decode(errors="replace").splitlines(), 1):
         if places.hide(text) != text and not text.startswith("#!"):
             raise UsageError(

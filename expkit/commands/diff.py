@@ -45,8 +45,7 @@ class Side:
     @classmethod
     def of_files(cls, spec: Spec, data: Settings, stored: Side) -> Side:
         inputs = origin.of_config(spec) | Files(spec).recall(stored.inputs) | data
-        has_command = spec.is_job and spec.root.arguments["command"].value
-        script = command.code_of(command.words(spec, ""))[0].files if has_command else {}
+        script = command.script_of(spec).files
         now = {"versions": environment.versions_of(environment.installed()) | provenance.versions(())}
         return cls("your files", inputs, {**spec.code.files, **script}, environment.packages([now]))
 

@@ -1,6 +1,5 @@
 """`expkit.run`: checks a request, and hands it to the module for its mode and its kind of config."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,8 +14,6 @@ from expkit.runs.options import DEFAULT_EVAL_TIMEOUT, SAVED_MODEL
 from expkit.runs.results import Result
 from expkit.runtime import console, startup
 from expkit.studies import files
-
-log = logging.getLogger(__name__)
 
 
 def run(
@@ -113,12 +110,20 @@ def _dispatch(request: Request) -> Result:
 def _report(request: Request) -> Result:
     from expkit import report
 
-    source = syntax.read(request.gin_files, request.bindings)
+    unaddressed = [text for text in request.bindings if not files.ADDRESSED.fullmatch(text)]
+    finds_folder = bool(request.gin_files) and not request.run
+    source = syntax.read(request.gin_files, unaddressed if finds_folder else request.bindings)
     bindings = report_settings.among(source)
+    if finds_folder:
+        return report.write(_default_folder(request).path, bindings, replace=True)
     if idle := [binding for binding in source.bindings if binding.origin.file is None and binding not in bindings]:
         raise UsageError(f"{idle[0].origin}: --mode=report reads no config but the `report.` settings.")
-    study = files.read(request.gin_files, []) if request.gin_files and not request.run else None
-    if request.gin_files and not (request.run or (study and study.name)):
-        raise UsageError("--mode=report reads no config but the `report.` settings, so name the runs with --run_dir.")
-    folder = request.run.path if request.run else naming.ROOT / ((study and study.name) or "")
-    return report.write(folder, bindings, replace=bool(request.gin_files))
+    return report.write(request.run.path if request.run else naming.ROOT, bindings, replace=bool(request.gin_files))
+
+
+def _default_folder(request: Request) -> RunDirectory:
+    """Returns where the same flags train. Unless it is a study, that takes checking the config, to hash it."""
+    from expkit.commands import study
+
+    described = files.read(request.gin_files, request.bindings)
+    return study.default_folder(described) if described else single.default_folder(request)

@@ -69,6 +69,12 @@ def run(request: Request) -> Result:
         return result
 
 
+def default_folder(request: Request) -> RunDirectory:
+    source = _source(request)
+    with (plain if job_root.is_root_of(source.bindings) else job).loaded(source) as checked:
+        return naming.default_directory(checked)
+
+
 def _run_job(request: Request, spec: Spec) -> Result:
     if request.checkpoint or request.mode in ("export", "predict"):
         raise UsageError(f"This config is a job, which has no checkpoint to {request.mode.partition('_')[0]} with.")
@@ -195,6 +201,6 @@ def _is_finished(options: Options, spec: Spec, run: RunDirectory) -> tuple[bool,
 
 def _freeze(kind: type[Job], options: Options, spec: Spec, run: RunDirectory) -> Job:
     config = run.logs / "launches" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}.gin"
-    configs.keep_code(spec, run)
+    configs.keep_code(spec.code, run)
     atomic.write_text(config, configs.text(spec, defaults=False))
     return kind(run, options.for_job(), config, modules=provenance.hashes(spec.modules))

@@ -20,7 +20,7 @@ from expkit.errors import RunError, UsageError
 from expkit.jobs.job import isolated
 from expkit.modes import job
 from expkit.modes.job import ExperimentJob
-from expkit.runs import checkpoints, configs, requeue
+from expkit.runs import checkpoints, configs, naming, requeue
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.runs.results import Result
@@ -78,6 +78,13 @@ def run(request: Request, study: Study | None, attempted: Sequence[Attempt] | No
             with folder.locked(kind):
                 return accept.of_plan(plan)
         return clean.clean(request, folder, plan) if request.mode == "clean" else trained_runs.of_plan(request, plan())
+
+
+def default_folder(study: Study) -> RunDirectory:
+    if study.name:  # Its code need not be imported.
+        return RunDirectory(naming.ROOT / study.name)
+    with planning.imported(study, ExperimentJob) as planner:
+        return planner.default_folder()
 
 
 def _stored_plan(request: Request, folder: RunDirectory) -> Plan:

@@ -15,6 +15,7 @@ from expkit.jobs.job import Job
 from expkit.modes.job import ExperimentJob, loaded
 from expkit.runs import checkpoints, finding, leaks
 from expkit.runs.directory import RunDirectory
+from expkit.runs.files import Files
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.runs.sweep import FOLD, Entry, SweepRecord, setting
@@ -114,6 +115,8 @@ def _stored_settings(request: Request, run: RunDirectory) -> Settings:
                 "how a table in --input is written, such as dataset.table.encoding."
             )
     with loaded(ExperimentJob(run, request.options, bindings=tuple(request.bindings)).source()) as checked:
+        if not request.allow_changes:
+            Files(checked).require_unchanged(Record.read(run).training.inputs)
         return checked.settings
 
 

@@ -1,10 +1,13 @@
 """Keeps the secrets of a config out of its stored forms, and passes them to other processes in the environment."""
 
+import ast
+import contextlib
 import io
 import itertools
 import os
 import pickle
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +19,9 @@ from expkit.redaction import HIDDEN
 from expkit.runtime import process_state
 
 PREFIX = "EXPKIT_SECRET_"
+_EXEMPTION = "# not a secret"
+# What stands in a string where a secret is put in later.
+_PLACEHOLDER = re.compile(r"\{\w*\}|%s|\$\{?\w+\}?|<[^>]*>|\w+ |\*+|\.+")
 
 
 class Concealed(str):
@@ -140,6 +146,31 @@ def concealed(bindings: Iterable[Binding], components: Mapping[str, registry.Com
     for binding in (binding for binding in bindings if not binding.key.selector and binding not in exempt):
         values[binding] = visit(values.get(binding, binding.value), binding.key.name, None, (binding,))
     return {old: Binding(old.key, value, old.origin) for old, value in values.items() if among(value)}
+
+
+def require_none_in(name: str, source: bytes) -> None:
+    """Raises `UsageError` if the file `name`, a module or another script that is about to be copied, holds a secret."""
+    is_python = name.endswith(".py")
+    for number, line in enumerate(source.decode(errors="replace").split("\n"), 1):
+        parts = [part for part in redaction.secret_parts(line) if not _PLACEHOLDER.fullmatch(part)]
+        if parts and is_python:  # `token=name` and `f"{password}"` only pass a variable on.
+            texts = [line.partition("#")[2], *_strings_on_line(source, number)]
+            parts = [part for part in parts if any(part in text for text in texts)]
+        if parts and _EXEMPTION not in line.lower():
+            raise UsageError(
+                f"{name}:{number} seems to hold a secret, and runs, mirrors and archives have a copy of your code. "
+                f"Bind it in gin, or read it from os.environ. If it is none, end the line with `{_EXEMPTION}`."
+            )
+
+
+def _strings_on_line(source: bytes, number: int) -> Iterator[str]:
+    """Yields each Python string that the line has or lies in, with and without its escapes."""
+    nodes: list[ast.AST] = []
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        nodes = list(ast.walk(ast.parse(source)))
+    for node in (node for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)):
+        if node.lineno <= number <= (node.end_lineno or number):
+            yield from (str(node.value), repr(node.value))
 
 
 def among(value: Any) -> list[Concealed]:

@@ -188,7 +188,7 @@ class Scorer:
         scores, files, declared, predictions = evaluation
         if self._overrides:
             heading = f"# Differs from the training config in:\n#   {self._listed(chr(10) + '#   ')}\n\n"
-            configs.keep_code(self._spec, self._run)
+            configs.keep_code(self._spec.code, self._run)
             for name, defaults in ((self._run.config.name, False), (self._run.operative_config.name, True)):
                 atomic.write_text(self.results.folder / name, heading + configs.text(self._spec, defaults))
         else:

@@ -56,6 +56,12 @@ def named_paths(command: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(text for text in candidates if text and exists(text)))
 
 
+def script_of(spec: Spec) -> Code:
+    """Returns the Python script that a config's command runs, with its modules. Any other config has no files."""
+    is_command = spec.is_job and spec.root.arguments["command"].value
+    return code_of(words(spec, ""))[0] if is_command else Code()
+
+
 def code_of(command: Sequence[str]) -> tuple[Code, str | None]:
     """Returns a Python script with the user's modules that it imports, and the name of the script among them."""
     folders = [str(Path.cwd()), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]

@@ -167,6 +167,8 @@ class _Attempt:
         words = self._spec.root.arguments["command"].value
         if missing := [path for path in self._spec.root.arguments["inputs"].value if not path.exists()]:
             raise UsageError(f"Job.inputs: there is no {missing[0]}.")
+        for own in (self._spec.code, command.script_of(self._spec)):
+            configs.require_no_secret(own, self._run)
         self._clear_the_way(resumes=bool(words))
         named = self._named_inputs()
         if self.record.status == "paused":  # Or the scores of a rung could pass for the final ones.
@@ -238,7 +240,7 @@ class _Attempt:
         record.begin_attempt(
             min(record.step, record.total_steps), {**provenance.describe(checked), "changes": as_json(self._changes)}
         )
-        configs.keep_code(checked, run)
+        configs.keep_code(checked.code, run)
         for path, defaults in ((run.config, False), (run.operative_config, True)):
             atomic.write_text(path, configs.text(checked, defaults))
         children.announce(run, self._files.parents())
@@ -263,7 +265,7 @@ class _Attempt:
     def _run_command(self, named: list[Path], echoes: bool, steps: int) -> Result:
         words = command.words(self._spec, self._run.draft, reveals=True, steps=steps)
         script = command.code_of(words)[0]
-        configs.keep_copy(script, self._run)
+        configs.keep_code(script, self._run)
         try:
             command.run(words, self._run, trace.environment(self._run, named, self._unobserved()), echoes)
         finally:
@@ -321,8 +323,7 @@ class _Attempt:
         error: BaseException | None = None,
     ) -> None:
         self.record.origin = (training or self._training()).as_json()
-        words = self._spec.root.arguments["command"].value and command.words(self._spec, "")
-        script = command.code_of(words)[0].files.values() if words else ()
+        script = command.script_of(self._spec).files.values()
         imported = [*sys.modules, *(name for file in script for name in file.imports())]
         self.record.attempts[-1]["versions"] |= provenance.versions(imported)
         self.record.end_attempt(status, message, error)

@@ -117,7 +117,7 @@ def _write(writer: ModelWriter, step: int, options: Options, run: RunDirectory) 
     if not elsewhere:
         try:
             with run.lock("export"):
-                configs.keep_code(writer.session.provenance.spec, run)
+                configs.keep_code(writer.session.provenance.spec.code, run)
                 return publish(run.saved_model)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):

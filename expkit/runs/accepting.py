@@ -28,7 +28,7 @@ def accept(run: RunDirectory, spec: Spec, data: Settings) -> list[Change]:
         edits += [change for change in scored if _is_edit(change.key, evaluation | now) and change not in edits]
         if not edits:
             return []
-        configs.keep_code(spec, run)
+        configs.keep_code(spec.code, run)
         if evaluation:
             results.set_evaluation(origin.with_accepted(evaluation, origin.for_evaluation(now), edits))
         if (chosen_by := run.best / best.ORIGIN).exists():

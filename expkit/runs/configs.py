@@ -1,21 +1,16 @@
 """Stores a config together with a copy of the user's code, so that it means the same after that code is edited."""
 
 import dataclasses
-import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from expkit import redaction
-from expkit.config import syntax
+from expkit.config import secrets, syntax
 from expkit.config.code import Code
 from expkit.config.spec import Spec, has_own_report
 from expkit.config.statements import Source
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
 from expkit.storage import atomic
-
-log = logging.getLogger(__name__)
 
 
 def text(spec: Spec, defaults: bool) -> str:
@@ -32,31 +27,19 @@ def read_stored(config: Path, bindings: Sequence[str], options: Options) -> Sour
     return source
 
 
-def keep_code(spec: Spec, run: RunDirectory) -> None:
+def keep_code(code: Code, run: RunDirectory) -> None:
     """Copies the user's code into a run or sweep, unless it is there already."""
-    keep_copy(spec.code, run)
-
-
-def keep_copy(code: Code, run: RunDirectory) -> None:
-    folder = run.code / code.name
-    if code.files and not folder.exists():
-        with atomic.staged(folder) as draft:
+    require_no_secret(code, run)
+    if code.files and not (run.code / code.name).exists():
+        with atomic.staged(run.code / code.name) as draft:
             code.write(draft)
+
+
+def require_no_secret(code: Code, run: RunDirectory) -> None:
+    """Refuses code with a secret, which a copy would pass on to mirrors and other hosts. A stored run still opens."""
+    if not (run.code / code.name).exists():
         for file in code.files.values():
-            if line := line_with_secret(file.content):
-                log.warning(
-                    "%s:%d seems to hold a secret, and %s has a copy of it. Bind it in gin instead.",
-                    file.path,
-                    line,
-                    folder,
-                )
-
-
-def line_with_secret(source: bytes) -> int | None:
-    lines = enumerate(source.decode(errors="replace").splitlines(), 1)
-    # Without a quote after it, `token=name` only passes a variable on.
-    quoted = ((number, re.sub(r"=(?=[A-Za-z_][\w.]*[,)\s])", " = ", f"{line} ")) for number, line in lines)
-    return next((number for number, line in quoted if redaction.secret_parts(line)), None)
+            secrets.require_none_in(str(file.path), file.content)
 
 
 def keep_report_settings(text: str, folder: RunDirectory) -> None:

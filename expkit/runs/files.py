@@ -18,7 +18,7 @@ from expkit.config.reads import CONTENT, NAMES, RESULTS, Read, Target
 from expkit.config.settings import Change, Place, Setting, Settings
 from expkit.config.spec import Spec
 from expkit.config.types import absolute, output_around
-from expkit.errors import ExpkitError
+from expkit.errors import ExpkitError, UsageError
 from expkit.parameters import Role
 from expkit.runs import checkpoints, code_inputs, origin, outputs
 from expkit.runs.directory import RunDirectory
@@ -71,14 +71,20 @@ class Files:
 
     def warn_of_changes(self, trained: Settings) -> list[Change]:
         """Returns the files and packages that differ from those behind some weights. A run keeps no copy of them."""
+        if changes := self._changes(trained):
+            log.warning("%s", _may_differ(changes))
+        return changes
+
+    def require_unchanged(self, trained: Settings) -> None:
+        """Refuses what `warn_of_changes` lists, for outputs that have no origin in which to say so."""
+        if changes := self._changes(trained):
+            raise UsageError(f"{_may_differ(changes)}\nPut them back, or add --allow_changes to predict all the same.")
+
+    def _changes(self, trained: Settings) -> list[Change]:
         packages = {code_inputs.TRAINING + name for name in self._spec.code.packages}
         now = origin.of_config(self._spec) | self.recall(trained)
         files = {key for key, entry in origin.files_of(now).items() if not origin.is_parent(entry)}
-        changes = [change for change in origin.differences(trained, now) if change.key in files | packages]
-        if changes:
-            listed = "".join(f"\n  {change}" for change in changes)
-            log.warning("The model may differ from the one that was trained, since these have changed:%s", listed)
-        return changes
+        return [change for change in origin.differences(trained, now) if change.key in files | packages]
 
     def inputs(self) -> Settings:
         """Returns what was recalled, what the user's code has read so far, and what the settings name."""
@@ -222,6 +228,11 @@ class Files:
             except (OSError, ExpkitError):
                 return None
         return self._digests[target]
+
+
+def _may_differ(changes: list[Change]) -> str:
+    listed = "".join(f"\n  {change}" for change in changes)
+    return f"The model may differ from the one that was trained, since these have changed:{listed}"
 
 
 def digest_of(path: Path, part: str = CONTENT) -> str:

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import posixpath
+import shlex
 import shutil
 import time
 import uuid
@@ -73,6 +74,7 @@ class MirroredFolder(abc.ABC):
         # A file system that has no use for a signature would make it part of each file's name.
         has_signature = redaction.secret_parts(f"url://{root}")
         self._root = root.partition("?")[0].rstrip("/") if has_signature else root
+        self._folder = Path(self._root) if "file" in self._files.protocol else None
         self._places = Places(self._files, self._root, run, self._INDEX, inputs, data, sweep)
 
     @abc.abstractmethod
@@ -108,6 +110,8 @@ class MirroredFolder(abc.ABC):
         with self._reporting("read"):
             if self._lease:
                 return self._lease.place, self._places.index(self._lease.place) or self._new_copy()[1]
+            if self._folder:
+                _require_mounted(self._folder)
             return self._places.find(self._own_id()) or self._new_copy()
 
     def _new_copy(self) -> tuple[str, Index]:
@@ -323,6 +327,27 @@ class MirroredFolder(abc.ABC):
         for part in redaction.secret_parts(self._location):
             text = text.replace(f":{part}@", f":{redaction.HIDDEN}@").replace(f"={part}", f"={redaction.HIDDEN}")
         return redaction.redact(text)
+
+
+def _require_mounted(folder: Path) -> None:
+    """Refuses a missing mirror whose disk may be absent. It would look empty, and the copy would stay on this disk.
+
+    A missing folder is made if it lies beside other files, or up to two levels below the working directory.
+    """
+    if folder.exists():
+        return
+    levels, nearest = next((levels, above) for levels, above in enumerate(folder.parents, 1) if above.exists())
+    if not nearest.is_dir():  # Writing reports that.
+        return
+    if nearest == Path.cwd():
+        is_plausible = levels <= 2
+    else:
+        is_plausible = levels == 1 and (nearest.is_mount() or any(nearest.iterdir()))
+    if not is_plausible:
+        raise UsageError(
+            f"The mirror {folder} does not exist, and {nearest} may be where a disk is not mounted. Mount it or, for a "
+            f"new mirror, make the folder: mkdir -p {shlex.quote(str(folder))}"
+        )
 
 
 def _described(index: Index) -> str:

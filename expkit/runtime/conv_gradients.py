@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from expkit.runtime import internals, kernel_gradient
+from expkit.runtime import internals, kernel_gradient, onednn
 from expkit.runtime.tracing import op_by_op_on_cpu, sides_of
 
 _WIDEST, _WIDEST_DEPTHWISE = 13, 3
@@ -158,6 +158,8 @@ class _Convolution:
 
     def _has_fast_kernel_gradient(self) -> bool:
         if any(axis.dilation > 1 for axis in self.axes) or self.axes[-1].size > self._widest:
+            return False
+        if self.ops is not _DEPTHWISE and onednn.is_at_fault(self.kernel.shape, self.settings["strides"]):
             return False
         if self.ops is _VOLUMES and self.kernel.shape[:3] == [1, 1, 1] and max(self.settings["strides"]) > 1:
             return False  # It is several times faster on the subsampled input.

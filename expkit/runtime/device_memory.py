@@ -3,14 +3,13 @@
 import contextlib
 import math
 import re
-import resource
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from expkit.errors import RunError, UsageError
-from expkit.runtime import memory_limit
+from expkit.runtime import machine, memory_limit
 
 _BYTES_PER_ROW = 32  # For its index, its position and its random key.
 _COPIES = 2  # At least: one is in use while the next is put together.
@@ -35,10 +34,8 @@ def reset_peaks(devices: Sequence[str]) -> None:
 
 def peaks(devices: Sequence[str]) -> dict[str, int]:
     """Returns the most bytes in use on each accelerator since `reset_peaks`, and under 'host' in this whole process."""
-    host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {"host": host} | {
-        name: tf.config.experimental.get_memory_info(name)["peak"] for name in _accelerators(devices)
-    }
+    on_devices = {name: tf.config.experimental.get_memory_info(name)["peak"] for name in _accelerators(devices)}
+    return {"host": machine.peak_memory(), **on_devices}
 
 
 def _accelerators(devices: Sequence[str]) -> list[str]:

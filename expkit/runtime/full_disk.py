@@ -51,7 +51,8 @@ def behind(error: BaseException, folders: Sequence[Path] = ()) -> DiskFull | Non
 
 def require_space(folder: Path, size: int) -> None:
     """Raises `OSError` if `size` bytes do not fit. It spares the user what TensorFlow prints when its write fails."""
-    if _free_bytes(folder) < size + _NEARLY_NOTHING:  # The figure is only a hint, so the disk is asked.
+    # The free space is only a hint, so the disk is asked. macOS has no way to, and there the write itself fails.
+    if _free_bytes(folder) < size + _NEARLY_NOTHING and hasattr(os, "posix_fallocate"):
         with tempfile.TemporaryFile(dir=folder) as probe:
             os.posix_fallocate(probe.fileno(), 0, size)
 

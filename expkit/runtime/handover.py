@@ -1,9 +1,9 @@
 """Lets a trial tell its pool that its training is almost over, so that the next one can start beside its export."""
 
 import contextlib
-import resource
-import sys
 from multiprocessing.connection import Connection
+
+from expkit.runtime import machine
 
 _pool: Connection | None = None
 
@@ -18,5 +18,5 @@ def announce() -> None:
     global _pool
     if _pool:
         with _pool, contextlib.suppress(BrokenPipeError):
-            _pool.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+            _pool.send(machine.peak_memory())
     _pool = None

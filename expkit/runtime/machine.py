@@ -5,6 +5,8 @@ import functools
 import os
 import platform
 import re
+import resource
+import sys
 import time
 from pathlib import Path
 
@@ -25,6 +27,11 @@ def processor() -> str:
 def cores() -> int:
     """Returns how many cores this process may use, which is TensorFlow's default number of threads."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def peak_memory() -> int:
+    """Returns the most bytes that this process has held. psutil has no such figure, and the unit varies by system."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def multiplies_bfloat16() -> bool:

@@ -6,33 +6,28 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 # For each version of control groups: the files with the limit and the use, and the prefix of the statistics.
 _VERSION_2 = ("memory.max", "memory.current", "")
 _VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """Returns the least that the machine, the process's limit, control groups and Slurm job have left; 0 if unknown.
+    """Returns the least that the machine, the process's limit, control groups and Slurm job have left.
 
     Args:
-        root: The folder that holds proc/ and sys/.
+        root: The folder that holds Linux's proc/ and sys/, which describe the control groups.
     """
-    return max(0, min([*_machine(root), *_address_space(root), *_control_groups(root), *_slurm(root)], default=0))
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return shared_bytes(root)
+    return max(0, min(shared_bytes(root), limit - psutil.Process().memory_info().vms))
 
 
 def shared_bytes(root: Path = Path("/")) -> int:
-    """Returns what this process and its children have left together; 0 if unknown."""
-    return max(0, min([*_machine(root), *_control_groups(root), *_slurm(root)], default=0))
-
-
-def _machine(root: Path) -> Iterator[int]:
-    if (free := _number(root / "proc/meminfo", "MemAvailable:")) is not None:
-        yield 1024 * free
-
-
-def _address_space(root: Path) -> Iterator[int]:
-    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        yield limit - 1024 * (_number(root / "proc/self/status", "VmSize:") or 0)
+    """Returns what this process and its children have left together."""
+    return max(0, min([psutil.virtual_memory().available, *_control_groups(root), *_slurm()]))
 
 
 def _control_groups(root: Path) -> Iterator[int]:
@@ -50,7 +45,7 @@ def _control_groups(root: Path) -> Iterator[int]:
                 yield limit - (_number(folder / use_file) or 0) + sum(size or 0 for size in cached)
 
 
-def _slurm(root: Path) -> Iterator[int]:
+def _slurm() -> Iterator[int]:
     def setting(name: str) -> int:
         value = os.environ.get(f"SLURM_{name}", "")
         return int(value) if value.isdecimal() else 0
@@ -58,7 +53,7 @@ def _slurm(root: Path) -> Iterator[int]:
     # Not every cluster enforces its allocations with control groups. Zero means the whole node.
     if megabytes := setting("MEM_PER_NODE") or setting("MEM_PER_CPU") * (setting("CPUS_ON_NODE") or 1):
         share = megabytes * 2**20 // (setting("NTASKS_PER_NODE") or 1)
-        yield share - 1024 * (_number(root / "proc/self/status", "VmRSS:") or 0)
+        yield share - psutil.Process().memory_info().rss
 
 
 def _number(path: Path, key: str = "") -> int | None:

@@ -16,8 +16,8 @@ def require_replaceable(path: Path) -> None:
     noted = cache.read("outputs", os.path.realpath(path))
     if not (noted and path.is_file() and noted == file_index.file_hash(path).encode()):
         raise UsageError(
-            f"--output would replace {path}, which is not a prediction that expkit knows it wrote, or has been edited "
-            "since. Choose another name, or delete it."
+            f"--output would replace {path}, which is not a prediction or an archive that expkit knows it wrote, or "
+            "has been edited since. Choose another name, or delete it."
         )
 
 

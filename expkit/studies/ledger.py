@@ -321,7 +321,7 @@ class Ledger:
 
     def freeze(self, trial: Trial, exports: bool = False, draws: bool = True) -> Job:
         """Stores a trial's config and code, and returns the job that runs them."""
-        configs.keep_code(trial.spec, self.folder)
+        configs.keep_code(trial.spec.code, self.folder)
         path = self.folder.path / self.entry(trial).config
         if not path.exists() or path.read_text("utf-8") != trial.text:
             atomic.write_text(path, trial.text)

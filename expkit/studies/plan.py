@@ -165,7 +165,7 @@ class Planner:
         for stage in plan.stages:
             everything, config = stage.expander.with_all_imports(), stage.expander.config
             if everything.code.files and not config.base.code:
-                configs.keep_code(everything, stage.ledger.folder)
+                configs.keep_code(everything.code, stage.ledger.folder)
                 copy = StoredCode(stage.ledger.folder.code / everything.code.name)
                 config.base = dataclasses.replace(config.base, code=copy)
         return self.study

@@ -58,10 +58,9 @@ def check_before_training(
         log.warning("The loss does not depend on %d trainable variable(s): %s.", len(idle), ", ".join(idle[:5]))
     uses_onednn = internals.uses_onednn() and built.devices.kind == "CPU"
     if uses_onednn and (ops := _faulty_convolutions(stepper.graph)):
-        log.warning(
-            "oneDNN can give wrong gradients for a strided 1×1 convolution on few channels, as in %s. Use Keras's own "
-            "Conv layers, or set TF_ENABLE_ONEDNN_OPTS=0.",
-            ops[0],
+        raise UsageError(
+            f"oneDNN can give wrong gradients for a strided 1×1 convolution on few channels, as in {ops[0]}. Use "
+            "Keras's own Conv layers with the default Experiment.patches, or set TF_ENABLE_ONEDNN_OPTS=0."
         )
     built.devices.workers.check_signals()
     if ops := stateful_random_ops(stepper.traced):
@@ -75,10 +74,9 @@ def _sample(built: BuiltModel, evaluator: Evaluator) -> Evaluation:
     sample = evaluator.sample()
     pairs = zip(statistics, before, strict=True)
     if altered := [new.path for new, old in pairs if not np.array_equal(new.numpy(), old)]:
-        log.warning(
-            "%s.evaluate changes the model (%s), so its scores depend on the batches, and training on when it is "
-            "evaluated. Call the model with training=False.",
-            *(type(built.task).__name__, altered[0]),
+        raise UsageError(
+            f"{type(built.task).__name__}.evaluate changes the model ({altered[0]}), so its scores would depend on the "
+            "batches, and training on when it is evaluated. Call the model with training=False."
         )
     return sample
 

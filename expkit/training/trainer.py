@@ -89,6 +89,7 @@ class Trainer:
     def prepare(self, will_evaluate: bool) -> Loop:
         """Builds and checks everything, before anything is written."""
         provenance, checkpoint, point = self.provenance, self._checkpoint, self._resume
+        configs.require_no_secret(provenance.spec.code, self.run)
         inputs, data = provenance.inputs, provenance.sources.training.info
         if checkpoint:
             resume.require_same_class_order(checkpoint.data, data)

@@ -104,7 +104,7 @@ def adopt_evaluation(run: RunDirectory, provenance: Provenance, record: Record) 
 def write_configs(run: RunDirectory, spec: Spec, has_changed: bool, with_code: bool = True) -> None:
     """Without `with_code`, the configs do not claim that today's code is the run's."""
     if with_code:
-        configs.keep_code(spec, run)
+        configs.keep_code(spec.code, run)
     # A request made from the stored config has every default spelt out, and would hide what was asked for.
     is_request = spec.origin != run.operative_config.resolve() or has_changed or not run.config.exists()
     for path, defaults in [*([(run.config, False)] if is_request else []), (run.operative_config, True)]:

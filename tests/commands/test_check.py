@@ -67,14 +67,8 @@ FORGETFUL_ACTION = """
         (loss_plus("tf.random.uniform([])"), "@task.faulty uses the stateful random op RandomUniform"),
         ((NOISY_DATA, f"Experiment.train_data=@dataset.noisy;{UNTRACED}"), "@dataset.noisy.* gives another 'point'"),
         ((FORGETFUL_ACTION, "Experiment.actions=[@action.forgetful];Experiment.log_every=1"), "@action.forgetful"),
-        (
-            task(
-                "def evaluate(self, model, batch, rng):\n    return {'x': model(batch['point'], training=True)[:, 0]}"
-            ),
-            "Faulty.evaluate changes the model .*moving_mean",
-        ),
     ],
-    ids=["tf.random", "reader", "action", "evaluate"],
+    ids=["tf.random", "reader", "action"],
 )
 def test_check_names_what_breaks_exact_resume(workdir, component, cause):
     with pytest.raises(expkit.RunError, match=cause):
@@ -110,10 +104,10 @@ def test_a_task_that_breaks_its_contract_fails_before_the_first_step(workdir, co
 
 
 @pytest.mark.slow
-def test_a_wrong_training_flag_draws_a_warning(workdir, capsys):
+def test_a_wrong_training_flag_is_noticed(workdir, capsys):
     evaluate = "def evaluate(self, model, batch, rng):\n    return {'x': model(batch['point'], training=True)[:, 0]}"
-    with_component(workdir, *task(evaluate), "train_then_eval")
-    assert "Faulty.evaluate changes the model (network/norm/moving_mean)" in capsys.readouterr().err
+    with pytest.raises(expkit.UsageError, match=r"Faulty.evaluate changes the model \(network/norm/moving_mean\)"):
+        with_component(workdir, *task(evaluate), "train_then_eval")
     loss = "def loss(self, model, batch, step):\n    return tf.reduce_mean(model(batch['point'])), {}"
     code, binding = task(loss)
     with_component(workdir, code, f"{binding};{UNTRACED}", "check")

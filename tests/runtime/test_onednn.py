@@ -53,8 +53,9 @@ Experiment.batch_size = 8
 
 
 @pytest.mark.slow
-def test_so_has_that_of_a_users_model(workdir, capsys):
-    expkit.run(write("own.gin", CONFIG), [], "train", "run")
+@pytest.mark.parametrize("raw", [False, True], ids=["layer", "raw op"])
+def test_so_has_that_of_a_users_model(workdir, capsys, raw):
+    expkit.run(write("own.gin", CONFIG), [f"task.pointwise.raw = {raw}"], "train", "run")
     pixels = IMAGES[:, ::2, ::2].reshape(-1, 3)
     (kernel,) = (value for name, value in tensors("run").items() if name.startswith("model:"))
     np.testing.assert_allclose(kernel[0, 0], 1 - 0.001 * pixels.T @ pixels @ np.ones((3, 8)), atol=1e-4)
@@ -62,7 +63,6 @@ def test_so_has_that_of_a_users_model(workdir, capsys):
 
 
 @pytest.mark.slow
-def test_a_raw_op_draws_a_warning(workdir, capsys, monkeypatch):
-    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
-    expkit.run(write("own.gin", CONFIG), ["task.pointwise.raw = True", "Experiment.train_steps = 0"], "train", "run")
-    assert "oneDNN can give wrong gradients" in capsys.readouterr().err
+def test_a_raw_op_without_the_patches_is_refused(workdir):
+    with pytest.raises(expkit.UsageError, match="oneDNN can give wrong gradients"):
+        expkit.run(write("own.gin", CONFIG), ["task.pointwise.raw = True", "Experiment.patches = []"], "train", "run")

@@ -73,8 +73,7 @@ class Order:
         divided_by = Record.read(job.directory).divided_by if job.directory.exists() else divided_by
         frozen = [job.config, *mirrored_folder.visible_files(folder.code / checked.code.name)]
         frozen += [folder.sweep] if divided_by != "content" and folder.sweep.exists() else []
-        is_command = checked.is_job and checked.root.arguments["command"].value
-        scripts = command.code_of(command.words(checked, ""))[0].files.values() if is_command else ()
+        scripts = command.script_of(checked).files.values()
         counted = files.Files(checked)
         named = [path for key, paths in checked.paths.items() if counted.counts(key) for path in paths]
         named += [Path(entry["place"]["path"]).absolute() for entry in origin.files_of(job.data).values()]

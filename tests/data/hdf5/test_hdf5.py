@@ -1,8 +1,10 @@
 import json
 import shutil
+import types
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 
 from expkit import UsageError
@@ -186,11 +188,9 @@ def test_staged_copies_are_read_and_never_stale(root, tmp_path, monkeypatch):
 )
 def test_the_tightest_memory_limit_counts(tmp_path, monkeypatch, files, variables, expected):
     monkeypatch.setattr(memory_limit.os, "environ", variables)
-    for name, text in {
-        "proc/meminfo": f"MemAvailable: {2**23} kB",
-        "proc/self/status": "VmRSS:\t1024 kB",
-        **files,
-    }.items():
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=2**33))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: types.SimpleNamespace(rss=2**20))
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert memory_limit.available_bytes(tmp_path) == expected
