@@ -30,7 +30,7 @@ class Manifest:
     """Paths are relative to the archive's folder `PROJECT`.
 
     Attributes:
-        name: That of the folder that was packed, since a table may show it.
+        name: The name of the folder that was packed, since a table may show it.
         report: The `report.` bindings that shape the table.
         data: For each file or folder that the runs read, the SHA-256 of every file, by what follows in its path.
         lineages: For each cell, the stages that it stems from.

@@ -94,7 +94,7 @@ def _require_finished(folder: RunDirectory, runs: Sequence[Run]) -> None:
 
 
 def _packed(run: Run, directory: RunDirectory, places: Places) -> PackedRun:
-    record, inputs = Record.read(directory), project.inputs_of(directory)
+    record, inputs = Record.read(directory), Results(directory).all_inputs()
     inputs = {key: own for key, own in inputs.items() if own["role"] != "operating"}
     return PackedRun(
         run.stage,

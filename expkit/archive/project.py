@@ -9,7 +9,7 @@ from pathlib import Path
 
 from expkit.archive import portable
 from expkit.archive.places import Places
-from expkit.config import reads, secrets, syntax
+from expkit.config import reads, secrets, settings, syntax
 from expkit.config.code import File
 from expkit.config.settings import Settings
 from expkit.config.types import absolute
@@ -23,12 +23,6 @@ from expkit.storage import file_index
 from expkit.studies.files import ADDRESSED
 
 _SCRIPTS = (".sh", ".bash", ".py", ".R", ".r", ".jl", ".m", ".pl", ".js", ".lua")
-_QUOTED_PATH = re.compile(r"'(/[^'\n]*)'")
-
-
-def inputs_of(run: RunDirectory) -> Settings:
-    record = Record.read(run)
-    return record.settings | (Results(run).evaluation() or {}) | record.training.inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +45,7 @@ class Project:
     @classmethod
     def of(cls, folder: RunDirectory, runs: Sequence[RunDirectory], former_folders: Sequence[Path]) -> "Project":
         """`former_folders` are where a study was when its stages took their parents' paths."""
-        launch, inputs = _launch(folder), {run: inputs_of(run) for run in runs}
+        launch, inputs = _launch(folder), {run: Results(run).all_inputs() for run in runs}
         root, folders = Path(launch.directory), [folder.path, *former_folders]
         code = _code(inputs)
         read = {path: own for run in runs for path, own in _read(run, inputs[run], code, root, folders)}
@@ -167,11 +161,9 @@ def _read(
     for key, entry in inputs.items():
         place = entry.get("place")
         is_input = entry.get("is_path") and (entry["role"] != "operating" or origin.is_dataset_setting(key))
-        paths = (
-            [Path(text) for text in _QUOTED_PATH.findall(entry["value"])] if is_input and not entry["default"] else []
-        )
+        paths = [Path(text) for text in settings.paths_in(entry["value"])] if is_input and not entry["default"] else []
         if place and "setting" in place:
-            named = _QUOTED_PATH.findall(inputs[place["setting"]]["value"]) if place["setting"] in inputs else []
+            named = settings.paths_in(inputs[place["setting"]]["value"]) if place["setting"] in inputs else []
             paths = [absolute(Path(own, place["path"])) for own in named[place["index"] :][:1]]
         elif place and place["part"] != reads.NAMES:
             paths = [absolute(modules.get(place.get("module", ""), root) / place["path"])]

@@ -1,5 +1,6 @@
 """The command line."""
 
+import inspect
 import io
 import sys
 from collections.abc import Sequence
@@ -84,26 +85,9 @@ def _run(arguments: Sequence[str]) -> None:
     if values.version:
         console.show(f"expkit {expkit.__version__}")
         return
-    runner.run(
-        values.gin_file,
-        values.gin_bindings,
-        values.mode,
-        values.run_dir,
-        checkpoint=values.checkpoint,
-        allow_changes=values.allow_changes,
-        eval_timeout=values.eval_timeout,
-        input=values.input,
-        output=values.output,
-        jobs=values.jobs,
-        restart=values.restart,
-        yes=values.yes,
-        format=values.format,
-        against=values.against,
-        tag=values.tag,
-        note=values.note,
-        include=values.include,
-        quick=values.quick,
-    )
+    parameters = inspect.signature(runner.run).parameters.values()
+    options: dict[str, Any] = {own.name: values[own.name].value for own in parameters if own.kind is own.KEYWORD_ONLY}
+    runner.run(values.gin_file, values.gin_bindings, values.mode, values.run_dir, **options)
 
 
 def _parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:

@@ -38,7 +38,7 @@ class Side:
     def of_run(cls, run: RunDirectory) -> Side:
         run.require(" --mode=diff compares single runs, so name a trial's directory.")
         record, results = Record.read(run), Results(run)
-        inputs = record.settings | (results.evaluation() or {}) | record.training.inputs
+        inputs = results.all_inputs()
         machine = environment.packages(record.attempts), environment.hardware(record.attempts)
         return cls(str(run), inputs, stored_code.of(run, inputs), *machine, results.current(record))
 
@@ -46,8 +46,7 @@ class Side:
     def of_files(cls, spec: Spec, data: Settings, stored: Side) -> Side:
         inputs = origin.of_config(spec) | Files(spec).recall(stored.inputs) | data
         script = command.script_of(spec).files
-        now = {"versions": environment.versions_of(environment.installed()) | provenance.versions(())}
-        return cls("your files", inputs, {**spec.code.files, **script}, environment.packages([now]))
+        return cls("your files", inputs, {**spec.code.files, **script}, provenance.installed_packages())
 
 
 def of_runs(run: RunDirectory, other: RunDirectory) -> Result:

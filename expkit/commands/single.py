@@ -54,7 +54,7 @@ def run(request: Request) -> Result:
         if request.mode == "status":
             return status.of_run(directory, lambda: _is_finished(Options(), checked, directory)[0])
         if request.mode in ("clean", "accept", "diff") or request.checkpoint:
-            directory.require(naming.near_matches(checked, directory) if not directory.exists() else "")
+            naming.require_run(checked, directory)
         if request.mode == "clean":
             return clean.clean(request, directory)
         if request.mode in ("accept", "diff"):
@@ -93,7 +93,7 @@ def _run_job(request: Request, spec: Spec) -> Result:
     if request.mode == "status":
         return status.of_run(run, is_finished)
     if not request.trains:
-        run.require(naming.near_matches(spec, run) if not run.exists() else "")
+        naming.require_run(spec, run)
         if request.mode == "diff":
             return diff.of_config(run, spec, data.inputs)
         if request.mode in ("clean", "accept"):
@@ -131,7 +131,11 @@ def _submit_job(options: Options, spec: Spec, run: RunDirectory, data: Data) -> 
         frozen = _freeze(PlainJob, options, spec, run)
     if dask.of(spec):
         return summary.show(_on_a_host(dataclasses.replace(frozen, data=data.inputs), spec), run)
-    engine = slurm.SlurmEngine(run)
+    return _to_slurm(frozen, spec)
+
+
+def _to_slurm(frozen: Job, spec: Spec) -> Result:
+    engine = slurm.SlurmEngine(frozen.directory)
     engine.submit(frozen, resources_of(spec))
     engine.poll()
     return {}
@@ -172,14 +176,11 @@ def _launch(options: Options, spec: Spec, run: RunDirectory) -> Result:
         provenance.edits(run, spec)
         continuing.follow_move(run, spec)
     elif "slurm" in resources:
-        engine = slurm.SlurmEngine(run)
-        engine.submit(frozen, resources)
-        engine.poll()
-        return {}
+        return _to_slurm(frozen, spec)
     elif dask.of(spec):
         (data,) = ExperimentJob.data_of([spec], Record.read(run).divided_by if run.exists() else "content", {})
-        if unread := [doubt for doubt in data.doubts if "cannot be read" in doubt]:
-            raise UsageError(f"{spec.origin}: {unread[0]}")
+        if data.unreadable:
+            raise UsageError(f"{spec.origin}: {data.unreadable}")
         _on_a_host(dataclasses.replace(frozen, data=data.inputs), spec)
     else:
         workers.run(dataclasses.replace(frozen, prints_result=False), resources)

@@ -163,16 +163,8 @@ def _caveats(run: RunDirectory) -> str:
     mixed = [f"Mixed history: {change}" for change in record.history()]
     doubts = [f"Not verified: {doubt}" for doubt in results.doubts(record.step, record)]
     notes = leaks.notes(results.read(record.step)) if results.path(record.step).exists() else []
-    is_lost = not (record.is_job or checkpoints.path(run, record.step).exists())
-    return " ".join(
-        [
-            *([checkpoints.LOST] if is_lost else []),
-            *mixed,
-            *record.accepted(),
-            *doubts,
-            *(notes if notes and results.current(record) else []),
-        ]
-    )
+    lost = [checkpoints.LOST] if checkpoints.lacks_latest(run, record) else []
+    return " ".join([*lost, *mixed, *record.accepted(), *doubts, *(notes if notes and results.current(record) else [])])
 
 
 def show(rows: list[Row]) -> Result:

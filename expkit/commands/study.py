@@ -23,7 +23,8 @@ from expkit.modes.job import ExperimentJob
 from expkit.runs import checkpoints, configs, naming, requeue
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
-from expkit.runs.results import Result
+from expkit.runs.record import Record
+from expkit.runs.results import Result, Results
 from expkit.runs.sweep import StudyRecord, SweepRecord
 from expkit.runtime import console, signals
 from expkit.storage import locks
@@ -42,7 +43,7 @@ def run(request: Request, study: Study | None, attempted: Sequence[Attempt] | No
 
     Args:
         study: What the request's gin files describe. Without any, --run_dir names the sweep or study.
-        attempted: In a job that follows others in a queue, the runs that those have attempted. See `Scheduler`.
+        attempted: The runs that earlier Slurm jobs of this command already attempted. See `Scheduler`.
     """
     if request.mode == "export" and request.output:
         raise UsageError("--output takes the export of one run. Name a trial's directory with --run_dir.")
@@ -167,7 +168,8 @@ def _check_resources(plan: Plan, jobs: int) -> bool:
 def _finish(plan: Plan, failures: dict[str, str], engine: Engine) -> Result:
     """Exports the best settings, writes the report and prints the table. Returns the results as `<run>/<key>`."""
     scores = {own: Scores(own.ledger.folder, own.ledger.record, own.ledger.record.current()) for own in plan.stages}
-    results = {node.name: trained_runs.stored_result(node.run) for node in plan.nodes if node.is_done}
+    runs = {node.name: (node.run, Record.read(node.run)) for node in plan.nodes if node.is_done}
+    results = {name: Results(run).current(record) for name, (run, record) in runs.items()}
     files = {"study" if plan.folder.study.exists() else "sweep": str(plan.folder)}
     for stage in plan.stages:
         if tables := stage.ledger.join_folds():
@@ -178,7 +180,6 @@ def _finish(plan: Plan, failures: dict[str, str], engine: Engine) -> Result:
         if trained := [stage.ledger.folder for stage in plan.stages if stage.has_weights]:
             hparams.describe_all(plan.folder, trained, results.values())
         files["report"] = str(report.refresh(plan.folder.path))
-    runs = {node.name: node.run for node in plan.nodes if node.is_done}
     remarks = trained_runs.remarks(runs, results, [doubt for stage in plan.stages for doubt in stage.ledger.doubts])
     console.show("\n" + "\n\n".join(summary.text(stage, own) for stage, own in scores.items()) + remarks)
     try:

@@ -77,17 +77,20 @@ def _run_all(request: Request, folder: RunDirectory, jobs: Sequence[Job]) -> Res
         raise UsageError(f"No run of {folder} has been trained.")
     names = {job.directory.path: job.directory.path.relative_to(folder.path).as_posix() for job in jobs}
     results: dict[str, Result] = {name: {} for name in names.values()}
-    failures = {}
+    failures, runs = {}, {}
     with contextlib.closing(LocalEngine(request.jobs or 1)) as engine:
         endings = list(scheduler.run_all(jobs, engine, folder))
     for ended in endings:
         run = ended.handle.job.directory
+        name = names[run.path]
         if ended.code:
-            failures[names[run.path]] = ended.failure
-        else:  # An evaluation may have had overrides, or another checkpoint.
-            results[names[run.path]] = stored_result(run) if request.mode == "export" else ended.result
+            failures[name] = ended.failure
+            continue
+        runs[name] = run, (record := Record.read(run))
+        # An evaluation may have had overrides, or another checkpoint.
+        results[name] = Results(run).current(record) if request.mode == "export" else ended.result
+    runs = {name: runs[name] for name in results if name in runs}  # In the sweep's order, whichever ended first.
     lines = {name: "failed" if name in failures else _headline(result) for name, result in results.items()}
-    runs = {name: RunDirectory(path) for path, name in names.items() if name not in failures}
     console.show(f"\nRuns\n{console.columns(lines)}{remarks(runs, results)}")
     if failures:
         raise_failures(failures)
@@ -154,19 +157,15 @@ def _predict(
     return {"models": len(runs), "examples": examples}
 
 
-def stored_result(run: RunDirectory) -> Result:
-    return Results(run).current(Record.read(run))
-
-
-def remarks(runs: Mapping[str, RunDirectory], results: Mapping[str, Result], doubts: Iterable[str] = ()) -> str:
+def remarks(
+    runs: Mapping[str, tuple[RunDirectory, Record]], results: Mapping[str, Result], doubts: Iterable[str] = ()
+) -> str:
     """Returns the lines that a reader of these runs' results must see. What several runs share is said once."""
     lines = [f"Not verified: {doubt}" for doubt in doubts]
-    for name, run in runs.items():
-        record = Record.read(run)
+    for name, (run, record) in runs.items():
         lines += [f"Not verified: {doubt}" for doubt in Results(run).doubts(record.step, record)]
         lines += [f"Mixed history: {name}: {change}" for change in record.history()]
-        is_lost = not (record.is_job or checkpoints.path(run, record.step).exists())
-        lines += [f"Note: {name}: {checkpoints.LOST}"] if is_lost else []
+        lines += [f"Note: {name}: {checkpoints.LOST}"] if checkpoints.lacks_latest(run, record) else []
         stage = name.rpartition("/")[0]
         lines += [f"Note: {stage and f'{stage}: '}{note}" for note in (*leaks.notes(results[name]), *record.accepted())]
     return "".join(f"\n  {line}" for line in dict.fromkeys(lines))

@@ -22,10 +22,10 @@ from expkit.engines import slurm
 from expkit.errors import RunError, UsageError
 from expkit.jobs.job import isolated
 from expkit.parameters import Role
-from expkit.runs import checkpoints, environment, origin, provenance
+from expkit.runs import checkpoints, environment, finding, origin, provenance
 from expkit.runs.directory import RunDirectory
 from expkit.runs.record import Record
-from expkit.runs.results import Result
+from expkit.runs.results import Result, Results
 from expkit.runtime import console, process_state
 from expkit.storage import atomic
 
@@ -136,7 +136,7 @@ def _rerun(stated: Manifest, request: Request, dispatch: Dispatch) -> tuple[list
         dispatch(request)
     except RunError as error:  # The author's trials may have failed too. The cells show whether it matters.
         log.warning("%s", error)
-    if slurm.queued(folder) or not any(path.exists() for path in (folder.record, folder.sweep, folder.study)):
+    if slurm.queued(folder) or not finding.is_unit(folder):
         raise RunError("The runs have not ended yet. Once they have, the same command compares them.")
     table = report.table(folder.path, syntax.read([], [stated.report]).bindings, replace=True)
     return cells.of(table), {run.name: RunDirectory(run.path) for run in table.comparison.runs if run.path}
@@ -182,7 +182,7 @@ def _cause(theirs: PackedRun, run: RunDirectory | None, hide: Callable[[str], st
     if not (run and run.exists()):
         return None
     attempts = Record.read(run).attempts
-    inputs = json.loads(hide(json.dumps(project.inputs_of(run), ensure_ascii=False)))
+    inputs = json.loads(hide(json.dumps(Results(run).all_inputs(), ensure_ascii=False)))
     # A parent's weights and a job's output are no cause, but follow from one.
     made = {
         key
@@ -193,8 +193,10 @@ def _cause(theirs: PackedRun, run: RunDirectory | None, hide: Callable[[str], st
         own for own in origin.differences(theirs.inputs, inputs) if own.role > Role.OPERATING and own.key not in made
     ]
     changes = [own for own in changes if places.RUNS not in f"{own.old}"]
-    now = {"versions": environment.versions_of(environment.installed()) | provenance.versions(())}
-    packages, hardware = environment.packages([*attempts, now]), environment.hardware(attempts)
+    packages, hardware = (
+        environment.packages(attempts) | provenance.installed_packages(),
+        environment.hardware(attempts),
+    )
     kinds = [
         [f"the {own}" if origin.is_data(own.key) else str(own) for own in changes],
         _differing("the package ", theirs.packages, packages, sorted(theirs.packages)),

@@ -80,14 +80,9 @@ def _find(selector: str, origin: Origin, components: Mapping[str, Component]) ->
 def _explain_parameter(component: Component, name: str) -> str:
     fixed = component.signature.parameters.get(name)
     if fixed and fixed.kind not in (fixed.VAR_POSITIONAL, fixed.VAR_KEYWORD):
-        return (
-            f"{component.selector}.{name} would be overridden: the code that calls it passes this value.{_where(name)}"
-        )
+        advice = " Set the macro LEARNING_RATE or Experiment.learning_rate." if name == "learning_rate" else ""
+        return f"{component.selector}.{name} would be overridden: the code that calls it passes this value.{advice}"
     return (
         f"{component.selector} has no parameter '{name}'.{suggest(name, component.parameters)} "
         f"It has: {', '.join(component.parameters) or 'none'}."
     )
-
-
-def _where(name: str) -> str:
-    return " Set the macro LEARNING_RATE or Experiment.learning_rate." if name == "learning_rate" else ""

@@ -49,7 +49,7 @@ class Piece:
     """A top-level statement, or an evaluation hook of a task.
 
     Attributes:
-        name: That of its function or class, or `TOP_LEVEL`.
+        name: The name of its function or class, or `TOP_LEVEL`.
         defines: The names that it binds, if that is all it does. Empty if it may have other effects.
         is_dynamic: It may reach definitions that it does not name.
     """

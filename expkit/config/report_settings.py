@@ -49,7 +49,7 @@ def is_setting(binding: Binding) -> bool:
 
 
 def among(source: Source) -> list[Binding]:
-    """Returns those that can be told from a user's own `report` before the config's modules are imported."""
+    """Returns the `report.` bindings that cannot belong to a user's own `report`. It imports no module."""
     known = _COMPONENT.parameters
     ours = (binding for binding in source.bindings if is_setting(binding))
     return [b for b in ours if not source.imports or b.key.name in known or suggest(b.key.name, known)]

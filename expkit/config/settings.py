@@ -37,9 +37,9 @@ class Place(TypedDict):
 class Setting(TypedDict):
     """One entry, as run.json stores it: canonical gin text, the name of a `Role`, and whether it is the default.
 
-    In an origin, the entry of a file has its `place`, and that of a part of a module the hash of the `whole` module.
-    That also has a hash of each of its `parts`, by the name of the function or class. That of an evaluation set says
-    whether it `is_test`. `accepted` has the other values that the user has called equivalent, with '' for its absence.
+    In an origin, a file's entry has its `place`, and an evaluation set's says whether it `is_test`. A module's entry
+    has the hash of the `whole` module, and in `parts` that of each function or class, by name. `accepted` has the other
+    values that the user has called equivalent, with '' for the entry's absence.
     """
 
     value: str
@@ -117,6 +117,20 @@ def flatten(roots: Sequence[Factory]) -> Settings:
 def _is_path(leaf: Any) -> bool:
     """A study binds a job's output as text, which a parameter without an annotation keeps."""
     return isinstance(leaf, Path) or (type(leaf) is str and bool(types.output_around(leaf)))
+
+
+def entry(value: str, role: Role = Role.TRAINING, default: bool = False) -> Setting:
+    return Setting(value=value, role=_ROLE_NAMES[role], default=default)
+
+
+def paths_in(value: str) -> list[str]:
+    """Returns the absolute paths in the gin text of a setting."""
+    return re.findall(r"'(/[^'\n]*)'", value)
+
+
+def selectors_in(value: str) -> set[str]:
+    """Returns the components, without their scopes, that the gin text of a setting refers to."""
+    return set(re.findall(r"@(?:[\w.]+/)*([\w.]+)", value))
 
 
 def role_of(setting: Setting) -> Role:

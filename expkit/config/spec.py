@@ -32,16 +32,16 @@ class Spec:
     Attributes:
         origin: The first gin file.
         modules: What its `import` lines loaded, and the modules of any other components that it uses.
-        components: Those that it uses.
-        code: The user's code behind those.
+        components: The components that it uses.
+        code: The user's code behind its modules and components.
         stored_code: The copy of the code that a stored config names.
         root: Builds the root component.
         settings: Every value, defaults included.
-        macros: The values of those that a job's command names. They are settings too.
+        macros: The values of the macros that a job's command names. They are settings too.
         report: The gin text of the `report.` bindings, which are in neither `settings` nor `text`.
         idle: The source's bindings that supply no value.
         secrets: The values in use that hold a secret. `settings` and `text` show them hidden.
-        launchers: The factories that say how to start the run. Their bindings are in neither `settings` nor `text`.
+        launchers: The factories that say how to start the run, by name. Neither `settings` nor `text` has them.
     """
 
     def __init__(
@@ -68,17 +68,20 @@ class Spec:
         problems = self._graph.problems or list(self._convert_values())
         if strictness is Strictness.EFFECTS and not self._graph.problems:
             problems += effect.problems(bindings, follow)
-        if strictness is not Strictness.NAMES:
-            _raise(problems)
+        if problems and strictness is not Strictness.NAMES:
+            raise UsageError("\n".join(dict.fromkeys(problems)))
         self.idle = {written for written, binding in self._completed.items() if binding not in self._graph.used}
-        self.launchers = [factory for factory in self._graph.ambient if factory.component.role is Role.LAUNCH]
+        self.launchers = {
+            factory.component.selector: factory
+            for factory in self._graph.ambient
+            if factory.component.role is Role.LAUNCH
+        }
         self._located = [binding for binding in bindings if binding in self._graph.used]
         self.secrets = [own for b in concealed.values() if b in self._graph.used for own in secrets.among(b.value)]
         for secret in self.secrets:
             secret.share()
         if self.launchers:
-            apart = {factory.component.selector for factory in self.launchers}
-            self._graph = follow([binding for binding in bindings if binding.key.selector not in apart])
+            self._graph = follow([binding for binding in bindings if binding.key.selector not in self.launchers])
             list(self._convert_values())
         self._used = [binding for binding in bindings if binding in self._graph.used]
         self.origin = source.first_file
@@ -286,8 +289,3 @@ def _as_path_if_parent(leaf: Any) -> Any:
 
 def _unscoped(leaf: Any) -> Any:
     return Reference("", leaf.component.selector) if isinstance(leaf, Factory) else leaf
-
-
-def _raise(problems: list[str]) -> None:
-    if problems:
-        raise UsageError("\n".join(dict.fromkeys(problems)))

@@ -7,7 +7,7 @@ import os
 import re
 import textwrap
 import tokenize
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from gin import config_parser
 
 from expkit.config.statements import Binding, Import, Key, Macro, Origin, Reference, Source, StoredCode, render
 from expkit.errors import UsageError, suggest
+from expkit.runtime import process_state
 
 SHIPPED = (Path(__file__).parent.parent / "gin_configs").resolve()
 FOUND_IN = "# found in "
@@ -52,15 +53,9 @@ def find(name: str, asked_at: Origin | None) -> Path:
     )
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[dict[str, str]]:
+def recording() -> contextlib.AbstractContextManager[dict[str, str]]:
     """Yields the text of each file that the block reads, by its path."""
-    texts: dict[str, str] = {}
-    token = _texts.set(texts)
-    try:
-        yield texts
-    finally:
-        _texts.reset(token)
+    return process_state.holding(_texts, {})
 
 
 def rewritten(text: str, replace: Callable[[Binding], str | None]) -> str:

@@ -16,7 +16,7 @@ Resources = dict[str, Any]
 
 
 def resources_of(spec: Spec) -> Resources:
-    return {factory.component.selector: factory() for factory in spec.launchers}
+    return {name: factory() for name, factory in spec.launchers.items()}
 
 
 @dataclasses.dataclass(eq=False)

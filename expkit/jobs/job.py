@@ -31,6 +31,11 @@ class Data(NamedTuple):
     inputs: Settings
     doubts: list[str]
 
+    @property
+    def unreadable(self) -> str:
+        """Says which data cannot be read, or is empty."""
+        return next((doubt for doubt in self.doubts if "cannot be read" in doubt), "")
+
 
 @dataclasses.dataclass(frozen=True)
 class Job(abc.ABC):

@@ -79,9 +79,9 @@ class PlainJob(Job):
             raise UsageError(f"{spec.origin}: Job.steps fills in {{steps}} in Job.command, so each needs the other.")
         if function:
             function.require_arguments([root.SEED])
-        elif not any(factory.component.selector in ("slurm", "dask") for factory in spec.launchers):
+        elif not spec.launchers.keys() & {"slurm", "dask"}:
             command.program(command.words(spec, root.OUTPUT)[0])
-        if any(factory.component.selector == "local_workers" for factory in spec.launchers):
+        if "local_workers" in spec.launchers:
             raise UsageError(f"{spec.origin}: local_workers trains one model with several processes, and no job.")
 
     @classmethod

@@ -9,10 +9,10 @@ def check(spec: Spec) -> None:
     """Refuses nodes on an untrusted network, and a batch that the GPUs could not share, if the strategy takes all."""
     settings = {name: argument.value for name, argument in spec.root.arguments.items()}
     strategy = spec.settings["Experiment.strategy"]["value"]
-    if strategy not in ("@strategy.auto", "@strategy.multi_worker"):
+    if strategy not in ("@strategy.auto", "@strategy.multi_worker") or "slurm" not in spec.launchers:
         return
-    for slurm in (launcher.arguments for launcher in spec.launchers if launcher.component.selector == "slurm"):
-        if (nodes := slurm["nodes"].value) > 1 and not settings["trusted_network"]:
-            raise topology.untrusted(f"slurm.nodes is {nodes}")
-        if (gpus := nodes * slurm["gpus_per_node"].value) and not settings["batch_size_per_replica"]:
-            require_even_shares(settings["batch_size"], gpus, settings["accumulation_steps"])
+    slurm = spec.launchers["slurm"].arguments
+    if (nodes := slurm["nodes"].value) > 1 and not settings["trusted_network"]:
+        raise topology.untrusted(f"slurm.nodes is {nodes}")
+    if (gpus := nodes * slurm["gpus_per_node"].value) and not settings["batch_size_per_replica"]:
+        require_even_shares(settings["batch_size"], gpus, settings["accumulation_steps"])

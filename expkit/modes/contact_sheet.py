@@ -33,8 +33,7 @@ def write(loop: Loop) -> None:
     captions = [_caption(label, info) for label in labels.numpy()] if has_labels else [""] * count
     path = naming.ROOT / "checks" / f"{naming.default_directory(loop.session.provenance.spec).path.name}.png"
     try:
-        with atomic.staged(path) as draft:
-            draft.write_bytes(_drawn(previews, captions))
+        atomic.write_bytes(path, _drawn(previews, captions))
         log.info("Examples as the network sees them: %s", path.absolute())
     except OSError as error:
         log.warning("The picture of examples cannot be written to %s: %s.", path.absolute(), error.strerror)

@@ -2,11 +2,10 @@
 
 import contextlib
 import logging
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from expkit import registry
-from expkit.config import gin_state, reads, spec
+from expkit.config import gin_state, reads, settings, spec
 from expkit.config.spec import Spec
 from expkit.config.statements import Source
 from expkit.engines import processes
@@ -52,7 +51,7 @@ class ExperimentJob(Job):
     def process_key_of(cls, spec: Spec) -> str | None:
         """Only expkit's own components are known to keep no state in a process. Its devices are set up only once."""
         modules = [*(part.module for part in spec.components), *(module.name for module in spec.modules)]
-        launchers = {factory.component.selector for factory in spec.launchers} - {"dask"}
+        launchers = spec.launchers.keys() - {"dask"}
         if launchers or any(name.partition(".")[0] != "expkit" for name in modules):
             return None
         keys = spec.keys_behind("strategy", "deterministic_ops", "tensor_float_32", "patches")
@@ -103,8 +102,8 @@ def carry_out(options: Options, checked: Spec, run: RunDirectory) -> Result:
     """Trains, evaluates, exports or predicts in this process, and prints the result."""
     from expkit.modes import evaluate, export, predict, train
 
-    if (options.checkpoint or not options.trains) and not run.exists():
-        run.require(naming.near_matches(checked, run))
+    if options.checkpoint or not options.trains:
+        naming.require_run(checked, run)
     others = {"export": export.export, "predict": predict.predict}
     mode = train.train if options.trains else others.get(options.mode, evaluate.evaluate)
     return summary.show(mode(options, checked, run), run)
@@ -147,7 +146,7 @@ def _data_key(checked: Spec) -> str:
     keys = checked.keys_behind("train_data", "eval_data", "reference_data")
     values = repr([(key, checked.settings[key]["value"]) for key in sorted(keys)])
     own = {part.selector for part in checked.components if not part.module.startswith("expkit")}
-    if own.intersection(re.findall(r"@(?:[\w.]+/)*([\w.]+)", values)):
+    if own & settings.selectors_in(values):
         return repr([values, checked.settings["Experiment.seed"]["value"], checked.code.digests])
     return values
 

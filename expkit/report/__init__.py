@@ -124,5 +124,4 @@ def _save(folder: Path, files: dict[str, bytes], optional: Sequence[str]) -> Non
     for name in set(optional) - files.keys():
         (folder / name).unlink(missing_ok=True)
     for name in sorted(files, key=lambda name: name == "report.html"):  # The page's time stands for all of them.
-        with atomic.staged(folder / name) as draft:
-            draft.write_bytes(files[name])
+        atomic.write_bytes(folder / name, files[name])

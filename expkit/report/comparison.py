@@ -16,9 +16,9 @@ class Comparison:
     Attributes:
         code: The keys of the code and files that differ. They become settings of the runs, which keeps those apart.
         settings: The keys and swept macros that differ.
-        leading: Those to show first. In a study they are the swept ones, since the others follow from the stage.
+        leading: The settings to show first. In a study only the swept ones, since the others follow from the stage.
         metrics: The headline metrics: goals, then other scores, then the training logs.
-        scores: Those of them that are goals or come from an evaluation; if there are none, the training logs.
+        scores: The metrics that are goals or come from an evaluation; if there are none, the training logs.
         problems: Messages that concern no single run.
     """
 

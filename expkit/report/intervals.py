@@ -64,7 +64,7 @@ def difference(first: Values, second: Values, draws: Sequence[Draw] = ()) -> Dif
 
     Args:
         second: Empty for the interval of the first side's own mean.
-        draws: That of each side, which adds the margin over evaluation sets.
+        draws: Each side's `Draw`, which adds the margin over evaluation sets.
     """
     sides = [first, second] if second else [first]
     mean = statistics.fmean(first.values()) - (statistics.fmean(second.values()) if second else 0)
@@ -79,7 +79,7 @@ def difference(first: Values, second: Values, draws: Sequence[Draw] = ()) -> Dif
     runs, drawn = min(map(len, sides)), [f"{'paired ' * bool(second)}over {draws[0].about}"] if draws else []
 
     def margin(more: float) -> float:
-        """That with so many more seeds, if the variances stay as they are."""
+        """Returns the margin with so many more seeds, if the variances stay as they are."""
         margins = [_margin(own, 0 if key.endswith(FOLD) else more) for key, (own, _) in varied.items()]
         return math.hypot(*margins, drawing_margin(draws, runs / (runs + more)))
 

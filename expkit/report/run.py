@@ -58,19 +58,19 @@ class Run:
         code: The git commit of its latest attempt.
         sources: The entries of its origin for code, and for the files that the code has read.
         data: Describes the training data and each evaluation set.
-        test_splits: Whether each evaluation set is one.
+        test_splits: Whether each evaluation set is a test split.
         is_verified: False if the run or one of its results was stored without a complete origin.
         has_planned_parents: A study has chosen its parents, and `swept` has their swept values too.
         last: The newest value of every metric.
         curves: Each metric over the steps. A per-class score has a curve only if it is a goal.
         stage: The name of its stage, in a study.
         study: The path of that study, if the report has several.
-        parent_stages: Those of the runs that its study has bound it to.
+        parent_stages: The stages of the runs that its study has bound it to.
         won: The keys of the swept values that it has from the best setting of the stage `won_in`.
         is_job: It calls a function or runs a command.
         inherited: Its ancestors' swept values, under the keys that it does not have itself.
         error: The whole message, if it failed.
-        cause: The gist of that.
+        cause: The gist of `error`.
         log: The file that tells more, relative to `path`.
     """
 

@@ -60,7 +60,7 @@ def keep_as_former(run: RunDirectory, best: Best, weights: Path, until: int, sav
 
 
 def prune_former(run: RunDirectory, saved: Collection[int]) -> None:
-    """Deletes those that no checkpoint in `saved` needs."""
+    """Deletes the former best weights that no checkpoint in `saved` needs."""
     if run.former_best.exists():
         with run.lock("best"):
             for best in former(run):

@@ -65,7 +65,12 @@ def _find(run: RunDirectory, choice: str) -> Path:
 def is_last_lost(run: RunDirectory) -> bool:
     """True if the run is complete, and the checkpoint of its last step is gone."""
     record = Record.read(run) if run.exists() else None
-    return bool(record and record.status == "completed" and not record.is_job and not path(run, record.step).exists())
+    return bool(record and record.status == "completed" and lacks_latest(run, record))
+
+
+def lacks_latest(run: RunDirectory, record: Record) -> bool:
+    """True for a training run without a checkpoint of the step that its record names."""
+    return not (record.is_job or path(run, record.step).exists())
 
 
 def step_of(folder: Path) -> int:

@@ -3,11 +3,11 @@
 import contextlib
 import hashlib
 import os
-import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from expkit.config import settings
 from expkit.config.types import output_around
 from expkit.errors import ExpkitError
 from expkit.runs import origin
@@ -83,7 +83,7 @@ def _read(paths: Iterable[Path]) -> dict[Path, Record]:
 def _names_of_parents(record: Record) -> set[str]:
     """Returns the ids of the runs that it started from, and every real path that its settings or its code name."""
     ids = {str((attempt.get("parent") or {}).get("run_id")) for attempt in record.attempts}
-    paths = {path for setting in record.settings.values() for path in re.findall(r"'(/[^']*)'", setting["value"])}
+    paths = {path for setting in record.settings.values() for path in settings.paths_in(setting["value"])}
     directory = record.attempts[-1].get("directory", "/") if record.attempts else "/"
     places = (entry["place"] for entry in record.training.inputs.values() if origin.is_parent(entry))
     paths |= {str(Path(directory, place["path"])) for place in places if "setting" not in place}

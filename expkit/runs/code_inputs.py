@@ -1,7 +1,6 @@
 """The code of a config as inputs: what training depends on, and what only evaluation does."""
 
 import inspect
-import re
 import weakref
 
 from expkit import registry
@@ -51,7 +50,7 @@ def _of(spec: Spec) -> Settings:
         elif registered & evaluated:
             scoring |= set(module.files)
 
-    inputs = {KNOWN: _entry("recorded"), RELEASE: _entry(__version__)}
+    inputs = {KNOWN: settings.entry("recorded", default=True), RELEASE: settings.entry(__version__, default=True)}
     for name, digests in _divided(spec, trained, evaluated).items():
         whole = spec.code.files[name].digest
         if name in scoring - essential:
@@ -64,22 +63,22 @@ def _of(spec: Spec) -> Settings:
             inputs[EVALUATION + name] = of_module(digests.evaluation, whole, Role.EVALUATION)
     for selector, digest in spec.code.definitions.items():
         if selector in evaluated - trained:
-            inputs[EVALUATION + selector] = _entry(digest, Role.EVALUATION)
+            inputs[EVALUATION + selector] = settings.entry(digest, Role.EVALUATION, default=True)
         else:
-            inputs[TRAINING + selector] = _entry(digest, default=selector not in trained)
+            inputs[TRAINING + selector] = settings.entry(digest, default=selector not in trained)
     imported = {name for module in essential for name in spec.code.files[module].imports()}
     for package, digest in spec.code.packages.items():
         registered = {own.selector for own in components if f"{own.module}.".startswith(f"{package}.")}
         if registered & evaluated and not registered & trained and package not in imported:
-            inputs[EVALUATION + package] = _entry(digest, Role.EVALUATION)
+            inputs[EVALUATION + package] = settings.entry(digest, Role.EVALUATION, default=True)
         else:
-            inputs[TRAINING + package] = _entry(digest)
+            inputs[TRAINING + package] = settings.entry(digest, default=True)
     return inputs
 
 
 def _selectors(spec: Spec, role: Role) -> set[str]:
     values = " ".join(setting["value"] for setting in spec.settings.values() if settings.role_of(setting) is role)
-    return set(re.findall(r"@(?:[\w.]+/)*([\w.]+)", values))
+    return settings.selectors_in(values)
 
 
 def _divided(spec: Spec, trained: set[str], evaluated: set[str]) -> dict[str, reach.Digests]:
@@ -102,7 +101,3 @@ def _divided(spec: Spec, trained: set[str], evaluated: set[str]) -> dict[str, re
 def _definition(target: object) -> reach.Definition:
     target = getattr(target, "func", target)  # A functools.partial.
     return getattr(target, "__module__", ""), getattr(target, "__qualname__", "").partition(".")[0]
-
-
-def _entry(value: str, role: Role = Role.TRAINING, default: bool = True) -> Setting:
-    return Setting(value=value, role=role.name.lower(), default=default)

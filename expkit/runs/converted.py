@@ -28,12 +28,11 @@ def publish(path: Path, content: bytes, description: dict[str, Any]) -> None:
     for file in (path, _description(path)):
         atomic.recover(path.parent, file.name)
     atomic.write_json(_description(path), description)
-    with atomic.staged(path) as draft:
-        draft.write_bytes(content)
+    atomic.write_bytes(path, content)
 
 
 def remove_outdated(folder: Path, digest: Callable[[], str]) -> None:
-    """Deletes those that expkit converted from another export than the one with this digest."""
+    """Deletes the files that expkit converted from another export than the one with this digest."""
     for format, name in FILES.items():
         if not (description := _description(folder / name)).exists():
             continue

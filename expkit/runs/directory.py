@@ -15,7 +15,7 @@ from expkit.storage import atomic, locks
 # Names of evaluations: the run's own, and a placeholder for a watcher that started before the trainer.
 MAIN = "main"
 EARLY = "early"
-TEST_OF_FOLDS = "test_of_folds"  # That of a fold's model on the test splits.
+TEST_OF_FOLDS = "test_of_folds"  # The evaluation of a fold's model on the test splits.
 CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".ipynb_checkpoints"}
 # A watcher holds the trainer's lock for an instant to see whether it is free.
 _LOCK_PATIENCE_SECONDS = 2
@@ -52,7 +52,7 @@ class RunDirectory:
     internal = _below(".expkit")
     incoming = _below(".expkit/incoming")  # A download from the mirror, until it has been checked.
     launch = _below(".expkit/launch.json")
-    report_settings = _below(".expkit/report.gin")  # Those of the last launch.
+    report_settings = _below(".expkit/report.gin")  # The `report.` bindings of the last launch.
     timed_out = _below(".expkit/timed_out")  # Says that `sweep.timeout` has ended the trial's last attempt.
     seconds_used = _below(".expkit/seconds_used")  # Of that timeout, by the earlier starts of its Slurm job.
     applied_flags = _below(".expkit/applied_flags.json")

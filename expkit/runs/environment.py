@@ -40,5 +40,5 @@ def packages(attempts: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def hardware(attempts: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    """Likewise for the `threads`, and for each of `HARDWARE`."""
+    """Returns the `threads` and each of `HARDWARE` as a run's attempts have recorded them. The latest counts."""
     return {key: str(own[key]) for own in attempts for key in ("threads", *HARDWARE) if own.get(key) is not None}

@@ -162,5 +162,4 @@ def write_alone(folder: Path, summary: summary_pb2.Summary) -> None:
     for earlier in set(folder.glob(_FILES)) - {path}:
         earlier.unlink()
     if not path.exists():
-        with atomic.staged(path) as draft:
-            draft.write_bytes(content.getvalue())
+        atomic.write_bytes(path, content.getvalue())

@@ -259,7 +259,7 @@ def named_in_command(words: Iterable[str]) -> Settings:
 def _digest(target: Target, checkpoint: Path | None) -> str:
     path, part = target
     if part == NAMES:
-        return _hash(sorted(entry.name for entry in path.iterdir() if is_authored(entry.name)))
+        return outputs.hash_of(sorted(entry.name for entry in path.iterdir() if is_authored(entry.name)))
     if part == RESULTS:
         return _of_results(RunDirectory(path))
     if path == output_around(path) and path.is_dir():
@@ -283,7 +283,7 @@ def _of_folder(root: Path) -> str:
         paths += [file.relative_to(root).as_posix() for file in files if file.is_file()]
     if not paths:  # It is there to be written to.
         raise FileNotFoundError(root)
-    return _hash([sorted(paths), file_index.checksum(root, sorted(paths))])
+    return outputs.hash_of([sorted(paths), file_index.checksum(root, sorted(paths))])
 
 
 def _of_results(run: RunDirectory) -> str:
@@ -291,7 +291,7 @@ def _of_results(run: RunDirectory) -> str:
     record = Record.read(run)
     files = [run.metrics, run.best / "best.json", *(own.path(step) for own in Results.all(run) for step in own.steps())]
     contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.exists()]
-    return _hash([record.id, record.status, record.step, record.training.changes, contents])
+    return outputs.hash_of([record.id, record.status, record.step, record.training.changes, contents])
 
 
 def _of_weights(folder: Path) -> str:
@@ -300,7 +300,7 @@ def _of_weights(folder: Path) -> str:
     made_by = [
         (key, entry["value"]) for key, entry in sorted(inputs.items()) if not (entry["default"] or entry.get("is_path"))
     ]
-    return _hash([made_by, [_of_file(file) for file in sorted(folder.glob("variables.*"))]])
+    return outputs.hash_of([made_by, [_of_file(file) for file in sorted(folder.glob("variables.*"))]])
 
 
 def is_authored(name: str) -> bool:
@@ -309,7 +309,3 @@ def is_authored(name: str) -> bool:
 
 def _is_in_a_run(path: Path) -> bool:
     return any(RunDirectory(folder).exists() for folder in path.parents)
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:16]

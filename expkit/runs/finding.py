@@ -14,7 +14,7 @@ def is_unit(folder: RunDirectory) -> bool:
 
 
 def units(root: RunDirectory) -> list[RunDirectory]:
-    """Returns the outermost ones, which may be `root` itself. Links below it are not followed."""
+    """Returns the outermost runs, sweeps and studies, or `root` if it is one. Links below it are not followed."""
     found = []
     for parent, below, _ in os.walk(root.path):
         below[:] = sorted(name for name in below if not name.startswith("."))
@@ -33,6 +33,6 @@ def stages(unit: RunDirectory) -> list[RunDirectory]:
 
 
 def current_runs(unit: RunDirectory) -> Iterator[RunDirectory]:
-    """Yields those that have begun."""
+    """Yields the run itself, or those current runs of a sweep or study that have begun."""
     entries = ((stage, entry) for stage in stages(unit) for entry in SweepRecord.read(stage).current())
     return (run for run in (unit, *(RunDirectory(own.path / entry.name) for own, entry in entries)) if run.exists())

@@ -42,8 +42,7 @@ def drop_from(run: RunDirectory, step: int) -> None:
     lines = run.metrics.read_bytes().splitlines() if run.metrics.exists() else []
     while lines and not _is_before(lines[-1], step):  # From the end, so that a long run resumes as fast as a short one.
         lines.pop()
-    with atomic.staged(run.metrics) as draft:
-        draft.write_bytes(b"\n".join([*lines, b""]))
+    atomic.write_bytes(run.metrics, b"\n".join([*lines, b""]))
 
 
 def _is_before(line: bytes, step: int) -> bool:

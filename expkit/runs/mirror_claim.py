@@ -42,7 +42,7 @@ class Claim:
     involved, and no write needs to be exclusive: of two claims with one number, the random suffix decides.
 
     Args:
-        name: That of a claim which has been made already.
+        name: The name of a claim which has been made already.
     """
 
     def __init__(self, files: Any, folder: str, name: str = "") -> None:

@@ -37,7 +37,7 @@ class MirroredFolder(abc.ABC):
 
     Args:
         inputs: The training settings and code that the command asks for. They tell copies of the same name apart.
-        data: Does so too. It is called only if nothing proves whose a copy is.
+        data: Reads the command's data, for the same purpose. It is called only if nothing proves whose a copy is.
         sweep: The index of the sweep's copy, if the run is a trial.
         lease: Says which copy it is, on a host that works for another machine's command.
     """

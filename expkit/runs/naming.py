@@ -19,6 +19,12 @@ def default_directory(spec: Spec, is_sweep: bool = False) -> RunDirectory:
     return RunDirectory(ROOT / f"{spec.origin.stem if spec.origin else 'run'}-{digest}")
 
 
+def require_run(spec: Spec, run: RunDirectory) -> None:
+    """Raises unless there is a run, and then lists the nearest ones."""
+    if not run.exists():
+        run.require(near_matches(spec, run))
+
+
 def near_matches(spec: Spec, wanted: RunDirectory) -> str:
     """Lists the runs beside `wanted` whose settings are closest to `spec`, with their differences, if there are any."""
     found = []

@@ -49,10 +49,10 @@ def of_data(name: str | None, examples: int, fingerprint: str, checksum: str | N
         more: Whatever else tells this data from other data.
     """
     key, role = (TRAINING_DATA, Role.TRAINING) if name is None else (f"{_EVALUATION_DATA} '{name}'", Role.EVALUATION)
-    inputs = {key: _entry(f"{examples:,} examples, fingerprint {fingerprint or 'none'}", role)}
+    inputs = {key: settings.entry(f"{examples:,} examples, fingerprint {fingerprint or 'none'}", role)}
     if checksum is not None:
         digest = hashlib.sha256(repr((checksum, more)).encode()).hexdigest()[:16]
-        inputs[key + _CONTENT] = _entry(digest if checksum else digest + _NO_CHECKSUM, role, default=True)
+        inputs[key + _CONTENT] = settings.entry(digest if checksum else digest + _NO_CHECKSUM, role, default=True)
     return inputs
 
 
@@ -65,10 +65,6 @@ def sets_of(inputs: Settings) -> dict[str, bool]:
     """Returns whether each evaluation set is a test split, by its name."""
     named = ((re.fullmatch(f"{_EVALUATION_DATA} '([^ ]+)'", key), entry) for key, entry in inputs.items())
     return {name[1]: entry.get("is_test", False) for name, entry in named if name}
-
-
-def _entry(value: str, role: Role = Role.TRAINING, default: bool = False) -> Setting:
-    return Setting(value=value, role=role.name.lower(), default=default)
 
 
 def file_key(place: Place) -> str:
@@ -195,7 +191,7 @@ def with_accepted(stored: Settings, now: Settings, edits: Iterable[Change]) -> S
     """Returns `stored`, in which the value that each edited entry has `now` counts as the same."""
     marked = dict(stored)
     for edit in (edit for edit in edits if edit.key in stored or edit.key in now):
-        marked[edit.key] = (stored.get(edit.key) or _entry("", edit.role, default=True)).copy()
+        marked[edit.key] = (stored.get(edit.key) or settings.entry("", edit.role, default=True)).copy()
         marked[edit.key]["accepted"] = [*marked[edit.key].get("accepted", ()), edit.new or ""]
     return marked
 
@@ -204,7 +200,7 @@ def keeping_accepted(old: Settings, new: Settings) -> Settings:
     """Returns `new`, whose entries still know the versions that `old` has accepted as equal to theirs."""
     kept = dict(new)
     for key in (key for key, entry in old.items() if "accepted" in entry and versions(old, key) & versions(new, key)):
-        kept[key] = (new.get(key) or _entry("", settings.role_of(old[key]), default=True)).copy()
+        kept[key] = (new.get(key) or settings.entry("", settings.role_of(old[key]), default=True)).copy()
         kept[key]["accepted"] = sorted((versions(old, key) | versions(new, key)) - {kept[key]["value"]})
     return kept
 
@@ -248,7 +244,7 @@ def are_comparable(old: Settings, new: Settings, metric: str) -> bool:
     own = f"{_EVALUATION_DATA} '{metric.partition('/')[0]}'"
     # A set's content covers the settings that lead to it. A mean over several sets has no such entry.
     is_described = all(own + _CONTENT in side for side in (old, new)) and not without_checksum(new)
-    is_cut_short = new.get("Experiment.eval_steps", _entry("None"))["value"] != "None"
+    is_cut_short = new.get("Experiment.eval_steps", settings.entry("None"))["value"] != "None"
 
     def matters(key: str) -> bool:
         if key == "Experiment.eval_batch_size":
@@ -272,7 +268,7 @@ class Training:
     """The origin of weights.
 
     Attributes:
-        inputs: Those `for_training` of the latest steps.
+        inputs: The settings, data, code and files that trained the latest steps.
         changes: The `step` from which it applied, the `key`, and the `old` and `new` value of each change on the way.
         config: The operative config of the latest steps, if it is known. Only checkpoints have it.
         gaps: A sentence about each thing that the origin lacks. No result of such weights is verified.
@@ -303,7 +299,7 @@ class Training:
                 inputs[change["key"]] = file_entry(change["old"], settings.role_of(entry), entry["place"])
             elif change["key"] in inputs or change["new"] is None:
                 role = settings.role_of(inputs[change["key"]]) if change["key"] in inputs else Role.TRAINING
-                inputs[change["key"]] = _entry(change["old"], role)
+                inputs[change["key"]] = settings.entry(change["old"], role)
                 inputs.pop(change["key"] + _CONTENT, None)
         earlier = [change for change in self.changes if change["step"] < step]
         return Training(self.run_id, inputs, earlier, gaps=self.gaps)

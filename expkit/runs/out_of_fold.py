@@ -41,8 +41,7 @@ def write(folder: RunDirectory, record: SweepRecord, name_of: Callable[[dict[str
             outdated.parent.rmdir()
     for path, own in tables.items():
         rows = sorted(row for part in own for row in zip(part["places"], *part["columns"].values(), strict=True))
-        with atomic.staged(path) as draft:
-            draft.write_bytes(csv_file([map(as_text, own[0]["columns"]), *(row[1:] for row in rows)]))
+        atomic.write_bytes(path, csv_file([map(as_text, own[0]["columns"]), *(row[1:] for row in rows)]))
     return list(tables)
 
 

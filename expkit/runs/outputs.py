@@ -42,12 +42,12 @@ def _listing(folder: Path) -> tuple[list[str], str]:
                 status = os.stat(path)  # noqa: PTH116
                 found.append((path[len(str(folder)) + 1 :], status.st_size, status.st_mtime_ns))
     found.sort()
-    return [name for name, _, _ in found], _hash(found)
+    return [name for name, _, _ in found], hash_of(found)
 
 
 def _digest(folder: Path, names: list[str]) -> str:
-    return _hash([names, file_index.checksum(folder, names)])
+    return hash_of([names, file_index.checksum(folder, names)])
 
 
-def _hash(value: object) -> str:
+def hash_of(value: object) -> str:
     return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:16]

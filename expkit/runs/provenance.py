@@ -57,6 +57,11 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
     }
 
 
+def installed_packages() -> dict[str, str]:
+    """Returns what `environment.packages` would for a run that imported everything that is installed here."""
+    return environment.packages([{"versions": versions(environment.installed())}])
+
+
 def hashes(modules: Sequence[Module]) -> dict[str, str]:
     return {module.name: module.sha256 for module in modules if module.folder}
 

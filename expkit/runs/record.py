@@ -109,8 +109,11 @@ class Record:
         self.attempts[-1].update({"error": type(error).__name__} if error else {})
         self.status, self.message = status, message
 
-    def failed_with(self, kind: type[BaseException]) -> bool:
-        return self.status == "failed" and self.attempts[-1].get("error") == kind.__name__
+
+def failed_with(run: RunDirectory, kind: type[BaseException]) -> bool:
+    """Whether the run's latest attempt has ended with an error of this class."""
+    record = Record.read(run) if run.exists() else None
+    return bool(record and record.status == "failed" and record.attempts[-1].get("error") == kind.__name__)
 
 
 def check_format(version: int, where: str) -> None:

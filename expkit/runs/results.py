@@ -105,8 +105,7 @@ class Results:
         for name, content in files.items():
             path = self.details(step) / name
             atomic.recover(path.parent, path.name)
-            with atomic.staged(path) as draft:
-                draft.write_bytes(content)
+            atomic.write_bytes(path, content)
         result = {"global_step": step, **scores}
         atomic.recover(self.folder, "result*.json")
         atomic.recover(self.origins)
@@ -129,6 +128,11 @@ class Results:
         """Returns the evaluation settings and data that all results in this folder share, if they are on record."""
         path = self.origins / "evaluation.json"
         return migration.evaluation(atomic.read_json(path)) if path.exists() else None
+
+    def all_inputs(self) -> Settings:
+        """Returns the run's settings, with the data, code and files of its training and of this evaluation."""
+        record = Record.read(self.run)
+        return record.settings | (self.evaluation() or {}) | record.training.inputs
 
     def standing(self, step: int, record: Record) -> Standing:
         """Compares the origin of a result with the run's weights at that step, and with this folder's evaluation."""

@@ -23,8 +23,8 @@ class Seen:
     """Two sets of `Identities.marks`, shortened and sorted.
 
     Attributes:
-        labelled: Those of examples that were trained on with their targets.
-        unlabelled: Those of examples whose inputs alone were used.
+        labelled: The hashes of examples that were trained on with their targets.
+        unlabelled: The hashes of examples whose inputs alone were used.
         unknown: Names the runs that have seen further examples, of which nothing is known.
     """
 
@@ -65,8 +65,7 @@ class Seen:
         if not (folder / self.name).exists():
             sets = {name: _packed(getattr(self, name)) for name in ("labelled", "unlabelled")}
             np.savez(content := io.BytesIO(), unknown=np.array(self.unknown, str), allow_pickle=False, **sets)
-            with atomic.staged(folder / self.name) as draft:
-                draft.write_bytes(content.getbuffer())
+            atomic.write_bytes(folder / self.name, content.getbuffer())
 
     @classmethod
     def read(cls, file: Path) -> "Seen":

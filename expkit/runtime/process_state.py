@@ -8,7 +8,9 @@ import contextvars
 import os
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _undo: contextvars.ContextVar[contextlib.ExitStack] = contextvars.ContextVar("undo")
 
@@ -19,6 +21,16 @@ def restored() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_undo.reset, _undo.set(stack))
         yield
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
+    """Gives a context variable a value for the length of the block, and yields that."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 def on_exit(undo: Callable[..., object], *arguments: Any) -> None:

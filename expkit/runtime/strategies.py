@@ -8,7 +8,6 @@ import functools
 import importlib.util
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -27,24 +26,14 @@ _alone = contextvars.ContextVar("alone", default=False)
 _is_trusted = contextvars.ContextVar("is_trusted", default=False)
 
 
-@contextlib.contextmanager
-def alone() -> Iterator[None]:
+def alone() -> contextlib.AbstractContextManager[bool]:
     """Has strategies use this process's own devices, and wait for no other worker."""
-    token = _alone.set(True)
-    try:
-        yield
-    finally:
-        _alone.reset(token)
+    return process_state.holding(_alone, True)
 
 
-@contextlib.contextmanager
-def joining(trusted_network: bool) -> Iterator[None]:
+def joining(trusted_network: bool) -> contextlib.AbstractContextManager[bool]:
     """Has strategies join the other workers: over the network if that is trusted, and else only on loopback."""
-    token = _is_trusted.set(trusted_network)
-    try:
-        yield
-    finally:
-        _is_trusted.reset(token)
+    return process_state.holding(_is_trusted, trusted_network)
 
 
 @register("strategy")

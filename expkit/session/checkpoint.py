@@ -9,7 +9,7 @@ import contextvars
 import dataclasses
 import json
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from expkit.runs import migration, record
 from expkit.runs.checkpoints import MANIFEST, checksum
 from expkit.runs.directory import RunDirectory
 from expkit.runs.origin import Training, of_data
-from expkit.runtime import startup
+from expkit.runtime import process_state, startup
 from expkit.storage import atomic
 
 Variables = Mapping[str, Sequence[keras.Variable]]
@@ -176,14 +176,9 @@ class Checkpoint:
             variable.assign(value)
 
 
-@contextlib.contextmanager
-def collecting_parents() -> Iterator[list[Checkpoint]]:
+def collecting_parents() -> contextlib.AbstractContextManager[list[Checkpoint]]:
     """Yields a list of the other runs that the block loads. It spans code whose results go into the weights."""
-    token = _parents.set([])
-    try:
-        yield _parents.get()
-    finally:
-        _parents.reset(token)
+    return process_state.holding(_parents, [])
 
 
 def note_parent(checkpoint: Checkpoint) -> None:

@@ -59,7 +59,7 @@ class DataSets:
 
     @property
     def test_splits(self) -> Mapping[str, bool]:
-        """Whether each evaluation set is one."""
+        """Whether each evaluation set is a test split."""
         return {name: self._provenance.test_splits[name] for name in self.evaluation}
 
     def scored(self, name: str) -> ScoredSet:

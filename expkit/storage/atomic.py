@@ -44,9 +44,13 @@ def flush(path: Path) -> None:
             _flush(own)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
     with staged(path) as draft:
-        draft.write_text(text, "utf-8", errors="backslashreplace")
+        draft.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any) -> None:

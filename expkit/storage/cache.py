@@ -60,8 +60,7 @@ def read(kind: str, key: object) -> bytes | None:
 def write(kind: str, key: object, content: bytes) -> None:
     """Stores a small entry if the cache can be written. Of several processes that write at once, the last one wins."""
     try:
-        with atomic.staged(_path(kind, key)) as draft:
-            draft.write_bytes(xxhash.xxh3_64_digest(content) + content)
+        atomic.write_bytes(_path(kind, key), xxhash.xxh3_64_digest(content) + content)
     except OSError as error:
         _report_once(logging.INFO, "The data will be scanned at every start (%s). %s", error, ADVICE)
     else:

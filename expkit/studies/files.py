@@ -65,7 +65,7 @@ class Need:
 
     @property
     def is_paired(self) -> bool:
-        """Whether the stage runs once for each of those runs."""
+        """Whether the stage runs once for each of the parent's runs that it takes."""
         return self.kind in ("after", "after_best")
 
 
@@ -93,7 +93,7 @@ class Study:
     Attributes:
         report: The gin text of the `report.` bindings in its first file and on the command line.
         command: The flags that name its files and bindings.
-        launch: Those again, with the text of every gin file.
+        launch: The same flags, with the text of every gin file.
     """
 
     stages: tuple[StageFile, ...]

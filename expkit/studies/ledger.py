@@ -5,7 +5,6 @@ of its children name it.
 """
 
 import dataclasses
-import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -34,7 +33,7 @@ from expkit.runs.files import Files
 from expkit.runs.mirror import Mirror, SweepMirror
 from expkit.runs.options import Options
 from expkit.runs.origin import Training
-from expkit.runs.record import Record
+from expkit.runs.record import Record, failed_with
 from expkit.runs.results import Results
 from expkit.runs.sweep import FOLD, Entry, SweepRecord
 from expkit.storage import atomic
@@ -200,10 +199,8 @@ class Ledger:
 
     def require_data(self, trial: Trial) -> None:
         """Refuses a new run whose data cannot be read, unless it is to run on a node that may have the data."""
-        is_submitted = any(factory.component.selector == "slurm" for factory in trial.spec.launchers)
-        problem = next((doubt for doubt in trial.data.doubts if "cannot be read" in doubt), None)
-        if problem and not (is_submitted or self.options.takes_runs_as_they_are):
-            raise UsageError(f"{trial.spec.origin}: {problem}")
+        if trial.data.unreadable and not ("slurm" in trial.spec.launchers or self.options.takes_runs_as_they_are):
+            raise UsageError(f"{trial.spec.origin}: {trial.data.unreadable}")
 
     def finished(self, trials: Sequence[Trial]) -> list[bool]:
         """Says for each placed trial whether training would find nothing to do."""
@@ -239,19 +236,13 @@ class Ledger:
         run, entry = self.run(trial.name), self.record.trials.get(trial.name)
         if not self.options.trains and entry and entry.outcome == "failed":
             return True
-        return (
-            run.exists() and not (trial.is_changed or self.options.restart) and Record.read(run).failed_with(Diverged)
-        )
+        return not (trial.is_changed or self.options.restart) and failed_with(run, Diverged)
 
     def has_lost_weights(self, trial: Trial) -> bool:
         """True for a completed run whose last checkpoint has been deleted, and that no mirror can bring back."""
         run, record = self.run(trial.name), self._records.get(trial.name)
-        if (
-            not record
-            or record.is_job
-            or checkpoints.path(run, record.step).exists()
-            or not checkpoints.is_last_lost(run)
-        ):
+        # The record from the time of planning spares most runs another reading.
+        if not record or not checkpoints.lacks_latest(run, record) or not checkpoints.is_last_lost(run):
             return False
         mirror = Mirror.of(trial.spec, run)
         return not (mirror and mirror.record())
@@ -302,9 +293,9 @@ class Ledger:
     def entry(self, trial: Trial) -> Entry:
         """Returns what the record says of a placed trial once it is entered."""
         earlier = self.record.trials.get(trial.name)
-        # A config is named by its content, so that a queued job keeps its own when the sweep is launched again.
-        config = f"configs/{hashlib.sha256(trial.text.encode()).hexdigest()[:16]}.gin"
-        entry = Entry(trial.name, trial.settings, config, trial.identity, parents=dict(trial.lineage.parents))
+        entry = Entry(
+            trial.name, trial.settings, trial.config_file, trial.identity, parents=dict(trial.lineage.parents)
+        )
         entry.won, entry.won_in = trial.won, trial.lineage.won_in
         entry.allows_changes = (trial.is_changed and self.options.trains) or bool(earlier and earlier.allows_changes)
         return entry
@@ -322,7 +313,7 @@ class Ledger:
     def freeze(self, trial: Trial, exports: bool = False, draws: bool = True) -> Job:
         """Stores a trial's config and code, and returns the job that runs them."""
         configs.keep_code(trial.spec.code, self.folder)
-        path = self.folder.path / self.entry(trial).config
+        path = self.folder.path / trial.config_file
         if not path.exists() or path.read_text("utf-8") != trial.text:
             atomic.write_text(path, trial.text)
         key = self.kind.process_key_of(trial.spec)
@@ -337,6 +328,12 @@ class Ledger:
             fold=int(trial.settings[FOLD]) if FOLD in trial.settings else None,
             process_key=key,
         )
+
+    def follow_move(self, trial: Trial) -> None:
+        """Writes the new paths of moved data into a finished run. Most have none, as planning has seen."""
+        record = self._records.get(trial.name)
+        if not record or continuing.moves(record, trial.spec):
+            continuing.follow_move(self.run(trial.name), trial.spec)
 
     def supersede_all_but(self, names: set[str], search: str | None) -> None:
         """The pruned and failed trials of the present `search` stay current too."""

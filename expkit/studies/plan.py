@@ -13,7 +13,7 @@ from expkit.errors import UsageError
 from expkit.jobs import root as job_root
 from expkit.jobs.job import Data, Job
 from expkit.jobs.plain import PlainJob
-from expkit.runs import configs, continuing, naming
+from expkit.runs import configs, naming
 from expkit.runs.directory import RunDirectory
 from expkit.runs.mirror import SweepMirror
 from expkit.runs.options import Options
@@ -123,7 +123,7 @@ class Plan:
         ledger.save()
         for node in new:
             if node.is_done:
-                continuing.follow_move(node.run, node.trial.spec)
+                ledger.follow_move(node.trial)
             if stage.has_weights and not (node.state != "to do" and any(node.run.tensorboard.glob("events.*"))):
                 hparams.describe_trial(ledger.folder, ledger.record.trials[node.trial.name], stage.name)
 

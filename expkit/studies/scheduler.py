@@ -14,11 +14,11 @@ import rich.table
 import rich.text
 
 from expkit.engines.engine import Attempt, Ended, Engine, Handle, Resources, resources_of
-from expkit.errors import Diverged, ExpkitError, Killed, Preempted
+from expkit.errors import Diverged, Killed, Preempted
 from expkit.jobs.job import Job
 from expkit.runs import progress
 from expkit.runs.directory import RunDirectory
-from expkit.runs.record import Record
+from expkit.runs.record import Record, failed_with
 from expkit.runtime import console, signals
 from expkit.runtime.full_disk import DiskFull
 from expkit.studies.plan import Plan
@@ -56,7 +56,7 @@ class Scheduler:
             for entry in stage.ledger.record.trials.values():
                 if earlier := self._attempted.get((run := stage.ledger.run(entry.name)).path):
                     self._rounds[stage.name, repr(entry.settings)] += 1
-                    if entry.outcome == "failed" and not (stage.selects and _failed_with(run, Diverged)):
+                    if entry.outcome == "failed" and not (stage.selects and failed_with(run, Diverged)):
                         self.failures[stage.qualified(entry.name)] = _failure(run, earlier[-1])
 
     def run(self) -> bool:
@@ -152,7 +152,7 @@ class Scheduler:
             raise DiskFull(ended.failure.partition(" (see ")[0])
         if ended.code:
             self._attempted[node.run.path].append(Attempt(node.run.path, node.share, ended.failure))
-            has_own_error = 0 < ended.code != Preempted.exit_code and not _failed_with(node.run, Killed)
+            has_own_error = 0 < ended.code != Preempted.exit_code and not failed_with(node.run, Killed)
             if has_own_error or self._why_unfinished(node):
                 self._fail(node, ended.failure, ended.code)
             else:
@@ -170,7 +170,7 @@ class Scheduler:
         entry = node.stage.ledger.record.trials[node.trial.name]
         entry.outcome = node.state = "failed"
         entry.code = code
-        if node.stage.selects and _failed_with(node.run, Diverged):  # To find such settings is part of the work.
+        if node.stage.selects and failed_with(node.run, Diverged):  # To find such settings is part of the work.
             log.info("The run %s has diverged, and gets the worst score.", node.name)
         else:
             self.failures[node.name] = why
@@ -188,13 +188,9 @@ def _failure(run: RunDirectory, attempt: Attempt) -> str:
     return run.timed_out.read_text() if run.timed_out.exists() else attempt.failure
 
 
-def _failed_with(run: RunDirectory, kind: type[ExpkitError]) -> bool:
-    return run.exists() and Record.read(run).failed_with(kind)
-
-
 def _was_killed(run: RunDirectory) -> bool:
     """Whether an unfinished run has ended without an error of its own."""
-    has_failed = run.exists() and Record.read(run).status == "failed" and not _failed_with(run, Killed)
+    has_failed = run.exists() and Record.read(run).status == "failed" and not failed_with(run, Killed)
     return not (has_failed or run.timed_out.exists())
 
 

@@ -106,8 +106,8 @@ class Stage:
 
     Attributes:
         nodes: Its runs, as far as they are known, apart from those that a wave has left without a final score.
-        dropped: Those. They stay in the report, but no later stage builds on them.
-        is_planned: Whether they are. A search goes on to add more.
+        dropped: The runs that a wave has left so. They stay in the report, but no later stage builds on them.
+        is_planned: Whether its runs have been planned. A search goes on to add more.
         is_partial: It lacks the runs whose parents have failed.
         examples: Checked runs, which stand in for those that are not known yet.
         wave: The trials that are being compared, in a search or with pruning.

@@ -59,7 +59,7 @@ class Lineage:
     is_changing: bool = False
 
     def trained(self, parents: Mapping[str, str] | None = None) -> dict[str, str]:
-        """Returns those of its own or of these parents that count as the very runs that they are."""
+        """Returns the `parents`, by default its own, that are training runs. A job counts only by its output."""
         return {
             macro: path
             for macro, path in (self.parents if parents is None else parents).items()
@@ -120,6 +120,11 @@ class Trial:
     def text(self) -> str:
         """Its frozen config."""
         return configs.text(self.spec, defaults=False)
+
+    @property
+    def config_file(self) -> str:
+        """Where a sweep stores `text`. It is named by its content, so that a queued job keeps its own config."""
+        return f"configs/{hashlib.sha256(self.text.encode()).hexdigest()[:16]}.gin"
 
     @property
     def reads_parents(self) -> bool:

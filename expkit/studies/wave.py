@@ -45,7 +45,7 @@ class Wave(Generic[C]):
         score: Returns the score of runs at a share of their steps, or None if they have passed it without one.
 
     Attributes:
-        verdicts: Those of the trials that have ended.
+        verdicts: The verdict of each trial that has ended, by its number.
     """
 
     def __init__(

@@ -34,7 +34,7 @@ class Block:
 
     Attributes:
         traced: The concrete function, or None in eager execution.
-        graph: The graph of one step, likewise.
+        graph: The graph of one step, or None in eager execution.
     """
 
     def __init__(self, built: BuiltModel, datasets: DataSets, updater: Updater, batches: Callable[[bool], Any]) -> None:
@@ -110,7 +110,7 @@ class Stepper:
     """Trains on from `first_step`. How the steps are grouped into blocks never changes the result.
 
     Args:
-        logs: Those of the step before, from which an update that is not due keeps its own.
+        logs: The logs of the step before, from which an update that is not due keeps its own.
         block: One that was traced for the same variables, if there is one.
 
     Attributes:

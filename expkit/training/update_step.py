@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
     Attributes:
         logs: The values of `UpdateStep.names`, averaged over all replicas.
         sizes: For each variable, a number that is finite if its gradient and update are, on this worker's replicas.
-        gradients: Those of `UpdateStep.watched`.
+        gradients: The gradient of each of `UpdateStep.watched`.
     """
 
     logs: tf.Tensor

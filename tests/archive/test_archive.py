@@ -12,7 +12,7 @@ from expkit import report
 from expkit.archive import unpacking
 from expkit.archive.cells import Cell, Verdict
 from expkit.commands import study
-from expkit.runs import provenance
+from expkit.runs import configs, provenance
 from tests.jobs import project
 from tests.studies import fakes
 from tests.studies.project import replace
@@ -143,7 +143,8 @@ def test_a_hostile_or_damaged_archive_is_refused_before_anything_is_written(pape
     ("line", "message"),
     [("HOME = '{folder}/data'", r"own\.py:2 has a path of this machine"), (f"password = '{SECRET}'", "hold a secret")],
 )
-def test_code_that_would_give_the_author_away_is_refused(workdir, line, message):
+def test_code_that_would_give_the_author_away_is_refused(workdir, monkeypatch, line, message):
+    monkeypatch.setattr(configs, "require_no_secret", lambda *_: None)  # As in a run of 0.2.0.
     code = "import expkit\n{}\n@expkit.register('job')\ndef own(output, /):\n    return {{'loss': 1}}\n"
     Path("own.py").write_text(code.format(line.format(folder=workdir)))
     Path("own.gin").write_text("import own\nJob.function = @job.own")

@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from expkit.config import secrets, spec
+from expkit.config import secrets, settings, spec
 from expkit.config.spec import Spec
 from expkit.engines import workers
 from expkit.engines.engine import Resources
@@ -46,8 +45,8 @@ class Order:
 
     Attributes:
         frozen: The content of its config and of the copy of its code.
-        scripts: That of a command's Python script and modules.
-        digests: Those of the files that its settings or words name, apart from data sets.
+        scripts: The content of a command's Python script and modules.
+        digests: The hashes of the files that its settings or words name, apart from data sets.
         environment: Its secrets.
         mirror: Where it finds itself and its parents, on a host that cannot see the run directory.
         leases: The copy there of each parent, and its own, which alone has a claim.
@@ -128,7 +127,7 @@ class Order:
                         Mirror(self.mirror, parent, lease=self.leases[parent.path]).follow()
         for path, content in self.frozen.items():
             if not (path.exists() and path.read_bytes() == content):
-                _write(path, content)
+                atomic.write_bytes(path, content)
         return self._place_scripts()
 
     def _place_scripts(self) -> Unfit | None:
@@ -142,7 +141,7 @@ class Order:
                 if path.exists() and _hash(path.read_bytes()) not in placed.get(path.name, ()):
                     return Unfit(f"has another {path}")
                 atomic.write_json(notes, placed | {path.name: [*placed.get(path.name, ()), _hash(content)]})
-                _write(path, content)
+                atomic.write_bytes(path, content)
                 path.chmod(0o755)
         return None
 
@@ -161,8 +160,8 @@ class Order:
             raise
         except ExpkitError as error:
             return Unfit(f"cannot read the data: {error}")
-        if unread := [doubt for doubt in data.doubts if "cannot be read" in doubt]:
-            return Unfit(f"lacks data. {unread[0]}")
+        if data.unreadable:
+            return Unfit(f"lacks data. {data.unreadable}")
         changes = origin.differences(self.job.data, data.inputs)
         return Unfit(f"has other data ({changes[0]})") if changes else None
 
@@ -186,8 +185,7 @@ def parents_of(checked: Spec, run: RunDirectory) -> list[RunDirectory]:
         if parent and parent.path not in (run.path, *found):
             found[parent.path] = parent
             if not (record := Record.read(parent)).is_job:
-                named = (re.findall(r"'(/[^']*)'", setting["value"]) for setting in record.settings.values())
-                waiting += [Path(path) for paths in named for path in paths]
+                waiting += [Path(path) for own in record.settings.values() for path in settings.paths_in(own["value"])]
     return list(found.values())
 
 
@@ -202,11 +200,6 @@ def _turn(run: RunDirectory) -> Iterator[None]:
         signals.check()
     with held:
         yield
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic.staged(path) as draft:
-        draft.write_bytes(content)
 
 
 def _hash(content: bytes) -> str:

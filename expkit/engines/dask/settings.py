@@ -76,14 +76,13 @@ class Dask:
 
 def of(spec: Spec) -> Dask | None:
     """Returns None for a config that is to run without Dask. It may still say what its job would ask for."""
-    launchers = {factory.component.selector: factory for factory in spec.launchers}
-    if "dask" not in launchers:
+    if "dask" not in spec.launchers:
         return None
-    if (settings := launchers["dask"]()).names_a_cluster:
-        if "slurm" in launchers:
+    if (settings := spec.launchers["dask"]()).names_a_cluster:
+        if "slurm" in spec.launchers:
             raise UsageError(f"{spec.origin} has slurm settings and names a Dask cluster. Choose one of them.")
         return settings
-    if any(own.binding for name, own in launchers["dask"].arguments.items() if name not in _OF_A_JOB):
+    if any(own.binding for name, own in spec.launchers["dask"].arguments.items() if name not in _OF_A_JOB):
         raise UsageError(
             "Name the machines, as in --gin_bindings=\"dask.hosts=['gpu1', 'gpu2']\", or your own cluster with "
             "dask.address or dask.scheduler_file."

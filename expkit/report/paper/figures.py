@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from expkit.report import differences
 from expkit.report.paper.keys import value
 from expkit.report.paper.table import PaperTable
+from expkit.report.paper.typeset import one_line
 from expkit.report.ranking import Group, by_merit
 
 NAMES = [f"report_{kind}.{suffix}" for kind in ("curves", "scores") for suffix in ("svg", "pdf")]
@@ -133,5 +134,4 @@ def _line(axes: Any, x: Any, mean: np.ndarray, deviation: np.ndarray, **style: s
 
 def _legend(axes: Any, lines: list[Any], labels: list[str], total: int) -> None:
     title = f"{len(lines)} of {total} settings" if len(lines) < total else None
-    printable = ["".join(letter if letter.isprintable() else " " for letter in label) for label in labels]
-    axes.legend(lines, printable, title=title, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(lines, list(map(one_line, labels)), title=title, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

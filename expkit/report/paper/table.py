@@ -112,7 +112,7 @@ class PaperTable:
         return list(stages.values())
 
     def best(self, column: Column, shown: Sequence[Group]) -> list[Group]:
-        """Returns those to set in bold."""
+        """Returns the settings to print in bold."""
         if len(shown) < 2 or not (goal := self.judge(column.metric, shown)):
             return []
         order = by_merit(shown, goal)

@@ -84,7 +84,7 @@ def latex(own: Sheet) -> str:
     rows = [list(map(_latex, own.header)), *(_row(row, _latex, r"\textbf{{{}}}") for row in own.rows)]
     header, *body = (" & ".join(row) + r" \\" for row in rows)
     lines = [
-        *(f"% {_one_line(note)}" for note in (MARK, *own.notes)),
+        *(f"% {one_line(note)}" for note in (MARK, *own.notes)),
         rf"\begin{{tabular}}{{{'l' * own.labels}{'r' * (len(own.header) - own.labels)}}}",
         *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"),
     ]
@@ -95,15 +95,15 @@ def _row(row: list[Cell], escape: Callable[[str], str], bold: str) -> list[str]:
     return [bold.format(escape(cell.text)) if cell.is_best else escape(cell.text) for cell in row]
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def markdown_text(text: str) -> str:
     # An underscore between letters means nothing, and is common in names.
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#]", r"\\\g<0>", _one_line(text))
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#]", r"\\\g<0>", one_line(text))
 
 
 def _latex(text: str) -> str:
-    escaped = "".join(_LATEX.get(letter, letter) for letter in _one_line(text))
+    escaped = "".join(_LATEX.get(letter, letter) for letter in one_line(text))
     return re.sub(r"(?<=([-',]))(?=\1)", "{}", escaped)  # Two of these would merge into another sign.
