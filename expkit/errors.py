@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -50,6 +50,13 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     near = difflib.get_close_matches(name.lower(), by_lower_case)
     nearest = [candidate for candidate in near if candidate.endswith(name.lower())] or near
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+
+def abridged(names: Sequence[str], most: int = 5) -> str:
+    """Joins names with commas for a message. Beyond `most`, it counts those between the first few and the last two."""
+    if len(names) > most:
+        names = [*names[: most - 2], f"... {len(names) - most} more ...", *names[-2:]]
+    return ", ".join(names)
 
 
 def extra(module: str, name: str, needed_by: str) -> Any:

@@ -11,6 +11,7 @@ from expkit.errors import UsageError
 from expkit.experiments.medical.outputs import Output, Shape, identifier
 from expkit.models.layers import averaged
 from expkit.models.resnet import resnet
+from expkit.models.tiles import joined
 from expkit.models.unet import unet
 
 _SMALL_UNET = functools.partial(unet, depth=4, width=16)
@@ -47,7 +48,7 @@ def assemble(network: Callable[..., Any] | None, shapes: Mapping[str, Shape], ou
         dense = any(output.space == space for output in outputs)
         if not (dense or has_rows):
             raise _unused([name for name in shapes if shapes[name][:-1] == space])
-        stacked = _joined(tensors, f"stack{place}")
+        stacked = joined(tensors, f"stack{place}")
         built = (network or (_SMALL_UNET if dense else _SMALL_RESNET))(stacked.shape[1:])
         built.name = f"{built.name}{place}"
         row, own = _ends(built(stacked), f"pooled{place}")
@@ -61,7 +62,7 @@ def assemble(network: Callable[..., Any] | None, shapes: Mapping[str, Shape], ou
     if not has_rows and (numbers := [name for name in shapes if len(shapes[name]) < 2]):
         raise _unused(numbers)
 
-    row = _joined(features, "joined_features", dtype="float32")
+    row = joined(features, "joined_features", dtype="float32")
     heads = {
         output.name: keras.layers.Dense(output.width, dtype="float32", name=f"head{place}_{identifier(output.name)}")(
             maps[output.space] if output.space else row
@@ -76,10 +77,6 @@ def _unused(names: Sequence[str]) -> UsageError:
         f"No output would read /feature/{names[0]}: masks and images are made from the inputs of their own size. "
         "Give task.medical.model a model of your own."
     )
-
-
-def _joined(tensors: list[keras.KerasTensor], name: str, dtype: str | None = None) -> keras.KerasTensor:
-    return keras.layers.Concatenate(dtype=dtype, name=name)(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def _ends(result: Any, name: str) -> tuple[keras.KerasTensor, keras.KerasTensor | None]:

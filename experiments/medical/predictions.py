@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
+from scipy import special
 
 from expkit.data.hdf5.files import MISSING
 from expkit.data.hdf5.source import text_of
 from expkit.errors import UsageError
-from expkit.evaluation.scores.classes import class_counts, dice_of, softmax
+from expkit.evaluation.scores.classes import class_counts, dice_of
 from expkit.experiments.medical.outputs import Output, identifier
 from expkit.statistics.head import UNFITTED, Decision
 from expkit.storage.spreadsheet import as_text, csv_file
@@ -137,7 +138,7 @@ def _cells(output: Output, truth: np.ndarray, predicted: np.ndarray, decision: D
         return values[0] if len(values) == 1 else _DIFFERING if len(values) else ""
 
     if output.kind == "class" and (head := output.head):
-        probabilities = softmax(predicted / decision.temperature).mean(axis=0)
+        probabilities = special.softmax(predicted / decision.temperature, axis=1).mean(axis=0)
         (decided,) = head.decide(probabilities[None], decision)
         titles = list(map(as_text, output.names)) or output.classes
         return {

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from expkit.data.source import DataInfo, Features
+from expkit.data.source import Features
 from expkit.errors import UsageError
 from expkit.experiments.mt3 import adaptation
 from expkit.experiments.mt3.adapting import AdaptingTask
@@ -103,10 +103,6 @@ class Meta(AdaptingTask):
         self._inner_step = functools.partial(
             adaptation.adapt, rate=inner_rate, clip_norm=inner_clip_norm, second_order=second_order
         )
-
-    def build(self, data: DataInfo) -> keras.Model:
-        self._class_names = data.class_names
-        return super().build(data)
 
     def initialize(self, model: keras.Model) -> dict[str, Any] | None:
         if not self._start_from:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from expkit.augment.fusion import fused
-from expkit.augment.planes import clip, from_pixels, resample, sometimes, to_images, to_pixels
+from expkit.augment.planes import choose, clip, from_pixels, resample, to_images, to_pixels
 from expkit.randomness import Random
 
 Size = tuple[int, int]  # Height and width.
@@ -105,13 +105,13 @@ def evaluation_crop(images: tf.Tensor, size: Size, fraction: float | None = None
 @fused
 def flip_left_right(planes: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
     """Mirrors the examples for which `flipped` [batch] holds."""
-    return sometimes(flipped, lambda part: tf.reverse(part, [3]), planes)
+    return choose(flipped, tf.reverse(planes, [3]), planes)
 
 
 @fused
 def flip_up_down(planes: tf.Tensor, flipped: tf.Tensor) -> tf.Tensor:
     """Turns upside down the examples for which `flipped` [batch] holds."""
-    return sometimes(flipped, lambda part: tf.reverse(part, [2]), planes)
+    return choose(flipped, tf.reverse(planes, [2]), planes)
 
 
 def shift(planes: tf.Tensor, offsets: tf.Tensor) -> tf.Tensor:

@@ -4,8 +4,6 @@ In this channels-first layout, resampling is a matrix product, and arithmetic be
 memory.
 """
 
-from collections.abc import Callable
-
 import tensorflow as tf
 
 
@@ -41,11 +39,6 @@ def per_example(values: tf.Tensor) -> tf.Tensor:
 def choose(condition: tf.Tensor, changed: tf.Tensor, unchanged: tf.Tensor) -> tf.Tensor:
     """Takes each example from `changed` where `condition` [batch] holds."""
     return tf.where(per_example(condition), changed, unchanged)
-
-
-def sometimes(condition: tf.Tensor, change: Callable[[tf.Tensor], tf.Tensor], planes: tf.Tensor) -> tf.Tensor:
-    """Changes the examples for which `condition`, [batch] or [1], holds."""
-    return choose(condition, change(planes), planes)
 
 
 def resample(planes: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:

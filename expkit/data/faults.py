@@ -32,19 +32,6 @@ def _assertion(condition: tf.Tensor, message: tf.Tensor | str) -> tf.Operation |
     return tf.raw_ops.Assert(condition=condition, data=[tf.strings.join([_OPEN, message, _CLOSE])])
 
 
-def checked(complaint: tf.Tensor, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Returns what a reader in Python has read, once it is certain that its `complaint` is empty."""
-    complaint = tf.reshape(complaint, [])
-    with tf.control_dependencies([_assertion(tf.equal(complaint, ""), complaint)]):
-        return [tf.identity(value) for value in values]
-
-
-def complain(message: str) -> bytes:
-    """Returns the complaint that a reader in Python hands to `checked`. Call it at the moment of failure."""
-    _trace.expect()
-    return message.encode(errors="backslashreplace")
-
-
 def read_in_python(
     read: Callable[..., Mapping[str, np.ndarray]], arguments: Sequence[tf.Tensor], specs: Mapping[str, tf.TensorSpec]
 ) -> Features:
@@ -56,11 +43,15 @@ def read_in_python(
             example = read(*arrays)
             return [b"", *(example[name] for name in specs)]
         except ExpkitError as error:
-            return [complain(str(error)), *(np.zeros([0], spec.dtype.as_numpy_dtype) for spec in specs.values())]
+            _trace.expect()
+            complaint = str(error).encode(errors="backslashreplace")
+            return [complaint, *(np.zeros([0], spec.dtype.as_numpy_dtype) for spec in specs.values())]
 
     dtypes = [tf.string, *(spec.dtype for spec in specs.values())]
     fault, *values = tf.numpy_function(read_or_complain, list(arguments), dtypes, stateful=False)
-    values = checked(fault, values)
+    fault = tf.reshape(fault, [])
+    with tf.control_dependencies([_assertion(tf.equal(fault, ""), fault)]):
+        values = [tf.identity(value) for value in values]
     for value, spec in zip(values, specs.values(), strict=True):
         value.set_shape(spec.shape)
     return dict(zip(specs, values, strict=True))

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from expkit.errors import UsageError
-
-_MOST_NAMED = 5
+from expkit.errors import UsageError, abridged
 
 
 def class_order(theirs: Sequence[str], own: Sequence[str], subject: str) -> list[int]:
@@ -15,7 +13,9 @@ def class_order(theirs: Sequence[str], own: Sequence[str], subject: str) -> list
     """
     if sorted(theirs) != sorted(own):
         sides = {"it lacks": set(own) - set(theirs), "only it has": set(theirs) - set(own)}
-        found = "; ".join(f"{words} {_listed(sorted(names))}" for words, names in sides.items() if names)
+        found = "; ".join(
+            f"{words} {abridged(list(map(repr, sorted(names))))}" for words, names in sides.items() if names
+        )
         raise UsageError(f"{subject} has other classes than this run: {found}. Classes are matched by name.")
     if tuple(theirs) == tuple(own):  # Some data sets have two classes of one name, such as ImageNet's cranes.
         return list(range(len(own)))
@@ -23,8 +23,3 @@ def class_order(theirs: Sequence[str], own: Sequence[str], subject: str) -> list
     if len(places) < len(theirs):
         raise UsageError(f"{subject} has its classes in another order, and some share a name. Give both one order.")
     return [places[name] for name in own]
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(repr, names[:_MOST_NAMED])) + more

@@ -39,5 +39,5 @@ def halvings(selector: str, shapes: Shapes, most: int) -> dict[str, int]:
     return {key: levels[shape[0], shape[1]] for key, shape in shapes.items()}
 
 
-def joined(tensors: Sequence[keras.KerasTensor], name: str) -> keras.KerasTensor:
-    return keras.layers.Concatenate(name=name)(list(tensors)) if len(tensors) > 1 else tensors[0]
+def joined(tensors: Sequence[keras.KerasTensor], name: str, dtype: str | None = None) -> keras.KerasTensor:
+    return keras.layers.Concatenate(dtype=dtype, name=name)(list(tensors)) if len(tensors) > 1 else tensors[0]

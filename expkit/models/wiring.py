@@ -63,11 +63,6 @@ def cut(model: keras.Model, layer: str | None, key: str) -> keras.Model:
     return keras.Model(copy.inputs[0], features, name=model.name)
 
 
-def pooled(x: keras.KerasTensor) -> keras.KerasTensor:
-    """Averages maps [batch, height, width, channels] over space, and leaves anything else as it is."""
-    return keras.layers.GlobalAveragePooling2D(dtype="float32", name="pooled")(x) if len(x.shape) == 4 else x
-
-
 def _is_graph(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.Function | keras.Sequential)
 

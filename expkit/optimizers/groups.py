@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from expkit.errors import UsageError, suggest
+from expkit.errors import UsageError, abridged, suggest
 from expkit.optimizers.weight_decay import WithL2
 from expkit.runtime import internals
 
@@ -40,9 +40,8 @@ class Groups:
             pattern = _checked(group)
             members = [weight for path, weight in weights if pattern.search(path) or pattern.search(weight.path)]
             if not members:
-                paths = [path for path, _ in weights]
-                shown = paths if len(paths) <= 12 else [*paths[:6], "...", *paths[-6:]]
-                raise UsageError(f"{_KEY}: {pattern.pattern!r} matches no variable. The paths are {', '.join(shown)}.")
+                paths = abridged([path for path, _ in weights], 12)
+                raise UsageError(f"{_KEY}: {pattern.pattern!r} matches no variable. The paths are {paths}.")
             for name in filter(group.__contains__, _SETTINGS):
                 decided = [weight for weight in members if name not in self._of(weight)]
                 if not decided:

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from expkit.errors import UsageError
+from expkit.errors import UsageError, abridged
 
 
 class Exclusions:
@@ -33,9 +33,9 @@ class Exclusions:
         paths = [variable.path for variable in variables]
         for pattern in self._patterns:
             if not any(map(pattern.search, paths)):
-                shown = paths if len(paths) <= 8 else [*paths[:4], "...", *paths[-4:]]
                 raise UsageError(
-                    f"{self._key}: {pattern.pattern!r} matches no trainable variable. The paths are {', '.join(shown)}."
+                    f"{self._key}: {pattern.pattern!r} matches no trainable variable. "
+                    f"The paths are {abridged(paths, 8)}."
                 )
         return tuple(
             (self._vectors and len(variable.shape) <= 1) or any(pattern.search(path) for pattern in self._patterns)

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from expkit.data.catalog import Files, Kind, Label
-from expkit.data.faults import checked, complain
+from expkit.data.faults import read_in_python
 from expkit.data.file_names import composed
 from expkit.data.identities import Identities
 from expkit.data.images import survey
@@ -20,7 +20,7 @@ from expkit.data.images.store import ADVICE, Store
 from expkit.data.indexed import IndexedSource
 from expkit.data.source import DataInfo, Features, parallel_batches
 from expkit.data.tabular.columns import moments
-from expkit.errors import UsageError
+from expkit.errors import UsageError, abridged
 from expkit.storage import file_index
 
 _SAMPLED_FILES = 1024
@@ -110,22 +110,16 @@ class ImageFiles(IndexedSource):
     def load_batches(self, references: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
         """Calls Python once per batch, because for small images a call per example would cost more than decoding."""
 
-        specs = self.info.features
+        specs = {name: tf.TensorSpec([batch_size, *own.shape], own.dtype) for name, own in self.info.features.items()}
 
         def load(indices: tf.Tensor) -> Features:
-            dtypes = [tf.string, specs["image"].dtype, tf.as_dtype(self._labels.dtype)]
-            fault, *values = tf.numpy_function(self._read_batch, [indices], dtypes, stateful=False)
-            parts = dict(zip(("image", "label"), checked(fault, values), strict=True))
-            return {name: tf.ensure_shape(parts[name], [batch_size, *spec.shape]) for name, spec in specs.items()}
+            return read_in_python(self._read_batch, [indices], specs)
 
         return references.map(load, num_parallel_calls=parallel_batches(), deterministic=True)
 
-    def _read_batch(self, indices: np.ndarray) -> tuple[bytes, np.ndarray, np.ndarray]:
-        labels = self._labels[indices] if self._labels.size else self._labels
-        try:
-            return b"", self._store.batch(indices.tolist()), labels
-        except UsageError as error:
-            return complain(str(error)), np.zeros([0], self._decoder.dtype), labels
+    def _read_batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        images = self._store.batch(indices.tolist())
+        return {"image": images} | ({"label": self._labels[indices]} if self._labels.size else {})
 
     def _range(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the least and the greatest value of each channel."""
@@ -197,12 +191,9 @@ def _describe_values(store: Store, rows: np.ndarray) -> str:
 def _describe_labels(values: np.ndarray, names: Sequence[str], kind: Kind) -> str:
     if kind == "values":
         items = [f"{name} from {own.min():g} to {own.max():g}" for name, own in zip(names, values.T, strict=True)]
-        return f"regression on {_abridged(items)}"
+        return f"regression on {abridged(items, _MOST_NAMED)}"
     counts = np.bincount(values, minlength=len(names)) if kind == "classes" else values.sum(axis=0).astype(int)
     title = f"{len(names):,} classes" if kind == "classes" else f"any of {len(names):,} labels"
     spread = f", of {counts.min():,} to {counts.max():,} images each" if len(names) > _MOST_NAMED else ""
-    return f"{title}{spread}: {_abridged([f'{name} ({count:,})' for name, count in zip(names, counts, strict=True)])}"
-
-
-def _abridged(items: list[str]) -> str:
-    return ", ".join(items[:_MOST_NAMED]) + (", ..." if len(items) > _MOST_NAMED else "")
+    items = [f"{name} ({count:,})" for name, count in zip(names, counts, strict=True)]
+    return f"{title}{spread}: {abridged(items, _MOST_NAMED)}"

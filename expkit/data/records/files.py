@@ -16,7 +16,7 @@ import numpy as np
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from expkit.data.records import shard_names
-from expkit.errors import UsageError, suggest
+from expkit.errors import UsageError, abridged, suggest
 from expkit.storage import file_index
 
 log = logging.getLogger(__name__)
@@ -224,8 +224,9 @@ def _check_names(path: Path, names: Sequence[str], allow_missing: bool) -> None:
             )
         missing += [name for name in series.missing() if Path(name).match(pattern)]
     if missing:
-        listed = ", ".join(missing[:5]) + (", ..." if missing[5:] else "")
-        problem = f"By their numbers, {path} has {len(names):,} shard(s) and lacks {len(missing):,}: {listed}."
+        problem = (
+            f"By their numbers, {path} has {len(names):,} shard(s) and lacks {len(missing):,}: {abridged(missing)}."
+        )
         if not allow_missing:
             raise UsageError(
                 f"{problem} Copy the data again. If the gap is intended, set the data set's "

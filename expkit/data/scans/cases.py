@@ -11,7 +11,7 @@ from pathlib import Path
 from expkit.data.file_names import entries
 from expkit.data.scans import formats
 from expkit.data.scans.structures import Structures
-from expkit.errors import UsageError
+from expkit.errors import UsageError, abridged
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def name_unread(folders: Iterable[Path], scans: Iterable[Path]) -> None:
     if unread := [entry for entry in found if not entry.name.lower().endswith((*_NOTES, ".raw.gz"))]:
         log.warning(
             "Leaving out %d file(s) or folder(s): %s. Scans are read from %s files, and pictures only without volumes.",
-            *(len(unread), ", ".join(map(str, unread[:5])) + (", ..." if len(unread) > 5 else ""), formats.NAMES),
+            *(len(unread), abridged(list(map(str, unread))), formats.NAMES),
         )
 
 

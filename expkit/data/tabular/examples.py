@@ -14,7 +14,7 @@ from expkit.data.tabular.columns import Column, Schema
 from expkit.data.tabular.header import read_sheet
 from expkit.data.tabular.sheet import Reading, Sheet
 from expkit.data.tabular.source import Rows, identify_rows
-from expkit.errors import UsageError
+from expkit.errors import UsageError, abridged
 
 _TITLES = {"number": "Numeric", "date": "Date", "category": "Categorical", "text": "Text"}
 
@@ -161,8 +161,7 @@ def summary(schema: Schema, file: Path) -> list[str]:
     for kind, title in _TITLES.items():
         own = [column for column in schema.inputs if ("date" if column.part else column.kind) == kind]
         if headings := list(dict.fromkeys(f"{c.heading} (in {c.unit})" if c.unit else c.heading for c in own)):
-            more = f" and {len(headings) - 20} more" if len(headings) > 20 else ""
-            lines.append(f"{title} columns of {file.name}: {', '.join(headings[:20])}{more}.")
+            lines.append(f"{title} columns of {file.name}: {abridged(headings, 20)}.")
     return lines
 
 

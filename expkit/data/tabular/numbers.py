@@ -41,8 +41,8 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.match(cell))
 
 
-def is_missing(cell: str, more: Collection[str] = ()) -> bool:
-    return cell.lower() in MISSING or cell in more
+def is_missing(cell: str) -> bool:
+    return cell.lower() in MISSING
 
 
 def plain_floats(cells: Cells) -> np.ndarray | None:

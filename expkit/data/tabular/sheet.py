@@ -17,9 +17,8 @@ from expkit.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)
 
-# By these a table is found in a folder. One that a setting names may have any ending.
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
-SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".pq", ".xlsx")
+# The endings of the tables that are looked for in a folder. A table that a setting names may have any ending.
+SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
 UNNAMED = "Unnamed: 0"
 
 

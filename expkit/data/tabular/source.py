@@ -127,8 +127,9 @@ def as_trained(source: Source, trained: DataInfo) -> Source:
     """Returns an evaluation set as the model's training inferences read it, if it is a table or a part of one."""
     if isinstance(source, Selection) and (full := as_trained(source.full, trained)) is not source.full:
         return Selection(full, np.isin(np.arange(full.info.examples), source.rows))
-    is_table = isinstance(source, TableRows) and "table" in trained.facts and not is_by_name()
-    return source.as_trained(trained) if is_table and isinstance(source, TableRows) else source
+    if isinstance(source, TableRows) and "table" in trained.facts and not is_by_name():
+        return source.as_trained(trained)
+    return source
 
 
 def identify_rows(inputs: Mapping[Column, Values], ignored: Mapping[Column, Values], labels: np.ndarray) -> Identities:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
+from scipy import special
 
 from expkit.evaluation.scores.score import Score
 from expkit.registry import register
@@ -34,11 +35,6 @@ def dice_of(counts: np.ndarray) -> np.ndarray:
     """
     hits, true, found = np.moveaxis(counts, -2, 0)
     return np.where(true + found > 0, 2 * hits / np.maximum(true + found, 1), 1.0)
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True)
 
 
 def ratio(part: np.ndarray | float, whole: np.ndarray | float) -> np.ndarray:
@@ -141,7 +137,9 @@ class Auc(Score):
 
     def summarize(self, parts: Mapping[str, np.ndarray]) -> dict[str, float]:
         labelled = (parts["target"] > 0).any(axis=1)
-        columns = zip(parts["target"][labelled].T > 0, softmax(parts["logits"][labelled]).T, strict=True)
+        columns = zip(
+            parts["target"][labelled].T > 0, special.softmax(parts["logits"][labelled], axis=1).T, strict=True
+        )
         return _by_class(self.name, np.array([estimates.auc(truth, scores).value for truth, scores in columns]))
 
 

@@ -14,8 +14,9 @@ import numpy as np
 
 from expkit.augment.geometry import Size
 from expkit.data.source import DataInfo
-from expkit.errors import UsageError
+from expkit.errors import UsageError, abridged
 from expkit.models import wiring
+from expkit.models.layers import averaged
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +130,8 @@ class Pretrained(abc.ABC):
                 f"{self.selector} takes images of {wanted} channel(s), and the data has {channels}. "
                 "For a folder, set dataset.image_folder.channels."
             )
-        return keras.Model(image, wiring.pooled(self._network(x)), name="pretrained")
+        x = self._network(x)
+        return keras.Model(image, averaged(x, "pooled") if len(x.shape) == 4 else x, name="pretrained")
 
     def rates(self) -> list[tuple[keras.Layer, float]]:
         """Returns what a task's `rate_multipliers` should, after `build`."""
@@ -177,7 +179,7 @@ class Pretrained(abc.ABC):
         lines = {
             "loaded": _by_layer(loaded),
             "excluded": _by_layer(excluded),
-            "missing": _abridged(missing),
+            "missing": abridged(missing, 8) or "none",
             f"new ({start})" if new else "new": _by_layer(new),
             "frozen": _by_layer(frozen),
             "left in the source": _by_layer(unused),
@@ -216,10 +218,4 @@ def _fault(variable: keras.Variable, value: np.ndarray | None) -> str | None:
 
 def _by_layer(paths: Sequence[str]) -> str:
     layers = list(dict.fromkeys(path.rpartition("/")[0] or path for path in paths))
-    return f"{len(paths)} variable(s), of {_abridged(layers)}" if paths else "none"
-
-
-def _abridged(names: Sequence[str]) -> str:
-    return (
-        ", ".join(names if len(names) <= 8 else [*names[:4], f"... {len(names) - 6} more ...", *names[-2:]]) or "none"
-    )
+    return f"{len(paths)} variable(s), of {abridged(layers, 8)}" if paths else "none"

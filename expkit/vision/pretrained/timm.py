@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from expkit.models.layers import activated, convolve
+from expkit.models.layers import activated, averaged, convolve
 from expkit.models.resnet import residual_block
 from expkit.vision.pretrained.hub import CONFIG, Files, Unreadable, Unscaled
 
@@ -64,7 +64,7 @@ def network(x: keras.KerasTensor, layout: dict[str, Any]) -> keras.KerasTensor:
         for block, widths in enumerate(blocks, start=1):
             stride = 2 if block == 1 and group > 1 else 1
             x = residual_block(x, widths, stride, stride > 1 or widths[-1] != x.shape[-1], f"group{group}_block{block}")
-    return keras.layers.GlobalAveragePooling2D(dtype="float32", name="final_avg_pool")(x)
+    return averaged(x, "final_avg_pool")
 
 
 def take(tensors: dict[str, np.ndarray], network: keras.Model) -> list[np.ndarray | None]:
