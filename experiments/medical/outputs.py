@@ -60,7 +60,7 @@ class Output:
 
     @property
     def head(self) -> Head | None:
-        """Masks, pictures and survival have none."""
+        """The output's `Head`, or None for masks, pictures and survival."""
         name = identifier(self.name)
         if self.kind == "class":
             return Head("class", tuple(map(str, self.titles)), name, f"{self.name}_", codes=self.classes)

@@ -272,7 +272,7 @@ class Medical(Task):
         return combined
 
     def _predict_scan(self, trained: Any, files: Sequence[Path]) -> dict[str, np.ndarray]:
-        """Each fold has planned its own grid. Classes get their names back."""
+        """Predicts one scan on each fold's own grid, and gives classes by name where the table named them."""
         outputs = trained.combine(
             [one.predict(**{NAME: one.task.whole_scans.read(files)[None]}) for one in trained.members]
         )

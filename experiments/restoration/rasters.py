@@ -19,10 +19,10 @@ _ROWS = 256
 
 
 class Raster:
-    """A hole is a value that is the file's nodata, is not finite, or is hidden by a mask or an alpha band.
+    """One GeoTIFF. A hole is a value that is the file's nodata, is not finite, or is hidden by a mask or an alpha band.
 
     Args:
-        bands: How many the model takes. A further one that is alpha is the mask of those.
+        bands: The number of bands that the model takes. One further alpha band is read as their mask.
 
     Attributes:
         file: The open dataset of rasterio.

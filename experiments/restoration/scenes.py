@@ -35,7 +35,7 @@ class Restorer:
         predict: Maps a batch of raw input tiles to each target in raw units.
         tile: The side of a tile on the finest grid, or None for the size of the training tiles.
         note: Names the model in the files that are written.
-        originals: For a target, the input that it is the restored form of, where that is known.
+        originals: For each target, the key of its degraded input, where that is known.
     """
 
     inputs: Mapping[str, tf.TensorSpec]
@@ -79,7 +79,7 @@ def restore(restorer: Restorer, input: Path, output: Path) -> None:
 
 
 class _Scene:
-    """Open rasters that are known to cover the same ground. Sizes are on the finest grid unless they are a key's."""
+    """Open rasters that cover the same ground. Sizes are on the finest grid, except those of a named key."""
 
     def __init__(self, restorer: Restorer, rasters: Mapping[str, Raster]) -> None:
         from rasterio import Affine

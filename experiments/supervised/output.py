@@ -77,7 +77,7 @@ class Output:
                 )
 
     def make_head(self, class_names: tuple[str, ...], is_served: bool) -> None:
-        """Gives it a `head`, unless it has several positions. Call it after `finish`."""
+        """Sets `head`, unless the output has several positions. Call it after `finish`."""
         width, target = (self._shape[-1] if self._shape.rank > 1 else 1), self._target_spec.shape[1:].num_elements()
         if self._shape.rank > 2 or not width or self._is_masked or self._target_spec.dtype == tf.string:
             return
@@ -173,7 +173,7 @@ class MeanLoss(Metric):
     """Scores `loss`, the weighted sum of the outputs' mean losses, and `<output>/loss` if there are several.
 
     Args:
-        outputs: Those that have a loss.
+        outputs: The outputs that have a loss.
         has_added: Whether the model has `losses` of its own, which `loss` includes. An export does not compute them,
             so its score is named `output_loss`.
     """

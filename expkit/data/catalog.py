@@ -129,7 +129,7 @@ class Catalog:
         Args:
             units: Returns the `Identities.units` of the stored training split.
             every_class: Whether each held-out split gets an example of each class. See `holdout.by_content`.
-            times: Those of the stored training split, of which the latest are then held out.
+            times: The time of each stored training example. If it is given, the latest are held out.
         """
         stored, may_lack_one = self.splits, False
         if validation is None or isinstance(validation, str):

@@ -40,7 +40,7 @@ def inputs(features: Collection[str]) -> list[str]:
 
 
 def take(batches: Iterable[Batch]) -> Census:
-    """Reads batches of examples, of which there must be at least one."""
+    """Returns the identities and the digest of the examples in `batches`, which must not be empty."""
     contents, bits, groups, digest = [], [], [], xxhash.xxh3_64()
     narrow: list[dict[str, np.ndarray]] = []
     for batch in batches:
@@ -81,7 +81,7 @@ def remembered(key: object, compute: Callable[[], Census]) -> Census:
 
 
 def placed(identities: Identities, data_set: np.ndarray | int, indices: np.ndarray) -> Identities:
-    """Gives the examples of a slice their places, from a hash of the whole and their indices in it."""
+    """Sets the `places` of a slice's examples, from a hash of the whole data set and their indices in it."""
     return dataclasses.replace(identities, places=hashing.mix(data_set, indices))
 
 

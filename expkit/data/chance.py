@@ -23,7 +23,7 @@ _MOST_DECIMALS = 6
 
 
 def is_ruled_out(bits: np.ndarray, among: int) -> np.ndarray:
-    """Returns for each example whether an equal one `among` so many others is a copy of it."""
+    """Returns for each example whether chance is ruled out, if an equal example turns up `among` so many others."""
     return bits >= min(CERTAIN, np.log2(max(among, 1)) + _MARGIN)
 
 
@@ -60,7 +60,7 @@ def bits_of_arrays(values: np.ndarray) -> np.ndarray:
 
 
 def _fewest_bits(column: np.ndarray) -> float:
-    """Returns what every row has at least from a column of floats. That takes a fraction of the time of each row's."""
+    """Returns a lower bound on the bits that a column of floats gives every row. It is far faster than exact bits."""
     if column.dtype.kind != "f" or len(column) < 2:
         return 0.0
     values, counts = np.unique(column, return_counts=True)

@@ -1,4 +1,4 @@
-"""Carries complaints about the data out of TensorFlow's graphs, which know only their own errors."""
+"""Carries error messages about the data out of TensorFlow's graphs, which raise only TensorFlow's own errors."""
 
 import codecs
 import contextlib
@@ -78,7 +78,7 @@ class _TraceFilter:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        if self._block:  # An enclosing block is at work.
+        if self._block:  # An enclosing block is already watching.
             yield
             return
         with contextlib.ExitStack() as block:
@@ -117,7 +117,7 @@ def reading(*sources: Source) -> Iterator[None]:
             yield
     except tf.errors.OpError as error:
         if complaint := _COMPLAINT.search(error.message):
-            # A damaged file also ends early, and of two replicas the one that is told so may speak first.
+            # A damaged file also ends early, and another replica may report that before the damage is reported.
             damages = (source.find_damage() for source in sources if ENDS_EARLY in complaint[1])
             damage = next((found for found in damages if found and ENDS_EARLY not in found), None)
             raise UsageError(damage or _unescape(complaint[1])) from None

@@ -23,7 +23,7 @@ class FeatureStore:
         function: A hash of everything besides the example that decides its values.
 
     Attributes:
-        values: Those that are in memory, by the example's hash.
+        values: The computed values that are in memory, by the example's hash.
     """
 
     def __init__(self, function: str) -> None:
@@ -35,7 +35,7 @@ class FeatureStore:
         self._can_write = True
 
     def missing(self, hashes: Collection[str]) -> list[str]:
-        """Loads those of the examples that are on disk, and returns the others."""
+        """Loads the values that are on disk, and returns the hashes of the examples that still have none."""
         if any(name not in self.values and name not in self._files for name in hashes):
             self._list()
         for file in {self._files[name] for name in hashes if name not in self.values and name in self._files}:

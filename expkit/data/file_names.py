@@ -14,7 +14,7 @@ def composed(name: str) -> str:
 
 
 def is_clutter(name: str) -> bool:
-    """Whether it is hidden, or is a file of the operating system such as Thumbs.db."""
+    """Whether `name` is a hidden file, or a file of the operating system such as Thumbs.db."""
     return name[0] == "." or name.lower() in _CLUTTER
 
 

@@ -21,7 +21,7 @@ def mix(*parts: np.ndarray | int) -> np.ndarray:
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """Returns the hash of examples from those of their inputs. A lone input keeps its own, whatever the format."""
+    """Combines the hashes of examples' inputs. A single input keeps its hash, so that all data formats agree."""
     return parts[0] if len(parts) == 1 else mix(*parts)
 
 
@@ -53,11 +53,11 @@ def of_rows(values: np.ndarray) -> np.ndarray:
 
 
 def numbered(hashes: np.ndarray, ties: np.ndarray | None = None) -> np.ndarray:
-    """Makes equal hashes differ, by numbering them in the order of `ties` and then in their own.
+    """Makes equal hashes differ, by numbering them in the order of `ties` and then by position.
 
     The first of each keeps its value, so new examples change no earlier one's.
     """
-    if np.diff(np.sort(hashes)).all():  # It takes a tenth of the time of finding out which are equal.
+    if np.diff(np.sort(hashes)).all():  # Testing for repeats is ten times faster than locating them.
         return hashes.copy()
     order = np.argsort(hashes, kind="stable") if ties is None else np.lexsort((ties, hashes))
     ranked, places = hashes[order], np.arange(len(hashes))

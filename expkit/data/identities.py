@@ -1,4 +1,4 @@
-"""What tells the examples of a data set from each other, and from those of any other."""
+"""The hashes that identify examples, within a data set and across data sets."""
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
@@ -19,9 +19,9 @@ class Identities:
         places: uint64, a hash of which example of which data set it is. It recognises what `contents` cannot, such as
             a row of a few categories. Splits and folds of one data set agree on it.
         groups: uint64, a hash of its patient or other group.
-        keys: uint64, what splits go by in place of `contents`, where those depend on settings.
+        keys: uint64, the hashes that decide splits in place of `contents`, where the contents depend on settings.
         ties: Puts examples with equal keys into an order that does not depend on their position.
-        later: The contents of some examples that only later epochs give. Its length is its own.
+        later: The `contents` of a sample of the examples that only later epochs give. It may have any length.
     """
 
     contents: np.ndarray
@@ -64,9 +64,9 @@ class Identities:
         return marks[marks > 0]
 
     def units(self) -> np.ndarray:
-        """Returns a uint64 for each example, which it shares with its copies and its group, and theirs in turn.
+        """Returns a uint64 for each example, equal for all examples that copies and groups link, also indirectly.
 
-        It depends neither on the order of the examples nor, unless they join two units, on further examples.
+        The number does not depend on the order of the examples. Adding examples changes it only if they link two units.
         """
         keys = self.contents if self.keys is None else self.keys
         is_certain = chance.is_ruled_out(self.bits, len(self)) & (self.contents > 0)

@@ -22,9 +22,9 @@ class ScoredSet:
     Attributes:
         source: The examples to score.
         left_out: The places in the whole set of those that are not scored.
-        is_copy: For each of those, whether it was seen itself. Otherwise another example of its group was.
+        is_copy: For each example left out, whether it or a copy was seen. Otherwise another of its group was.
         was_seen: For each scored example, whether the weights have seen it, which `Experiment.score_seen` allows.
-        identities: Those of the whole set.
+        identities: The identities of the whole set, including the examples left out.
     """
 
     source: Source
@@ -60,7 +60,7 @@ def leave_out(name: str, source: Source, identities: Identities, seen: Seen, all
 
 
 def require_one_epoch(name: str, identities: Identities, training: Identities) -> None:
-    """Refuses training data whose later epochs hold examples of the set `name`, since those cannot be listed."""
+    """Refuses training data whose later epochs hold examples of the set `name`. Later epochs cannot be listed."""
     if training.later is None:
         return
     if (np.isin(identities.contents, training.later) & chance.is_ruled_out(identities.bits, len(training))).any():

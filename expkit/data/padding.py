@@ -69,7 +69,7 @@ def infer(rows: Mapping[str, Sequence[np.ndarray]]) -> Padding:
 def _padding_of(rows: Sequence[np.ndarray]) -> Any:
     """Returns the value that pads these rows at their end, or None.
 
-    It is one that nothing else ever follows, and of which rows of one length have different amounts. The ones of an
+    No other value ever follows a padding value, and rows of one length have different amounts of it. The ones of an
     attention mask are like that from the other end, but they fill the longest row of each batch.
     """
     rows = [row for row in rows if row.size]

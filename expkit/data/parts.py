@@ -21,7 +21,7 @@ class Part(Source):
 
     Attributes:
         full: The whole source.
-        rows: Their places in `full`.
+        rows: The places of the selected examples in `full`.
     """
 
     def __init__(self, full: Source, mask: np.ndarray) -> None:
@@ -90,7 +90,7 @@ class Selection(Part, IndexedSource):
 
 
 class Remainder(Part):
-    """Skips the other examples as it reads, so it holds nothing in memory. It serves evaluation alone."""
+    """A part for evaluation only. It skips the unselected examples as it reads, so it holds nothing in memory."""
 
     def __init__(self, full: Source, mask: np.ndarray) -> None:
         super().__init__(full, mask)

@@ -170,14 +170,14 @@ class Source(abc.ABC):
         return found if type(self).example_groups is Source.example_groups else found.grouped(self.example_groups())
 
     def further_identities(self, drawn: int) -> tuple[Identities | None, bool]:
-        """Returns those of the first `drawn` training examples if they may be more than an epoch's, as a stream's may.
+        """Returns the identities of the first `drawn` training examples if they may exceed one epoch's, or else None.
 
-        The second value says whether these and `identities` are all that training meets.
+        The second value says whether these, together with `identities`, cover every example that training will see.
         """
         return None, True
 
     def padding(self) -> Padding | None:
-        """Returns how its examples were padded, if they come from padded batches of varying length."""
+        """Returns how the examples were padded, if they come from padded batches of varying length."""
         return None
 
     def _census(self) -> census.Census:

@@ -41,12 +41,15 @@ def cross_validation() -> Iterator[None]:
 
 
 def follow(divided_by: DividedBy) -> None:
-    """Has data divided as a run's record says, until the command ends. Call it before any data is opened."""
+    """Makes data sets divide their data as a run's record says, until the command ends. Call it before opening any."""
     process_state.set_attribute(sys.modules[__name__], "_is_by_name", divided_by == "name")
 
 
 def is_by_name() -> bool:
-    """Whether splits and folds go by file names and row numbers, as the record of a run may demand."""
+    """Whether the run's record says that it is divided by file names and row numbers, and not by content.
+
+    Such a stored run must get the data that it began with, so the readers of tables also keep its rules.
+    """
     return _is_by_name
 
 

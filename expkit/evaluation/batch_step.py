@@ -23,7 +23,7 @@ class BatchStep:
     """Traces a model's evaluation once for each batch size. It holds no data.
 
     Attributes:
-        serve: Takes the place of those graphs for a task that evaluates whole examples.
+        serve: Replaces the evaluation graphs for a task that evaluates whole examples.
         has_results: Whether the task itself evaluates anything.
     """
 

@@ -157,14 +157,14 @@ class Evaluator:
         return self.step.of_size(size).get_concrete_function(specs, tf.constant(0, tf.int64), None)
 
     def _batch_size(self, examples: int | None = None) -> int:
-        """Is no larger than the examples need, and rounded up for the replicas. Padding never changes a result."""
+        """Returns `eval_batch_size`, at most `examples`, rounded up for the replicas. Padding changes no result."""
         wanted, replicas = self._built.experiment.eval_batch_size, self._built.devices.replicas
         return math.ceil(min(wanted, examples or wanted) / replicas) * replicas
 
     def _aggregate(
         self, batches: Iterator[Results], metrics: list[Metric], from_config: int, rows: Rows | None = None
     ) -> dict[str, float]:
-        """The last `from_config` of the metrics are those of `Experiment.metrics`."""
+        """Feeds the metrics and returns their scores. The last `from_config` come from `Experiment.metrics`."""
         first, built = next(batches), self._built
         decisions = {head.name: built.experiment.fitting.unfitted(head) for head in self._heads} | built.decisions
         # A subclass of a built-in task may evaluate in its own way, without its parent's heads.
@@ -224,7 +224,7 @@ class Evaluator:
                 show(completed=min(examples, done))
 
     def _fastest(self, name: str, source: data.Source, examples: int) -> data.Source:
-        """Returns cached features in place of the examples, unless a metric of the user's may read those."""
+        """Returns cached features in place of the examples, unless a user's own metric may read the examples."""
         readers = {type(metric).compute_inputs for metric in self.step.metrics()}
         return (
             source

@@ -48,7 +48,7 @@ def scores(built: BuiltModel, datasets: DataSets, task: Task, serve: Serve, titl
     """Returns the task's scores of `serve` on the main evaluation set, or none if there is no such set or score.
 
     Args:
-        task: The one whose `serve` was exported, which may be the result of `without_adaptation`.
+        task: The task whose `serve` was exported, which may be the result of `without_adaptation`.
     """
     if not (isinstance(task, EvaluatesServed | EvaluatesWhole) and datasets.evaluation):
         return {}

@@ -26,7 +26,7 @@ class _Columns:
         self._pending: list[np.ndarray] = []
         self._bytes = 0
         self._file = tempfile.SpooledTemporaryFile(_BLOCK_BYTES)  # noqa: SIM115
-        self._blocks: list[tuple[int, int]] = []  # Where each begins, and the bytes of one of its columns.
+        self._blocks: list[tuple[int, int]] = []  # Each block's offset in the file, and its bytes per column.
 
     def add(self, rows: np.ndarray) -> None:
         self._pending.append(rows.reshape(len(rows), -1).astype(np.float32))

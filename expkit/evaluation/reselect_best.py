@@ -159,7 +159,7 @@ class _Choice:
         return {}
 
     def _restore(self, folder: Path) -> ModelWriter:
-        """Has its own session, since the trainer's holds the weights in training and may span several workers."""
+        """Restores into a separate session: the trainer's holds the weights in training, and may span workers."""
         checkpoint = Checkpoint.read(folder, WEIGHTS)
         if self._session:
             self._session.restore(checkpoint)

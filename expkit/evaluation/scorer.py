@@ -45,7 +45,7 @@ class Scorer:
     results are set aside, unless a trainer is still evaluating on the earlier data.
 
     Args:
-        devices: Those that the process has configured already.
+        devices: The devices, if the process has configured them already.
         edits: Changes to the code that the run's origin does not show.
         first: The checkpoint that will be scored, by default the latest. Earlier results are set aside only once it
             has been evaluated, so that an evaluation which is refused leaves them in place.
@@ -183,7 +183,7 @@ class Scorer:
     def record(self, writer: ModelWriter, step: int, evaluation: Evaluation, is_rung: bool = False) -> Result:
         """Records the scores of the weights that the writer's model has now.
 
-        No action sees those of a rung, since a run without that pause would not have had them.
+        No action sees the scores at a rung, since a run without that pause would not have had them.
         """
         scores, files, declared, predictions = evaluation
         if self._overrides:

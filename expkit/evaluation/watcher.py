@@ -19,12 +19,12 @@ log = logging.getLogger(__name__)
 
 
 class Reconfigured(Exception):
-    """The run now has other settings, code or data, so the watcher must compare its own with them again."""
+    """The run's settings, code or data have changed, so the watcher must compare its config with the run again."""
 
 
 @contextlib.contextmanager
 def registered(run: RunDirectory, name: str) -> Iterator[None]:
-    """Has the trainer keep checkpoints for the evaluation `name`, unless the watcher gives up or finishes."""
+    """Makes the trainer keep checkpoints for the evaluation `name`, unless the watcher gives up or finishes."""
     run.watch(name)
     try:
         yield

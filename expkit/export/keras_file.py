@@ -39,7 +39,7 @@ class KerasFile:
         self._loads: bool | None = None
 
     def write(self, path: Path) -> bool:
-        """Returns whether it has written the file. If not, it removes an earlier one, whose weights are others."""
+        """Returns whether the file was written. If not, an earlier file is removed, since its weights are outdated."""
         atomic.recover(path.parent, path.name)
         keras_seal.keep_if_edited(path)
         with tempfile.TemporaryDirectory() as scratch:  # Keras requires the suffix, which a temporary name lacks.

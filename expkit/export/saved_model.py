@@ -44,7 +44,7 @@ class Exporter:
 
     Args:
         stamp: Describes the weights of a step.
-        decisions: What has been fitted to those weights. Its numbers may change between exports.
+        decisions: The temperatures and thresholds fitted to the weights. Their values may change between exports.
     """
 
     def __init__(

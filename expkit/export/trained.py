@@ -107,7 +107,7 @@ class Trained:
 
     @functools.cached_property
     def _serve_one(self) -> Any:
-        """Its graph knows that the batch holds one example, which `onednn` needs to avoid a very slow kernel."""
+        """`_serve` traced for a batch of exactly one example, which `onednn` needs to avoid a very slow kernel."""
         specs = {name: tf.TensorSpec([1, *spec.shape[1:]], spec.dtype) for name, spec in self.inputs.items()}
         return graph(self._serve.python_function, input_signature=[specs])
 

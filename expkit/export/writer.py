@@ -22,7 +22,7 @@ from expkit.session.session import Session
 
 @dataclasses.dataclass(frozen=True)
 class ModelWriter:
-    """Keep one for as long as its session, since the first export builds and traces a second model.
+    """Writes a session's weights. Reuse it, since the first export builds and traces a second model.
 
     Attributes:
         origin_of: Returns what produced the weights that the model has at a step.

@@ -23,10 +23,10 @@ BLOCK_NAME = re.compile(r"(?:^|/)(?:stem_|(?:group|block)(\d+)[a-z]?_)")
 
 
 class Groups:
-    """A variable takes each setting from the first group that matches its path and has that setting.
+    """Applies variable groups. A variable takes each setting from the first matching group that has it.
 
     Args:
-        rates: Layers, each with the `rate_multiplier` of those of its variables that no group gives one.
+        rates: Layers, each with a `rate_multiplier` for the variables in it that get none from a group.
     """
 
     def __init__(

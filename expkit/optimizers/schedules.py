@@ -86,7 +86,7 @@ def piecewise(
     return rate
 
 
-# Their rate is a multiple of the learning rate at every step.
+# The schedules whose rate is a multiple of the learning rate at every step.
 PROPORTIONAL = (constant, warmup_cosine, piecewise)
 
 

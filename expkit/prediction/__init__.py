@@ -125,7 +125,7 @@ def predict(trained: Predictor, input: Path, output: Path, batch_size: int, conf
     """Has the task write its predictions for `input` to `output`, and returns the number of examples.
 
     Args:
-        config: The command's settings. Those that say how a data set's table is written hold for `input` too.
+        config: The command's settings. A data set's table settings, such as `encoding`, also apply to `input`.
     """
     check_paths(input, output)
     try:
@@ -147,14 +147,14 @@ def is_table_setting(key: str) -> bool:
 
 def _table_settings(config: Settings) -> dict[str, Any]:
     found = {}
-    for key in sorted(config, key=len, reverse=True):  # One without a scope comes last, and wins.
+    for key in sorted(config, key=len, reverse=True):  # A key without a scope comes last, and wins.
         if is_table_setting(key) and not config[key]["default"]:
             found[_TABLE_SETTINGS[key.rpartition(".")[2]]] = ast.literal_eval(config[key]["value"])
     return found
 
 
 def check_paths(input: Path, output: Path) -> None:
-    """Checks what is possible before a model is loaded."""
+    """Checks `--input` and `--output` as far as that is possible before a model is loaded."""
     if not input.exists():
         raise UsageError(f"--input: {input} does not exist.")
     if output.exists() and output.samefile(input):

@@ -36,7 +36,7 @@ _LONGEST_KEPT = 200
 
 
 class Predictor(Protocol):
-    """What prediction needs of an `expkit.Trained`. Tasks refer to prediction, so it cannot name that class."""
+    """The part of `expkit.Trained` that prediction uses. Importing that class here would make an import cycle."""
 
     @property
     def task(self) -> Any: ...
@@ -177,7 +177,7 @@ def open_inputs(trained: Predictor, path: Path, settings: Mapping[str, Any]) -> 
     """Returns the examples at `path`. Their `paths` are relative to a folder, or as a table spells them.
 
     Args:
-        settings: Attributes of `Reading` that take the place of those of training.
+        settings: Attributes of `Reading` that override the ones stored in training.
     """
     if path.is_dir() and not ("table" in trained.data.facts and any(path.rglob("*.parquet"))):
         _image_input(trained)  # First, so that a model that takes no images says so.

@@ -10,13 +10,13 @@ CALIBRATION_BINS = 15
 
 
 class Estimate(NamedTuple):
-    """A score, and its derivative by the weight of each example. Those sum to 0."""
+    """A score, and its derivative by the weight of each example. The derivatives sum to 0."""
 
     value: float
     influence: np.ndarray
 
     def among(self, is_counted: np.ndarray) -> "Estimate":
-        """Returns it for a larger set, of which it has counted the marked examples."""
+        """Returns this estimate for a larger set, in which only the examples marked `is_counted` have influence."""
         influence = np.zeros(len(is_counted))
         influence[is_counted] = self.influence
         return Estimate(self.value, influence)
@@ -34,7 +34,7 @@ def mean(values: np.ndarray) -> Estimate:
 
 
 def average(parts: Iterable[Estimate], examples: int) -> Estimate:
-    """Returns the mean of those that are defined."""
+    """Returns the mean of the estimates that are not NaN."""
     values, influence = [], np.zeros(examples)
     for part in parts:
         if not math.isnan(part.value):

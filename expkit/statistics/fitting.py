@@ -22,7 +22,7 @@ _COLDEST, _HOTTEST = 0.05, 20.0
 
 @dataclasses.dataclass(frozen=True)
 class Fitting:
-    """The values of `SETTINGS`. It is true if anything is to be fitted."""
+    """The values of `SETTINGS`. An instance is true if a temperature or a threshold is to be fitted."""
 
     calibrate: bool = False
     threshold_for: str | Mapping[str, float] | None = None
@@ -74,7 +74,7 @@ class Fitting:
         return Decision(positive=0 if head.is_binary and head.names[0] == self.positive_class else 1)
 
     def fit(self, head: Head, truth: np.ndarray, logits: np.ndarray) -> Decision:
-        """Takes what `Head.results` does, for the whole validation set. The thresholds follow the temperature."""
+        """Fits the temperature and then the thresholds to the `Head.results` of the whole validation set."""
         decision = self.unfitted(head)
         if self.calibrate and np.isfinite(logits).all():
             decision = decision._replace(temperature=temperature(head, truth, logits))
@@ -115,7 +115,7 @@ class Fitting:
 
 
 def mean_decision(members: Sequence[Decision]) -> Decision:
-    """Returns the decision for the mean of the members' probabilities, which have had their temperatures."""
+    """Returns the decision for an ensemble's mean probabilities. Each member has applied its own temperature."""
     return Decision(1.0, tuple(np.mean([own.thresholds for own in members], axis=0).tolist()), members[0].positive)
 
 

@@ -33,7 +33,7 @@ class Head:
     Attributes:
         kind: 'class' for one of several classes, 'labels' for any number of them, or 'values' for a regression.
         names: The name of each class, label or value.
-        name: Tells it from a model's other heads. Its outputs are then `<name>_probabilities` and `<name>_class`.
+        name: Distinguishes the heads of one model. The outputs are then `<name>_probabilities` and `<name>_class`.
         prefix: Precedes the names of its scores.
         accuracy: The name of the task's own accuracy, which a fitted threshold changes.
         codes: What the export gives for each class, if that is not its index.
@@ -88,7 +88,7 @@ class Head:
 
     @property
     def is_binary(self) -> bool:
-        """Whether it tells two classes apart."""
+        """Whether the head has exactly two classes."""
         return self.kind == "class" and len(self.names) == 2
 
     def probabilities(self, logits: np.ndarray, decision: Decision = UNFITTED) -> np.ndarray:

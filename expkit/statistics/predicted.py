@@ -58,7 +58,7 @@ class Predicted:
         return all(np.isfinite(self.outputs(place)).all() for place in places)
 
     def against_rest(self, place: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns which examples have a known truth, and for those whether it is `place`, and its probability."""
+        """Returns which examples have a known truth, and for each of them its truth and probability for `place`."""
         truth = self.classes if self.head.kind == "class" else self.truth(place)
         is_known = truth >= 0 if self.head.kind == "class" else (truth == 0) | (truth == 1)
         return is_known, truth[is_known] == (place if self.head.kind == "class" else 1), self.outputs(place)[is_known]

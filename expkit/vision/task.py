@@ -50,7 +50,7 @@ class ImageTask(Task):
         stages: The encoder's output, followed by the output of each layer of a head. `build` must set it, so that
             another run can start from any stage with `model.from_run`.
         feature_layer: The index in `stages` of the model's `features`.
-        window: That of the training data, which `image_input` sets.
+        window: The training data's fact `window`, which `image_input` sets.
     """
 
     selector: ClassVar[str]

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def write_all(
     cases: Sequence[Case], segmenters: Sequence[inference.Segmenter], values: Sequence[int], prediction: Prediction
 ) -> None:
-    """Checks every header and file name first."""
+    """Predicts and writes each case's mask, after checking every header and output path."""
     paths, output, note = _paths(cases, prediction), prediction.output, f"expkit {prediction.describe()}"
     for case, path in zip(cases, paths, strict=True):
         segmenters[0].plan.grid.shape_of(volumes.Header.read(case.images[0]))

@@ -16,7 +16,7 @@ _MOST_LEVELS = 6
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """All sizes are in RAS order.
+    """The grid, the patch and the network's levels for a data set. All sizes are in RAS order.
 
     Attributes:
         strides: By how much each level of the network shrinks the one before it. The first is [1, 1, 1].

@@ -19,7 +19,7 @@ _WITHIN_WORDS = re.compile(
 
 
 def can_be_sided(scans: Mapping[str, Any]) -> bool:
-    """Takes `DataInfo.facts['scans']`. No list has every spelling, so where the labels lie counts too."""
+    """Judges `DataInfo.facts['scans']` by the labels' names and, as no list of names is whole, their positions."""
     names = {value: " ".join(_words(name)) for value, name in scans["structures"]}
     if regions := scans.get("regions"):
         # A label goes by the smallest region that has it.

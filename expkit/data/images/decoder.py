@@ -23,13 +23,13 @@ _LIBRARIES = ("pillow", "simplejpeg", "opencv-python-headless", "tifffile", "ima
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """It is stored as `DataInfo.facts['decoder']`.
+    """Turns an image file into an array. Its settings are stored as `DataInfo.facts['decoder']`.
 
     Attributes:
         size: The (height, width) that images are scaled to cover and are cropped to, or None.
         stored_bands: How many bands the files have, if their values are kept as float32. 0 gives uint8 pixels.
         bands: The bands to keep of those, or None for all.
-        is_eight_bit: Whether those values have 8 bits. They cannot be compared with deeper ones.
+        is_eight_bit: Whether the stored values have 8 bits. Their scale is not that of deeper files.
         is_float: Whether the files have floating-point values, whose scale is not that of integers. None takes both.
         scales_deep: Whether uint8 pixels are also made from deep files, by their type's range.
     """
@@ -57,7 +57,7 @@ class Decoder:
 
     @property
     def identity(self) -> str:
-        """All that decides the result for given bytes."""
+        """The settings and library versions that decide the pixels, as a cache key."""
         return repr((self, _versions()))
 
     def __call__(self, path: str, data: bytes | None = None) -> np.ndarray:

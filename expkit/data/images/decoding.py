@@ -27,7 +27,7 @@ class UnreadableImage(UsageError):
 
 
 def picture(data: bytes, channels: int, size: Size | None) -> Image.Image:
-    """Returns a file's first frame, upright and opaque, as grey or RGB. It is at least twice `size` unless smaller."""
+    """Returns a file's first frame, upright and opaque, as grey or RGB. A JPEG may be reduced to twice `size`."""
     with Image.open(io.BytesIO(jpeg.with_end_marker(data))) as stored:
         if size:
             # A large JPEG decodes much faster at a reduced scale. Keeping at least twice the target size leaves the

@@ -34,7 +34,7 @@ def read(data: bytes, pages: Pages) -> Deep | None:
 
 
 def is_stack(data: bytes) -> bool:
-    """Whether it is a TIFF with several pages that are not known to be bands."""
+    """Whether `data` is a TIFF with several pages that are not known to be bands."""
     if not data.startswith(_TIFF):
         return False
     import tifffile

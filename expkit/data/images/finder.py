@@ -103,7 +103,7 @@ def _joined(
             f"The folders of {root} and {where} put the images into different classes. Set "
             "dataset.image_folder.tables to the tables to read, or to [] to read the folders."
         )
-    # They agree, and a folder's name says more than a table's number.
+    # Folders and table agree. The folders' names are kept, since the table may only number the classes.
     spelt = {label: name for name, label in pairs}
     return {
         path: row._replace(

@@ -182,7 +182,7 @@ def _describe_values(store: Store, rows: np.ndarray) -> str:
     try:
         images = (store.one(row) for row in rows[:: -(-len(rows) // _DESCRIBED_IMAGES) or 1].tolist())
         ends = [end for image in images for end in (image.min(), image.max())]
-    except UsageError:  # It is reported if the run needs that image.
+    except UsageError:  # The error is raised later, if the run needs that image.
         return ""
     sample = " in a sample" if len(rows) > _DESCRIBED_IMAGES else ""
     return f"values from {min(ends)} to {max(ends)}{sample}" if ends else ""

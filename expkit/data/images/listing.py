@@ -102,7 +102,7 @@ class Lookup:
             return [exact]
         *parents, name = written.lower().split("/")
         found = self._by_name.get(name) or self._by_name.get(_number(name), [])
-        # One may have more folders in front than the other, but those that both have must agree.
+        # The cell or the real path may have further leading folders, but the folders that both name must agree.
         found = [path for path in found if _agree(parents, composed(path).lower().split("/")[:-1])]
         found = [path for path in found if path.startswith(folder)] or found
         return [path for path in found if split and split in map(split_of, path.split("/")[:-1])] or found

@@ -55,7 +55,7 @@ def refuse_stacks(paths: Sequence[str], facts: np.ndarray) -> None:
 
 
 def name_losses(paths: Sequence[str], facts: np.ndarray) -> None:
-    """Counts the files that do not reach the model as they are."""
+    """Warns of animations and of missing pixels, which do not reach the model as they are stored."""
     if (rows := np.flatnonzero(facts["frames"] > 1)).size:
         log.warning("Only the first frame is read of %d animation(s), such as %s.", len(rows), paths[rows[0]])
     if (rows := np.flatnonzero(facts["missing"])).size:
@@ -66,7 +66,7 @@ def name_losses(paths: Sequence[str], facts: np.ndarray) -> None:
 
 
 def identities(facts: np.ndarray) -> Identities:
-    """A file that cannot be decoded goes by its bytes."""
+    """Identifies images by their pixels, and a file that cannot be decoded by its bytes."""
     return Identities.of(np.where(facts["content"] > 0, facts["content"], facts["file"]), facts["detail"])
 
 

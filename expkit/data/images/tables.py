@@ -153,7 +153,7 @@ def open_table(
 ) -> ImageTable | None:
     """Returns the table if one of its columns names images. Otherwise it returns None, or raises if `is_named`."""
     wanted = [plain(path_column)] if path_column else HEADINGS["path"]
-    # A run that is divided by names was trained without looking into the other formats.
+    # A stored run that is divided by names read no other table formats, and must get the same data again.
     if not is_named and is_by_name() and file.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl"):
         return None
     try:

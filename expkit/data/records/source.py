@@ -136,7 +136,7 @@ class RecordSource(Source):
         return cause(error)
 
     def identify_from(self, copy: Source) -> None:
-        """Has the examples' identities taken from a `copy` of them in memory, unless they are known already."""
+        """Computes the examples' identities from a `copy` of the data in memory, unless they are known already."""
         self._census(copy)
 
     def _census(self, through: Source | None = None) -> census.Census:
@@ -146,7 +146,7 @@ class RecordSource(Source):
         return self._taken
 
     def _state(self) -> object:
-        """Returns what changes with the files or with how they are decoded, or None if that is uncertain."""
+        """Returns a cache key that changes with the files and their decoding, or None if there is no reliable key."""
         shards = self._used_shards()
         paths = [str(shard.path) for shard in shards]
         try:
@@ -159,7 +159,7 @@ class RecordSource(Source):
         return files and (files, [(shard.start, shard.examples) for shard in shards], self._decoding())
 
     def _decoding(self) -> object:
-        """Returns what changes with `decode`. For code of the user's, only its results can tell."""
+        """Returns a cache key that changes with `decode`. A user's own `decode` is judged by its first results."""
         return self.info.fingerprint, glimpse(self)
 
     def _placed(self, found: census.Census) -> census.Census:

@@ -64,13 +64,13 @@ class Collection:
 
 
 def scans_in(folder: Path) -> list[Path]:
-    """Returns its volumes and its folders of DICOM slices, or else its pictures, which beside volumes are previews."""
+    """Returns the volumes and DICOM series in `folder`, or else its pictures. Pictures beside volumes are previews."""
     found = entries(folder)
     return list(filter(formats.is_volume, found)) or list(filter(formats.is_picture, found))
 
 
 def columns_of_scans(columns: Mapping[str, Sequence[str]], folder: Path, naming: Container[str | None]) -> list[str]:
-    """Returns the headings of the columns of paths. Those in `naming` name cases, whose folders may have such names."""
+    """Returns the headings of the columns of paths. Columns in `naming` hold names, even if they match folders."""
     volumes: list[str] = []
     pictures: list[str] = []
     for heading, cells in columns.items():

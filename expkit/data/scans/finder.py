@@ -52,7 +52,7 @@ def find(
 
 
 def without_labels(collection: Collection, fault: UsageError) -> Collection:
-    """Masks can be learnt without a table, so beside them its fault is kept for the task that needs labels."""
+    """Raises a table's `fault` unless all cases have masks. Then it is kept for a task that needs the labels."""
     if not all(case.mask for case in collection.cases):
         raise fault
     log.info("Only masks are read, and no labels from a table: %s", fault)

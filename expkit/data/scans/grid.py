@@ -44,7 +44,7 @@ class Grid:
         normalization: Normalization | Sequence[Normalization] | None,
         component: str,
     ) -> "Grid":
-        """Takes what is None from `scans`, the training split's `DataInfo.facts['scans']`."""
+        """Plans the settings that are None from `scans`, the training split's `DataInfo.facts['scans']`."""
         kinds: list[Normalization] = [
             _BY_NAME.get(name.casefold(), "ct" if channel["is_ct"] else "mri")
             for name, channel in zip(scans["channels"], scans["intensities"], strict=True)
@@ -68,7 +68,7 @@ class Grid:
         return tuple(max(1, round(size)) for size in sizes)
 
     def resampled(self, files: Sequence[Path]) -> tuple[np.ndarray, volumes.Header]:
-        """Returns float32 [x, y, z, channels], after all that does not depend on the training split's intensities."""
+        """Returns float32 [x, y, z, channels], resampled and normalised. CT channels are normalised by `finished`."""
         image, header, _ = volumes.read_image(files, len(self.normalization))
         for place, kind in enumerate(self.normalization):
             channel = image[..., place]

@@ -95,7 +95,7 @@ class Structures:
         return own
 
     def facts(self) -> dict[str, Any]:
-        """Returns `structures`, and those of the other attributes that are set."""
+        """Returns the names as `structures`, and the other attributes where they are set."""
         more = {"regions": list(map(list, self.regions)), "ignore": self.ignore, "merged_into": self.merged_into}
         return {"structures": list(map(list, self.names.items()))} | {key: own for key, own in more.items() if own}
 

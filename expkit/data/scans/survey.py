@@ -41,7 +41,7 @@ class Measures:
         digest: A hash of its files.
         pixels: A hash of its image's voxels alone, which is equal for copies.
         labels: The values in its mask.
-        sides: For each of those, the mean and the standard deviation of its voxels' places from left to right.
+        sides: For each label, the mean and the standard deviation of its voxels' places from left to right.
         filled: The share of the scan that the box around its non-zero voxels takes.
         is_placed: Whether its image says where it lies.
         lowest: Each channel's minimum.

@@ -37,7 +37,7 @@ def file_columns(sheet: Sheet) -> list[str]:
 
 
 def divides(sheet: Sheet) -> bool:
-    """Whether it has splits or groups, without which training and validation could share a patient."""
+    """Whether the table has splits or groups, without which training and validation could share a patient."""
     return any(sheet.find(name) not in (None, _name_column(sheet, required=True)) for name in (*_GROUPS, _SPLIT))
 
 

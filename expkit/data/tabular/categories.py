@@ -46,7 +46,7 @@ def spellings_in(sheet: Sheet, heading: str) -> set[str]:
 
 
 def respellings(cells: Collection[str], known: Collection[str]) -> dict[str, str]:
-    """Returns the `known` spelling of each of the cells that is another way to write exactly one of those."""
+    """Maps each cell that is another spelling of exactly one `known` value to that value."""
     if not (unknown := set(cells).difference(known)):
         return {}
     meant = collections.defaultdict(list)

@@ -55,7 +55,7 @@ def infer(sheet: Sheet, heading: str) -> list[Column]:
     bare, words = numbers.census(cells, sheet.reading.missing)
     if not (bare or words):
         return []
-    # A run that is divided by names was trained with dates and amounts as categories, and refused codes.
+    # A stored run that is divided by names read dates and amounts as categories, and must go on doing so.
     if not is_by_name() and cells.declared != "category":
         is_numbered = bare and _DATE.search(heading) and (dates.are_serial(cells) or dates.are_dates(cells.distinct))
         if is_numbered or (words.total() > bare and dates.are_dates(words)):
@@ -129,7 +129,7 @@ class Schema:
         return cls(build(Reading, facts), inputs, spellings, facts.get("target_unit", ""))
 
     def facts(self, arrays: Mapping[str, Values], vocabulary_size: int) -> dict[str, Any]:
-        """Returns itself as JSON, with what a model needs to know of these training values."""
+        """Returns the schema as JSON, with the statistics and vocabularies of these training values."""
         described = [_describe(column, arrays[column.name], vocabulary_size) for column in self.inputs]
         target = moments(np.asarray(arrays["label"])) if arrays["label"].dtype.kind == "f" else {}
         reading = dataclasses.asdict(self.reading)

@@ -36,7 +36,7 @@ def decode(file: Path, data: bytes, reading: Reading) -> bytes:
     """Returns UTF-8. What is not Unicode is in the code page of the setting, since a guess is often wrong."""
     if data.isascii() and b"\0" not in data:
         return data
-    # A run that is divided by names was trained on such a file as Windows-1252.
+    # A stored run that is divided by names read such a file as Windows-1252, and must go on doing so.
     page = reading.encoding or ("cp1252" if is_by_name() else None)
     sample = data if page else data[: 2**16]
     found = chardet.detect(

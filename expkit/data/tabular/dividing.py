@@ -109,7 +109,7 @@ def _divide(request: Request, validation: float | None, test: float, seed: int, 
 
 
 def _class_names(request: Request, main: Sheet, sheets: dict[str, Sheet], own: Roles) -> list[str]:
-    """Returns the classes of all files, which the first spells."""
+    """Returns the classes of all files, spelt as in the training file."""
     first = examples.classes_in(main, own.target, request.class_names)
     found = list(first)
     for sheet in [sheet for sheet in sheets.values() if sheet is not main]:
@@ -130,13 +130,13 @@ def _held_out(
     test: float,
     seed: int,
 ) -> dict[str, np.ndarray]:
-    """Returns the rows of each split, within the stored split that it is or comes from."""
+    """Returns each split's rows, as indices into its own stored split, or into 'train' if it is held out of that."""
 
     def files(rows: Rows) -> Files:
         labels = (
             np.array(classes, object)[np.asarray(rows.arrays["label"])].tolist() if classes else [""] * len(rows.places)
         )
-        # Only a division by names reads them, and making them takes as long as parsing several columns.
+        # Only a division by names needs the rows' names, which take as long to make as parsing several columns.
         names = [str(place + 1) for place in rows.places.tolist()] if is_by_name() else [""] * len(labels)
         return Files(names, labels, None if rows.groups is None else rows.groups.tolist())
 

@@ -1,4 +1,4 @@
-"""Gives each column of `dataset.table` its role, infers the inputs from the training rows, and reads any file so."""
+"""Gives each column of `dataset.table` its role, infers the inputs from the training rows, and reads the rows."""
 
 import contextlib
 import dataclasses
@@ -43,7 +43,7 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class Roles:
-    """The headings of the columns that are no inputs, or not only.
+    """The headings of the columns with a special role: the target, the groups, the splits and the time.
 
     Attributes:
         declared: The setting that names each column.
@@ -100,7 +100,7 @@ class Roles:
 
 
 def infer_schema(sheet: Sheet, training: Sheet, own: Roles) -> tuple[Schema, list[Column]]:
-    """Returns what the `training` rows of a file show, and those of the ignored columns that could be inputs."""
+    """Returns the schema that the `training` rows imply, and the ignored columns that could have been inputs."""
     found: list[Column] = []
     identifiers = []
     for heading, cells in sheet.columns.items():
@@ -207,7 +207,7 @@ def read_rows(
 
 
 def _undeclared_groups(sheet: Sheet, own: Roles) -> list[str] | None:
-    """A run that is divided by names takes a column of groups for an input. Its scores must still leave them out."""
+    """A stored run that is divided by names has its groups as an input. Its scores must still skip seen groups."""
     with contextlib.suppress(UsageError):
         if own.finds_groups and is_by_name() and (heading := roles.find_group(sheet, [own.target], ())):
             return list(sheet.cells(heading))

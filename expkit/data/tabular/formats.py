@@ -101,7 +101,7 @@ def _parquet(file: Path, source: Any, reading: Reading) -> Sheet:
         table = pyarrow.parquet.read_table(source)
     except (OSError, pa.ArrowException) as error:
         raise UsageError(f"Cannot read {file} as Parquet: {error}") from None
-    # A run that is divided by names was trained without regard to what pandas notes of a column.
+    # A stored run that is divided by names ignored pandas's metadata, and must go on doing so.
     pandas = {} if is_by_name() else table.schema.pandas_metadata or {}
     categories = {own["field_name"] for own in pandas.get("columns", ()) if own["pandas_type"] == "categorical"}
     columns: dict[str, Cells] = {}

@@ -79,7 +79,8 @@ def body(sheet: Sheet, keeps_empty_rows: bool = False) -> Sheet:
     if repeats.any():
         raise UsageError(f"{sheet.where(repeats.argmax())} repeats the header. Delete it.")
     sheet = dataclasses.replace(sheet, places=np.arange(len(sheet), dtype=np.int32))
-    return sheet if is_by_name() else without_totals(sheet)  # Such a run was trained on its totals too.
+    # A stored run that is divided by names was trained on the totals too.
+    return sheet if is_by_name() else without_totals(sheet)
 
 
 def _header(sheet: Sheet, known: Sequence[str]) -> tuple[list[str], int, bool]:

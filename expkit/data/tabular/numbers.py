@@ -59,7 +59,7 @@ def plain_floats(cells: Cells) -> np.ndarray | None:
 
 
 def _cast(array: pa.ChunkedArray, missing: pa.Array | None) -> np.ndarray:
-    """Without `missing`, only empty cells are, which takes a fraction of the time to find."""
+    """Parses the cells as floats. If `missing` is None, only empty cells count as missing, which is much faster."""
     gaps = pc.is_in(array, missing) if missing else pc.equal(pc.binary_length(array), 0)
     return (pc.if_else(gaps, None, array) if pc.any(gaps).as_py() else array).cast(pa.float64()).to_numpy()
 

@@ -161,7 +161,7 @@ class Sheet:
         if kept.all():
             return self
         rows = np.flatnonzero(kept)
-        is_range = len(rows) and rows[-1] - rows[0] == len(rows) - 1  # Which needs no copy.
+        is_range = len(rows) and rows[-1] - rows[0] == len(rows) - 1  # A contiguous range needs no copy.
         columns = {
             heading: Cells(own.array[rows[0] : rows[-1] + 1] if is_range else own.array.take(rows), own.declared)
             for heading, own in self.columns.items()

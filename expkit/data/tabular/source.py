@@ -78,7 +78,7 @@ class TableRows(IndexedSource):
         return {"table": self._schema.facts(self._rows.select(rows).arrays, self._vocabulary_size)}
 
     def as_trained(self, trained: DataInfo) -> "TableRows":
-        """Returns these rows as training's inferences read them. A file that is bound apart has made its own."""
+        """Returns these rows as training's schema reads them. A separately bound file has inferred its own schema."""
         own, schema = Schema.from_facts(self.info.facts["table"]), Schema.from_facts(trained.facts["table"])
         is_alike = (own.inputs, own.reading.mark, own.target_unit) == (
             schema.inputs,
@@ -124,7 +124,7 @@ class TableRows(IndexedSource):
 
 
 def as_trained(source: Source, trained: DataInfo) -> Source:
-    """Returns an evaluation set as the model's training inferences read it, if it is a table or a part of one."""
+    """Returns an evaluation set as training's schema reads it, if the set is a table or a part of one."""
     if isinstance(source, Selection) and (full := as_trained(source.full, trained)) is not source.full:
         return Selection(full, np.isin(np.arange(full.info.examples), source.rows))
     if isinstance(source, TableRows) and "table" in trained.facts and not is_by_name():

@@ -65,7 +65,7 @@ class _InMemory(Selection):
 
 
 class _Pipeline(Source):
-    """Its references are the examples themselves, in the pipeline's own order.
+    """A user's pipeline as a source. Its references are the examples themselves, in the pipeline's own order.
 
     The pipeline is built anew for every use and always under one seed, so that its shuffles and random ops start from
     the same state in every process.
@@ -172,7 +172,7 @@ class _Pipeline(Source):
         return self.info.facts
 
     def identities(self) -> Identities:
-        """Returns those of the pass that counted the examples. If there was none, it reads one epoch."""
+        """Returns the identities from the pass that counted the examples. Without such a pass, it reads one epoch."""
         if self._pass is None:
             self._pass = self._read(self._build(self._seed), self.info.examples, 1)
             if len(self._pass.hashes) < self.info.examples:
@@ -186,7 +186,7 @@ class _Pipeline(Source):
     def further_identities(self, drawn: int) -> tuple[Identities | None, bool]:
         """Training does not stop at `examples`, so this reads as far as training will, or up to a limit."""
         epoch = self.info.examples
-        # Which examples come first is open in a pipeline that is not deterministic.
+        # In a pipeline that is not deterministic, training may begin with other examples than this pass does.
         wanted = max(drawn, survey.SAMPLE) if self._is_deterministic else max(drawn, survey.SAMPLE, 2 * epoch)
         if not self._may_be_longer or wanted <= epoch:
             return None, True

@@ -14,7 +14,7 @@ class Unconvertible(Exception):
 
 
 class Format(abc.ABC):
-    """Making one imports its libraries, or raises `UsageError` with the command that installs them."""
+    """A file format. The constructor imports its libraries, or raises `UsageError` with the install command."""
 
     title: str
     suffix: str
@@ -25,7 +25,7 @@ class Format(abc.ABC):
         """Returns the file for the signature `serving_default`.
 
         Args:
-            inputs: Those on which a quantised format is calibrated.
+            inputs: The examples on which a quantised format is calibrated.
             network: The name of the Keras model, which the names of its ops contain.
         """
 

@@ -26,7 +26,7 @@ def of(path: Path) -> ModuleType:
 
 
 def is_volume(path: Path) -> bool:
-    """Whether it is a scan and no mere picture. A DICOM series counts, and its slices do not."""
+    """Whether `path` is a 3D scan and not a 2D picture. A DICOM series counts, and its single slices do not."""
     return dicom.is_series(path) if path.is_dir() else of(path) in (nifti, itk)
 
 

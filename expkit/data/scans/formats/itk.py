@@ -13,7 +13,7 @@ from expkit.data.scans.formats.stored import LPS, Stored
 from expkit.errors import RunError, UsageError, extra
 
 SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
-# Their voxels are in a second file, which `write` names <stem>.raw.
+# The formats whose voxels are in a second file, which `write` names <stem>.raw.
 DETACHED = (".nhdr", ".mhd")
 
 _HEADER_BYTES = 2**16
@@ -46,7 +46,7 @@ def write(path: Path, labels: np.ndarray, like: Stored, note: str) -> None:
 
 
 def data_files(path: Path) -> list[Path]:
-    """Returns the file that has a header's voxels, unless it has them itself."""
+    """Returns the separate file that holds the voxels of `path`, or nothing if `path` holds them itself."""
     named = _DATA_FILE.search(_header(path))
     if not named or named[1].upper() == b"LOCAL":
         return []

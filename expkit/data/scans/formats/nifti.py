@@ -41,7 +41,7 @@ def read(path: Path, is_mask: bool) -> Stored:
 
 
 def write(path: Path, labels: np.ndarray, like: Stored, note: str) -> None:
-    """A NIfTI scan hands on both its forms and its units."""
+    """The mask of a NIfTI scan gets the scan's qform, sform and units."""
     import nibabel
 
     source: Any = like.native

@@ -13,7 +13,7 @@ LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """Axes are in the order of the file.
+    """A scan's header, and a way to read its voxels. Axes are in the order of the file.
 
     Attributes:
         shape: The three spatial sizes.
