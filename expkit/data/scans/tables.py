@@ -9,7 +9,7 @@ from expkit.data.scans import formats
 from expkit.data.scans.cases import Case, Collection, columns_of_scans
 from expkit.data.scans.formats import stem
 from expkit.data.scans.subjects import Roles
-from expkit.data.splits import split_in_cell
+from expkit.data.splits import is_by_name, split_in_cell
 from expkit.data.tabular.header import read_sheet
 from expkit.data.tabular.sheet import UNNAMED, Reading, Sheet
 from expkit.errors import UsageError, suggest
@@ -32,18 +32,20 @@ def file_columns(sheet: Sheet) -> list[str]:
     return columns_of_scans(
         {heading: list(cells) for heading, cells in sheet.columns.items()},
         sheet.file.parent,
-        naming=set(map(sheet.find, (*_NAMES, *_GROUPS))),
+        naming=set(map(sheet.find, (*_NAMES, *_group_headings()))),
     )
 
 
 def divides(sheet: Sheet) -> bool:
     """Whether the table has splits or groups, without which training and validation could share a patient."""
-    return any(sheet.find(name) not in (None, _name_column(sheet, required=True)) for name in (*_GROUPS, _SPLIT))
+    return any(
+        sheet.find(name) not in (None, _name_column(sheet, required=True)) for name in (*_group_headings(), _SPLIT)
+    )
 
 
 def label_columns(sheet: Sheet, names_rows: bool) -> list[str]:
     """Returns the columns that have no other role. With `names_rows`, one of them must name the cases."""
-    taken = {*file_columns(sheet), *map(sheet.find, (*_NAMES, *_GROUPS, _SPLIT))}
+    taken = {*file_columns(sheet), *map(sheet.find, (*_NAMES, *_group_headings(), _SPLIT))}
     return [heading for heading in sheet.columns if heading not in taken | {_name_column(sheet, names_rows)}]
 
 
@@ -104,6 +106,11 @@ def _with_leading_zeros(rows: dict[str, int], names: Sequence[str]) -> dict[str,
     return renamed if len(renamed) == len(rows) else rows
 
 
+def _group_headings() -> tuple[str, ...]:
+    """A stored run that is divided by names took `group_id` for a label, and must go on doing so."""
+    return _GROUPS if is_by_name() else (*_GROUPS, "group_id")
+
+
 def _name_column(sheet: Sheet, required: bool) -> str:
     files = file_columns(sheet)
     found = (heading for heading in map(sheet.find, _NAMES) if heading and heading not in files)
@@ -116,7 +123,7 @@ def _placed(case: Case, sheet: Sheet, row: int) -> Case:
         split = split_in_cell(cell := sheet.columns[heading][row], sheet.where(row))
         if case.split not in ("train", split):
             raise UsageError(f"{sheet.where(row)} has the split {cell!r}, and {case.images[0]} lies in another.")
-    heading = next(filter(None, map(sheet.find, _GROUPS)), None)
+    heading = next(filter(None, map(sheet.find, _group_headings())), None)
     if heading and not (group := sheet.columns[heading][row]):
         raise UsageError(f"{sheet.where(row)} has nothing under {heading!r}.")
     return dataclasses.replace(case, split=split, group=group, row=row)

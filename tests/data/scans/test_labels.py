@@ -5,6 +5,7 @@ import pytest
 
 from expkit import UsageError
 from expkit.data.scans import labels, tables
+from expkit.data.scans.cases import Case, Collection
 
 
 @pytest.fixture
@@ -44,3 +45,12 @@ def test_numbers_with_one_unit_are_numbers(read):
     np.testing.assert_array_equal(read(["1.5 ml", "NA", "3 ml"]).values, [1.5, np.nan, 3])
     with pytest.raises(UsageError, match="Use one unit"):
         read(["1.5 ml", "2 l"])
+
+
+@pytest.mark.parametrize("heading", ["group", "Group ID", "patient_id", "Subject"])
+def test_a_column_of_groups_is_no_label(tmp_path, heading):
+    (tmp_path / "labels.csv").write_text(f"case,{heading},y\na,p1,0\nb,p1,1\nc,p2,0")
+    sheet = tables.read(tmp_path / "labels.csv")
+    joined = tables.joined(Collection(tmp_path, "subjects", [Case(name, ()) for name in "abc"], ()), sheet)
+    assert [case.group for case in joined.cases] == ["p1", "p1", "p2"]
+    assert tables.label_columns(sheet, names_rows=True) == ["y"]
