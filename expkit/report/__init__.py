@@ -18,6 +18,7 @@ from expkit.report.draws import Draws
 from expkit.report.paper import contrasts, typeset
 from expkit.report.paper.table import PaperTable
 from expkit.runs.directory import RunDirectory
+from expkit.runs.finding import is_unit
 from expkit.runtime import console
 from expkit.storage import atomic
 
@@ -90,6 +91,7 @@ def _written(folder: Path, settings: ReportSettings) -> _Written:
     from expkit.report.paper import figures  # Late, since matplotlib takes half a second to import.
 
     comparison, folder = read(folder), RunDirectory(folder).path
+    _require_replaceable(folder)
     table = PaperTable(comparison, settings)
     draws, best = Draws(), ensembles.of_best(comparison)
     differences = contrasts.rows(table, settings, comparison.groups, draws)
@@ -114,6 +116,15 @@ def _written(folder: Path, settings: ReportSettings) -> _Written:
         folder = Path(tempfile.mkdtemp(prefix="expkit-report-"))
         _save(folder, files, ())
     return _Written(comparison, differences, verdicts, folder, list(files))
+
+
+def _require_replaceable(folder: Path) -> None:
+    """A plain folder of runs, such as a project's own, may have someone else's file under a report's name."""
+    if is_unit(RunDirectory(folder)):
+        return
+    for name, sign in {"report.html": b"expkit report", "report.csv": b"run,status"}.items():
+        if (folder / name).is_file() and sign not in (folder / name).read_bytes():
+            raise UsageError(f"The report would replace {folder / name}, which expkit did not write. Move it first.")
 
 
 def _save(folder: Path, files: dict[str, bytes], optional: Sequence[str]) -> None:

@@ -78,3 +78,12 @@ def test_a_report_finds_the_default_directory_that_the_same_flags_train(workdir)
         one(body, *bindings, **options)
         reported = one(body, *bindings, "report.decimals = 1", **options, mode="report")
         assert list(reported.values()) == [2] * len(bindings)
+
+
+@pytest.mark.parametrize("name", ["report.html", "report.csv"])
+def test_a_report_does_not_replace_someone_elses_file_in_a_plain_folder(workdir, name):
+    one("return {'loss': 1}")
+    Path(name).write_text("mine")
+    with pytest.raises(expkit.UsageError, match=f"would replace .*{name}"):
+        expkit.run(mode="report", run_dir=".")
+    assert Path(name).read_text() == "mine"
