@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from expkit.runs import keras_seal
+from expkit.runs import seal
 from expkit.runtime import internals
 from expkit.storage import atomic
 
@@ -41,13 +41,13 @@ class KerasFile:
     def write(self, path: Path) -> bool:
         """Returns whether the file was written. If not, an earlier file is removed, since its weights are outdated."""
         atomic.recover(path.parent, path.name)
-        keras_seal.keep_if_edited(path)
+        seal.keep_if_edited(path)
         with tempfile.TemporaryDirectory() as scratch:  # Keras requires the suffix, which a temporary name lacks.
             saved = Path(scratch, path.name)
             if self._loads is not False:
                 self._loads = self._save(saved) and (self._loads or self._check(saved))
             if self._loads:
-                keras_seal.add(saved)
+                seal.add(saved)
                 with atomic.staged(path) as draft:
                     shutil.copyfile(saved, draft)
             else:

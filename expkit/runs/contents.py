@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from expkit.runs import converted, keras_seal, outputs
+from expkit.runs import converted, outputs, seal
 from expkit.runs.directory import CLUTTER, RunDirectory
 from expkit.runs.record import Record
 
@@ -55,7 +55,7 @@ def divided(run: RunDirectory, folder: Path | None = None) -> tuple[list[Path], 
 def _is_own(path: Path, run: RunDirectory) -> bool:
     if path.is_symlink() or (path.name in converted.FILES.values() and not converted.is_own(path)):
         return False
-    if path.name == keras_seal.NAME and not keras_seal.is_intact(path):
+    if path.name == seal.NAME and not seal.is_intact(path):
         return False
     return path.name in CLUTTER or bool(_OWN.fullmatch(path.relative_to(run.path).as_posix()))
 

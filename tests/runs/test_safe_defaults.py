@@ -7,7 +7,7 @@ import pytest
 
 import expkit
 from expkit.config import secrets
-from expkit.runs import keras_seal
+from expkit.runs import seal
 from tests.jobs.test_functions import one
 
 
@@ -63,12 +63,12 @@ def test_a_mirror_on_a_disk_that_may_not_be_mounted_is_refused_until_it_is_made(
 def test_a_keras_file_is_kept_only_if_it_has_been_edited(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "model.keras", "w") as archive:
         archive.writestr("config.json", "{}")
-    keras_seal.add(path)
-    keras_seal.keep_if_edited(path)
+    seal.add(path)
+    seal.keep_if_edited(path)
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("notes.txt", "mine")
     edited = path.read_bytes()
-    keras_seal.keep_if_edited(path)
+    seal.keep_if_edited(path)
     assert {own.name: own.read_bytes() for own in tmp_path.iterdir()} == {"model.kept-1.keras": edited}
 
 

@@ -14,13 +14,13 @@ NAME = "model.keras"
 def add(path: Path) -> None:
     """Stores a hash of the members as the zip file's comment, which Keras ignores and does not copy."""
     with zipfile.ZipFile(path, "a") as archive:
-        archive.comment = _seal(archive)
+        archive.comment = _digest(archive)
 
 
 def is_intact(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
-            return archive.comment == _seal(archive)
+            return archive.comment == _digest(archive)
     except (OSError, zipfile.BadZipFile):
         return False
 
@@ -33,6 +33,6 @@ def keep_if_edited(path: Path) -> None:
         log.warning("%s may have been edited since it was exported, so it is kept as %s.", path, kept.name)
 
 
-def _seal(archive: zipfile.ZipFile) -> bytes:
+def _digest(archive: zipfile.ZipFile) -> bytes:
     members = [(member.filename, member.file_size, member.CRC) for member in archive.infolist()]
     return b"expkit " + hashlib.sha256(repr(members).encode()).hexdigest().encode()
