@@ -23,6 +23,8 @@ CODE_COPY = "# Uses the copy of the code in "
 MOST_BYTES = 1_000_000
 MOST_STATEMENTS = 10_000
 
+_UNDECODED = "\uffff"  # Stands for a byte that is not UTF-8. Unicode reserves it for such uses.
+_NOT_UTF_8 = "This is not UTF-8. Save the file as UTF-8."
 _texts: contextvars.ContextVar[dict[str, str]] = contextvars.ContextVar("texts")
 
 
@@ -175,9 +177,13 @@ class _Parser(config_parser.ConfigParser):
 
 def _parse(text: str, file: Path | None) -> list[Any]:
     statements: list[Any] = []
+    text = re.sub("[\udc80-\udcff]", _UNDECODED, text)  # From Python 3.12 on, the tokenizer refuses surrogates.
     lines = text.split("\n")
     try:
-        statements.extend(_Parser(text))
+        for statement in _Parser(text):
+            if _UNDECODED in text and ascii(_UNDECODED)[1:-1] in ascii(statement._replace(location=None)):
+                raise SyntaxError(_NOT_UTF_8, (None, statement.location.line_num, None, None))
+            statements.append(statement)
     except (SyntaxError, tokenize.TokenError, RecursionError) as error:
         if isinstance(error, SyntaxError) and error.lineno and lines[error.lineno - 1 :] not in ([], [""]):
             number, problem = error.lineno, error.msg.strip().rpartition("\n")[2].strip()
@@ -186,9 +192,10 @@ def _parse(text: str, file: Path | None) -> list[Any]:
             starts = (n for n, line in enumerate(lines, 1) if n > read_up_to and re.match(r"\s*[\w./]+\s*=", line))
             number, problem = next(starts, len(lines)), "A value is missing, or a bracket or quote is never closed."
         line = lines[number - 1].strip()
-        if re.search("[\udc80-\udcff]", line.partition("#")[0]):
-            problem, line = "This is not UTF-8. Save the file as UTF-8.", line.encode(errors="replace").decode()
-        shown = f"\n    {line.encode(errors='replace').decode()}" if file else ""
+        if _UNDECODED in line.partition("#")[0]:
+            problem = _NOT_UTF_8
+        line = line.replace(_UNDECODED, "?")
+        shown = f"\n    {line}" if file else ""
         raise UsageError(f"{Origin(file, number, line)}: {problem}{shown}{_advice(line, file is None)}") from None
     return statements
 

@@ -125,7 +125,7 @@ def test_a_time_becomes_elapsed_time_and_calendar_fields(written):
         "days": (MOMENTS - pd.Timestamp(0)) / pd.Timedelta(days=1),
         "month": MOMENTS.month,
         "day": MOMENTS.day,
-        "weekday": MOMENTS.dayofweek,
+        "weekday": MOMENTS.day_of_week,
         "hour": (MOMENTS - MOMENTS.normalize()) / pd.Timedelta(hours=1),
     }
     for part, values in expected.items():
