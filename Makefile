@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST ?= 3.11
+NEWEST ?= 3.14
 BIN := $(VENV)/bin
 CODE := run.py expkit experiments gin_configs examples tests benchmarks tools
 
-.PHONY: quickstart test test-quick lint reference docs
+.PHONY: quickstart test test-quick test-versions lint reference docs
 
 quickstart: $(VENV)/.installed
 	$(BIN)/python run.py --gin_file=simclr.gin --mode=train_then_eval
@@ -13,6 +15,15 @@ test: $(VENV)/.installed-dev
 
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m 'not slow'
+
+# The oldest Python with every direct dependency at its floor, and the newest with the pinned versions. It needs uv.
+test-versions:
+	uv venv --clear --python $(OLDEST) build/floors
+	uv pip install --python build/floors --resolution lowest-direct --editable '.[dev]'
+	build/floors/bin/python -m pytest --numprocesses=2 --dist=loadfile -m 'not slow'
+	uv venv --clear --python $(NEWEST) build/newest
+	uv pip install --python build/newest --constraint constraints.txt --editable '.[dev]'
+	build/newest/bin/python -m pytest --numprocesses=2 --dist=loadfile -m 'not slow'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check $(CODE)
