@@ -53,12 +53,23 @@ def readme(printed):
     run = only("runs/simclr-*")
     assert result(run)["test/label_top_1_accuracy"] == shown("test/label_top_1_accuracy", printed[0])
     assert str(run / "export/saved_model") in printed[0]
-    assert (64, 64) in shapes(only("runs/mine-*"))
+
+
+def tutorial(printed):
+    assert "Check passed" in printed[3]
+    tuned, final = trials("runs/paper/tune"), trials("runs/paper/paper")
+    assert (len(tuned), len(final)) == (2, 6)
+    best = max(tuned, key=lambda run: result(run)[ACCURACY])
+    assert {settings(run)["Experiment.learning_rate"] for run in final} == {settings(best)["Experiment.learning_rate"]}
+    assert all((64, int(settings(run)["model.wide.width"])) in shapes(run) for run in final)
+    assert all(Path("runs/paper", name).exists() for name in ("report.html", "table.tex", "report_scores.pdf"))
+    assert "8 done" in printed[5] and "2 to do" in printed[5]
+    assert printed[6].count("identical: ") == 2 and "2 of 2 cell(s) hold" in printed[6]
 
 
 def jobs(printed):
     assert Path("runs/figure/figure/base/output/accuracy.png").exists()
-    assert len(trials("runs/figure/final")) == 2 and "done" in printed[1]
+    assert len(trials("runs/figure/train")) == 2
     assert [result(run)["loss"] for run in trials(only("runs/script-*"))] == pytest.approx([0.04, 0, 0.36])
 
 
@@ -77,11 +88,10 @@ def changes(printed):
 
 
 def classification(printed):
-    assert {ACCURACY, "test/label_top_1_accuracy"} <= result(only("runs/classify-*")).keys()
-    for run in (only("runs/classify_folder-*"), only("runs/regularised-*")):
-        assert load(run / "export/saved_model/export.json")["class_names"] == ["lime", "plum"]
-        assert result(run)["eval/examples"] == 4  # A fifth of the images.
-    assert (8, 8, 3, 48) in shapes(only("runs/regularised-*"))
+    run = only("runs/regularised-*")
+    assert load(run / "export/saved_model/export.json")["class_names"] == ["lime", "plum"]
+    assert result(run)["eval/examples"] == 4  # A fifth of the images.
+    assert (8, 8, 3, 48) in shapes(run)
 
 
 def cluster(printed):
@@ -113,7 +123,7 @@ def export(printed):
     assert load("runs/digits/export/saved_model/export.json")["step"] == 2
     predictions = csv_rows("predictions.csv")
     assert len(predictions) == 2
-    assert f"[b'{predictions[0]['class']}' b'{predictions[1]['class']}']" in printed[2]
+    assert f"[b'{predictions[0]['class']}' b'{predictions[1]['class']}']" in printed[1]
     assert sum(float(predictions[0][f"probability_{digit}"]) for digit in range(10)) == pytest.approx(1, abs=1e-4)
 
 
@@ -132,7 +142,7 @@ def fine_tuning(printed):
 
 
 def gpus(printed):
-    assert "XLA compiles the model and its gradients" in " ".join(printed[1].partition("On 2 GPUs")[2].split())
+    assert "Check passed" in printed[0] and "Experiment.global_batch_norm = False" in printed[0]
 
 
 def images(printed):
@@ -146,10 +156,11 @@ def keras(printed):
 
 
 def medical(printed):
+    scans()
     assert len(list(Path("Samples").glob("*/*.hdf5"))) == 256
     assert len({path.name.partition("_")[0] for path in Path("Samples").glob("*/*.hdf5")}) == 64
-    plain, tissue = result(only("runs/medical-*")), result(only("runs/tissue-*"))
-    assert "eval/mask_accuracy" in tissue.keys() - plain.keys()
+    tissue = result(only("runs/tissue-*"))
+    assert "eval/mask_accuracy" in tissue
     assert tissue["eval/loss"] == pytest.approx(tissue["eval/mask_loss"] + 0.5 * tissue["eval/stained_loss"], rel=1e-4)
 
 
@@ -166,16 +177,15 @@ def mt3(printed):
 
 
 def notebooks(printed):
-    by_seed = [having("Experiment.seed", seed) for seed in "012"]
-    assert re.findall(r"^[\d.]+$", printed[0], re.MULTILINE) == [str(result(run)[ACCURACY]) for run in by_seed[:2]]
-    assert [len(attempts(run)) for run in by_seed] == [1, 1, 1]
+    by_seed = [having("Experiment.seed", seed) for seed in "01"]
+    assert re.findall(r"^[\d.]+$", printed[0], re.MULTILINE) == [str(result(run)[ACCURACY]) for run in by_seed]
+    assert [len(attempts(run)) for run in by_seed] == [1, 1]
 
 
 def own_task(printed):
     assert "Check passed" in printed[0]
-    full = [run for run in Path().glob("runs/*-*") if rows(run)[-1]["step"] == 300]
-    assert sorted(settings(run)["Experiment.optimizer"] for run in full) == ["@optimizer.adam", "@optimizer.lion"]
-    assert min(result(run)["eval/accuracy"] for run in full) > 0.9
+    full = having("Experiment.eager", "False")
+    assert rows(full)[-1]["step"] == 300 and result(full)["eval/accuracy"] > 0.9
     assert rows(having("Experiment.eager", "True"))[-1]["step"] == 3
 
 
@@ -188,12 +198,15 @@ def restoration(printed):
 def runs(printed):
     assert len(attempts("runs/first")) == 1
     assert evaluated("runs/first") == [2]
-    assert load(only("runs/watchful-*/best/best.json"))["value"] == result(only("runs/watchful-*"))[ACCURACY]
+    assert load("runs/watchful/best/best.json")["value"] == result("runs/watchful")[ACCURACY]
+    assert "Experiment.actions" in printed[3]
+    assert load("runs/first/marks.json") == {"tags": ["baseline"], "notes": ["Sent to the workshop."]}
+    assert "#baseline Note: Sent to the workshop." in printed[3]
     copy = only("drive/backup/*")
     assert load(copy / "run.json") == load(Path("runs", copy.name, "run.json"))
 
 
-def scans(printed):
+def scans():
     cases = sorted(Path("Phantoms/imagesTs").iterdir())
     for scan in cases:
         mask = nibabel.load(Path("masks", scan.name))
@@ -215,15 +228,9 @@ def scores(printed):
     assert len(csv_rows(only("runs/overlap/details/*/eval/left_out.csv"))) == 100
 
 
-def simclr_flags(printed):
-    run = only("runs/simclr-*")
-    assert (settings(run)["task.simclr.temperature"], settings(run)["Experiment.batch_size"]) == ("0.2", "16")
-    assert (128, 64) in shapes(run)
-
-
 def simclr(printed):
     assert not any("classifier" in name for name in tensors(only("runs/leaves-*")))  # The folder has no classes.
-    assert printed[3].startswith("(2, 4) ")
+    assert printed[2].startswith("(2, 4) ")
 
 
 def tables(printed):
@@ -250,30 +257,16 @@ def studies(printed):
     assert reported == pytest.approx({f"{run.parent.name}/{run.name}": result(run)[ACCURACY] for run in everything})
     best = max(linear, key=lambda run: result(run)[ACCURACY])
     assert sorted(exported("runs/paper")) == sorted([*baseline, best])
+    searches_and_folds()
 
 
 def sharing(printed):
     (printed,) = printed
-    assert printed.count("identical: ") == 2 * printed.count("2 of 2 cell(s) hold") == 4
-    (packed,) = Path("verified/rerun").iterdir()
-    assert result(packed)["test/loss"] == pytest.approx(result("runs/digits")["test/loss"], rel=1e-4)
+    assert printed.count("identical: ") == 2 and "2 of 2 cell(s) hold" in printed
     assert not Path("checked/rerun").exists()
 
 
-def upkeep(printed):
-    (printed,) = printed
-    assert "Experiment.learning_rate: 0.01 -> 0.003" in printed
-    assert load("runs/a/marks.json") == {"tags": ["baseline"], "notes": ["Sent to the workshop."]}
-    assert "#baseline Note: Sent to the workshop." in printed
-
-
-def sweeps(printed):
-    rates = trials("runs/rates")
-    assert [run.name for run in rates] == ["LEARNING_RATE=0.002", "LEARNING_RATE=0.02"]
-    assert [settings(run)["Experiment.learning_rate"] for run in rates] == ["0.002", "0.02"]
-    (best,) = exported("runs/rates")
-    assert result(best)[ACCURACY] == max(result(run)[ACCURACY] for run in rates)
-
+def searches_and_folds():
     assert sorted(load(run / "run.json")["status"] for run in trials("runs/search")) == [
         "completed",
         "paused",

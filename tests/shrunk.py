@@ -200,12 +200,12 @@ def bindings_for(files):
     bindings = syntax.read(files).bindings
     if any(binding.key.selector == "Job" for binding in bindings):
         return []
+    has_own_encoder = any(b.key.name == "encoder" and syntax.SHIPPED not in b.origin.file.parents for b in bindings)
     if any(binding.key.selector == "study" for binding in bindings):
-        return [f"*:{binding}" for binding in (*BRIEF, *ONE_LAYER, NO_JITTER)]
+        return [f"*:{binding}" for binding in (*BRIEF, *([UNTRACED] if has_own_encoder else [*ONE_LAYER, NO_JITTER]))]
     read = {binding.origin.file for binding in bindings}
     rows = [row for name, row in SHRUNK.items() if syntax.SHIPPED / name in read]
     found = rows[-1].bindings(Path.cwd() / "shrunk-data") if rows else []
-    has_own_encoder = any(b.key.name == "encoder" and syntax.SHIPPED not in b.origin.file.parents for b in bindings)
     return [binding for binding in found if not (has_own_encoder and binding in ONE_LAYER)]
 
 

@@ -41,8 +41,9 @@ from tools import api_page, reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
-WITHOUT_EXAMPLES = {
-    f"docs/{name}.md" for name in ("api", "architecture", "components", "hooks", "report", "settings", "speed")
+GENERATED = {f"docs/{name}.md" for name in ("api", "components", "hooks", "settings")}
+WITHOUT_EXAMPLES = GENERATED | {
+    f"docs/{name}.md" for name in ("architecture", "measurements", "report", "run-directory", "simclr-flags")
 }
 LANGUAGES = ("bash", "python", "gin", "text", "mermaid")
 SKIPPED = re.compile(r"(\S*/)?(make|pip|git|tensorboard|source|\.|python3? -m (venv|pip))\s|\.ci/run")
@@ -77,8 +78,6 @@ AS_PRINTED = {
         "model.convnet.strides=[1, 2, 2]",
     ],
 }
-# docs/gpus.md has the same command, and shows its output.
-RUN_ELSEWHERE = {("docs/runs.md", "expkit --gin_file=simclr.gin --mode=check")}
 
 
 @dataclasses.dataclass
@@ -116,8 +115,6 @@ def run_commands(page, block, start):
     """Returns what the commands have printed."""
     beside, ended = [], []
     for command in block.commands:
-        if (page, command) in RUN_ELSEWHERE:
-            continue
         words = shlex.split(command, comments=True)
         if command.startswith("python -m expkit."):
             ended.append(run_python(MODULE.format(arguments=words[2:]), page, start))
@@ -216,7 +213,7 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_relative_links_lead_somewhere(page):
     path = ROOT / page
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", BLOCK.sub("", path.read_text("utf-8"))):
@@ -242,6 +239,10 @@ def test_every_path_that_a_page_names_exists(page):
     text = (ROOT / page).read_text("utf-8")
     for path in re.findall(r"(?<![\w/])(?:tests|benchmarks|tools)/[\w/]+\.(?:py|sh)", text):
         assert (ROOT / path).exists(), path
+
+
+def test_the_written_manual_stays_short():
+    assert sum(len((ROOT / page).read_text("utf-8").split()) for page in set(PAGES) - GENERATED) <= 33_000
 
 
 def test_the_generated_pages_are_current():
