@@ -243,7 +243,7 @@ class History(stateful.RuleBasedStateMachine):
     def export(self, changes, which, with_file):
         self._edit(changes)
         step = saved_steps()[which % len(saved_steps())]
-        outcome = self._command("export", with_file, checkpoint=step)
+        outcome = self._command("export", with_file, checkpoint=step, allow_changes=True)  # Files may be edited.
         own, latest, asked = (project.training[:2] for project in (self.lineage[step - 1], self.accepted, self.project))
         has_override = with_file and any(asked[i] not in (own[i], latest[i]) for i in range(2))
         assert isinstance(outcome, expkit.UsageError) if has_override else outcome == {"global_step": step}

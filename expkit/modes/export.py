@@ -19,6 +19,7 @@ from expkit.export.writer import ModelWriter
 from expkit.modes.conversion import convert
 from expkit.runs import checkpoints, configs, converted, origin, provenance
 from expkit.runs.directory import RunDirectory
+from expkit.runs.files import Files
 from expkit.runs.options import Options
 from expkit.runs.record import Record
 from expkit.runs.results import Outcome, Result
@@ -38,6 +39,8 @@ def export(options: Options, spec: Spec, run: RunDirectory) -> Result:
         Record.read(run),
     )
     provenance.edits(run, spec)
+    if not options.allow_changes:
+        Files(spec).require_unchanged(checkpoint.training(record).inputs)
 
     def restored(checked: Spec) -> ModelWriter:
         return ModelWriter.of_checkpoint(checked, checkpoint, run)

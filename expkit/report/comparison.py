@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Sequence
 
+from expkit.config import settings
 from expkit.report import differences, ranking
 from expkit.report.run import Run
 from expkit.runs import origin
@@ -14,7 +15,7 @@ class Comparison:
     """Compares `runs`, and adds to their notes what only the comparison shows.
 
     Attributes:
-        code: The keys of the code and files that differ. They become settings of the runs, which keeps those apart.
+        code: The keys of the code, files and data that differ. They become settings, which keeps their runs apart.
         settings: The keys and swept macros that differ.
         leading: The settings to show first. In a study only the swept ones, since the others follow from the stage.
         metrics: The headline metrics: goals, then other scores, then the training logs.
@@ -24,6 +25,8 @@ class Comparison:
 
     def __init__(self, runs: Sequence[Run], problems: Sequence[str]) -> None:
         self.runs = runs
+        for run in (run for run in runs if not run.sweep):  # A sweep supersedes its runs when their data changes.
+            run.sources = run.sources | {key: settings.entry(value, default=True) for key, value in run.data.items()}
         alike = [group.runs for group in ranking.groups(runs, differences.differing(runs))]
         self.code = differences.in_code(runs, alike)
         for run in (run for run in runs if run.settings):

@@ -76,9 +76,9 @@ class Files:
         return changes
 
     def require_unchanged(self, trained: Settings) -> None:
-        """Refuses what `warn_of_changes` lists, for outputs that have no origin in which to say so."""
+        """Refuses what `warn_of_changes` lists, since the outputs could differ from those that were scored."""
         if changes := self._changes(trained):
-            raise UsageError(f"{_may_differ(changes)}\nPut them back, or add --allow_changes to predict all the same.")
+            raise UsageError(f"{_may_differ(changes)}\nPut them back, or add --allow_changes to go on all the same.")
 
     def _changes(self, trained: Settings) -> list[Change]:
         packages = {code_inputs.TRAINING + name for name in self._spec.code.packages}

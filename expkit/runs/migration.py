@@ -30,7 +30,7 @@ _OTHER_VOXELS = (
     "apart. If this run's scans are such, it now gets other voxels. Its mirroring and normalisation remain as planned."
 )
 _OTHER_LOSS = "An earlier version of expkit left regularizers and add_loss terms out of the evaluation loss."
-_READS_TFDS = re.compile(r"dataset\.(tfds|cifar10_c)\b")
+_SAMPLED_DATA = re.compile(r"dataset\.(tfds\b|cifar10_c\b|from_tf_data\.examples \d)")
 
 
 def record(stored: Json) -> Json:
@@ -64,7 +64,7 @@ def evaluation(stored: Settings) -> Settings:
     """Upgrades origins/evaluation.json, whose sets did not say whether they are test splits. Their `split` tells."""
     if all("is_test" in entry for key, entry in stored.items() if re.fullmatch(r"evaluation data '[^ ]+'", key)):
         return stored
-    inputs = _without_tfds_checksums(_without_secrets(stored))
+    inputs = _without_sampled_checksums(_without_secrets(stored))
     for name in origin.sets_of(inputs):
         factory = re.search(f"'{re.escape(name)}': @([\\w./]+)", stored["Experiment.eval_data"]["value"])
         split = stored.get(f"{factory[1]}.split") if factory else None
@@ -146,7 +146,7 @@ def _training(stored: Json) -> Json:
 
 def _inputs(stored: Settings) -> Settings:
     """A module had one hash, and a path stood for its content."""
-    inputs = _without_tfds_checksums(stored) | _former_loss(stored)
+    inputs = _without_sampled_checksums(stored) | _former_loss(stored)
     for key, entry in stored.items():
         if key.startswith(code_inputs.TRAINING):
             inputs[key] = entry.copy()
@@ -169,11 +169,11 @@ def _former_loss(stored: Settings) -> Settings:
     return {origin.FORMER_MEANING + "loss": mark} if has_own_model else {}
 
 
-def _without_tfds_checksums(stored: Settings) -> Settings:
+def _without_sampled_checksums(stored: Settings) -> Settings:
     """They covered only the fingerprints' sample, and cannot be compared with those of all records."""
-    reads_tfds = any(_READS_TFDS.search(f"{key} {entry['value']}") for key, entry in stored.items())
+    is_sampled = any(_SAMPLED_DATA.search(f"{key} {entry['value']}") for key, entry in stored.items())
     return {
-        key: entry for key, entry in stored.items() if not (reads_tfds and origin.is_data(key) and entry["default"])
+        key: entry for key, entry in stored.items() if not (is_sampled and origin.is_data(key) and entry["default"])
     }
 
 

@@ -109,6 +109,16 @@ def test_the_fingerprint_follows_the_data_and_not_the_seed():
 
 
 @pytest.mark.slow
+def test_an_edit_beyond_the_sample_of_an_endless_pipeline_changes_its_checksum():
+    def checksum(seed, last):
+        keras.utils.set_random_seed(seed)
+        values = np.append(np.arange(600), last)
+        return from_tf_data(lambda: Dataset.from_tensor_slices(values).shuffle(10).repeat(), examples=601).checksum()
+
+    assert checksum(1, 5) == checksum(2, 5) != checksum(1, 6)
+
+
+@pytest.mark.slow
 def test_a_random_division_agrees_between_the_splits():
     def part(training):
         return Dataset.from_tensor_slices(np.flatnonzero((np.random.rand(100) < 0.8) == training))

@@ -34,3 +34,15 @@ def test_a_difference_between_settings_names_the_code_if_that_differs_too(tmp_pa
     named = "learning_rate = 0.1, code of net = aaaa minus learning_rate = 0.2, code of net = bbbb"
     assert named in capsys.readouterr().out
     assert "code of net" in (tmp_path / "table.tex").read_text()
+
+
+def test_seeds_that_read_other_data_from_one_place_are_not_averaged(tmp_path):
+    for seed, (digest, score) in enumerate([("aaaa", 0.5), ("aaaa", 0.7), ("bbbb", 0.9)]):
+        write(tmp_path / str(seed), score, "training data", {"value": digest, "default": False}, seed=seed)
+    expkit.run(mode="report", run_dir=tmp_path)
+    rows = written.sheet(tmp_path)
+    assert [(row["training data"], row["group"]) for row in rows.values()] == [
+        ("aaaa", "1"),
+        ("aaaa", "1"),
+        ("bbbb", "2"),
+    ]

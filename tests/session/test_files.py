@@ -197,9 +197,11 @@ def test_the_runs_copy_of_the_code_reads_the_files_of_the_copied_project(child):
     assert expkit.run(mode="eval", run_dir="run")["eval/error"] == expected(child, scored=new)
 
 
-def test_an_export_names_a_file_that_has_changed_since_training_and_predict_refuses_it(child, capsys):
+def test_export_and_predict_refuse_a_file_that_has_changed_since_training(child, capsys):
     edit(child, factor=0.5)
-    run(mode="export")
+    with pytest.raises(expkit.UsageError, match=r"content of task.child.factor: .*\nPut them back"):
+        run(mode="export")
+    run(mode="export", allow_changes=True)
     assert "The model may differ from the one that was trained" in capsys.readouterr().err
     (override,) = load("run/export/saved_model/origin.json")["overrides"]
     assert override.startswith("content of task.child.factor: ")

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import logging
 import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -41,7 +42,7 @@ def from_tf_data(
     Args:
         function: Returns the `tf.data.Dataset`. It is called several times, and must build a new pipeline each time.
         examples: The number of examples in an epoch, which an endless pipeline needs. None counts them in a pass that
-            also fingerprints them. With a number, only the first 512 are fingerprinted.
+            also fingerprints them. With a number, a change to the first epoch is noticed.
         class_names: The class names in index order. The default is the dataset's attribute `class_names`, if any.
         batched: Whether the elements are batches, which are then regrouped to `Experiment.batch_size`. None infers it
             from their shapes.
@@ -93,6 +94,7 @@ class _Pipeline(Source):
             raise UsageError(f"{self._title} never ends. Set dataset.from_tf_data.examples, or leave out its repeat().")
         if size >= 0 and examples not in (None, size):
             raise UsageError(f"dataset.from_tf_data.examples is {examples}, but {self._title} has {size}.")
+        self._is_counted = not examples
         self._may_be_longer = bool(examples) and size < 0
         self._padding = self._find_padding(padding or {})
         first, second = self._read(own, survey.SAMPLE, 1), self._read(own, survey.SAMPLE, 2)
@@ -123,6 +125,15 @@ class _Pipeline(Source):
                 common = self._read(self._build(0), None, 1)
         fingerprint = common.fingerprint if self._is_deterministic else ""
         self.info = DataInfo(examples or size, dict(own.element_spec), self._class_names, fingerprint)
+
+    def checksum(self) -> str:
+        return self._checksum
+
+    @functools.cached_property
+    def _checksum(self) -> str:
+        if self._is_counted or not self._is_deterministic or self.info.examples <= survey.SAMPLE:
+            return self.info.fingerprint
+        return self._read(self._build(0), self.info.examples, 1).fingerprint
 
     def shuffled(self, key: tf.Tensor, start: int, batch_size: int) -> tf.data.Dataset:
         if self._repeats and not start:
