@@ -6,13 +6,18 @@ theme:
   name: material
   font: false  # Or every page would fetch fonts from Google.
   features: [content.code.copy, navigation.footer, search.highlight]
+extra_css: [site.css]
 
 plugins:
   - search:
       separator: '[\s\-./=`]+'  # So that a search for ema_decay finds Experiment.ema_decay.
 
 markdown_extensions:
-  - pymdownx.superfences
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
   - toc: {permalink: true}
 
 # With --strict, each of these fails the build.
