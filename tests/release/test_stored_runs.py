@@ -273,3 +273,22 @@ def test_a_sweep_of_format_1_on_tfds_is_current_and_is_not_ranked_by_its_test_sp
     before = checkpoint_files(), {path: path.read_bytes() for path in Path("runs").rglob("result*.json")}
     assert "0 to run, 2 finished" in cli("--gin_file=records.gin", "--run_dir=runs/records").stderr
     assert (checkpoint_files(), {path: path.read_bytes() for path in Path("runs").rglob("result*.json")}) == before
+
+
+@pytest.mark.slow
+def test_a_study_of_format_2_opens_whole(cli, workdir):
+    """Release 0.3.0 wrote it: a job, a search with a pruned trial, and the winner over two seeds, all tagged."""
+    unpack("format_2")
+    before = checkpoint_files()
+    shown = cli("--gin_file=final.gin").stdout + cli("--run_dir=runs/final", "--mode=status").stdout
+    assert "1 pruned" in shown and "#kept Note: A note." in shown and "Not verified" not in shown
+    # The search's winner paused at a rung, and so has two.
+    assert sorted(len(load(path)["attempts"]) for path in Path("runs").rglob("run.json")) == [1, 1, 1, 1, 2]
+    assert checkpoint_files() == before
+
+    (run,) = workdir.glob("runs/final/final/*seed=1")
+    stored, predicted = load(run / "result.json"), expkit.predictions(run, "test")
+    assert (predicted["class"] == predicted["label"]).mean() == pytest.approx(stored["test/accuracy"])
+    assert expkit.run(mode="eval", run_dir=run, checkpoint=6) == pytest.approx(stored, abs=1e-4)
+    (pruned,) = workdir.glob("runs/final/search/001-*")
+    assert expkit.run(run_dir=pruned)["global_step"] == 6

@@ -12,17 +12,18 @@ from expkit.commands.request import MODES
 from expkit.config.syntax import SHIPPED
 from tests.release import surface
 
-RELEASED = json.loads(Path(__file__).with_name("surface-0.2.0.json").read_text())
+RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("surface-*.json"))}
+FIRST = RELEASES["surface-0.2.0"]
 
 # What CHANGELOG.md has an upgrade step for.
-for described in (RELEASED["names"][name] for name in ("expkit.DataInfo", "expkit.data.DataInfo")):
+for described in (FIRST["names"][name] for name in ("expkit.DataInfo", "expkit.data.DataInfo")):
     del described["division"], described["may_overlap"]
     described["__init__"] = [own.replace("division=''", "is_test=False") for own in described["__init__"]]
 for name in ("expkit.Task", "expkit.vision.ImageTask"):
-    del RELEASED["names"][name]["always_prepare"]
-del RELEASED["names"]["expkit.actions.Control"]["__init__"]  # An action is given one, and never makes one.
-RELEASED["flags"]["jobs"] = "None"  # Still 1 on this machine.
-RELEASED["names"]["expkit.run"] = [own.replace("jobs=1", "jobs=None") for own in RELEASED["names"]["expkit.run"]]
+    del FIRST["names"][name]["always_prepare"]
+del FIRST["names"]["expkit.actions.Control"]["__init__"]  # An action is given one, and never makes one.
+FIRST["flags"]["jobs"] = "None"  # Still 1 on this machine.
+FIRST["names"]["expkit.run"] = [own.replace("jobs=1", "jobs=None") for own in FIRST["names"]["expkit.run"]]
 # A task defines these as it did, although `Task` itself no longer has them.
 PROTOCOLS = [own for own in vars(protocols).values() if getattr(own, "__module__", "") == protocols.__name__]
 OPTIONAL_HOOKS = {
@@ -58,9 +59,9 @@ def assert_still_offers(old, value, where):
         assert inspect.ismodule(value) == (old == "module"), where
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_name_of_the_manual_is_there_with_its_members_and_arguments(name):
-    assert_still_offers(RELEASED["names"][name], pkgutil.resolve_name(name), name)
+@pytest.mark.parametrize(("release", "name"), [(key, name) for key, own in RELEASES.items() for name in own["names"]])
+def test_a_name_of_the_manual_is_there_with_its_members_and_arguments(release, name):
+    assert_still_offers(RELEASES[release]["names"][name], pkgutil.resolve_name(name), name)
 
 
 @pytest.mark.parametrize(
@@ -77,18 +78,22 @@ def test_the_comparison_notices_a_break(old, new):
         assert_same_calls_work(old, new, "function")
 
 
-def test_every_binding_flag_and_mode_is_there_with_its_default():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_binding_flag_and_mode_is_there_with_its_default(release):
     now = surface.bindings()
-    for selector, old in RELEASED["bindings"].items():
+    for selector, old in RELEASES[release]["bindings"].items():
         assert old.keys() <= now[selector].keys(), selector
         # A parameter that was required may gain a default, since every config of the release sets it.
         assert {item for item in old.items() if item[1] != "required"} <= now[selector].items(), selector
         assert "required" not in {now[selector][name] for name in now[selector].keys() - old.keys()}, selector
-    assert RELEASED["flags"].items() <= surface.flags().items()
-    assert set(RELEASED["modes"]) <= set(MODES)
+    assert RELEASES[release]["flags"].items() <= surface.flags().items()
+    assert set(RELEASES[release]["modes"]) <= set(MODES)
 
 
-def test_every_shipped_config_is_there_and_finds_its_run(workdir):
-    assert all((SHIPPED / config).is_file() for config in RELEASED["configs"])
-    renamed = {config for config, name in RELEASED["configs"].items() if name and surface.run_name(config) != name}
-    assert renamed == WITH_NEW_SPLITS
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_shipped_config_is_there_and_finds_its_run(release, workdir):
+    assert all((SHIPPED / config).is_file() for config in RELEASES[release]["configs"])
+    renamed = {
+        config for config, name in RELEASES[release]["configs"].items() if name and surface.run_name(config) != name
+    }
+    assert renamed == (WITH_NEW_SPLITS if RELEASES[release] is FIRST else set())
