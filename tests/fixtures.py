@@ -12,7 +12,7 @@ startup.load()
 import tensorflow as tf  # noqa: E402
 
 from expkit.runtime import internals, process_state  # noqa: E402
-from tests import once, shortcuts  # noqa: E402
+from tests import bare, once, shortcuts  # noqa: E402
 from tests.processes import Process  # noqa: E402
 
 # Two logical CPUs, so that any test can mirror. This cannot be changed once TensorFlow has run an op.
@@ -51,6 +51,17 @@ def no_patch_outlives_a_test():
     """Many tests build a `Session` themselves, outside any run."""
     with process_state.restored():
         internals.preserve_global_state()
+        yield
+
+
+@pytest.fixture(autouse=True)
+def bare_if_marked(request):
+    """Fixtures of a wider scope come before this one, so their runs are whole."""
+    mark = request.node.get_closest_marker("bare")
+    kept = set(mark.args if mark else bare.PRODUCTS)
+    assert kept <= set(bare.PRODUCTS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(bare.SPARED, " ".join(set(bare.PRODUCTS) - kept))
         yield
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import filelock
 
+from tests import bare
+
 FOLDER = "EXPKIT_TEST_SHARED"  # The variable that names it. Child processes inherit it.
 
 
@@ -16,7 +18,8 @@ def made(name, make):
         if not (done := Path(f"{folder}.done")).exists():
             shutil.rmtree(folder, ignore_errors=True)  # Another test has failed to make it.
             folder.mkdir()
-            make(folder)
+            with bare.whole():
+                make(folder)
             done.touch()
     return folder
 

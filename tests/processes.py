@@ -8,7 +8,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from tests import shortcuts, warm
+from tests import bare, shortcuts, warm
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.warm"])
@@ -29,9 +29,10 @@ class Process:
         self._out.touch()
         self._err.touch()
         script.write_text(textwrap.dedent(setup or ""))
+        environment = {bare.SPARED: os.environ[bare.SPARED], **(environment or {})}
         self._process = _context.Process(
             target=warm.main,
-            args=(list(map(str, arguments)), cwd, self._out, self._err, environment or {}, setup and str(script)),
+            args=(list(map(str, arguments)), cwd, self._out, self._err, environment, setup and str(script)),
             kwargs={"takes_shortcuts": shortcuts.are_taken if real_defaults is None else not real_defaults},
         )
         self._process.start()

@@ -4,6 +4,7 @@ None of that work is expkit's own. A test that is marked `real_defaults` takes n
 starts either. The tests of kernels and of stored bits have that mark, and so has a run of each method.
 """
 
+import contextlib
 import os
 
 import tensorflow as tf
@@ -13,6 +14,7 @@ from tensorflow.python.util import tf_stack
 
 _EXTRACT_STACK, _FSYNC = tf_stack.extract_stack, os.fsync
 _SET_OPS_AS_FUNCTIONS = pywrap_tfe.TFE_ContextOptionsSetRunEagerOpAsFunction
+_MUTATION_LOCK = tf.Graph._mutation_lock
 _ONE_STACK = tf_stack.extract_stack()  # XLA crashes on an empty one.
 
 are_taken = False
@@ -28,6 +30,8 @@ def switch(on):
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": on})
     # Each traced op records the Python stack, so that its failure can name the line that made it.
     tf_stack.extract_stack = (lambda stacklevel=1: _ONE_STACK) if on else _EXTRACT_STACK
+    # Each traced op takes a lock, which only keeps a graph from changing while a session of TensorFlow 1 runs it.
+    tf.Graph._mutation_lock = contextlib.nullcontext if on else _MUTATION_LOCK
     # Each kind of eager op is first wrapped in a graph, and again after every change of the global seed.
     pywrap_tfe.TFE_ContextOptionsSetRunEagerOpAsFunction = lambda options, _: _SET_OPS_AS_FUNCTIONS(options, not on)
     if handle := context.context()._context_handle:

@@ -19,7 +19,7 @@ EXAMPLES = ROOT / "examples"
 NAMES = ["dcgan", "diabetes", "distillation", "moco", "text"]
 TEACHER = ["model.convnet.widths = [16]", "model.convnet.strides = [2]", "model.convnet.pooling = 'flatten'"]
 
-pytestmark = pytest.mark.usefixtures("workdir")
+pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.bare]
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +50,7 @@ def test_an_example_is_short_and_uses_only_documented_names(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.bare("forecast")
 def test_an_example_resumes_exactly_on_two_replicas_in_mixed_precision(name, request, monkeypatch, capsys):
     """The check compares every variable, MoCo's queue and the teacher's weights among them."""
     own = {"moco": [*ONE_LAYER, NO_JITTER], "text": ["causal_convnet.width = 4", "causal_convnet.depth = 2"]}.get(
@@ -125,6 +126,7 @@ def test_the_text_model_beats_the_frequencies_of_bytes():
 
 
 @pytest.mark.slow
+@pytest.mark.bare("pictures")
 def test_the_paper_goes_from_raw_files_to_its_figure_with_no_subject_in_two_splits(workdir, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(EXAMPLES / "activity", workdir / "activity"))
     small = ["*:Experiment.train_steps = 2", "*:Experiment.eager = True", "*:sweep.trials = 2", "*:sweep.seeds = 1"]

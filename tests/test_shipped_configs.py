@@ -4,11 +4,10 @@ import math
 
 import pytest
 
-import expkit
 from tests.config.configs import SHIPPED_EXPERIMENTS, placeholders
 from tests.config.configs import load as load_config
-from tests.runs_on_disk import assert_same_run, load, without_export
-from tests.shrunk import ONE_PER_METHOD, SHRUNK, finished
+from tests.runs_on_disk import load
+from tests.shrunk import SHRUNK, finished
 
 
 def test_each_config_has_a_row():
@@ -32,13 +31,3 @@ def test_it_trains_evaluates_and_exports(name):
     assert all(map(math.isfinite, result.values()))
     assert (made.run / "export/saved_model/saved_model.pb").exists()
     assert "warning" not in made.stderr.lower()
-
-
-@pytest.mark.slow
-@pytest.mark.real_defaults
-@pytest.mark.parametrize("name", ONE_PER_METHOD)
-def test_the_stored_config_alone_repeats_the_run(workdir, name):
-    run = finished(name).run
-    with without_export():
-        expkit.run(run / "operative_config.gin", mode="train", run_dir="again")
-    assert_same_run("again", run)

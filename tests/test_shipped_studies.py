@@ -12,7 +12,7 @@ from tests.data.tfds_fixture import write_config
 from tests.runs_on_disk import csv_rows, exported, load, settings, trials
 from tests.shrunk import BRIEF, NO_JITTER, ONE_LAYER, SHRUNK, adapting
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir"), pytest.mark.bare("export")]
 
 ACCURACY, TEST_ACCURACY = "eval/label_top_1_accuracy", "test/label_top_1_accuracy"
 # Long enough, and scored on enough images, for settings to differ.

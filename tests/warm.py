@@ -17,10 +17,12 @@ for name in ("modes.preload", "commands.study", "report", "prediction", "data.tf
 for name in ("figure", "style", "backends.backend_agg"):
     importlib.import_module(f"matplotlib.{name}")
 
-from tests import shortcuts  # noqa: E402
+from tests import bare, shortcuts  # noqa: E402
 
+bare.install()  # The tests' own process imports this module too.
 shortcuts.switch(on=True)
 gc.freeze()
+gc.set_threshold(20_000)  # Tracing makes objects by the million, and few of them are garbage.
 
 
 def main(arguments, cwd, stdout, stderr, environment, setup, takes_shortcuts):

@@ -4,6 +4,8 @@ import tensorflow as tf
 import expkit
 from tests.runs_on_disk import TOY, load, rows, steps, tensors
 
+pytestmark = pytest.mark.bare
+
 BEST = ["action.keep_best.metric='score'", "action.keep_best.direction='max'"]
 
 
@@ -29,6 +31,7 @@ def interrupted_after(step, scores, actions, *bindings):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_nan_never_wins_and_the_best_survives_a_restart(workdir):
     interrupted_after(3, ["nan", 0.5, 0.875, 0.75, "nan", 0.875, "inf"], ["keep_best"], *BEST)
     assert load("run/best/best.json") == {"step": 3, "metric": "eval/score", "direction": "max", "value": 0.875}
@@ -39,6 +42,7 @@ def test_nan_never_wins_and_the_best_survives_a_restart(workdir):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_the_watcher_can_keep_the_lowest(workdir):
     bindings = [BEST[0], "action.keep_best.direction='min'", "action.keep_best.export=False"]
     scripted([3, 1, 2], ["keep_best"], *bindings, "Experiment.eval_every=None", "Experiment.checkpoint_every=1")

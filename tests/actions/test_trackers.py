@@ -27,6 +27,8 @@ from tests.report import written
 from tests.runs_on_disk import TOY, load, rows, steps, toy
 from tests.shrunk import BRIEF, ONE_LAYER, UNTRACED
 
+pytestmark = pytest.mark.bare
+
 # Neither library may report to its maker.
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 
@@ -119,6 +121,7 @@ def test_a_killed_run_goes_on_in_mlflow_without_duplicates(start, cli, workdir, 
 
 
 @pytest.mark.slow
+@pytest.mark.bare("pictures")
 def test_trials_group_under_their_study_with_their_pictures(cli, workdir, server):
     (workdir / "paper.gin").write_text("study.parts = ['stage.gin']")
     (workdir / "stage.gin").write_text(
@@ -196,6 +199,7 @@ def test_only_values_that_the_run_no_longer_has_contradict_it(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export", "description", "pictures")
 def test_a_password_reaches_the_server_and_no_command_line_or_file(tmp_path, caplog):
     logins, commands = set(), []
 
@@ -264,6 +268,7 @@ def wandb_records(file):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("pictures")
 def test_a_resumed_run_goes_on_in_wandb_without_duplicates(workdir):
     settings = [
         *BRIEF,

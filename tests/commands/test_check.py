@@ -8,6 +8,8 @@ import expkit
 from tests.runs_on_disk import TOY, toy
 from tests.shrunk import UNTRACED
 
+pytestmark = pytest.mark.bare
+
 
 def with_component(workdir, code, binding, mode):
     header = "import itertools, keras, numpy as np, tensorflow as tf, expkit, expkit.data\nfrom tests.toy import Toy\n"
@@ -25,6 +27,7 @@ def loss_plus(term):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("forecast")
 def test_check_reports_and_leaves_nothing(cli, workdir):
     stderr = cli(*toy(f"Experiment.mirror='{workdir}/copy'", mode="check", run_dir=None)).stderr
     for line in (

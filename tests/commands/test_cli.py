@@ -16,6 +16,8 @@ from tests.data import pictures
 from tests.runs_on_disk import TOY, assert_same_run, toy
 from tests.shrunk import CONVNET
 
+pytestmark = pytest.mark.bare
+
 RUN = Path(__file__).parents[2] / "run.py"
 SHORT = "Experiment.train_steps=2"
 
@@ -68,6 +70,7 @@ def cold(*arguments, cwd, python=()):
         (toy("Experiment.profile_steps=[90, 99]"), '--gin_bindings="Experiment.profile_steps=[90, 99]": '),
     ],
 )
+@pytest.mark.bare("export", "description", "pictures")
 def test_a_wrong_request_exits_2_and_leaves_nothing(workdir, capsys, arguments, message):
     assert execute(arguments) == 2
     printed = capsys.readouterr().err
@@ -146,6 +149,7 @@ def test_the_final_scores_are_printed_once_and_all_are_logged(cli, workdir):
 
 @pytest.mark.parametrize("size", [None, 16])
 @pytest.mark.slow
+@pytest.mark.bare("description")
 def test_only_the_message_is_printed_about_a_damaged_image(cli, workdir, size):
     pictures.classes(workdir / "photos", lambda place: (20, 30), cat=20, dog=20)
     damaged = sorted(workdir.glob("photos/cat/*"))[3]
@@ -226,6 +230,7 @@ def test_the_process_ends_although_files_are_still_being_read(workdir):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_edited_code_is_named_and_leaves_the_result_alone(cli, workdir):
     code = "import expkit\nfrom tests.toy import Toy\n@expkit.register('task', 'own')\nclass Own(Toy):\n    pass\n"
     (workdir / "own.py").write_text(code)

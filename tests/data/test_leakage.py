@@ -22,6 +22,8 @@ from tests.data import every_format
 from tests.data.every_format import FORMATS, write_table
 from tests.data.tfds_fixture import write_tfds
 
+pytestmark = pytest.mark.bare
+
 EVERY_FORMAT = pytest.mark.parametrize("write", FORMATS, ids=lambda write: write.__name__)
 
 

@@ -10,7 +10,9 @@ import tensorflow as tf
 import expkit
 from expkit.data import from_tf_data, subset
 from expkit.data.padding import Padding, infer
-from tests.runs_on_disk import TOY, TWO_REPLICAS, assert_resumes_exactly, without_export
+from tests.runs_on_disk import TOY, TWO_REPLICAS, assert_resumes_exactly
+
+pytestmark = pytest.mark.bare
 
 Dataset = tf.data.Dataset
 POINTS = np.random.default_rng(0).normal(size=(30, 4)).astype("float32")
@@ -227,12 +229,9 @@ def test_what_training_draws_beyond_its_epoch_counts_as_seen(workdir, name):
         "eval/own_pipeline.name = 'end_of_longer'",
         "Experiment.batch_size = 100",
     ]
-    with without_export():
-        for steps, left_out in ((6, 0), (7, 20)):
-            scores = expkit.run(
-                TOY, [*bindings, f"Experiment.train_steps = {steps}"], run_dir="run", allow_changes=True
-            )
-            assert (scores["eval/left_out"], scores["eval/examples"]) == (left_out, 50 - left_out)
+    for steps, left_out in ((6, 0), (7, 20)):
+        scores = expkit.run(TOY, [*bindings, f"Experiment.train_steps = {steps}"], run_dir="run", allow_changes=True)
+        assert (scores["eval/left_out"], scores["eval/examples"]) == (left_out, 50 - left_out)
 
 
 @pytest.mark.slow

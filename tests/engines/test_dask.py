@@ -24,6 +24,8 @@ from expkit.studies import scheduler
 from tests.engines.lab import is_alive, until
 from tests.runs_on_disk import flags, holding, load
 
+pytestmark = pytest.mark.bare
+
 STEPS = """
 import json, os, time
 import expkit
@@ -148,6 +150,7 @@ def dask(workdir):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export", "description", "pictures")
 def test_a_sweep_on_the_users_cluster_outlives_its_scheduler_and_takes_a_later_worker(project, dask, start, workdir):
     first = dask("scheduler", "--port=0")
     worker = dask("worker", "--no-nanny", "--nthreads=1", CUDA_VISIBLE_DEVICES="5")

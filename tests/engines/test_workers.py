@@ -14,8 +14,10 @@ from expkit.engines.workers import _free_addresses
 from expkit.runtime.topology import Topology
 from expkit.runtime.workers import Workers
 from tests.processes import Process
-from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, steps, tensors, toy, without_export
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, steps, tensors, toy
 from tests.shrunk import NO_JITTER
+
+pytestmark = pytest.mark.bare
 
 slow = pytest.mark.slow
 
@@ -60,9 +62,8 @@ def test_one_replica_two_replicas_and_two_workers_agree(cli, workdir, config):
             "train/dataset.digits.split='train'",
             "Experiment.eval_data={'test': @test/dataset.digits}",
         ]
-    with without_export():
-        expkit.run(config, bindings, "train_then_eval", "one")
-        expkit.run(config, bindings + TWO_REPLICAS, "train_then_eval", "replicas")
+    expkit.run(config, bindings, "train_then_eval", "one")
+    expkit.run(config, bindings + TWO_REPLICAS, "train_then_eval", "replicas")
     flags = [f"--gin_bindings={binding}" for binding in bindings]
     cli(f"--gin_file={config}", LOCAL, "--run_dir=workers", *flags)
     assert load("workers/run.json")["attempts"][0]["workers"] == 2
@@ -74,6 +75,7 @@ def test_one_replica_two_replicas_and_two_workers_agree(cli, workdir, config):
 
 
 @slow
+@pytest.mark.bare("description")
 def test_after_a_kill_and_a_signal_the_run_ends_as_an_uninterrupted_one(pair, workdir, whole):
     chief, other = pair(*toy(*SLOW))
     chief.until("step 8/")

@@ -13,7 +13,7 @@ from tests.runs_on_disk import TOY, TWO_REPLICAS, rows
 from tests.toy import Toy, blobs
 from tests.training.short_runs import EAGER
 
-pytestmark = pytest.mark.usefixtures("workdir")
+pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.bare]
 seen = []
 
 

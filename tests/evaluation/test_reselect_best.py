@@ -7,6 +7,8 @@ from tests.actions.test_actions import BEST, scripted
 from tests.runs.line import START, edit, expected, run, stopped_at
 from tests.runs_on_disk import load, steps
 
+pytestmark = pytest.mark.bare
+
 SCORES = [0.25, 0.5, 0.875, 0.75, 0.5, 0.5, 1.0, 0.5]
 
 
@@ -27,6 +29,7 @@ def test_scores_from_another_evaluation_set_are_not_compared(workdir):
 
 @pytest.mark.parametrize("every", [1, 2, 5])
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_going_back_finds_the_best_before_that_step(workdir, every):
     settings = [*BEST, "action.keep_best.export=False", f"Experiment.checkpoint_every={every}"]
     scripted(SCORES, ["keep_best"], *settings, "Experiment.keep_checkpoints=None")
@@ -38,6 +41,7 @@ def test_going_back_finds_the_best_before_that_step(workdir, every):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_a_former_best_is_kept_only_while_a_checkpoint_needs_it(workdir):
     settings = [*BEST, "action.keep_best.export=False", "Experiment.checkpoint_every=2"]
     scripted(SCORES, ["keep_best"], *settings, "Experiment.keep_checkpoints=2")

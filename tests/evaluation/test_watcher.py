@@ -10,6 +10,8 @@ from tests.processes import Process
 from tests.runs_on_disk import evaluated, load, rows, steps, toy
 from tests.training.short_runs import EAGER, line
 
+pytestmark = pytest.mark.bare
+
 ALL = [5, 10, 15, 20]
 WATCH = ("--run_dir=run", "--mode=eval")
 

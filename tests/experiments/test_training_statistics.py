@@ -10,6 +10,8 @@ from expkit.data.source import examples_of
 from tests.runs_on_disk import bits
 from tests.shrunk import BRIEF, ONE_LAYER, UNTRACED, scans
 
+pytestmark = pytest.mark.bare
+
 
 @pytest.mark.slow
 def test_the_class_counts_of_hdf5_folds_are_their_own(tmp_path):

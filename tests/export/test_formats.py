@@ -15,6 +15,8 @@ from tests.runs_on_disk import TOY, load
 from tests.shrunk import BRIEF, UNTRACED, finished, photos
 from tests.toy import Toy
 
+pytestmark = pytest.mark.bare("export")
+
 VIT = ["task.classification.encoder=@model.vit", "model.vit.patch_size=4", "model.vit.width=6", "model.vit.depth=1"]
 
 

@@ -17,6 +17,8 @@ from tests.runs_on_disk import load
 from tests.studies import fakes
 from tests.studies.project import replace
 
+pytestmark = pytest.mark.bare
+
 ALL = ["clean", *["fit"] * 5, "draw"]
 
 
@@ -46,6 +48,7 @@ def paper(here):
     return results
 
 
+@pytest.mark.bare("pictures")
 def test_the_winner_is_run_over_seeds_and_the_figure_sees_all_its_runs(paper):
     assert [path.name for path in current("final")] == ["GUESS=2,seed=0", "GUESS=2,seed=1"]
     assert paper["final/GUESS=2,seed=1/loss"] == pytest.approx(0.01) and figure() == "LOSS[0.0, 0.01]"
@@ -67,6 +70,7 @@ def test_the_winner_is_run_over_seeds_and_the_figure_sees_all_its_runs(paper):
         ("paper_util.py", "return 1", "return 2", "7 done", []),
     ],
 )
+@pytest.mark.bare("pictures")
 def test_an_edit_reruns_what_it_reaches_and_undoing_it_nothing(paper, capsys, file, old, new, reason, rerun):
     before = figure()
     Path(file).write_text((text := Path(file).read_text()).replace(old, new))
@@ -144,6 +148,7 @@ def test_training_follows_a_job_only_if_its_output_changes(world, monkeypatch):
         assert bool(world.trained()) == is_trained, text
 
 
+@pytest.mark.bare("pictures")
 def test_a_queue_runs_the_whole_paper_from_one_submission(world):
     write()
     assert expkit.run(["draw.gin", "slurm.gin"]) == {} and ran() == []

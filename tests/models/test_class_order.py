@@ -16,6 +16,8 @@ from tests.experiments.mt3 import tiny
 from tests.runs_on_disk import BLANK
 from tests.training.short_runs import EAGER
 
+pytestmark = pytest.mark.bare
+
 # Not its own inverse, so that a permutation in the wrong direction shows.
 ROTATED = ("b", "c", "a")
 DATA = ["Experiment.train_data = @dataset.mt3_noise", "Experiment.batch_size = 4", "Experiment.train_steps = 0"]

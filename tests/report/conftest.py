@@ -14,6 +14,12 @@ def no_figures(request, monkeypatch):
 
 
 @pytest.fixture
+def no_outlook(monkeypatch):
+    """Finding how many more seeds would settle a difference takes far longer than its interval does."""
+    monkeypatch.setattr("expkit.report.intervals.MOST_SEEDS", 0)
+
+
+@pytest.fixture
 def compare(tmp_path, capsys):
     """Reports on a folder. Returns what was printed, with runs of spaces made one, and the rows of report.csv."""
 

@@ -71,6 +71,7 @@ DESIGNS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("design", DESIGNS, ids=str)
+@pytest.mark.usefixtures("no_outlook")
 def test_intervals_cover_the_truth_over_seeds_and_test_sets(design):
     assert 0.93 <= coverage(*design) < 0.995
 

@@ -82,6 +82,7 @@ DESIGNS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("key", "shape", "other"), DESIGNS, ids=str)
+@pytest.mark.usefixtures("no_outlook")
 def test_intervals_cover_the_truth_whichever_effect_dominates(key, shape, other):
     found = [coverage(key, shape, deviations, other) for deviations in DEVIATIONS]
     assert 0.93 <= min(found) < 0.99  # An interval could also cover by being needlessly wide.

@@ -14,6 +14,8 @@ from tests.processes import Process
 from tests.runs.line import START, edit, expected, refusal, run, stopped_at
 from tests.runs_on_disk import TOY, assert_same_run, bits, load, rows, steps, toy
 
+pytestmark = pytest.mark.bare
+
 SLOW = ("Experiment.train_steps=40", "Experiment.actions=[@action.pause]", "Experiment.keep_checkpoints=2")
 
 
@@ -37,6 +39,7 @@ def s3():
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export", "description")
 def test_a_run_resumes_from_s3(start, cli, workdir, whole, s3):
     files, environment = s3
     command = toy(*SLOW, "Experiment.mirror='s3://bucket/runs/'", mode="train_then_eval")

@@ -11,10 +11,13 @@ import tensorflow as tf
 
 import expkit
 from benchmarks.histories import machine
+from tests import bare
 from tests.data import pictures
 from tests.runs.line import START, edit, expected, files, refusal, run, stopped_at
 from tests.runs_on_disk import csv_rows, evaluated, load, rows, steps
 from tests.shrunk import BRIEF, CONVNET
+
+pytestmark = pytest.mark.bare
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +34,8 @@ def finished(made, monkeypatch):
     monkeypatch.chdir(folder)
     if not original.exists():
         START.write()
-        assert run()["eval/error"] == expected(START)
+        with bare.whole():
+            assert run()["eval/error"] == expected(START)
         shutil.copytree(folder, original)
     return folder / "run"
 
@@ -185,12 +189,14 @@ def test_an_image_folder_is_compared_byte_by_byte(workdir, monkeypatch):
 
 
 @pytest.mark.parametrize("binding", ["LEARNING_RATE = 0.5", "optimizer.sgd.nesterov = True", "Experiment.seed = 1"])
+@pytest.mark.bare("export")
 def test_an_export_refuses_what_only_affects_training(finished, binding):
     before = files(finished)
     assert "affect only training" in refusal(binding, mode="export")
     assert files(finished) == before
 
 
+@pytest.mark.bare("export")
 def test_an_override_that_changes_the_export_is_named_beside_the_config_that_trained_it(finished):
     def served():
         model = tf.saved_model.load("run/export/saved_model")
@@ -205,6 +211,7 @@ def test_an_override_that_changes_the_export_is_named_beside_the_config_that_tra
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_changes_on_the_way_are_marked_and_each_checkpoint_keeps_its_own_config(workdir, capsys):
     START.write()
     stopped_at(4)

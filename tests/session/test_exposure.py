@@ -15,6 +15,8 @@ from expkit.session.sources import Sources
 from tests.runs_on_disk import csv_rows
 from tests.training.short_runs import EAGER
 
+pytestmark = pytest.mark.bare
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = [EAGER, "Experiment.train_steps = 2", "Experiment.batch_size = 4", "Experiment.eval_batch_size = 64"]
 CONFIG = """

@@ -20,6 +20,8 @@ from tests.runs_on_disk import csv_rows, load
 from tests.shrunk import BRIEF
 from tests.training.short_runs import EAGER
 
+pytestmark = pytest.mark.bare
+
 OWN = """
 import functools, glob, json, os
 from pathlib import Path
@@ -197,6 +199,7 @@ def test_the_runs_copy_of_the_code_reads_the_files_of_the_copied_project(child):
     assert expkit.run(mode="eval", run_dir="run")["eval/error"] == expected(child, scored=new)
 
 
+@pytest.mark.bare("export")
 def test_export_and_predict_refuse_a_file_that_has_changed_since_training(child, capsys):
     edit(child, factor=0.5)
     with pytest.raises(expkit.UsageError, match=r"content of task.child.factor: .*\nPut them back"):

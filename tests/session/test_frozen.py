@@ -17,6 +17,8 @@ from expkit.session.frozen_function import FrozenFunction
 from tests.runs_on_disk import weights
 from tests.training.short_runs import EAGER, assert_repeats_from
 
+pytestmark = pytest.mark.bare
+
 IMAGES = np.random.default_rng(0).integers(256, size=(150, 6, 6, 1), dtype="uint8")
 PROBE = [
     "task.classification.freeze='all'",

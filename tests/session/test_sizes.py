@@ -4,7 +4,9 @@ import pytest
 
 import expkit
 from expkit.runtime import memory_limit
-from tests.runs_on_disk import TOY, without_export
+from tests.runs_on_disk import TOY, flags
+
+pytestmark = pytest.mark.bare
 
 
 @pytest.mark.parametrize(
@@ -33,12 +35,16 @@ def test_a_batch_beyond_the_memory_is_refused(workdir, monkeypatch):
 @pytest.mark.slow
 def test_an_evaluation_batch_is_no_larger_than_its_set(workdir, monkeypatch):
     monkeypatch.setattr(memory_limit, "available_bytes", lambda: 2**26)
-    with without_export():
-        small = expkit.run(TOY, ["Experiment.train_steps = 2", "Experiment.eval_batch_size = 7"], run_dir="run")
+    small = expkit.run(TOY, ["Experiment.train_steps = 2", "Experiment.eval_batch_size = 7"], run_dir="run")
     assert expkit.run((), f"Experiment.eval_batch_size = {10**9}", "eval", "run", checkpoint=2) == pytest.approx(small)
 
 
 @pytest.mark.slow
 def test_more_folds_than_examples_are_refused_once(cli):
-    stderr = cli("--gin_file=classify.gin", "--gin_bindings=sweep.folds=2000", "--run_dir=run", code=2).stderr
-    assert stderr.count("cannot fill 2000 folds") == 1
+    stderr = cli(
+        "--gin_file=classify.gin",
+        *flags("train/dataset.digits.split='train[:15]'", "sweep.folds=20"),
+        "--run_dir=run",
+        code=2,
+    ).stderr
+    assert stderr.count("cannot fill 20 folds") == 1

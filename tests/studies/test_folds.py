@@ -13,7 +13,7 @@ from tests.runs.line import START
 from tests.runs_on_disk import csv_rows, flags, load
 from tests.shrunk import SHRUNK
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.bare]
 
 RANKED = ["sweep.folds=2", "sweep.metric='error'", "sweep.direction='min'"]
 

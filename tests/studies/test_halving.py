@@ -12,6 +12,8 @@ from tests.runs_on_disk import csv_rows
 from tests.studies.fakes import Killed, weight_after, weight_of, write
 from tests.studies.test_scheduler import CHILD, drawn, exported, weights
 
+pytestmark = pytest.mark.bare
+
 HALVING = "sweep.pruning = True\nsweep.metric = 'loss'\nExperiment.train_steps = 9"
 # With a target of 99, the highest rate is the best at every rung.
 GRID = f"{HALVING}\nsweep.grid = {{'RATE': [4, 9, 1, 7, 3, 8, 2, 6, 5]}}"
@@ -36,6 +38,7 @@ def table(capsys):
     return capsys.readouterr().out.rpartition("Trials: ")[2].partition("\nFiles")[0]
 
 
+@pytest.mark.bare("export")
 def test_a_third_of_a_grid_goes_on_at_each_rung_and_no_step_is_trained_twice(world, run, capsys):
     write(target=99.0, first=GRID)
     run("first.gin", jobs=2)
@@ -88,6 +91,7 @@ def test_only_finished_trials_become_parents_and_a_child_can_halve_too(run):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_a_search_is_the_same_with_any_jobs_in_a_queue_and_after_kills(world, capsys):
     write(target=99.0, first=SEARCH)
 
@@ -136,6 +140,7 @@ def test_a_search_moves_away_from_settings_that_diverge_and_they_are_no_failure(
     assert sum(state == "FAIL" for _, state, _, _ in told()[10:]) <= 4
 
 
+@pytest.mark.bare("export")
 def test_a_grid_does_not_repeat_a_trial_that_has_diverged_and_fails_if_all_have(world, run):
     write(first=f"{HALVING}\nsweep.grid = {{'RATE': [10000, 1]}}")
     run("first.gin")

@@ -11,6 +11,8 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_g
 
 from tests.runs_on_disk import assert_same_run, csv_rows, exported, load, settings, toy, trials
 
+pytestmark = pytest.mark.bare
+
 
 def grid(*rates, **options):
     return [*toy(f"sweep.grid={{'LEARNING_RATE': {list(rates)}}}", **options), "--jobs=2"]
@@ -27,6 +29,7 @@ def hparams_view(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("description")
 def test_a_grid_survives_a_failure_reports_and_is_evaluated(cli, workdir):
     sweep = workdir / "run"
     failed = cli(*grid(1e38, 0.02), code=1).stderr
@@ -54,6 +57,7 @@ def test_a_trial_on_local_workers_equals_the_same_run_alone(cli, workdir):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_ctrl_c_saves_every_trial_and_edits_do_not_reach_queued_ones(start, cli, workdir):
     config = workdir / "sweep.gin"
     config.write_text("sweep.seeds = 3\nExperiment.actions = [@action.gate]\n")
@@ -118,6 +122,7 @@ def test_a_trial_that_times_out_is_shown_so_and_resumes_without_the_timeout(cli,
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export", "pictures")
 def test_a_search_with_halving_shares_a_process_and_its_winner_has_the_bits_of_a_run_alone(cli, workdir):
     folder = workdir / "a? 100%"
     (workdir / "base.gin").write_text(

@@ -12,7 +12,7 @@ from tests.runs_on_disk import assert_same_run, csv_rows, flags, load
 from tests.studies import project
 from tests.studies.project import attempts, exact_error, expected, replace
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.bare]
 
 PAPER = ("--gin_file=paper.gin", "--jobs=2")
 LOW, HIGH = "LEARNING_RATE=0.01", "LEARNING_RATE=0.02"
@@ -40,6 +40,7 @@ def assert_right():
     assert reported() == dict(zip(RUNS, values, strict=True))
 
 
+@pytest.mark.bare("export")
 def test_a_study_waits_fails_goes_on_and_equals_its_runs_alone(start, cli, workdir):
     Path(f"hold-{HIGH}").touch()
     study = start(*PAPER).until(f"Finished second/{LOW}")

@@ -11,6 +11,8 @@ from tests.processes import Process
 from tests.runs_on_disk import TOY, assert_same_run, bits, evaluated, load, rows, steps, toy
 from tests.training.short_runs import EAGER, LINE, line
 
+pytestmark = pytest.mark.bare
+
 KILL_AT = """
     import os, signal
     from expkit.storage import atomic
@@ -48,6 +50,7 @@ def run(workdir, whole):
     ],
     ids=["written", "renamed", "pruning", "record", "export", "result"],
 )
+@pytest.mark.bare("export", "description", "pictures")
 def test_a_kill_in_each_phase_of_writing(cli, workdir, whole, function, marker, condition):
     command = line("Experiment.keep_checkpoints=1", mode="train_then_eval")
     cli(*command, setup=KILL_AT.format(function=function, marker=marker, condition=condition), code=-9)
@@ -61,6 +64,7 @@ def test_a_kill_in_each_phase_of_writing(cli, workdir, whole, function, marker, 
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_a_kill_during_an_export_leaves_the_previous_one(cli, run):
     setup = KILL_AT.format(function="_flush", marker=".saved_model.", condition=True)
     cli("--run_dir=run", "--mode=export", "--checkpoint=5", setup=setup, code=-9)

@@ -12,6 +12,8 @@ from tests.runs_on_disk import TOY, TWO_REPLICAS, load, rows, steps, tensors
 from tests.toy import blobs
 from tests.training.short_runs import EAGER, LINE
 
+pytestmark = pytest.mark.bare
+
 
 def numpy_logits(run, points):
     weights = {name.split("/", 1)[1]: value for name, value in tensors(run).items() if name.startswith("model:")}
@@ -82,6 +84,7 @@ def test_eval_steps_caps_the_examples(run):
     assert (result["eval/examples"], result["few/examples"]) == (10, 7)
 
 
+@pytest.mark.bare("export")
 def test_the_export_computes_what_was_trained(run, tmp_path):
     points, _ = examples(blobs())
     serve = tf.saved_model.load(shutil.copytree(run / "export/saved_model", tmp_path / "m")).signatures
@@ -89,6 +92,7 @@ def test_the_export_computes_what_was_trained(run, tmp_path):
     np.testing.assert_allclose(output, numpy_logits(run, points), atol=1e-5)
 
 
+@pytest.mark.bare("description")
 def test_tensorboard_has_curves_config_histograms_graph_and_profile(run):
     events = EventAccumulator(str(shutil.copytree(run / "tensorboard/train", run.parent / "events"))).Reload()
     tags = events.Tags()
@@ -102,6 +106,7 @@ def test_tensorboard_has_curves_config_histograms_graph_and_profile(run):
     assert list(run.parent.glob("events/plugins/profile/*/*.xplane.pb"))
 
 
+@pytest.mark.bare("description")
 def test_the_run_directory_says_what_ran(run):
     attempt = load(run / "run.json")["attempts"][0]
     assert attempt["versions"]["tensorflow"] == tf.__version__
@@ -134,6 +139,7 @@ def test_mixed_precision_takes_the_same_step(workdir, precision):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_zero_steps_export_the_untrained_model(workdir):
     assert expkit.run(TOY, [*LINE, "Experiment.train_steps=0"], "train_then_eval", "run")["global_step"] == 0
     assert load("run/export/saved_model/export.json")["step"] == 0

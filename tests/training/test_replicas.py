@@ -12,6 +12,8 @@ from tests.runs_on_disk import TOY, TWO_REPLICAS, load, rows, tensors
 from tests.toy import Toy
 from tests.training.short_runs import EAGER, LINE, assert_repeats_from, line
 
+pytestmark = pytest.mark.bare
+
 ONE_REPLICA = "strategy.mirrored.cpu_replicas = 1"
 OWN = "Experiment.global_batch_norm = False"
 

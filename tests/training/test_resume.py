@@ -14,6 +14,8 @@ from tests.processes import Process
 from tests.runs_on_disk import assert_same_run, bits, flags, load, rows, steps, toy
 from tests.training.short_runs import EAGER, line
 
+pytestmark = pytest.mark.bare
+
 LONG = ("Experiment.train_steps=60", "Experiment.eval_every=10")
 SLOW = (*LONG, "Experiment.actions=[@action.pause]")
 UNSAVED = (*LONG, "Experiment.checkpoint_every=1000")

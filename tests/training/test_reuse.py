@@ -40,14 +40,15 @@ def trial(config, name, *bindings, reuses=True):
         "table.gin",
     ],
 )
-def test_every_method_has_the_bits_and_the_scores_of_a_new_process(workdir, config):
-    alone = shrunk.finished(config)
+def test_from_its_stored_config_alone_every_method_has_the_bits_and_the_scores_of_a_new_process(workdir, config):
+    alone = shrunk.finished(config).run
+    stored = str(alone / "operative_config.gin")
     # MT3 reads the seed in Python, and restoration's schedule the rate.
     other = {"mt3.gin": OTHER[1:], "restoration.gin": OTHER[:1]}.get(config, OTHER)
-    assert not trial(config, "other", *alone.bindings, *other)
-    assert trial(config, "same", *alone.bindings)
-    assert trial(config, "other_again", *alone.bindings, *other)
-    for run, reference in (("same", alone.run), ("other_again", "other")):
+    assert not trial(stored, "other", *other)
+    assert trial(stored, "same")
+    assert trial(stored, "other_again", *other)
+    for run, reference in (("same", alone), ("other_again", "other")):
         assert_same_run(run, reference)
         assert load(f"{run}/result.json") == load(f"{reference}/result.json")
     assert load("same/result.json") != load("other/result.json")

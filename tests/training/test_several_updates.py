@@ -10,7 +10,7 @@ from tests.runs_on_disk import BLANK, TWO_REPLICAS, rows, weights
 from tests.training.adversarial import CONFIG, NOISE, REAL, Pair, critic_loss, generator_loss
 from tests.training.short_runs import assert_repeats_from
 
-pytestmark = pytest.mark.usefixtures("workdir")
+pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.bare]
 SPARSER = ["adversarial.every = 3", "adversarial.rate = 0.5", "adversarial.optimizer = @optimizer.sgd"]
 
 

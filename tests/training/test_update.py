@@ -10,6 +10,8 @@ from tests.runs_on_disk import TOY, TWO_REPLICAS, load, rows, tensors
 from tests.training.linear import POINTS
 from tests.training.short_runs import assert_repeats_from
 
+pytestmark = pytest.mark.bare
+
 SGD = ["Experiment.optimizer=@optimizer.sgd", "optimizer.sgd.momentum=0"]
 LINEAR = [
     "import tests.training.linear",
@@ -80,6 +82,7 @@ def test_simclr_refuses_accumulation(workdir):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_the_average_is_evaluated_and_exported_but_not_trained(workdir):
     result = train(*SGD, "Experiment.ema_decay=0.15", "Experiment.eval_every=1", mode="train_then_eval")
     path, average = descend(4), 0

@@ -20,6 +20,8 @@ from tests.runs_on_disk import bits, load, tensors
 from tests.training.short_runs import EAGER
 from tests.vision import timm_reference
 
+pytestmark = pytest.mark.bare
+
 IMAGES = np.random.default_rng(0).integers(256, size=(2, 38, 45, 3), dtype="uint8")
 DIGITS = tuple("0123456789")
 
@@ -172,6 +174,7 @@ def parent(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export", "pictures")
 def test_linear_evaluation_changes_no_bit_of_the_backbone_and_outlives_its_parent(parent, workdir, cli):
     shutil.copytree(parent, "parent")
     bindings = [*SHORT, "PRETRAINED='parent'", "model.from_run.checkpoint=2", "model.from_run.feature_layer=1"]

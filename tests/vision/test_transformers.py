@@ -14,6 +14,8 @@ from tests.training.short_runs import EAGER
 from tests.vision import timm_reference, vit_reference
 from tests.vision.test_pretrained import build, served
 
+pytestmark = pytest.mark.bare
+
 IMAGES = np.random.default_rng(0).integers(256, size=(2, 20, 12, 3), dtype="uint8")
 
 
@@ -76,6 +78,7 @@ def test_a_resnet_refuses_a_transformers_settings(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_finetune_gin_needs_only_the_name_and_trains_the_transformer_gently(workdir):
     folder = vit_reference.write(workdir / "dino")
     one_step = [*BRIEF, "Experiment.train_steps=1", "schedule.warmup_cosine.warmup_epochs=0"]

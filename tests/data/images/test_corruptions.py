@@ -11,6 +11,8 @@ from tests.data import batches
 from tests.data.cifar10_c_fixture import CLASSES, write_cifar10_c
 from tests.data.tfds_fixture import write_tfds
 
+pytestmark = pytest.mark.bare
+
 NOISE = np.random.default_rng(0).integers(0, 256, (10, 20, 24, 3), np.uint8)
 GREY = np.full((128, 128, 3), 102, np.uint8)  # 0.4.
 

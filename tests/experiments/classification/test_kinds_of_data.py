@@ -20,7 +20,7 @@ from tests.runs_on_disk import assert_resumes_from, csv_rows
 from tests.shrunk import BRIEF, NO_JITTER, ONE_LAYER, UNTRACED
 from tests.vision import timm_reference
 
-pytestmark = pytest.mark.usefixtures("workdir")
+pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.bare]
 slow = pytest.mark.slow
 
 TRAIN, TEST = range(60), range(60, 90)
@@ -75,6 +75,7 @@ def test_the_scores_of_several_labels_agree_with_their_references(seed):
 
 
 @slow
+@pytest.mark.bare("export")
 def test_several_labels_are_learnt_exported_and_predicted():
     with_tables("path,label", lambda n: f"{n}.png,{['top', 'middle|low', 'bottom|low'][n % 3]}")
     scores = expkit.run("classify_folder.gin", PLAIN, run_dir="run")
@@ -85,6 +86,7 @@ def test_several_labels_are_learnt_exported_and_predicted():
 
 
 @slow
+@pytest.mark.bare("export")
 def test_values_are_learnt_exported_and_predicted_in_their_own_units():
     with_tables("path,height,mass", lambda n: f"{n}.png,{n % 3 + 0.5},{1e5 - 300.5 * (n % 3)}")
     scores = expkit.run("classify_folder.gin", PLAIN, run_dir="run")
@@ -124,6 +126,7 @@ def test_the_network_sees_every_level_within_the_window_of_the_training_split(wi
 
 @slow
 @pytest.mark.parametrize("size", [None, 12])
+@pytest.mark.bare("export")
 def test_thirteen_bands_are_augmented_learnt_exported_raw_and_resumed(size):
     write_bands()
     own = [f"image_folder.size = {size}", "Experiment.checkpoint_every = 10"]

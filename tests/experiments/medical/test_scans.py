@@ -17,7 +17,7 @@ from tests.data.scans import files
 from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_from, csv_rows
 from tests.shrunk import finished
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.bare]
 
 SMALL = ["model.planned_unet.width = 4", "task.segment.depth = 2", "task.segment.patch_size = [12, 12, 8]"]
 HELD_OUT = ("phantom_003", "phantom_004")

@@ -18,7 +18,9 @@ from expkit.experiments.medical.outputs import outputs_of
 from expkit.losses import CrossEntropy, SoftDice
 from expkit.models.unet import unet
 from expkit.session.builder import policy
-from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, csv_rows, load, tensors, without_export
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, csv_rows, load, tensors
+
+pytestmark = pytest.mark.bare
 
 SPACE = (5, 5, 5)
 STEP = Step(tf.constant(0, tf.int64), 1, Random(0, tf.range(12)))
@@ -75,6 +77,7 @@ def trained(samples, tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_scores_and_tables_agree_with_the_export(trained):
     inputs, labels = zip(*(subject(number, patch) for number in range(6, 13) for patch in (0, 1)), strict=True)
     serve = tf.saved_model.load(trained / "export/saved_model").signatures["serving_default"]
@@ -120,16 +123,14 @@ def test_scores_and_tables_agree_with_the_export(trained):
 def test_a_resume_is_exact_without_the_cache_and_from_scratch_storage(samples, trained, tmp_path):
     copy = shutil.copytree(trained, tmp_path / "run")
     shutil.rmtree(copy / "checkpoints/ckpt-4")
-    with without_export():
-        run(samples, copy, "dataset.hdf5.cache=False", f"dataset.hdf5.scratch={str(tmp_path)!r}")
+    run(samples, copy, "dataset.hdf5.cache=False", f"dataset.hdf5.scratch={str(tmp_path)!r}")
     assert_same_run(copy, trained)
 
 
 @pytest.mark.slow
 def test_two_replicas_train_and_score_as_one(samples, trained, tmp_path):
     two = [*TWO_REPLICAS, "Experiment.eval_batch_size=6"]
-    with without_export():
-        result = run(samples, tmp_path / "run", *two, mode="train_then_eval")
+    result = run(samples, tmp_path / "run", *two, mode="train_then_eval")
     assert result == pytest.approx(load(trained / "result.json"), rel=1e-4)
     reference = tensors(trained)
     for name, values in tensors(tmp_path / "run").items():
@@ -251,6 +252,7 @@ def test_a_class_that_training_never_had_is_refused(tmp_path):
         task.metrics()[0].update({key: values.numpy() for key, values in results.items()})
 
 
+@pytest.mark.bare("pictures")
 def test_values_are_learnt_and_scored_where_they_are_known(tmp_path):
     task = Medical(model=linear)
     model = task.build(info_of(tmp_path, [0.5, -1, 2.5]))

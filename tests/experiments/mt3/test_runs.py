@@ -12,9 +12,9 @@ import expkit
 from expkit.experiments.mt3 import Meta
 from expkit.randomness import Purpose, fold
 from tests.experiments.mt3 import tiny
-from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, bits, csv_rows, load, tensors, without_export
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, bits, csv_rows, load, tensors
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.bare]
 
 CONFIG = """
 Experiment.task = @task.{task}
@@ -74,8 +74,7 @@ def finished(tmp_path_factory):
 
 @pytest.mark.parametrize("task", OWN)
 def test_two_replicas_agree_with_one(task, finished, tmp_path):
-    with without_export():
-        run(task, tmp_path / "two", *TWO_REPLICAS)
+    run(task, tmp_path / "two", *TWO_REPLICAS)
     found = tensors(tmp_path / "two")
     for name, expected in tensors(finished(task)).items():
         np.testing.assert_allclose(found[name], expected, atol=2e-5, err_msg=name)
@@ -84,8 +83,7 @@ def test_two_replicas_agree_with_one(task, finished, tmp_path):
 def test_a_resume_is_exact_target_included(finished, tmp_path):
     resumed = shutil.copytree(finished("joint"), tmp_path / "resumed")
     shutil.rmtree(resumed / "checkpoints/ckpt-4")
-    with without_export():
-        run("joint", resumed)
+    run("joint", resumed)
     assert_same_run(resumed, finished("joint"))
     moved = {name for name, values in bits(resumed, 2).items() if values != bits(resumed)[name]}
     assert any("target/conv/kernel" in name for name in moved)
@@ -108,6 +106,7 @@ def test_adaptation_is_overridden_on_a_finished_run(finished, tmp_path):
     assert scores["corrupted.brightness/accuracy_after_0"] == np.mean(guesses == tiny.LABELS)
 
 
+@pytest.mark.bare("export")
 def test_the_exports_adapt_as_evaluation_does_or_say_that_they_cannot(finished, tmp_path, capfd):
     folder, rows = shutil.copytree(finished("mt3"), tmp_path / "run"), range(len(tiny.IMAGES))
     scores = run("mt3", folder, mode="train_then_eval")

@@ -23,7 +23,9 @@ from expkit.models.single_date import single_date_resnet
 from expkit.randomness import Random
 from expkit.session import builder
 from tests.data import batches
-from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, tensors, without_export
+from tests.runs_on_disk import TWO_REPLICAS, assert_same_run, load, rows, tensors
+
+pytestmark = pytest.mark.bare
 
 SMALL = [
     "model.multi_date_unet.widths=[4, 4]",
@@ -74,6 +76,7 @@ def whole(data, tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_every_set_is_scored_as_numpy_scores_the_export(data, whole):
     result, (loaded, keys) = load(whole / "result.json"), serve(whole)
     assert keys == ["dem", "s1_t", "s1_tm1", "s1_tp1", "s2_t", "s2_tm1", "s2_tp1"]
@@ -92,6 +95,7 @@ def test_every_set_is_scored_as_numpy_scores_the_export(data, whole):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_the_export_takes_other_tile_sizes(data, whole):
     (loaded, keys), raw = serve(whole), read(data, "test")
     outputs = loaded.signatures["serving_default"](**{key: np.tile(raw[key], (1, 5, 6, 1)) for key in keys})
@@ -104,22 +108,21 @@ def test_a_resume_mid_epoch_ends_with_the_same_bits(data, whole, tmp_path):
     record = (resumed / "run.json").read_text()
     (resumed / "run.json").write_text(record.replace('"completed"', '"preempted"'))
     shutil.rmtree(resumed / "checkpoints/ckpt-6")
-    with without_export():
-        run(data, resumed)
+    run(data, resumed)
     assert load(resumed / "run.json")["attempts"][-1]["first_step"] == 5
     assert_same_run(resumed, whole)
 
 
 @pytest.mark.slow
 def test_two_replicas_equal_one(data, whole, tmp_path):
-    with without_export():
-        run(data, tmp_path / "run", *TWO_REPLICAS)
+    run(data, tmp_path / "run", *TWO_REPLICAS)
     for one, two in zip(tensors(whole).values(), tensors(tmp_path / "run").values(), strict=True):
         np.testing.assert_allclose(two, one, atol=1e-6)
     assert rows(tmp_path / "run")[-1] == pytest.approx(rows(whole)[-1], rel=1e-5)
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_zero_steps_only_export_with_the_other_network(data, tmp_path):
     network = ["task.restoration.network=@model.single_date_resnet", "model.single_date_resnet.blocks=1"]
     run(data, tmp_path / "run", "Experiment.train_steps=0", "model.single_date_resnet.width=2", base=network)
@@ -216,6 +219,7 @@ def test_flips_move_all_keys_alike():
     assert len(np.unique(flipped["coarse"], axis=0)) == 8
 
 
+@pytest.mark.bare("description")
 def test_previews_show_red_first_and_a_prediction_on_its_targets_range():
     target = np.zeros((1, 1, 2, 4), np.float32)
     target[0, 0, :, 2] = [1, 3]  # Mean 2 and deviation 1: the range is 0 to 4.

@@ -15,6 +15,8 @@ from expkit.randomness import Random
 from expkit.session import builder
 from expkit.task import Step
 
+pytestmark = pytest.mark.bare
+
 ENCODER = functools.partial(convnet, widths=[6], strides=[2])
 BATCH = {
     "image": tf.constant(np.random.default_rng(0).integers(256, size=(8, 20, 22, 3), dtype="uint8")),
@@ -50,6 +52,7 @@ def test_resnet18_parameter_counts_match_the_reference():
 
 
 @pytest.mark.parametrize("decayed", ["classifier", "all_but_norm"])
+@pytest.mark.bare("description")
 def test_the_loss_is_contrast_plus_probe_plus_decay(decayed):
     task, model = build(temperature=0.3, weight_decay=0.5, decayed=decayed)
     model.get_layer("classifier").bias.assign([1.0, 0.0, -1.0])
@@ -138,6 +141,7 @@ def test_mixed_precision_keeps_losses_and_outputs_in_float32(policy):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_images_of_varying_size_train_and_the_export_equals_evaluation():
     data = info((None, None, 3))
     task, model = build(data, image_size=(36, 34))
@@ -160,6 +164,7 @@ def test_images_of_varying_size_train_and_the_export_equals_evaluation():
     np.testing.assert_array_equal(hits, [outputs["class_id"][0] == 1 for outputs in served])
 
 
+@pytest.mark.bare("export")
 def test_evaluation_scores_what_the_export_predicts_and_changes_nothing():
     task, model = build()
     before = model.get_weights()

@@ -17,6 +17,8 @@ from expkit.losses import CrossEntropy
 from expkit.session.builder import policy
 from tests.config.configs import loading
 
+pytestmark = pytest.mark.bare
+
 rng = np.random.default_rng(0)
 LOGITS = rng.normal(0, 3, (200, 4)).astype("float32")
 CLASS = (LOGITS + rng.gumbel(size=LOGITS.shape)).argmax(1).astype("int32")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -14,7 +15,7 @@ from expkit.statistics.predicted import STANDARD
 from tests import once
 from tests.runs_on_disk import BLANK, TWO_REPLICAS, assert_resumes_exactly, load, weights
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir"), pytest.mark.bare]
 
 rng = np.random.default_rng(0)
 X, Z = rng.normal(size=(2, 24, 3)).astype("float32")
@@ -246,9 +247,12 @@ def config(case):
 
 
 def finished(case, bindings=()):
-    """Returns the run, which tests share."""
-    name = "-".join(["supervised", case.replace(" ", "_"), *(binding.split()[0] for binding in bindings)])
-    return once.made(name, lambda folder: expkit.run(BLANK, [*config(case), *bindings], run_dir=folder / "run")) / "run"
+    """Returns the run. Without `bindings`, tests share it, and it has an export."""
+    if bindings:
+        expkit.run(BLANK, [*config(case), *bindings], run_dir="run")
+        return Path("run")
+    name = f"supervised-{case.replace(' ', '_')}"
+    return once.made(name, lambda folder: expkit.run(BLANK, config(case), run_dir=folder / "run")) / "run"
 
 
 @functools.cache
@@ -292,6 +296,7 @@ def test_it_trains_and_scores_as_keras_does(case, bindings):
     assert found == pytest.approx({**expected, "examples": 24, "left_out": 0, "seen": 24}, abs=1e-4)
 
 
+@pytest.mark.bare("export")
 def test_mixed_precision_resumes_exactly():
     assert_resumes_exactly([*config("dicts"), "Experiment.precision = 'mixed_float16'", *TWO_REPLICAS])
 
@@ -321,6 +326,7 @@ def test_the_export_has_the_vocabulary_and_gives_probabilities():
     np.testing.assert_allclose(served["probabilities"][:, 1:], expkit.load(run).predict(input=WORDS[:4])["output"])
 
 
+@pytest.mark.bare("export")
 def test_adapted_statistics_stay_those_that_were_trained_with():
     scores = expkit.run(BLANK, config("adapted"), run_dir="run")
     served = tf.saved_model.load("run/export/saved_model").signatures["serving_default"](input=tf.constant(X))

@@ -15,6 +15,8 @@ from expkit.data import table
 from expkit.models import table_inputs
 from tests.runs_on_disk import TWO_REPLICAS, assert_resumes_exactly, csv_rows, flags
 
+pytestmark = pytest.mark.bare
+
 rng = np.random.default_rng(0)
 AREA = np.where(rng.random(300) < 0.2, np.nan, rng.normal(1000, 200, 300).round(1))
 CITY = rng.choice(["Köln", "Bonn", ""], 300)
@@ -45,6 +47,7 @@ def test_the_encoding_agrees_with_numpy_and_scikit_learn(workdir):
 
 
 @pytest.mark.slow
+@pytest.mark.bare("export")
 def test_a_regression_learns_from_every_kind_of_column_and_exports_raw_inputs(workdir):
     scores = expkit.run("table.gin", [*write(PRICE), "task.table.dropout = 0"], run_dir="run")
     Path("flats.csv").rename("new.csv")
