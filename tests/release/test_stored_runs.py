@@ -291,4 +291,5 @@ def test_a_study_of_format_2_opens_whole(cli, workdir):
     assert (predicted["class"] == predicted["label"]).mean() == pytest.approx(stored["test/accuracy"])
     assert expkit.run(mode="eval", run_dir=run, checkpoint=6) == pytest.approx(stored, abs=1e-4)
     (pruned,) = workdir.glob("runs/final/search/001-*")
-    assert expkit.run(run_dir=pruned)["global_step"] == 6
+    moved = "TABLE = 'runs/final/prepare/base/output/clean.csv'"
+    assert expkit.run(bindings=moved, run_dir=pruned)["global_step"] == 6
