@@ -10,8 +10,11 @@ CODE := run.py expkit experiments gin_configs examples tests benchmarks tools
 quickstart: $(VENV)/.installed
 	$(BIN)/python run.py --gin_file=simclr.gin --mode=train_then_eval
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile expkit anew.
+# The third worker uses a core while a test waits for a queue, a lock or a timeout.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	$(BIN)/python -m compileall -q expkit experiments
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m 'not slow'

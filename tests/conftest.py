@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 # Before TensorFlow loads: no test may look for cloud credentials.
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-# Two tests run at once on two cores, and the threads of a pool spin while they wait for each other.
+# Several tests run at once on few cores, and the threads of a pool spin while they wait for each other.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # For the fork server, which does not inherit sys.path.
@@ -30,6 +30,11 @@ _LONGEST = (
     "gpu_check",
     "workers",
     "slurm",
+    "hosts",
+    "supervised",
+    "stored_runs",
+    "reuse",
+    "faults",
     "quickstart",
     "formats",
     "install",

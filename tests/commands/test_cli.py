@@ -173,6 +173,7 @@ def test_list_works_in_an_ascii_locale(cli):
     ("arguments", "code"),
     [(["--help"], 0), (["--version"], 0), (toy("DATA_DIR=/data"), 2), (["--gin_file=absent.gin"], 2)],
 )
+@pytest.mark.slow
 def test_help_and_syntax_errors_do_not_load_tensorflow(workdir, arguments, code):
     process = cold(*arguments, cwd=workdir, python=["-X", "importtime"])
     imported = set(re.findall(r"\| +(\w+)$", process.stderr, re.MULTILINE))

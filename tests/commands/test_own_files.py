@@ -142,6 +142,7 @@ def test_clean_keeps_a_superseded_run_that_a_child_outside_its_study_has_loaded(
 
 
 @pytest.mark.parametrize("lost", ["checkpoints", "checkpoints/ckpt-2"])
+@pytest.mark.slow
 def test_a_parent_without_its_checkpoints_is_named_and_trains_again_only_for_a_child(world, capsys, lost):
     write(first="sweep.grid = {'RATE': [1, 2]}", second=CHILD)
     before = expkit.run("second.gin", run_dir="runs/it")

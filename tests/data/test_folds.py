@@ -45,6 +45,7 @@ def test_a_group_is_in_one_fold_whatever_the_order(rows, shuffler):
     assert by_group(shuffler.sample(rows, len(rows))) == found
 
 
+@pytest.mark.slow
 def test_an_image_folder_is_divided_whole_and_its_test_split_is_left_alone(workdir):
     pictures.classes(workdir / "plain", lambda place: (4, 4), cat=6, dog=3)
     parts = held_out(lambda: data.image_folder("plain"))

@@ -78,6 +78,7 @@ def test_a_late_start_does_not_replay_earlier_epochs(source):
 
 
 @pytest.mark.parametrize("kind", ["reader", "records"])
+@pytest.mark.slow
 def test_files_are_read_ahead_of_training_although_ops_are_deterministic(kind, tmp_path, request):
     request.addfinalizer(tf_config.disable_op_determinism)
     tf.config.experimental.enable_op_determinism()  # As in a run. One stateful op then makes all of it sequential.
@@ -100,6 +101,7 @@ def test_files_are_read_ahead_of_training_although_ops_are_deterministic(kind, t
 
 
 @pytest.mark.parametrize("base", [ArraySource, CachedSource])
+@pytest.mark.slow
 def test_a_subclass_may_count_on_one_batch_axis(base, tmp_path):
     class Counted(base):
         def load(self, reference):
@@ -149,6 +151,7 @@ def test_a_worker_reads_only_its_own_rows():
     assert not seen & others
 
 
+@pytest.mark.slow
 def test_mirrored_replicas_get_consecutive_rows():
     source = ArraySource({"id": np.arange(SIZE)})
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
@@ -159,6 +162,7 @@ def test_mirrored_replicas_get_consecutive_rows():
     assert (np.concatenate(parts) == train(source, 1)["id"]).all()
 
 
+@pytest.mark.slow
 def test_a_prepare_that_only_checks_its_example_runs_too():
     def prepare(example, random, training):
         require(example["id"] < 0, "It was checked.")

@@ -278,6 +278,7 @@ def test_an_attention_mask_does_not_mislead_about_the_padded_end(turn):
     assert found == Padding({"tokens": 1, "mask": 0}, in_front=turn < 0)
 
 
+@pytest.mark.slow
 def test_sequences_are_padded_in_front_on_request():
     sequences = Dataset.range(1, 4).map(lambda n: {"x": tf.range(1, n + 1), "y": n})
     (batch,) = Padding({"x": -1}, in_front=True).batches(sequences, 3).as_numpy_iterator()

@@ -58,6 +58,7 @@ def test_predictions_are_those_of_evaluation(folder, tmp_path, options):
         assert np.ptp(written["logits"], axis=0).min() > 1e-2
 
 
+@pytest.mark.slow
 def test_every_kind_of_input_gives_the_same_table(trained, folder, tmp_path):
     def table(input):
         predict(trained, input, tmp_path / "out.csv", 3)

@@ -71,6 +71,7 @@ def test_the_winner_is_run_over_seeds_and_the_figure_sees_all_its_runs(paper):
     ],
 )
 @pytest.mark.bare("pictures")
+@pytest.mark.slow
 def test_an_edit_reruns_what_it_reaches_and_undoing_it_nothing(paper, capsys, file, old, new, reason, rerun):
     before = figure()
     Path(file).write_text((text := Path(file).read_text()).replace(old, new))
@@ -83,6 +84,7 @@ def test_an_edit_reruns_what_it_reaches_and_undoing_it_nothing(paper, capsys, fi
     assert expkit.run("draw.gin") == paper and ran() == [] and figure() == before
 
 
+@pytest.mark.slow
 def test_nothing_runs_after_a_move_or_after_cleaning_up_the_first_version_of_a_parent(paper, workdir, monkeypatch):
     replace("paper_util.py", "number * 1", "1 * number")
     expkit.run("draw.gin")
@@ -93,12 +95,14 @@ def test_nothing_runs_after_a_move_or_after_cleaning_up_the_first_version_of_a_p
     assert ran() == []
 
 
+@pytest.mark.slow
 def test_a_lost_or_changed_output_is_made_again_and_nothing_below_it(paper):
     (current("clean")[0] / "output/numbers.json").write_text("[9]")
     assert expkit.run("draw.gin") == paper and ran() == ["clean"]
     assert load(current("clean")[0] / "set_aside/1-earlier-job/output/numbers.json") == [9]
 
 
+@pytest.mark.slow
 def test_an_accepted_edit_runs_nothing_in_either_version_and_is_on_record(paper, capsys):
     replace("paper_steps.py", 'ran("fit")', 'ran("" + "fit")')
     replace("paper_util.py", "number * 1", "1 * number")
@@ -116,6 +120,7 @@ def test_an_accepted_edit_runs_nothing_in_either_version_and_is_on_record(paper,
     assert expkit.run("draw.gin", mode="accept") == {"runs": 0}
 
 
+@pytest.mark.slow
 def test_an_ablation_replaces_a_best_value_only_on_purpose(paper):
     write(ablation="include 'final.gin'\nsweep.cases = [{'name': 'plain', 'GUESS': 0}, {'job.fit.shift': 1}]")
     results = expkit.run("ablation.gin", "sweep.seeds = 1", run_dir="runs/draw")
@@ -149,6 +154,7 @@ def test_training_follows_a_job_only_if_its_output_changes(world, monkeypatch):
 
 
 @pytest.mark.bare("pictures")
+@pytest.mark.slow
 def test_a_queue_runs_the_whole_paper_from_one_submission(world):
     write()
     assert expkit.run(["draw.gin", "slurm.gin"]) == {} and ran() == []
@@ -222,6 +228,7 @@ def test_a_job_that_writes_to_its_inputs_fails(workdir, body, is_prevented):
     assert all(file.read_text() == "mine" for file in files) == is_prevented
 
 
+@pytest.mark.slow
 def test_a_module_that_is_imported_by_a_computed_name_is_an_input(workdir):
     body = "import importlib; return {'n': importlib.import_module('plugin' + '_of_a_job').N}"
     for number in (1, 22):

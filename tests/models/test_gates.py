@@ -58,6 +58,7 @@ def test_a_gated_resnet_takes_odd_sizes_and_round_trips(tmp_path):
         resnet((40, 40, 3), 18, sk_ratio=0.0625)
 
 
+@pytest.mark.slow
 def test_stochastic_depth_drops_whole_examples_more_often_with_depth():
     keras.utils.set_random_seed(0)
     model, _ = model_of(lambda x: dropped_path(x, 0.25, "drop"))

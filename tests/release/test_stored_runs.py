@@ -101,6 +101,7 @@ LINE = Project()
 DRIVE = "Experiment.mirror = 'drive'"
 
 
+@pytest.mark.slow
 def test_a_released_result_stays_valid_and_is_shown_as_not_verified(workdir, capsys):
     unpack("with_mirror")
     weights = bits("runs/changed")
@@ -111,6 +112,7 @@ def test_a_released_result_stays_valid_and_is_shown_as_not_verified(workdir, cap
     assert bits("runs/changed") == weights
 
 
+@pytest.mark.slow
 def test_a_rate_that_the_release_recorded_without_training_is_not_shown_as_the_runs(workdir):
     unpack("with_mirror")  # runs/changed was finished at 0.1, and then given 0.2 with --allow_changes.
     assert "No step is left" in line.refusal("LEARNING_RATE = 0.2", run_dir="runs/changed")
@@ -171,6 +173,7 @@ SINGLE = {"parent": ("digits.gin", []), "child": ("child.gin", [PARENT]), "rows"
 SINGLE["photos"] = ("photos.gin", [])
 
 
+@pytest.mark.slow
 def test_every_run_of_format_1_is_reported_and_has_a_status_without_being_rewritten(format_1, capsys):
     records = {path: path.read_bytes() for path in Path("runs").rglob("*.json")}
     expkit.run(mode="report", run_dir="runs")

@@ -21,6 +21,7 @@ def seeds(values):
     return {frozenset({(SEED, str(seed))}): value for seed, value in enumerate(values)}
 
 
+@pytest.mark.slow
 def test_the_margin_is_that_of_a_paired_bootstrap_of_groups():
     rng = np.random.default_rng(0)
     groups = np.repeat(np.arange(150), 4)

@@ -126,6 +126,7 @@ def test_two_projects_that_differ_only_in_their_data_each_get_their_own_copy_bac
     assert [len(load(path)["attempts"]) for path in workdir.glob("drive/*/run.json")] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_refused_command_fetches_nothing(workdir, monkeypatch):
     START.write()
     stopped_at(4, DRIVE)
@@ -175,6 +176,7 @@ def test_a_stale_or_emptied_directory_never_costs_the_mirror_its_checkpoint(work
         assert list(workdir.glob(f"{folder}/code/*/line_task.py"))
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_the_earlier_copy_and_does_not_fetch_it_again(workdir):
     START.write()
     run(DRIVE)
@@ -198,6 +200,7 @@ def test_a_copied_run_that_trains_otherwise_leaves_the_originals_mirror_alone(wo
     assert run(DRIVE)["eval/error"] == expected(START)
 
 
+@pytest.mark.slow
 def test_a_mirror_that_cannot_be_written_fails_before_the_first_step(workdir):
     (workdir / "file").touch()
     with pytest.raises(expkit.RunError, match=r"mirror .* could not be written"):

@@ -37,6 +37,7 @@ def work(location, host, lease, step):
     return mirror
 
 
+@pytest.mark.slow
 def test_a_write_that_is_held_up_after_its_check_is_refused(location, workdir, monkeypatch):
     (run := RunDirectory("home/run")).adopt()
     home, is_valid = Mirror(location, run), Claim.is_valid

@@ -65,6 +65,7 @@ def test_a_finished_run_refuses_what_would_have_changed_its_weights(finished, ch
     assert files(finished) == before
 
 
+@pytest.mark.slow
 def test_restart_sets_the_whole_run_aside_where_it_still_opens(finished):
     new = edit(START, rate=0.2, weight=1.5)
     assert run(restart=True)["eval/error"] == expected(new)
@@ -73,6 +74,7 @@ def test_restart_sets_the_whole_run_aside_where_it_still_opens(finished):
     assert [row["notes"] for row in report()] == [""]
 
 
+@pytest.mark.slow
 def test_a_restart_that_is_refused_or_killed_loses_nothing(finished, monkeypatch):
     before = files(finished)
     assert "no metric 'typo'" in refusal(
@@ -111,6 +113,7 @@ def test_comments_docstrings_and_a_move_change_nothing(finished, capsys, tmp_pat
 
 
 @pytest.mark.parametrize("changes", [{"offset": 0.5}, {"eval_file": "b"}, {"eval_data": 3}])
+@pytest.mark.slow
 def test_another_evaluation_is_made_again_and_the_earlier_result_is_kept_apart(finished, changes):
     new = edit(START, **changes)
     assert (
@@ -255,6 +258,7 @@ def test_extending_a_cosine_run_names_both_learning_rates_and_the_alternatives(w
     assert re.search(f"{sentence}.*--restart.*--checkpoint.*schedule.constant", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 def test_extending_at_a_constant_learning_rate_draws_no_such_warning(finished, capsys):
     longer = edit(START, steps=8)
     assert run(allow_changes=True)["eval/error"] == expected(longer)
@@ -276,6 +280,7 @@ def test_a_run_that_stopped_early_has_no_steps_left_unless_it_would_go_on(workdi
     assert run(*stops, allow_changes=True)["global_step"] > last + 1
 
 
+@pytest.mark.slow
 def test_replicas_can_be_chosen_when_a_checkpoint_is_evaluated(finished, cli):
     replicas = ["--gin_bindings=Experiment.strategy=@strategy.mirrored", "--gin_bindings=mirrored.cpu_replicas=3"]
     cli(f"--run_dir={finished}", "--mode=eval", "--checkpoint=4", *replicas)

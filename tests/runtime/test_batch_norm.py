@@ -9,6 +9,7 @@ from expkit.runtime import batch_norm, gpu_ops, process_state, strategies
 
 
 @pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.slow
 def test_one_all_reduce_each_way_gives_the_whole_batchs_outputs_and_gradients(is_masked):
     rng, strategy = np.random.default_rng(0), strategies.mirrored(cpu_replicas=2)
     inputs, upstream = rng.normal(2, 3, (2, 6, 5, 3)).astype("float32")

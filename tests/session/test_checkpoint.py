@@ -41,6 +41,7 @@ def test_every_variable_comes_back_as_it_was_when_captured(tmp_path):
     assert (stored.step, stored.data, stored.state) == (3, DATA, {"key": [0.1]})
 
 
+@pytest.mark.slow
 def test_a_restore_is_whole_or_nothing():
     checkpoint = Checkpoint.capture(1, DATA, {}, build())
     variables = build()

@@ -39,6 +39,7 @@ def table(capsys):
 
 
 @pytest.mark.bare("export")
+@pytest.mark.slow
 def test_a_third_of_a_grid_goes_on_at_each_rung_and_no_step_is_trained_twice(world, run, capsys):
     write(target=99.0, first=GRID)
     run("first.gin", jobs=2)
@@ -64,6 +65,7 @@ def test_a_third_of_a_grid_goes_on_at_each_rung_and_no_step_is_trained_twice(wor
     assert (world.drain(), world.trained(), steps()["RATE=7"]) == (None, [], ("pruned", 3))
 
 
+@pytest.mark.slow
 def test_a_pruned_trial_is_never_ranked_although_its_score_is_the_best(world, capsys):
     write(target=9.0, first=GRID)  # The rate 9 has no loss after one step, and 3 after three.
     expkit.run("first.gin", run_dir="runs/it")
@@ -75,6 +77,7 @@ def test_a_pruned_trial_is_never_ranked_although_its_score_is_the_best(world, ca
     assert expkit.run("first.gin", mode="clean", run_dir="runs/it")["runs"] == 0
 
 
+@pytest.mark.slow
 def test_settings_compete_by_their_mean_over_seeds_and_folds(run):
     # After one step, seed 0 alone would choose the rate 5, and seed 400 alone the rate 1.
     grid = "sweep.grid = {'RATE': [1, 3, 5]}\nsweep.seeds = [0, 400, 200]\nsweep.folds = 2\nsweep.rungs = 2"
@@ -84,6 +87,7 @@ def test_settings_compete_by_their_mean_over_seeds_and_folds(run):
     assert [len(csv_rows(path)) for path in Path("runs/it").glob("out_of_fold/*/*.csv")] == [2] * 3
 
 
+@pytest.mark.slow
 def test_only_finished_trials_become_parents_and_a_child_can_halve_too(run):
     write(target=99.0, first=GRID, second=f"{CHILD}\n{GRID}\nsweep.rungs = 2\nsweep.reduction_factor = 9")
     run("second.gin")
@@ -123,6 +127,7 @@ def test_a_search_is_the_same_with_any_jobs_in_a_queue_and_after_kills(world, ca
 
 
 @pytest.mark.parametrize("pruning", [True, False])
+@pytest.mark.slow
 def test_raising_the_budget_in_the_middle_of_a_wave_gives_the_search_that_had_it_at_once(world, pruning):
     write(target=99.0, first=f"{SEARCH}\nsweep.wave = 6\nsweep.trials = 12\nsweep.pruning = {pruning}")
     expkit.run("first.gin", run_dir="runs/it")
@@ -133,6 +138,7 @@ def test_raising_the_budget_in_the_middle_of_a_wave_gives_the_search_that_had_it
     assert (told(), {name: own for name, own in standing().items() if own[0] == "completed"}) == at_once
 
 
+@pytest.mark.slow
 def test_a_search_moves_away_from_settings_that_diverge_and_they_are_no_failure(world):
     space = "sweep.search = {'RATE': ('log', 1, 1e8)}\nsweep.metric = 'loss'"  # Half of it diverges.
     write(first=f"{space}\nsweep.trials = 25\nExperiment.train_steps = 1")
@@ -151,6 +157,7 @@ def test_a_grid_does_not_repeat_a_trial_that_has_diverged_and_fails_if_all_have(
         run("first.gin", "sweep.grid = {'RATE': [10000]}")
 
 
+@pytest.mark.slow
 def test_a_run_that_is_always_killed_fails_in_the_end(world, run):
     write(first=f"{HALVING}\nsweep.grid = {{'RATE': [1, 2]}}\nExperiment.train_steps = 90")
     world.dies = lambda path: path.name == "RATE=1"

@@ -138,6 +138,7 @@ def test_a_moved_project_stays_current(world, command, workdir, monkeypatch):
     assert f"'{Path.cwd()}/train.txt'" in Path("runs/rates/RATE=1/config.gin").read_text()
 
 
+@pytest.mark.slow
 def test_everything_comes_back_from_the_mirror_and_an_edit_then_supersedes_it(world, command):
     mirror = "Experiment.mirror = 'drive'"
     command(mirror)
@@ -152,6 +153,7 @@ def test_everything_comes_back_from_the_mirror_and_an_edit_then_supersedes_it(wo
     assert len(world.steps) == 8
 
 
+@pytest.mark.slow
 def test_two_sweeps_of_one_name_share_a_mirror(world):
     def losses(folder, rates):
         bindings = [f"sweep.grid = {{'RATE': {rates}}}", f"Experiment.seed = {rates[0]}", "Experiment.mirror = 'drive'"]
@@ -262,6 +264,7 @@ def test_the_planner_and_the_engines_load_no_tensorflow():
 
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("folder", ["first", "second"])
+@pytest.mark.slow
 def test_another_projects_sweep_leaves_the_mirrors_copy_alone(world, workdir, monkeypatch, folder, restart):
     def losses(host, project, seed, **options):
         monkeypatch.setattr("socket.gethostname", lambda: host)

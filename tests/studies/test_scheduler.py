@@ -36,6 +36,7 @@ def drawn(database="runs/it/search.db"):
     return optuna.load_study(study_name="sweep", storage=storage).trials
 
 
+@pytest.mark.slow
 def test_a_study_builds_on_each_parent_or_on_the_best_and_exports_the_best_of_its_final_stages(run):
     write(**PAPER)
     run("paper.gin", jobs=2)
@@ -47,6 +48,7 @@ def test_a_study_builds_on_each_parent_or_on_the_best_and_exports_the_best_of_it
     assert exported() == ["final/RATE=2", "second/RATE=1"]  # The first of two with a loss of 1.
 
 
+@pytest.mark.slow
 def test_a_child_follows_its_parent_and_no_more_than_the_jobs_run_at_once(world):
     write(**PAPER)
     expkit.run("second.gin")
@@ -55,6 +57,7 @@ def test_a_child_follows_its_parent_and_no_more_than_the_jobs_run_at_once(world)
     assert world.most_running == 2
 
 
+@pytest.mark.slow
 def test_a_failure_blocks_only_descendants_and_the_same_command_tries_again(world, run, capsys):
     write(**PAPER)
     world.fails = lambda path: path.parts[-2:] == ("first", "RATE=2")
@@ -140,6 +143,7 @@ def test_a_search_keeps_to_its_budget_goes_on_and_is_told_each_score(world, run)
     assert [trial.value for trial in drawn()] == [pytest.approx(abs(2 * own.params["RATE"] - 5)) for own in drawn()]
 
 
+@pytest.mark.slow
 def test_a_search_is_told_the_mean_over_seeds_folds_and_parents(run):
     write(first="sweep.grid = {'RATE': [1, 2]}", second=f"{CHILD}\n{SEARCH}\nsweep.seeds = 2\nsweep.folds = 2")
     run("second.gin", "sweep.trials = 1", jobs=3)
@@ -149,6 +153,7 @@ def test_a_search_is_told_the_mean_over_seeds_folds_and_parents(run):
     assert [len(csv_rows(path)) for path in Path("runs/it/second").glob("out_of_fold/*/*.csv")] == [2] * 4
 
 
+@pytest.mark.slow
 def test_an_edit_begins_another_search_and_undoing_it_finds_the_first(world, run):
     write(first=SEARCH, final=FINAL)
     run("final.gin")
@@ -182,6 +187,7 @@ def test_a_point_that_is_drawn_again_runs_once(world, run):
     assert (world.trained(), [trial.value for trial in drawn()]) == (["it/000-RATE=1"], [3, 3, 3])
 
 
+@pytest.mark.slow
 def test_failed_and_diverged_trials_count_towards_the_budget_and_are_no_parents(world, run):
     write(first=SEARCH.replace("('uniform', 0, 5)", "[1, 2, 900]") + "\nsweep.sampler = 'random'", second=CHILD)
     world.fails = lambda path: path.name.endswith("RATE=2")
@@ -220,6 +226,7 @@ def test_a_long_array_is_divided_and_the_last_job_asks_for_no_gpu(world, monkeyp
     ]
 
 
+@pytest.mark.slow
 def test_jobs_beyond_the_clusters_limit_are_submitted_later(world, monkeypatch):
     monkeypatch.setattr(slurm, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(slurm.subprocess, "run", lambda command, **_: [world.queue.pop(own) for own in command[1:]])

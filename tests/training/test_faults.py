@@ -151,6 +151,7 @@ def test_non_finite_numbers_stop_the_run_and_spare_the_good_checkpoint(cli, work
     assert load(workdir / "run/run.json")["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_going_back_sets_the_later_work_aside(run, whole):
     changed = [*LINE, EAGER, "LEARNING_RATE=0.5", "Experiment.train_steps=14"]
     expkit.run(TOY, changed, "train", "run", checkpoint=10, allow_changes=True)

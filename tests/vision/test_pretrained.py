@@ -69,6 +69,7 @@ def test_a_timm_config_decides_the_normalisation_and_grey_is_repeated(tmp_path):
         build(lambda: TimmResnet(str(tmp_path)))
 
 
+@pytest.mark.slow
 def test_an_unloaded_variable_is_an_error_unless_excluded(tmp_path, printed):
     weights = timm_reference.random_resnet()
     del weights["layer3.0.bn1.running_var"]

@@ -133,6 +133,7 @@ def test_batches_pair_each_file_with_its_label(tmp_path, size):
         assert dict(zip(map(np.ndarray.tobytes, rows["image"][epoch]), rows["label"][epoch], strict=True)) == files
 
 
+@pytest.mark.slow
 def test_an_unreadable_image_is_fatal_unless_skipped(tmp_path, caplog):
     root = classes(tmp_path, a=5, b=5)
     validation, bad = held_out(root), root / image_folder(root).paths[0]

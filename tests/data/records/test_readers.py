@@ -309,6 +309,7 @@ def test_plain_examples_in_every_encoding_with_mixed_compression(tmp_path):
         ({"dtype": "int32", "shap": []}, (), "Did you mean 'shape'"),
     ],
 )
+@pytest.mark.slow
 def test_plain_examples_that_do_not_fit_their_description(tmp_path, description, classes, message):
     write_plain(tmp_path / "a.tfrecord.gz", [{"label": [1]}, {"label": [256]}], "GZIP")
     with pytest.raises(UsageError, match=message):
