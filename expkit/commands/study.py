@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ from expkit.runs.options import Options
 from expkit.runs.record import Record
 from expkit.runs.results import Result, Results
 from expkit.runs.sweep import StudyRecord, SweepRecord
-from expkit.runtime import console, signals
+from expkit.runtime import console, machine, process_state, signals
 from expkit.storage import locks
 from expkit.studies import hparams, scheduler, summary
 from expkit.studies import plan as planning
@@ -130,6 +131,10 @@ def _schedule(
     log.info("%d runs: %d to run, %d finished.%s", len(plan.nodes), len(plan.nodes) - done, done, more if later else "")
     signals.check()
 
+    is_steered = any(stage.ledger.record.is_search or stage.ledger.record.rungs > 1 for stage in plan.stages)
+    if is_steered and not (hosts or is_submitted or os.environ.get("TF_NUM_INTRAOP_THREADS")):
+        # The threads change the rounding, and so the scores that steer a search. They must not follow --jobs.
+        process_state.set_environment("TF_NUM_INTRAOP_THREADS", str(machine.cores()))
     here = LocalEngine(1 if hosts else request.jobs or 1)
     engine: Engine = hosts or here
     if is_submitted:

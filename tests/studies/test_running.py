@@ -1,5 +1,6 @@
 """Sweeps through the command line, with real processes."""
 
+import os
 import signal
 
 import psutil
@@ -9,6 +10,8 @@ from tensorboard.context import RequestContext
 from tensorboard.plugins import base_plugin
 from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
 
+import expkit
+from expkit.runtime import machine
 from tests.runs_on_disk import assert_same_run, csv_rows, exported, load, settings, toy, trials
 
 pytestmark = pytest.mark.bare
@@ -145,3 +148,20 @@ def test_a_search_with_halving_shares_a_process_and_its_winner_has_the_bits_of_a
     cli("--gin_file=base.gin", f"--gin_bindings=LEARNING_RATE={rate}", "--run_dir=alone", "--mode=train_then_eval")
     assert_same_run(winner, workdir / "alone")
     assert load(winner / "result.json") == load(workdir / "alone/result.json")
+
+
+def test_the_threads_of_a_search_do_not_depend_on_its_jobs(workdir, monkeypatch):
+    monkeypatch.delenv("TF_NUM_INTRAOP_THREADS")
+    monkeypatch.setattr(machine, "cores", lambda: 6)
+    report = """echo '{"threads": '$TF_NUM_INTRAOP_THREADS'}' > "$0/result.json" """
+    job = f"Job.command = ['sh', '-c', {report!r}, '{{output}}', '{{X}}']\n"
+    job += "sweep.metric = 'threads'\nsweep.direction = 'max'"
+    sweeps = {
+        "search": "sweep.search = {'X': ('uniform', 0, 1)}\nsweep.trials = 2",
+        "grid": "sweep.grid = {'X': [0, 1]}",
+    }
+    for (name, sweep), threads in zip(sweeps.items(), (6, 3), strict=True):
+        (workdir / f"{name}.gin").write_text(f"{job}\n{sweep}")
+        expkit.run(f"{name}.gin", run_dir=name, jobs=2)
+        assert [load(path)["threads"] for path in workdir.glob(f"{name}/*/output/result.json")] == [threads] * 2
+    assert "TF_NUM_INTRAOP_THREADS" not in os.environ
