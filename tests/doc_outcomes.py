@@ -79,12 +79,12 @@ def secrets(printed):
 
 
 def changes(printed):
-    old = Path("runs/first/set_aside/1-restart")
-    assert [settings(run)["Experiment.learning_rate"] for run in (old, "runs/first")] == ["0.01", "0.003"]
-    assert [attempt["first_step"] for attempt in attempts("runs/first")] == [0]
+    old = Path("runs/rate/set_aside/1-restart")
+    assert [settings(run)["Experiment.learning_rate"] for run in (old, "runs/rate")] == ["0.01", "0.003"]
+    assert [attempt["first_step"] for attempt in attempts("runs/rate")] == [0]
     (row,) = csv_rows(old / "report.csv")
     assert float(row["eval/loss"]) == pytest.approx(result(old)["eval/loss"])
-    assert result(old)["eval/loss"] != result("runs/first")["eval/loss"]
+    assert result(old)["eval/loss"] != result("runs/rate")["eval/loss"]
 
 
 def classification(printed):
@@ -196,11 +196,11 @@ def restoration(printed):
 
 
 def runs(printed):
-    assert len(attempts("runs/first")) == 1
-    assert evaluated("runs/first") == [2]
+    assert len(attempts("runs/simclr")) == 1
+    assert evaluated("runs/simclr") == [2]
     assert load("runs/watchful/best/best.json")["value"] == result("runs/watchful")[ACCURACY]
     assert "Experiment.actions" in printed[3]
-    assert load("runs/first/marks.json") == {"tags": ["baseline"], "notes": ["Sent to the workshop."]}
+    assert load("runs/simclr/marks.json") == {"tags": ["baseline"], "notes": ["Sent to the workshop."]}
     assert "#baseline Note: Sent to the workshop." in printed[3]
     copy = only("drive/backup/*")
     assert load(copy / "run.json") == load(Path("runs", copy.name, "run.json"))
@@ -246,17 +246,17 @@ def trackers(printed):
 
 
 def studies(printed):
-    pretrained, linear, baseline = (trials(f"runs/paper/{stage}") for stage in ("pretrain", "linear", "classify"))
+    pretrained, linear, baseline = (trials(f"runs/study/{stage}") for stage in ("pretrain", "linear", "classify"))
     assert [settings(run)["task.simclr.temperature"] for run in pretrained] == ["0.1", "0.5"]
     assert [attempts(run)[0]["parent"]["run_id"] for run in linear] == [
         load(run / "run.json")["id"] for run in pretrained
     ]
     assert {settings(run)["Experiment.learning_rate"] for run in linear} == {"0.01"}  # The status has changed nothing.
-    reported = {row["run"]: float(row[ACCURACY]) for row in csv_rows("runs/paper/report.csv")}
+    reported = {row["run"]: float(row[ACCURACY]) for row in csv_rows("runs/study/report.csv")}
     everything = [*pretrained, *linear, *baseline]
     assert reported == pytest.approx({f"{run.parent.name}/{run.name}": result(run)[ACCURACY] for run in everything})
     best = max(linear, key=lambda run: result(run)[ACCURACY])
-    assert sorted(exported("runs/paper")) == sorted([*baseline, best])
+    assert sorted(exported("runs/study")) == sorted([*baseline, best])
     searches_and_folds()
 
 

@@ -62,13 +62,13 @@ MODULE = "import runpy, sys; sys.argv = {arguments!r}; runpy.run_module(sys.argv
 
 # What a command needs back of its full size, to print what its page shows.
 AS_PRINTED = {
-    "expkit --gin_file=screening.gin --mode=train_then_eval --run_dir=runs/screening": [
+    "expkit --gin_file=screening.gin --run_dir=runs/screening": [
         "TABLE='tumours.csv'",
         "TARGET='finding'",
         "Experiment.eval_steps=None",
         "Experiment.eval_batch_size=100",
     ],
-    "expkit --gin_file=overlap.gin --mode=train_then_eval --run_dir=runs/overlap": [
+    "expkit --gin_file=overlap.gin --run_dir=runs/overlap": [
         "Experiment.eval_steps=None",
         "Experiment.eval_batch_size=100",
     ],

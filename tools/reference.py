@@ -44,7 +44,7 @@ def _settings():
         (
             f"`--{name}`",
             f"`{flag.default}`" if flag.default else "",
-            re.sub(r";\n.*", " It can be repeated.", flag.help),
+            re.sub(r";\n.*", ". It can be repeated.", flag.help),
         )
         for name, flag in ((name, flags[name]) for name in flags if len(name) > 1)
     ]

@@ -49,14 +49,14 @@ class Accounts:
         seeds = ", ".join(dict.fromkeys(run.value(SEED) or "none" for run in runs))
         folds = len({run.swept[FOLD] for run in runs if FOLD in run.swept})
         tried = {stage: len({_choice(run) for run in self._ever.get(stage, ()) if run.attempts}) for stage in stages}
-        tuning = (f"{count} in {stage}" if stage else str(count) for stage, count in tried.items())
+        tuning = (f"{count} setting(s)" + f" in {stage}" * bool(stage) for stage, count in tried.items())
         return Account(
             seeds + (f"; {folds} folds" if folds else ""),
             "; ".join(dict.fromkeys(map(_hardware, runs))),
             f"{_duration(behind)} in {sum(bool(run.attempts) for run in behind)} run(s)"
             + (f", of which {_duration(others)} in {len(others)} failed, pruned or superseded" if others else ""),
-            f"{', '.join(tuning)} setting(s)",
-            f"{_test_scorings(runs)} for these runs, {_test_scorings(behind)} in all",
+            ", ".join(tuning),
+            f"{_test_scorings(runs)} time(s) for these runs, {_test_scorings(behind)} with all that were tried",
         )
 
 

@@ -6,6 +6,7 @@ from expkit.archive.accounts import Account
 from expkit.archive.manifest import Manifest
 from expkit.report.paper import typeset
 from expkit.runtime import console
+from expkit.version import __version__
 
 _HEADER = ("Cell", "Score", "Mean", "Seeds", "Hardware", "Compute", "Tuning budget", "Test set scored")
 _MOST_DATA = 20
@@ -23,7 +24,8 @@ def text(manifest: Manifest, accounts: Sequence[Account]) -> str:
         "",
         "**Verifying runs the code in this archive, with your rights.** Read `project/` first, or use a container.",
         "",
-        "Install expkit and the packages in `requirements.txt`. Then run, with the name of this file as the input:",
+        f"Install expkit {__version__} from its wheel or repository, and the packages in `requirements.txt`. Then run,",
+        "with the name of this file as the input:",
         "",
         "```bash",
         "expkit --mode=verify --input=paper.zip --run_dir=verified",

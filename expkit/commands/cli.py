@@ -30,8 +30,8 @@ def _define_flags() -> flags.FlagValues:
     # absl's global flags are avoided, since a module that a gin file imports may define the same names there.
     values = flags.FlagValues()
     own: dict[str, Any] = {"flag_values": values, "module_name": "flags"}
-    flags.DEFINE_multi_string("gin_file", [], "A path, or the name of a shipped config. Later ones win.", **own)
-    flags.DEFINE_multi_string("gin_bindings", [], "One gin statement, applied after the files.", **own)
+    flags.DEFINE_multi_string("gin_file", [], "A path, or the name of a shipped config. Later ones win", **own)
+    flags.DEFINE_multi_string("gin_bindings", [], "One gin statement, applied after the files", **own)
     flags.DEFINE_string("mode", "train_then_eval", "What to do: one of the modes.", **own)
     flags.DEFINE_string(
         "run_dir",
@@ -61,7 +61,7 @@ def _define_flags() -> flags.FlagValues:
     )
     flags.DEFINE_bool("yes", False, "Delete what --mode=clean lists.", **own)
     flags.DEFINE_string("against", None, "The run with which --mode=diff compares.", **own)
-    flags.DEFINE_multi_string("tag", [], "A word that --mode=tag gives a run.", **own)
+    flags.DEFINE_multi_string("tag", [], "A word that --mode=tag gives a run", **own)
     flags.DEFINE_string("note", None, "A text that --mode=tag adds to a run.", **own)
     flags.DEFINE_list("include", [], "What else --mode=pack puts in: data, weights, or both.", **own)
     flags.DEFINE_bool("quick", False, "Have --mode=verify evaluate the archive's weights, and not train.", **own)

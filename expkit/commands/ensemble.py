@@ -59,5 +59,5 @@ def predict_test_splits(folder: RunDirectory, best: Sequence[Node], engine: Engi
 def show(folder: RunDirectory) -> None:
     """Prints the ensembles of the folder's report."""
     for own in atomic.read_json(file) if (file := folder.path / ensembles.FILE).exists() else ():
-        verdict = ensembles.Ensemble(**own).verdict(folder.study.exists())
-        terminal.say("", f"{verdict.title}  {verdict.subject}".strip(), f"  {verdict.remark}")
+        verdict = ensembles.Ensemble(**own).verdict(names_sweep=False)  # Its setting begins with the stage.
+        terminal.say("", f"{verdict.title}: {verdict.subject}".removesuffix(": "), f"  {verdict.remark}")

@@ -46,7 +46,7 @@ def check(spec: Spec) -> Result:
 
         trained = _values(straight)
         if scores := straight.evaluator.sample().scores:
-            log.info("Evaluated one batch: %s", console.inline(scores))
+            log.info("Evaluated one batch: %s", console.inline(console.headline(scores)))
         if altered := _differing(trained, _values(straight)):
             raise RunError(
                 f"{type(session.task).__name__}.evaluate changes the model ({altered}), so training would depend on "

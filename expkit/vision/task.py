@@ -1,11 +1,13 @@
 """The base class for tasks whose model turns one image into features."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.activations import softmax
 
 from expkit.augment.geometry import Size, evaluation_crop
 from expkit.augment.planes import to_unit
@@ -20,6 +22,8 @@ from expkit.statistics.head import Head
 from expkit.task import Step, Task
 from expkit.vision.classifier import accuracies, class_head, evaluation_labels, predictions
 from expkit.vision.pretrained import Pretrained
+
+log = logging.getLogger(__name__)
 
 ImageSize = PositiveInt | tuple[PositiveInt, PositiveInt] | None
 
@@ -108,6 +112,9 @@ class ImageTask(Task):
         encoded = encoder(image)
         if not isinstance(encoded, keras.KerasTensor) or len(encoded.shape) != 2:
             raise UsageError(f"{self.selector}.encoder must give features [batch, width], and gives {encoded}.")
+        last = getattr(encoder, "layers", [encoder])[-1:]
+        if any(isinstance(own, keras.layers.Softmax) or getattr(own, "activation", None) is softmax for own in last):
+            log.warning("%s.encoder ends in a softmax. Leave out its output layer: the task adds one.", self.selector)
         return encoded
 
     def training_views(self, batch: Features, rng: Random) -> list[tf.Tensor]:

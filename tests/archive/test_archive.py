@@ -72,8 +72,8 @@ def test_an_archive_has_no_secret_or_path_is_the_same_each_time_and_verifies_els
         assert not [name for name, own in content.items() if word.encode() in own or word in name]
     assert "numpy==" in content["requirements.txt"].decode()
     (row,) = [line for line in content["README.md"].decode().splitlines() if line.startswith("| ") and "loss" in line]
-    assert ("| 0, 1 |" in row, "in 5 run(s)" in row, "1 in clean, 2 in fit setting(s)" in row) == (True,) * 3
-    assert "2 for these runs, 4 in all" in row
+    assert ("| 0, 1 |" in row, "in 5 run(s)" in row, "1 setting(s) in clean, 2 setting(s) in fit" in row) == (True,) * 3
+    assert "2 time(s) for these runs, 4 with all that were tried" in row
 
     (workdir / "author/runs/paper/report.html").unlink()
     paper("again.zip")

@@ -185,3 +185,12 @@ def test_a_suite_gets_its_mean_unless_a_set_has_that_name():
         "test.hard/hits",
         "c/hits",
     ]
+
+
+@pytest.mark.parametrize(
+    ("last", "is_named"),
+    [(lambda: keras.layers.Dense(7, "softmax"), True), (keras.layers.Softmax, True), (keras.layers.ReLU, False)],
+)
+def test_an_encoder_that_is_a_classifier_already_is_named(caplog, last, is_named):
+    build(encoder=lambda shape: keras.Sequential([keras.Input(shape), keras.layers.Flatten(), last()]))
+    assert ("ends in a softmax" in caplog.text) == is_named
