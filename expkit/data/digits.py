@@ -1,5 +1,6 @@
 """scikit-learn's handwritten digits, a small data set that needs no download."""
 
+import functools
 import importlib.util
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def digits(split: str = "train") -> Source:
     )
 
 
+@functools.cache  # Each split of each trial asks for it.
 def _table() -> np.ndarray:
     """Returns an array [1797, 65]. Each row holds 64 pixel values from 0 to 16, followed by the digit."""
     # Reading the file directly avoids importing scikit-learn, which takes seconds.
