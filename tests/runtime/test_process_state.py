@@ -1,5 +1,6 @@
 """After a run, however it ends, the caller's process is as it was."""
 
+import contextlib
 import gc
 import os
 import random
@@ -19,6 +20,7 @@ from tensorflow.python.framework import config as tf_config
 
 import expkit
 from expkit.data import ArraySource
+from expkit.runtime import internals
 from tests.config.configs import write
 from tests.runs_on_disk import load, tensors
 
@@ -176,7 +178,10 @@ def test_the_patches_have_a_switch_and_change_only_the_last_bits(run):
     run()
     for name, value in tensors("run").items():
         np.testing.assert_allclose(value, tensors("plain")[name], atol=3e-3 if "conv/bias" in name else 1e-4)
-    run("Experiment.patches = []", "Experiment.train_steps = 0", run_dir="none")
+    # Without any patch, this model's convolution would meet oneDNN's bug.
+    refused = pytest.raises(expkit.UsageError, match="oneDNN can give wrong gradients")
+    with refused if internals.uses_onednn() else contextlib.nullcontext():
+        run("Experiment.patches = []", "Experiment.train_steps = 0", run_dir="none")
 
 
 @pytest.mark.slow
