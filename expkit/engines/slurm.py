@@ -1,4 +1,4 @@
-"""Submits runs to Slurm, where they save before the time limit, requeue themselves and finish."""
+"""Submits jobs to Slurm, as arrays that depend on each other and fit the cluster's limits."""
 
 import collections
 import contextlib
@@ -11,150 +11,35 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from expkit import redaction, registry
 from expkit.config import secrets
-from expkit.engines import processes, workers
 from expkit.engines.engine import Attempt, Ended, Handle, Resources
-from expkit.errors import Preempted, RunError, UsageError
+from expkit.engines.slurm_job import InSlurm, Work, run_in_time
+from expkit.engines.slurm_settings import Slurm, script_line
+from expkit.errors import RunError, UsageError
 from expkit.jobs.job import Job
-from expkit.parameters import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Role
-from expkit.runs import requeue
 from expkit.runs.directory import EARLY, RunDirectory
 from expkit.runs.options import Options
-from expkit.runtime import console, gpus, signals
-from expkit.storage import atomic
+from expkit.runtime import signals
 
 log = logging.getLogger(__name__)
 
-_TIME_LIMIT_SIGNAL = "SIGUSR2"  # submitit's choice.
 # These say where the cluster is, and what the user's jobs get by default. submitit would drop them too.
 _USERS_OWN = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 _LONGEST_ARRAY = 1000  # Slurm's MaxArraySize is 1001 by default.
-_FOR_TRAINING = ("gres", "exclusive", "gpus", "ntasks")
-_NEVER_FROM_THE_SHELL = ("array", "error", "job-name", "open-mode", "output", "signal", "wait")
-# The variables that are not named after their option, and the options that contradict another.
-_COUNTS_AS = {
-    "timelimit": "time",
-    "array-inx": "array",
-    "no-requeue": "requeue",
-    **dict.fromkeys(("mem-per-node", "mem-per-cpu", "mem-per-gpu"), "mem"),
-    **dict.fromkeys(("gpus-per-node", "gpus-per-task"), "gpus"),
-}
 _TOO_MANY = re.compile(r"SubmitJob|Invalid job array specification|Resource temporarily unavailable")
 _SETTLE_SECONDS = 1.0  # A cancelled job counts against the limit for a moment longer.
 _FULL_QUEUE_SECONDS = 3600.0
 
-_Work = Callable[[], object]
 T = TypeVar("T")
 
 
 class _TooMany(UsageError):
     """Slurm would take fewer jobs, or a shorter array."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Slurm:
-    """Submits training as a Slurm job instead of running it here. None leaves a setting to the cluster.
-
-    Attributes:
-        partition: The partition to submit to.
-        account: The account to charge.
-        nodes: Several nodes need `Experiment.trusted_network`.
-        tasks_per_node: Each task is one worker.
-        gpus_per_node: They are requested for the node, and divided among its tasks by their local rank.
-        cpus_per_task: The cores of each worker.
-        memory_gb: The memory of each node.
-        time: The time limit, in minutes or as 'HH:MM:SS' or 'D-HH:MM:SS'. It always has a value, so `SBATCH_TIMELIMIT`
-            never applies.
-        signal_seconds: How many seconds before the time limit the job saves.
-        most_requeues: How many times the job may requeue itself.
-        setup: Shell lines before the run, such as 'module load cuda'.
-        options: Further options of sbatch, such as {'qos': 'long'}.
-        watcher: Also submits a job that runs `--mode=eval`.
-        watcher_gpus: The GPUs of that job, and of the job that ends a sweep or study.
-        watcher_timeout: How many seconds the watcher waits while the training job is back in the queue.
-    """
-
-    partition: str | None = None
-    account: str | None = None
-    nodes: PositiveInt = 1
-    tasks_per_node: PositiveInt = 1
-    gpus_per_node: NonNegativeInt = 0
-    cpus_per_task: PositiveInt | None = None
-    memory_gb: PositiveFloat | None = None
-    time: PositiveInt | str = 240
-    signal_seconds: PositiveInt = 120
-    most_requeues: NonNegativeInt = 100
-    setup: tuple[str, ...] = ()
-    options: Mapping[str, str | int | bool] | None = None
-    watcher: bool = False
-    watcher_gpus: NonNegativeInt = 0
-    watcher_timeout: NonNegativeFloat = 3600.0
-
-    def __post_init__(self) -> None:
-        if self.signal_seconds >= _seconds(self.time):
-            raise UsageError("slurm.time must be longer than slurm.signal_seconds, or the job would never train.")
-        if given := [name for name, value in (self.options or {}).items() if redaction.secret_parts(f"{name}={value}")]:
-            raise UsageError(
-                f"slurm.options: {given[0]!r} holds a secret, and the job's script is stored. Export it in your "
-                "shell instead, since a job gets the environment of the command that submits it."
-            )
-        if self.gpus_per_node % self.tasks_per_node:
-            raise UsageError("slurm.gpus_per_node must be a multiple of slurm.tasks_per_node.")
-
-    def with_options(self, **options: str) -> "Slurm":
-        return dataclasses.replace(self, options={**(self.options or {}), **options})
-
-    def beside(self, **options: str) -> "Slurm":
-        """Returns the settings for a job of one task that does not train."""
-        kept = {key: value for key, value in (self.options or {}).items() if _option(key) not in _FOR_TRAINING}
-        alone = dataclasses.replace(_Beside(**vars(self)), nodes=1, tasks_per_node=1, watcher=False)
-        return dataclasses.replace(alone, gpus_per_node=self.watcher_gpus, options=kept | options)
-
-    def overruled(self) -> dict[str, str]:
-        """Returns the SBATCH_ variables that these settings replace. sbatch would prefer them to the job's script."""
-        parameters = self.parameters("")
-        given = [*(name for name, value in parameters.items() if value), *parameters["additional_parameters"]]
-        given += [*(self.options or {}), *_NEVER_FROM_THE_SHELL, *(_FOR_TRAINING if isinstance(self, _Beside) else ())]
-        options = set(map(_option, given))
-        variables = ((name, value) for name, value in os.environ.items() if re.fullmatch(r"SBATCH_\w+", name))
-        return {name: value for name, value in variables if _option(name.removeprefix("SBATCH_")) in options}
-
-    def parameters(self, name: str) -> dict[str, Any]:
-        """Returns what submitit calls these settings."""
-        # A checkout need not be installed.
-        importable = shlex.quote(str(Path(registry.__file__).parent.parent))
-        return {
-            "job_name": name,
-            "partition": self.partition,
-            "account": self.account,
-            "nodes": self.nodes,
-            "ntasks_per_node": self.tasks_per_node,
-            # Not for each task: control groups would hide its peers' GPUs from it, and NCCL needs to reach them.
-            "gpus_per_node": self.gpus_per_node or None,
-            "cpus_per_task": self.cpus_per_task,
-            "mem": self.memory_gb and f"{round(self.memory_gb * 1024)}M",
-            "signal_delay_s": self.signal_seconds,
-            "stderr_to_stdout": True,
-            "setup": [f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{importable}', *map(_shell, self.setup)],
-            # Since Slurm 22.05, srun no longer takes this from the job.
-            "srun_args": [f"--cpus-per-task={self.cpus_per_task}"] if self.cpus_per_task else [],
-            "additional_parameters": {
-                "time": self.time,
-                "requeue": True,
-                **{option.lstrip("-"): value for option, value in (self.options or {}).items() if value is not False},
-            },
-        }
-
-
-class _Beside(Slurm):
-    """The settings of a job that does not train."""
 
 
 class SlurmEngine:
@@ -262,7 +147,7 @@ class SlurmEngine:
 
     def _submit_array(self, handles: list[Handle], resources: Resources, folder: RunDirectory, **options: str) -> None:
         settings, output, name = resources["slurm"].with_options(**options), _output(folder), folder.path.name
-        work = [functools.partial(_run_in_time, own.job, resources) for own in handles]
+        work = [functools.partial(run_in_time, own.job, resources) for own in handles]
         for handle, own_id in zip(handles, _sbatch(settings, work, output, name, self._at_once), strict=True):
             handle.id, why = own_id, f"its job did not finish it (see {output})"
             self._submitted[handle] = Attempt(handle.job.directory.path, handle.job.options.share, why)
@@ -333,18 +218,6 @@ def require_none_queued(folder: RunDirectory) -> None:
         raise UsageError(f"Slurm still has jobs of {folder}. Wait, or stop them with: scancel {' '.join(jobs)}")
 
 
-def _shell(line: str) -> str:
-    """Returns a line for the job's script, which is stored. A line with a secret comes from the environment."""
-    if redaction.redact(line) == line:
-        return line
-    return f'eval "${{{secrets.stash(line)}:?a line of slurm.setup has a secret, so the job needs --export=ALL}}"'
-
-
-def _option(name: str) -> str:
-    plain = name.lstrip("-").lower().replace("_", "-")
-    return _COUNTS_AS.get(plain, plain)
-
-
 def _tag(folder: RunDirectory) -> str:
     return f"expkit-{hashlib.sha256(os.fsencode(folder.path.resolve())).hexdigest()[:12]}"
 
@@ -353,7 +226,7 @@ def _output(folder: RunDirectory) -> Path:
     return folder.logs / "slurm"
 
 
-def _sbatch(settings: Slurm, work: Sequence[_Work], output: Path, name: str, at_once: int | None = None) -> list[str]:
+def _sbatch(settings: Slurm, work: Sequence[Work], output: Path, name: str, at_once: int | None = None) -> list[str]:
     """Submits one job, or several as an array, and returns their ids."""
     import submitit
 
@@ -363,14 +236,12 @@ def _sbatch(settings: Slurm, work: Sequence[_Work], output: Path, name: str, at_
     executor = submitit.SlurmExecutor(output)
     parameters, overruled = settings.parameters(name), settings.overruled()
     # They are still the defaults of the jobs that this one submits.
-    parameters["setup"] += [_shell(f"export {name}={shlex.quote(value)}") for name, value in overruled.items()]
+    parameters["setup"] += [script_line(f"export {name}={shlex.quote(value)}") for name, value in overruled.items()]
     executor.update_parameters(**parameters, array_parallelism=at_once or len(work))
     try:
         with _outside_any_job(), _without(overruled), executor.batch():
             sharing = settings.tasks_per_node if settings.gpus_per_node else 1
-            submitted = [
-                executor.submit(_InSlurm(secrets.Sealed(own), settings.most_requeues, sharing)) for own in work
-            ]
+            submitted = [executor.submit(InSlurm(secrets.Sealed(own), settings.most_requeues, sharing)) for own in work]
     except submitit.core.utils.FailedJobError as error:
         for unused in output.glob(f"{'[0-9a-f]' * 32}.pkl"):
             unused.unlink()
@@ -401,82 +272,3 @@ def _outside_any_job() -> Iterator[None]:
     with submitit.helpers.clean_env(extra_names=["CUDA_VISIBLE_DEVICES", "TF_CONFIG"]):
         os.environ.update(settings)
         yield
-
-
-def _run_in_time(job: Job, resources: Resources) -> None:
-    """Runs a job that has a timeout in a child, which can be ended even if it hangs. All its starts count."""
-    if not job.timeout:
-        workers.run(job, resources)
-        return
-    run, is_first_task = job.directory, os.environ.get("SLURM_PROCID", "0") == "0"
-    run.adopt()
-    used = atomic.read_json(run.seconds_used) if requeue.starts_before() and run.seconds_used.exists() else 0
-    began = time.monotonic() - used
-    with signals.deferred():
-        child = processes.Child(functools.partial(workers.run, job, resources), {}, timeout=job.timeout - used)
-        processes.finish(child)
-        if is_first_task:
-            atomic.write_json(run.seconds_used, time.monotonic() - began)
-        if child.has_timed_out:
-            raise RunError(f"The run failed: {job.note_timeout()}.")
-        if child.code == Preempted.exit_code:
-            raise Preempted(stop.name if (stop := signals.received()) else "SIGTERM")
-        if child.code:
-            raise RunError(f"The run ended with code {child.code}.")
-
-
-@dataclasses.dataclass(frozen=True)
-class _InSlurm:
-    """`sharing` is the number of tasks that divide a node's GPUs among them."""
-
-    work: _Work
-    most_requeues: int
-    sharing: int = 1
-
-    def __call__(self) -> None:
-        if self.sharing > 1 and len(gpus.visible()) >= self.sharing:  # Otherwise Slurm has bound them already.
-            os.environ.update(processes.share_gpus(self.sharing)[int(os.environ["SLURM_LOCALID"])])
-        if code := console.exit_code(self._run):
-            sys.exit(code)
-
-    def checkpoint(self) -> Any:
-        """Has submitit requeue a job whose time runs out before expkit has taken over the signal."""
-        import submitit
-
-        return submitit.helpers.DelayedSubmission(self)
-
-    def _run(self) -> None:
-        try:
-            self.work()
-        except Preempted as stop:
-            array = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
-            job_id = "_".join(map(str, array)) if all(array) else os.environ["SLURM_JOB_ID"]
-            is_late = stop.signal == _TIME_LIMIT_SIGNAL
-            may_requeue = os.environ["SLURM_PROCID"] == "0" and requeue.starts_before() < self.most_requeues
-            if may_requeue and (is_late or _is_being_preempted(job_id)):
-                print(f"Saved before {'the time limit' if is_late else 'being preempted'}. Requeueing.", flush=True)
-                subprocess.run(["scontrol", "requeue", job_id], check=True)
-            raise
-
-
-def _is_being_preempted(job_id: str) -> bool:
-    """Tells the grace time of a preemption from scancel, since both send SIGTERM.
-
-    Slurm would requeue a job that simply exits in its grace time too, but as one whose launch has failed, and after
-    `MaxBatchRequeue` such times it holds the job.
-    """
-    shown = subprocess.run(["scontrol", "show", "job", job_id], capture_output=True, text=True).stdout
-    return bool(re.search(r"\bJobState=RUNNING\b", shown) and re.search(r"\bPreemptTime=\d", shown))
-
-
-def _seconds(limit: int | str) -> int:
-    """Reads minutes, or Slurm's [days-]hours:minutes:seconds."""
-    if parts := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(limit)):
-        return sum(int(part or 0) * unit for part, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True))
-    if not str(limit).isdecimal():
-        # Slurm reads '12:00' as twelve minutes, which is rarely what was meant.
-        raise UsageError(f"slurm.time must be a number of minutes, or like '12:00:00' or '2-00:00:00', not {limit!r}.")
-    return 60 * int(limit)
-
-
-registry.add(registry.Component("slurm", Slurm, role=Role.LAUNCH))

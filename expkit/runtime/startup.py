@@ -40,7 +40,7 @@ _COMPONENTS = (
     "actions",
     "vision",
     "engines.workers",
-    "engines.slurm",
+    "engines.slurm_settings",
     "engines.dask.settings",
 )
 _NOISE = r"WARNING: All log messages before absl::InitializeLog|I\d{4} |.*Unable to register cu\w+ factory"

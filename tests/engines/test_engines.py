@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from expkit import RunError
-from expkit.engines import local, processes, slurm
+from expkit.engines import local, processes, slurm_job
 from expkit.jobs.job import Job
 from expkit.runs.directory import RunDirectory
 from expkit.runs.options import Options
@@ -127,7 +127,7 @@ def test_the_starts_of_a_slurm_job_share_its_timeout(workdir, monkeypatch):
     job = Small(RunDirectory("waits"), Options(), timeout=1000)
     atomic.write_json(job.directory.seconds_used, 999.9)
     with pytest.raises(RunError, match="timed out"):
-        slurm._run_in_time(job, {})
+        slurm_job.run_in_time(job, {})
     assert job.directory.timed_out.exists()
 
 
