@@ -11,6 +11,7 @@ from expkit.config import report_settings
 from expkit.jobs import root
 from expkit.runtime import startup
 from expkit.studies import files
+from expkit.task import ServingDefaults, Task
 from tools import api_page
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -72,8 +73,6 @@ def _components():
 
 
 def _hooks():
-    from expkit.task import ServingDefaults, Task
-
     optional = [
         own for own in vars(protocols).values() if inspect.isclass(own) and own.__module__ == protocols.__name__
     ]

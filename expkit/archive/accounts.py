@@ -49,7 +49,7 @@ class Accounts:
         seeds = ", ".join(dict.fromkeys(run.value(SEED) or "none" for run in runs))
         folds = len({run.swept[FOLD] for run in runs if FOLD in run.swept})
         tried = {stage: len({_choice(run) for run in self._ever.get(stage, ()) if run.attempts}) for stage in stages}
-        tuning = (f"{count} setting(s)" + f" in {stage}" * bool(stage) for stage, count in tried.items())
+        tuning = (f"{count} setting(s)" + (f" in {stage}" if stage else "") for stage, count in tried.items())
         return Account(
             seeds + (f"; {folds} folds" if folds else ""),
             "; ".join(dict.fromkeys(map(_hardware, runs))),

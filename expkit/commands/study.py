@@ -131,7 +131,7 @@ def _schedule(
     log.info("%d runs: %d to run, %d finished.%s", len(plan.nodes), len(plan.nodes) - done, done, more if later else "")
     signals.check()
 
-    is_steered = any(stage.ledger.record.is_search or stage.ledger.record.rungs > 1 for stage in plan.stages)
+    is_steered = any(stage.selects for stage in plan.stages)
     if is_steered and not (hosts or is_submitted or os.environ.get("TF_NUM_INTRAOP_THREADS")):
         # The threads change the rounding, and so the scores that steer a search. They must not follow --jobs.
         process_state.set_environment("TF_NUM_INTRAOP_THREADS", str(machine.cores()))

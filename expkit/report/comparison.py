@@ -80,14 +80,14 @@ class Comparison:
                     run.notes.append(f"It repeats {twin.name}, and their seed counts once.")
                 elif run.code != complete[0].code:
                     run.notes.append(f"It has another git commit than {complete[0].name}, and the same recorded code.")
-        # Runs of one sweep or group that name the same data may have read it before and after a change.
+        # Runs of one sweep that name the same data may have read it before and after a change.
         peers = collections.defaultdict(list)
-        for place, group in enumerate(self.groups):
-            for run in (run for run in group.runs if run.status == "completed"):
+        for group in self.groups:
+            for run in (run for run in group.runs if run.sweep and run.status == "completed"):
                 named = tuple(
                     run.value(key) for key in self.differing if origin.is_dataset_setting(key) or "_data" in key
                 )
-                peers[run.sweep or place, named, run.swept.get(FOLD)].append(run)
+                peers[run.sweep, named, run.swept.get(FOLD)].append(run)
         for reference, *others in peers.values():
             for run in others:
                 if changed := [key for key in run.data if reference.data.get(key, run.data[key]) != run.data[key]]:
