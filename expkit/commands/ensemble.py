@@ -59,5 +59,6 @@ def predict_test_splits(folder: RunDirectory, best: Sequence[Node], engine: Engi
 def show(folder: RunDirectory) -> None:
     """Prints the ensembles of the folder's report."""
     for own in atomic.read_json(file) if (file := folder.path / ensembles.FILE).exists() else ():
-        verdict = ensembles.Ensemble(**own).verdict(names_sweep=False)  # Its setting begins with the stage.
+        # In a study, the name of a setting begins with its stage. A stage's only setting has no name.
+        verdict = ensembles.Ensemble(**own).verdict(names_sweep=folder.study.exists() and not own["setting"])
         terminal.say("", f"{verdict.title}: {verdict.subject}".removesuffix(": "), f"  {verdict.remark}")
